@@ -1,0 +1,154 @@
+"""One workload's search: hands out configs, takes their times, and says when to stop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import optuna
+from optuna.trial import TrialState
+
+from autotune.search import stopping
+from autotune.search.candidates import Candidates
+from autotune.search.model_sampler import ModelSampler
+from autotune.search.observations import Observation, Prior
+from autotune.search.samplers import ConfigSampler, GridSampler, Knowledge, RandomSampler, TpeSampler
+from autotune.search.study import Parameters, quiet
+from autotune.search.warm_start import WarmStart
+from autotune.space import Config, Space, config_key
+
+_SAMPLER_TYPES: dict[str, type[ConfigSampler]] = {
+    "model": ModelSampler,
+    "tpe": TpeSampler,
+    "random": RandomSampler,
+    "grid": GridSampler,
+}
+SAMPLERS = tuple(_SAMPLER_TYPES)
+
+ROUND = 8
+"""Configs chosen from one fit of the model. At most two rounds are pending."""
+
+
+class Search:
+    """An ask-and-tell search over the valid configs of `space`. Results may be told in any order.
+
+    `history` (earlier runs of this search) and `first` (proposed before all else, even if outside the space) count
+    toward the budget. `reopened` restarts the patience of a search that had stopped.
+
+    >>> from autotune.space import Branch
+    >>> search = Search(Space([Branch({"block": [32, 64, 128]})]), budget=8)
+    >>> while search.stop_reason is None:
+    ...     for config in search.ask(8):
+    ...         search.tell(config, 10.0 + abs(config["block"] - 64))
+    >>> search.stop_reason, search.study.best_params
+    ('exhausted', {'block': 64})
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        *,
+        budget: int,
+        seed: int = 0,
+        sampler: str = "model",
+        history: Sequence[Observation] = (),
+        first: Sequence[Config] = (),
+        early_stop: bool = True,
+        reopened: bool = False,
+    ) -> None:
+        if sampler not in SAMPLERS:
+            raise ValueError(f"unknown sampler {sampler!r}: choose from {', '.join(SAMPLERS)}")
+        self.floor_us: float | None = None
+        """A time that no config can beat. The search stops once it is within 2% of it."""
+        self._budget = budget
+        self._early_stop = early_stop
+        self._patience_start = len(history) if reopened else 0
+        self._trials: dict[str, optuna.Trial] = {}
+
+        seed %= 2**64
+        tried = {config_key(result.config): result.config for result in history}
+        opening = {key: config for config in first if (key := config_key(config)) not in tried}
+        given = [*tried.values(), *opening.values()]
+        candidates = Candidates(space, seed, budget)
+        candidates.add_neighbours(first)
+        for config in given:
+            candidates.take(config)
+        self._known = Knowledge(candidates, Parameters(space, given), WarmStart(candidates), list(history))
+
+        left = budget - len(history) - len(opening)
+        self._enumerating = candidates.complete and np.count_nonzero(candidates.untried) <= left
+        self._sampler = (GridSampler if self._enumerating else _SAMPLER_TYPES[sampler])(self._known, seed)
+        self._sampler.planned.extend(opening.values())
+        with quiet():
+            self.study = optuna.create_study(direction="minimize", sampler=self._sampler)
+        self.study.add_trials(map(self._known.parameters.finished_trial, history))
+
+    def learn_from(self, priors: Sequence[Prior]) -> None:
+        """Replace the priors. Only the model sampler uses them."""
+        if isinstance(self._sampler, ModelSampler):
+            self._known.warm_start.replace(priors)
+
+    def ask(self, count: int) -> list[Config]:
+        """Up to `count` valid configs never asked for before. Fewer, or none, while pending results are worth a wait."""
+        if self.stop_reason is not None:
+            return []
+        room = self._room()
+        count = min(count, room)
+        planned = self._sampler.planned
+        if len(planned) < count:
+            # A caller with one free worker at a time should not pay for one fit a config.
+            self._sampler.plan(self.study, min(room, max(count, ROUND // 2)) - len(planned))
+        return [self._start_trial() for _ in range(min(count, len(planned)))]
+
+    def tell(self, config: Config, time_us: float | None) -> None:
+        """Record the result of a config from `ask`: None if it failed."""
+        key = config_key(config)
+        if key not in self._trials:
+            raise ValueError(f"{key} is not pending")
+        self._known.results.append(Observation(self._known.pending.pop(key), time_us))
+        with quiet():
+            self.study.tell(self._trials.pop(key), time_us, TrialState.FAIL if time_us is None else TrialState.COMPLETE)
+
+    @property
+    def stop_reason(self) -> str | None:
+        """None while it would ask for more; else "budget", "exhausted", "floor" or "converged".
+
+        Results may still be pending, and one that improves on the best withdraws "converged".
+        """
+        results = self._known.results
+        if self._early_stop and stopping.at_floor(results, self.floor_us):
+            return "floor"
+        if not self._sampler.planned and not self._known.candidates.any_untried():
+            return "exhausted"
+        if len(results) + len(self._trials) >= self._budget:
+            return "budget"
+        return "converged" if len(results) >= self._horizon() else None
+
+    def _horizon(self) -> int:
+        """The number of trials at which the search ends, unless a result changes the picture."""
+        if self._enumerating or not self._early_stop or not self._sampler.adaptive:
+            return self._budget
+        results = self._known.results
+        converged_at = stopping.trials_to_converge(
+            results,
+            budget=self._budget,
+            start=self._patience_start,
+            well_predicted=self._known.warm_start.predicts_well(results),
+        )
+        return min(self._budget, converged_at)
+
+    def _room(self) -> int:
+        """How many more configs are worth asking for now."""
+        done, pending = len(self._known.results), len(self._trials)
+        if not self._sampler.adaptive:
+            return self._budget - done - pending
+        # The first results show whether the priors hold, and the second round depends on that.
+        awaiting_verdict = bool(self._known.warm_start.priors) and done < ROUND // 2 and pending >= ROUND // 2
+        if pending > ROUND or (awaiting_verdict and done + pending >= ROUND):
+            return 0
+        return max(0, min(ROUND, self._horizon() - done - pending))
+
+    def _start_trial(self) -> Config:
+        config = self._sampler.planned[0]
+        self._trials[config_key(config)] = self.study.ask(self._known.parameters.distributions(config))
+        return dict(config)

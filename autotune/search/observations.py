@@ -1,0 +1,36 @@
+"""What a search learns from: its own results, and those of related workloads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune.space import Config
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One trial's result. `time_us` is None where the config failed to build, run or pass the check."""
+
+    config: Config
+    time_us: float | None
+
+
+@dataclass(frozen=True)
+class Prior:
+    """Another workload's results, or this one's under an older template.
+
+    The observations may be just the winner, and may hold configs or knobs that this space lacks. `distance` is 0 for
+    the same workload, and grows by about 1 for each doubling of a dimension or other difference.
+    """
+
+    observations: Sequence[Observation]
+    distance: float
+
+
+def relative_speeds(observations: Sequence[Observation]) -> np.ndarray:
+    """The best time over each time: 1 for the fastest, 0 for a failure."""
+    speeds = np.array([0.0 if seen.time_us is None else 1 / max(seen.time_us, 1e-9) for seen in observations])
+    return speeds / speeds.max() if speeds.any() else speeds

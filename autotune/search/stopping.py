@@ -1,0 +1,35 @@
+"""When more trials are unlikely to pay."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from autotune.search.observations import Observation
+
+FLOOR_MARGIN = 1.02
+PROGRESS = 1.02
+"""A smaller gain than this may be timing noise, and does not renew the patience."""
+
+
+def at_floor(results: Sequence[Observation], floor_us: float | None) -> bool:
+    return floor_us is not None and any(
+        result.time_us is not None and result.time_us <= floor_us * FLOOR_MARGIN for result in results
+    )
+
+
+def trials_to_converge(results: Sequence[Observation], *, budget: int, start: int, well_predicted: bool) -> int:
+    """The number of results at which the search has converged, unless one of them improves on the best.
+
+    Patience is counted from result number `start` at the earliest.
+    """
+    best, last_progress = math.inf, 0
+    for number, result in enumerate(results, 1):
+        if result.time_us is not None and result.time_us * PROGRESS < best:
+            best, last_progress = result.time_us, number
+    if not last_progress:
+        return budget
+    # A larger budget asks for a more thorough search.
+    unit = max(8, budget // 8)
+    least, patience = (2 * unit, unit) if well_predicted else (6 * unit, 3 * unit)
+    return max(least, max(last_progress, start) + patience)

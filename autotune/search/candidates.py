@@ -95,6 +95,9 @@ class Candidates:
         while (rows := np.flatnonzero(self.untried & (self.branch == index))).size:
             yield self.configs[rows[0]]
 
+    def has_branch_for(self, config: Config) -> bool:
+        return any(_may_hold(branch, config) for branch in self.space.branches)
+
     def nearest(self, config: Config, rows: np.ndarray) -> int:
         """The row among `rows` that is most like `config`."""
         levels = self.encoding.levels([config])

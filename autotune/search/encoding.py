@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,20 @@ from autotune.space import Config, Space
 ABSENT = object()
 """The value of a knob in a config that lacks it."""
 
-Feature = Callable[[Any], float]
+MAX_PRODUCTS = 28
+TOTAL_WEIGHT = 4.0
+"""The squared distance, in length scales, first assumed between opposite corners of a branch."""
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A number in about 0 to 1, computed from one knob's value."""
+
+    of: Callable[[Any], float]
+    weight: float = 1.0
+    octaves: float = 0.0
+    """For the logarithm of a size: how many doublings lie between 0 and 1."""
+    flags_power_of_two: bool = False
 
 
 def value_key(value: Any) -> str:
@@ -37,6 +52,28 @@ class Encoding:
     def __init__(self, space: Space) -> None:
         self._knobs = {name: _Knob(values) for name, values in knob_values(space).items()}
         self.names = list(self._knobs)
+        own = [(name, feature) for name, knob in self._knobs.items() for feature in knob.features]
+        self._power_of_two_columns = [column for column, (_, feature) in enumerate(own) if feature.flags_power_of_two]
+
+        # Hardware limits bind on products of sizes, such as the threads or the bytes of a tile.
+        sizes = [column for column, (_, feature) in enumerate(own) if feature.octaves]
+        pairs = [
+            (first, second)
+            for first, second in itertools.combinations(sizes, 2)
+            if any({own[first][0], own[second][0]} <= branch.knobs.keys() for branch in space.branches)
+        ]
+        pairs = sorted(pairs, key=lambda pair: pair[1] - pair[0])[:MAX_PRODUCTS]
+        self._products = np.zeros((len(own), len(pairs)))
+        for product, pair in enumerate(pairs):
+            octaves = np.array([own[column][1].octaves for column in pair])
+            self._products[pair, product] = octaves / octaves.sum()
+
+        varied = max((sum(len(values) > 1 for values in b.knobs.values()) for b in space.branches), default=0)
+        unit = TOTAL_WEIGHT / max(varied, 1)
+        # Results under one template say little about another.
+        weights = [1.0 if name == "strategy" else unit * feature.weight for name, feature in own]
+        self.weights = np.array(weights + [unit / len(pairs) for _ in pairs])
+        """How much each feature is assumed to matter, before any result."""
 
     def levels(self, configs: Sequence[Config]) -> np.ndarray:
         """Values outside the space get new levels. Knobs outside it are ignored."""
@@ -45,20 +82,25 @@ class Encoding:
 
     def features(self, levels: np.ndarray) -> np.ndarray:
         columns = [np.array(knob.rows)[column] for knob, column in zip(self._knobs.values(), levels.T, strict=True)]
-        return np.hstack([np.empty((len(levels), 0)), *columns])
+        own = np.hstack([np.empty((len(levels), 0)), *columns])
+        return np.hstack([own, own @ self._products])
+
+    def odd_sizes(self, features: np.ndarray) -> np.ndarray:
+        """How many of each config's sizes are not powers of two."""
+        return (features[:, self._power_of_two_columns] == 0).sum(axis=1)
 
 
 class _Knob:
     def __init__(self, values: Sequence[Any]) -> None:
-        self._features = _features_of(values)
+        self.features = _features_of(values)
         self._levels = {value_key(ABSENT): 0}
         # An absent knob sits amid its values, so that it is equally unlike all of them.
-        self.rows = [[sum(map(feature, values)) / len(values) for feature in self._features]]
+        self.rows = [[sum(map(feature.of, values)) / len(values) for feature in self.features]]
 
     def level(self, value: Any) -> int:
         level = self._levels.setdefault(value_key(value), len(self.rows))
         if level == len(self.rows):
-            self.rows.append([feature(value) for feature in self._features])
+            self.rows.append([feature.of(value) for feature in self.features])
         return level
 
 
@@ -75,26 +117,32 @@ def _features_of(values: Sequence[Any]) -> list[Feature]:
         return _number_features(numbers) + [_equals(value, 1.0) for value in others]
     if len(distinct) == 2:
         return [_equals(distinct[0], 1.0)]
-    return [_equals(value, math.sqrt(0.5)) for value in distinct]
+    return [_equals(value, 0.5) for value in distinct]
 
 
 def _number_features(numbers: Sequence[float]) -> list[Feature]:
+    low, high = numbers[0], numbers[-1]
     # Sizes act by their ratios. A knob that reaches 0 is more often a count or a mode.
-    scale: Feature = (lambda number: math.log2(max(number, numbers[0] / 2))) if numbers[0] > 0 else float
-    low, high = scale(numbers[0]), scale(numbers[-1])
-    features: list[Feature] = [lambda value: (scale(value) - low) / (high - low) if _is_number(value) else 0.5]
-    if numbers[0] > 0 and len(numbers) > 2 and len(set(map(_is_power_of_two, numbers))) == 2:
-        features.append(lambda value: 0.5 * _is_power_of_two(value))
+    if low <= 0:
+        return [Feature(lambda value: (value - low) / (high - low) if _is_number(value) else 0.5)]
+    octaves = math.log2(high / low)
+
+    def logarithm(value: Any) -> float:
+        return math.log2(max(value / low, 0.5)) / octaves if _is_number(value) else 0.5
+
+    features = [Feature(logarithm, octaves=octaves)]
+    if len(numbers) > 2 and len(set(map(_is_power_of_two, numbers))) == 2:
+        features.append(Feature(lambda value: float(_is_power_of_two(value)), 0.5, flags_power_of_two=True))
     return features
 
 
 def _equals(wanted: Any, weight: float) -> Feature:
     key = value_key(wanted)
-    return lambda value: weight * (value_key(value) == key)
+    return Feature(lambda value: float(value_key(value) == key), weight)
 
 
 def _of_part(part: Any, feature: Feature) -> Feature:
-    return lambda value: feature(_parts(value).get(part))
+    return replace(feature, of=lambda value: feature.of(_parts(value).get(part)))
 
 
 def _parts(value: Any) -> dict[Any, Any]:

@@ -89,7 +89,7 @@ class Search:
             self._known.warm_start.replace(priors)
 
     def ask(self, count: int) -> list[Config]:
-        """Up to `count` valid configs never asked for before. Fewer, or none, while pending results are worth a wait."""
+        """Up to `count` valid configs not asked for before. Fewer, or none, while results are worth a wait."""
         if self.stop_reason is not None:
             return []
         room = self._room()
@@ -133,7 +133,7 @@ class Search:
             results,
             budget=self._budget,
             start=self._patience_start,
-            well_predicted=self._known.warm_start.predicts_well(results),
+            trust=self._known.warm_start.trust(results),
         )
         return min(self._budget, converged_at)
 

@@ -1,34 +1,129 @@
-"""The default sampler: proposes what a model of the results so far expects to be fast."""
+"""The default sampler: proposes the configs that a model of the results expects to improve most on the best."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import optuna
 
 from autotune.search.observations import relative_speeds
-from autotune.search.samplers import RandomSampler
+from autotune.search.samplers import ConfigSampler, Knowledge
+from autotune.search.surrogate import Forecast, Surrogate, informative
+from autotune.search.warm_start import Trust
 from autotune.space import Config
 
+MODEL_RESULTS = 4
+"""Configs that must have run before a model is fitted."""
+TRIALS_PER_BRANCH = 3
+ODD_SIZE_ODDS = 0.25
+"""How much less likely an opening draw is for each size that is not a power of two, which hardware tends to favour."""
+MAX_POINTS = 160
+MAX_SCORED = 3000
+LEADERS = 4
 
-class ModelSampler(RandomSampler):
-    adaptive = True
+
+class ModelSampler(ConfigSampler):
+    def __init__(self, knowledge: Knowledge, seed: int) -> None:
+        super().__init__(knowledge, seed)
+        self._model = Surrogate(knowledge.candidates.encoding.weights)
+        self._correction = Surrogate(knowledge.candidates.encoding.weights)
 
     def propose(self, study: optuna.Study, count: int) -> Iterator[Config]:
-        from sklearn.ensemble import ExtraTreesRegressor
+        known = self.known
+        known.warm_start.refresh()
+        speeds = relative_speeds(known.results)
+        leaders = [known.results[index].config for index in np.argsort(-speeds, kind="stable")[:LEADERS]]
+        known.candidates.grow(leaders)
+        ready = np.count_nonzero(speeds) >= MODEL_RESULTS and known.candidates.features.shape[1] > 0
+        rows = itertools.chain(
+            (row for row in known.warm_start.winners if known.candidates.untried[row]),
+            self._cover_branches(),
+            self._promising(speeds, leaders) if ready else self._opening(),
+        )
+        for row in itertools.islice(rows, min(count, np.count_nonzero(known.candidates.untried))):
+            yield known.candidates.configs[row]
 
-        candidates, results = self.known.candidates, self.known.results
-        if winners := [row for row in self.known.warm_start.winners() if candidates.untried[row]]:
-            yield from (candidates.configs[row] for row in winners[:count])
-            return
-        if len(results) < 8:
-            yield from super().propose(study, count)
-            return
-        speeds = relative_speeds(results)
-        candidates.grow([results[speeds.argmax()].config])
-        features = candidates.encoding.features(candidates.encoding.levels([result.config for result in results]))
-        forest = ExtraTreesRegressor(30, random_state=int(self._rng.integers(2**31))).fit(features, speeds)
-        rows = np.flatnonzero(candidates.untried)
-        votes = np.array([tree.predict(candidates.features[rows]) for tree in forest.estimators_])
-        yield from (candidates.configs[row] for row in rows[np.argsort(-votes.mean(0) - votes.std(0))[:count]])
+    def _cover_branches(self) -> Iterator[int]:
+        """A look at each branch, however small, and whatever the priors think of it."""
+        candidates, warm_start = self.known.candidates, self.known.warm_start
+        guided = warm_start.has_model and (
+            len(self.known.results) < 2 * MODEL_RESULTS or warm_start.trust(self.known.results) is not Trust.NONE
+        )
+        for looks in range(1 if guided else TRIALS_PER_BRANCH):
+            for branch in np.unique(candidates.branch):
+                inside = candidates.branch == branch
+                rows = np.flatnonzero(inside & candidates.untried)
+                if rows.size and inside.sum() - rows.size <= looks:
+                    yield self._favourite(rows) if guided else self._draw(rows)
+
+    def _opening(self) -> Iterator[int]:
+        """Until there are results to model: the priors' favourites and random draws, which test the priors, in turn."""
+        candidates = self.known.candidates
+        for turn in itertools.count():
+            if self.known.warm_start.has_model and turn % 2 == 0:
+                yield self._favourite(np.flatnonzero(candidates.untried))
+            else:
+                branch = self._rng.choice(np.unique(candidates.branch[candidates.untried]))
+                yield self._draw(np.flatnonzero(candidates.untried & (candidates.branch == branch)))
+
+    def _draw(self, rows: np.ndarray) -> int:
+        candidates = self.known.candidates
+        odds = ODD_SIZE_ODDS ** candidates.encoding.odd_sizes(candidates.features[rows])
+        return int(self._rng.choice(rows, p=odds / odds.sum()))
+
+    def _favourite(self, rows: np.ndarray) -> int:
+        rows = self._shortlist(rows, [self.known.candidates.configs[row] for row in self.known.warm_start.winners])
+        return int(rows[self.known.warm_start.expected_speeds(self.known.candidates.features[rows]).argmax()])
+
+    def _promising(self, speeds: np.ndarray, leaders: Sequence[Config]) -> Iterator[int]:
+        candidates = self.known.candidates
+        rows = self._shortlist(np.flatnonzero(candidates.untried), leaders)
+        awaited = self._features([*self.known.pending.values(), *self.planned])
+        forecast, best = self._forecast(speeds, np.vstack([candidates.features[rows], awaited]))
+        for index in range(len(awaited)):
+            forecast.expect_result(len(rows) + index)
+        for _ in rows:
+            gains = forecast.expected_improvement(best)[: len(rows)]
+            index = int(np.where(candidates.untried[rows], gains, -np.inf).argmax())
+            yield rows[index]
+            forecast.expect_result(index)
+
+    def _forecast(self, speeds: np.ndarray, points: np.ndarray) -> tuple[Forecast, float]:
+        """The forecast at `points`, and the best result so far on its scale."""
+        results, warm_start = self.known.results, self.known.warm_start
+        kept = informative(speeds, MAX_POINTS)
+        features, speeds = self._features([results[index].config for index in kept]), speeds[kept]
+        if warm_start.has_model and warm_start.trust(results) is not Trust.NONE:
+            self._correction.fit(features, speeds - warm_start.expected_speeds(features))
+            forecast = self._correction.forecast(points)
+            forecast.mean += warm_start.expected_speeds(points)
+            return forecast, 1.0
+        scores = _normal_scores(speeds)
+        self._model.fit(features, scores)
+        return self._model.forecast(points), scores.max()
+
+    def _shortlist(self, rows: np.ndarray, leaders: Sequence[Config]) -> np.ndarray:
+        """As many rows as are affordable to score: those fewest knobs away from a leader, and a sample of the rest."""
+        if len(rows) <= MAX_SCORED:
+            return rows
+        candidates = self.known.candidates
+        rows = self._rng.permutation(rows)
+        levels = candidates.levels[rows]
+        changes = [(levels != leader).sum(axis=1) for leader in candidates.encoding.levels(leaders)]
+        closest = np.argsort(np.min(changes, axis=0), kind="stable")[: MAX_SCORED // 2]
+        return np.r_[rows[closest], np.delete(rows, closest)[: MAX_SCORED // 2]]
+
+    def _features(self, configs: Sequence[Config]) -> np.ndarray:
+        encoding = self.known.candidates.encoding
+        return encoding.features(encoding.levels(configs))
+
+
+def _normal_scores(speeds: np.ndarray) -> np.ndarray:
+    """Ranks, spread like a normal sample. Raw speeds have cliffs, which a smooth model would spend itself on."""
+    from scipy.special import ndtri
+
+    ordered = np.sort(speeds)
+    ranks = (np.searchsorted(ordered, speeds, "left") + np.searchsorted(ordered, speeds, "right")) / 2
+    return ndtri(ranks / len(speeds))

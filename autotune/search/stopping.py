@@ -6,10 +6,13 @@ import math
 from collections.abc import Sequence
 
 from autotune.search.observations import Observation
+from autotune.search.warm_start import Trust
 
 FLOOR_MARGIN = 1.02
 PROGRESS = 1.02
 """A smaller gain than this may be timing noise, and does not renew the patience."""
+LEAST_AND_PATIENCE = {Trust.NONE: (6, 3), Trust.PARTIAL: (3, 2), Trust.FULL: (2, 1)}
+"""In eighths of the budget: the fewest trials, and the trials since the last progress."""
 
 
 def at_floor(results: Sequence[Observation], floor_us: float | None) -> bool:
@@ -18,7 +21,7 @@ def at_floor(results: Sequence[Observation], floor_us: float | None) -> bool:
     )
 
 
-def trials_to_converge(results: Sequence[Observation], *, budget: int, start: int, well_predicted: bool) -> int:
+def trials_to_converge(results: Sequence[Observation], *, budget: int, start: int, trust: Trust) -> int:
     """The number of results at which the search has converged, unless one of them improves on the best.
 
     Patience is counted from result number `start` at the earliest.
@@ -31,5 +34,5 @@ def trials_to_converge(results: Sequence[Observation], *, budget: int, start: in
         return budget
     # A larger budget asks for a more thorough search.
     unit = max(8, budget // 8)
-    least, patience = (2 * unit, unit) if well_predicted else (6 * unit, 3 * unit)
-    return max(least, max(last_progress, start) + patience)
+    least, patience = LEAST_AND_PATIENCE[trust]
+    return max(least * unit, max(last_progress, start) + patience * unit)

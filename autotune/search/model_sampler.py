@@ -19,6 +19,10 @@ MODEL_RESULTS = 4
 TRIALS_PER_BRANCH = 3
 ODD_SIZE_ODDS = 0.25
 """How much less likely an opening draw is for each size that is not a power of two, which hardware tends to favour."""
+ODD_SIZE_HANDICAP = 0.4
+"""The same leaning, in standard deviations of the model's score. Results soon outweigh it."""
+SPEED_OFFSET = 0.3
+"""Priors err by a factor, so their error is modelled in logarithms. The offset mutes the slowest configs."""
 MAX_POINTS = 160
 MAX_SCORED = 3000
 LEADERS = 4
@@ -96,13 +100,15 @@ class ModelSampler(ConfigSampler):
         kept = informative(speeds, MAX_POINTS)
         features, speeds = self._features([results[index].config for index in kept]), speeds[kept]
         if warm_start.has_model and warm_start.trust(results) is not Trust.NONE:
-            self._correction.fit(features, speeds - warm_start.expected_speeds(features))
-            forecast = self._correction.forecast(points)
-            forecast.mean += warm_start.expected_speeds(points)
-            return forecast, 1.0
-        scores = _normal_scores(speeds)
-        self._model.fit(features, scores)
-        return self._model.forecast(points), scores.max()
+            model, scores = self._correction, np.log(speeds + SPEED_OFFSET)
+            guess = np.log(warm_start.expected_speeds(np.vstack([features, points])) + SPEED_OFFSET)
+        else:
+            model, scores = self._model, _normal_scores(speeds)
+            guess = -ODD_SIZE_HANDICAP * self.known.candidates.encoding.odd_sizes(np.vstack([features, points]))
+        model.fit(features, scores - guess[: len(scores)])
+        forecast = model.forecast(points)
+        forecast.mean += guess[len(scores) :]
+        return forecast, scores.max()
 
     def _shortlist(self, rows: np.ndarray, leaders: Sequence[Config]) -> np.ndarray:
         """As many rows as are affordable to score: those fewest knobs away from a leader, and a sample of the rest."""

@@ -11,7 +11,7 @@ from autotune.search.warm_start import Trust
 FLOOR_MARGIN = 1.02
 PROGRESS = 1.02
 """A smaller gain than this may be timing noise, and does not renew the patience."""
-LEAST_AND_PATIENCE = {Trust.NONE: (6, 3), Trust.PARTIAL: (3, 2), Trust.FULL: (2, 1)}
+LEAST_AND_PATIENCE = {Trust.NONE: (6.0, 4.0), Trust.PARTIAL: (2.5, 1.5), Trust.FULL: (2.0, 1.0)}
 """In eighths of the budget: the fewest trials, and the trials since the last progress."""
 
 
@@ -35,4 +35,4 @@ def trials_to_converge(results: Sequence[Observation], *, budget: int, start: in
     # A larger budget asks for a more thorough search.
     unit = max(8, budget // 8)
     least, patience = LEAST_AND_PATIENCE[trust]
-    return max(least * unit, max(last_progress, start) + patience * unit)
+    return round(max(least * unit, max(last_progress, start) + patience * unit))

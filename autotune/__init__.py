@@ -1,0 +1,70 @@
+"""An auto-tuner for TileLang kernels: tune the workloads in a manifest, then call the ops from PyTorch."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import ops
+    from .decorator import op
+    from .definition.template import Template
+    from .errors import (
+        ArgumentError,
+        AutotuneError,
+        AutotuneWarning,
+        BuildError,
+        DefinitionError,
+        ManifestError,
+        NotTunedError,
+        UnsupportedError,
+    )
+    from .runtime.dispatch import stats
+    from .runtime.entry import explain
+    from .runtime.settings import configure
+    from .tuning.api import tune
+    from .workload import TensorSpec
+
+__all__ = [
+    "ArgumentError",
+    "AutotuneError",
+    "AutotuneWarning",
+    "BuildError",
+    "DefinitionError",
+    "ManifestError",
+    "NotTunedError",
+    "Template",
+    "TensorSpec",
+    "UnsupportedError",
+    "configure",
+    "explain",
+    "op",
+    "ops",
+    "stats",
+    "tune",
+]
+
+# Imported on first use: the command line starts its workers before it pays for PyTorch, and a program that only
+# calls ops never loads the tuner.
+_HOMES = {
+    "Template": "definition.template",
+    "TensorSpec": "workload",
+    "configure": "runtime.settings",
+    "explain": "runtime.entry",
+    "op": "decorator",
+    "stats": "runtime.dispatch",
+    "tune": "tuning.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+    if name == "ops":
+        return importlib.import_module(".ops", __name__)
+    value = globals()[name] = getattr(importlib.import_module(f".{_HOMES.get(name, 'errors')}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,73 @@
+"""The CPU back end: TileLang's C target, built with the host's compiler and called through ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+import subprocess
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..errors import BuildError
+from .backend import host_compiler
+
+if TYPE_CHECKING:
+    from ..device import Device
+    from .lowering import Lowered
+    from .request import Descriptor
+
+# The last two let loops with sqrt or a select vectorise. Unlike -ffast-math, they change no result.
+FLAGS: tuple[str, ...] = ("-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math")
+# TileLang's vector types on CPU lack casts and math functions; the C++ compiler vectorises plain loops.
+PASS_CONFIGS: dict[str, Any] = {"tl.cpu_parallel": True, "tirx.disable_vectorize": True}
+TAKES_POINTERS = True
+
+# Large local buffers are requested from TVM's runtime, which a plain library does not have.
+_WORKSPACE = """#include <stdint.h>
+#include <stdlib.h>
+static inline void* TVMBackendAllocWorkspace(int, int, uint64_t bytes, int, int) {
+  return aligned_alloc(64, (bytes + 63) / 64 * 64);
+}
+static inline int TVMBackendFreeWorkspace(int, int, void* memory) { free(memory); return 0; }
+"""
+
+
+def require_compiler() -> None:
+    host_compiler()
+
+
+def context(device: Device) -> Any:
+    from tilelang.backend.module import create_backend_context
+
+    return create_backend_context("c", None, "cython")
+
+
+def compile(kernels: Sequence[Lowered], library: Path) -> None:
+    from tilelang.engine.lower import device_codegen_without_compile
+    from tilelang.env import TILELANG_TEMPLATE_PATH
+
+    first = kernels[0]
+    with first.passes():
+        sources = [device_codegen_without_compile(each.device_module, first.context).inspect_source() for each in kernels]
+    source = library.with_suffix(".cpp")
+    source.write_text("\n".join([_WORKSPACE, *sources]))
+    options = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", f"-I{TILELANG_TEMPLATE_PATH}", *FLAGS, *first.flags]
+    # Linked in a step of its own: a template's -ffast-math would make the library flush denormals process-wide.
+    _run([host_compiler(), *options, "-c", str(source), "-o", f"{library}.o"])
+    linking = [flag for flag in first.flags if flag.startswith(("-l", "-L", "-Wl,"))]
+    _run([host_compiler(), "-shared", "-fopenmp", "-Wl,--no-undefined", f"{library}.o", *linking, "-o", str(library)])
+
+
+def _run(command: list[str]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        raise BuildError(done.stderr or f"{command[0]} exited with status {done.returncode}")
+
+
+def load(library: Path, descriptor: Descriptor) -> Callable[..., Any]:
+    function = ctypes.CDLL(str(library))[descriptor["symbol"]]
+    function.argtypes = [_C_TYPES.get(dtype) or getattr(ctypes, f"c_{dtype}") for _, dtype in descriptor["call"]]
+    return function
+
+
+_C_TYPES = {"handle": ctypes.c_void_p, "float32": ctypes.c_float, "float64": ctypes.c_double}

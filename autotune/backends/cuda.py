@@ -1,0 +1,94 @@
+"""The CUDA back end. A library holds the device code and TileLang's launch stubs, and is called through tvm-ffi."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..errors import CompilerMissingError
+from .backend import host_compiler
+
+if TYPE_CHECKING:
+    from ..device import Device
+    from .lowering import Lowered
+    from .request import Descriptor
+
+FLAGS: tuple[str, ...] = ()
+PASS_CONFIGS: dict[str, Any] = {}
+TAKES_POINTERS = False
+
+_modules: dict[Path, Any] = {}  # a function does not keep its module alive
+
+
+def require_compiler() -> None:
+    if not _has_nvcc():
+        raise CompilerMissingError(
+            "building a CUDA kernel needs nvcc, and none was found: install the CUDA toolkit "
+            "(or `pip install 'tilelang[nvcc]'`), and put nvcc on PATH or set CUDA_HOME"
+        )
+    host_compiler()
+
+
+def _has_nvcc() -> bool:
+    """Looks where TileLang will."""
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return Path(home, "bin", "nvcc").exists()
+    if shutil.which("nvcc") or Path("/usr/local/cuda/bin/nvcc").exists():
+        return True
+    return any(metadata.distributions(name="nvidia-cuda-nvcc"))
+
+
+def context(device: Device) -> Any:
+    from tilelang.backend.module import create_backend_context
+
+    return create_backend_context({"kind": "cuda", "arch": device.arch}, None, "tvm_ffi")
+
+
+def compile(kernels: Sequence[Lowered], library: Path) -> None:
+    from tilelang import tvm
+    from tilelang.engine.lower import device_codegen, host_codegen
+
+    def merged(modules: list[Any]) -> Any:
+        functions = {name: function for module in modules for name, function in module.functions.items()}
+        return tvm.IRModule(functions, attrs=modules[0].attrs)
+
+    first = kernels[0]
+    hosts = merged([kernel.host_module for kernel in kernels])
+    for name, function in list(hosts.functions.items()):  # a library can have only one main function
+        hosts[name] = function.without_attr("tirx.is_entry_func")
+    with first.passes():
+        module = host_codegen(hosts, first.context)
+        module.import_module(device_codegen(merged([kernel.device_module for kernel in kernels]), first.context))
+    module.export_library(str(library))
+
+
+def load(library: Path, descriptor: Descriptor) -> Callable[..., Any]:
+    import tvm_ffi
+
+    _load_runtime("libtvm_runtime.so")
+    if descriptor["needs_tilelang"]:
+        _load_runtime("libtilelang.so")
+    if library not in _modules:
+        _modules[library] = tvm_ffi.load_module(str(library))
+    return _modules[library][descriptor["symbol"]]
+
+
+@cache
+def _load_runtime(name: str) -> None:
+    """Load one of TileLang's libraries without importing TileLang, which takes seconds."""
+    if "tilelang" in sys.modules:
+        return
+    spec = importlib.util.find_spec("tilelang")
+    package = Path(spec.origin).parent if spec and spec.origin else Path()
+    try:
+        ctypes.CDLL(str(package / "lib" / name), mode=ctypes.RTLD_GLOBAL)
+    except OSError:  # a source build keeps its libraries elsewhere
+        importlib.import_module("tilelang")

@@ -1,0 +1,99 @@
+"""`@autotune.op`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from .definition import registry
+from .definition.op import Op
+from .definition.template import Template, as_names
+from .errors import DefinitionError
+from .runtime.entry import make_entry
+from .workload import TensorSpec
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def op(
+    *templates: Template,
+    name: str | None = None,
+    aliases: Sequence[str] = (),
+    scalars: Sequence[str] = (),
+    dynamic: Mapping[str, Mapping[int, str]] | None = None,
+    mutates: Sequence[str] | Mapping[str, str | None] = (),
+    modes: Sequence[str] = (),
+    outputs: Sequence[str] | Mapping[str, Callable[..., TensorSpec | None]] | None = None,
+    hidden: Sequence[str] = (),
+    zeros_if_empty: bool = False,
+    validate: Callable[..., None] | None = None,
+    tolerance: Any = None,
+    reference_dtype: torch.dtype | None = None,
+    inputs: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+    baseline: Callable[..., Any] | None = None,
+    backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None,
+    cost: Callable[..., tuple[float, float]] | None = None,
+    rows: Callable[[dict[str, Any]], Sequence[dict[str, Any]]] | None = None,
+) -> Callable[[Callable[P, R]], Callable[P, Any]]:
+    """Make an op of a PyTorch function, which becomes its signature and its reference.
+
+    Callbacks get the arguments that they name, with tensors as `TensorSpec` unless said otherwise.
+
+    Args:
+        templates: One or more strategies.
+        name: Its name in manifests and in the cache; by default the function's.
+        aliases: Other names for it in manifests.
+        scalars: Arguments that the kernel takes at run time. They are no part of any key.
+        dynamic: Dimensions that are no part of any key, as `{"x": {0: "rows"}}`.
+        mutates: Tensors that are updated in place. A mapping gives for each the flag under which that happens.
+        modes: PyTorch's switches that belong to the workload: `tf32`, `conv_tf32`, `deterministic`.
+        outputs: Their names, or a callback for each that gives its `TensorSpec` (or None). Without callbacks, the
+            reference is run on meta tensors. By default they are `out`, or `out0`, `out1` and so on.
+        hidden: Outputs that the reference returns for `backward`, and that callers do not get.
+        zeros_if_empty: If an input is empty, return zeros and run nothing.
+        validate: Raises for arguments that the op rejects.
+        tolerance: `(rtol, atol)` or one number for both; a mapping of these by output; or a callback.
+        reference_dtype: Check against the reference run on floats of this dtype.
+        inputs: A generator, or several by name. It gets random tensors, and returns a mapping of the arguments that it
+            replaces. The first makes the data that is timed, and the others make hard cases.
+        baseline: A faster PyTorch function to race against and to fall back on. It omits hidden outputs.
+        backward: Maps `grad_<output>`, arguments, outputs (all real) and `needs` to gradients by argument name.
+            What it names is saved.
+        cost: Gives `(bytes, flops)`; by default each tensor moves once.
+        rows: Rewrites a manifest row into one or more rows, to supply defaults or other spellings.
+    """
+    if len(templates) == 1 and callable(templates[0]):
+        raise DefinitionError("@autotune.op needs a template: @autotune.op(autotune.Template(kernel, space={...}))")
+
+    def decorate(reference: Callable[P, R]) -> Callable[P, Any]:
+        op_name = name or reference.__name__
+        if not (op_name.isidentifier() and op_name.isascii()) or op_name in ("imports", "tuning"):
+            raise DefinitionError(f"an op cannot be called {op_name!r}; give it an ASCII identifier with name=")
+        definition = Op(
+            reference,
+            templates,
+            op_name,
+            aliases=as_names(aliases),
+            scalars=as_names(scalars),
+            dynamic=dynamic or {},
+            mutates=mutates if isinstance(mutates, Mapping) else dict.fromkeys(as_names(mutates)),
+            modes=as_names(modes),
+            outputs=as_names(outputs) if isinstance(outputs, str) else outputs,
+            hidden=as_names(hidden),
+            zeros_if_empty=zeros_if_empty,
+            validate=validate,
+            tolerance=tolerance,
+            reference_dtype=reference_dtype,
+            inputs={"typical": inputs} if callable(inputs) else inputs or {},
+            baseline=baseline,
+            backward=backward,
+            cost=cost,
+            rows=rows,
+        )
+        registry.register(definition)
+        return make_entry(definition)
+
+    return decorate

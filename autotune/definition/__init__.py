@@ -1,0 +1,1 @@
+"""What an op declares. Shared by tuning and by dispatch."""

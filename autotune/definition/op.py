@@ -1,0 +1,196 @@
+"""An op: its arguments, results and templates, and what follows from them for one workload."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..device import Device
+from ..errors import ArgumentError, DefinitionError, suggest
+from ..space import Config, Space
+from ..workload import TensorSpec, Workload
+from . import fingerprint, modes
+from .calling import call_by_name, evaluate
+from .signature import Argument, count_results, read_arguments
+from .template import Overrides, Template
+
+STRATEGY = "strategy"
+
+
+@dataclass(eq=False)
+class Op:
+    """See `autotune.op` for the meaning of the fields."""
+
+    reference: Callable[..., Any]
+    templates: Sequence[Template]
+    name: str
+    aliases: Sequence[str] = ()
+    scalars: Sequence[str] = ()
+    dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    mutates: Mapping[str, str | None] = field(default_factory=dict)
+    modes: Sequence[str] = ()
+    outputs: Sequence[str] | Mapping[str, Callable[..., TensorSpec | None]] | None = None
+    hidden: Sequence[str] = ()
+    zeros_if_empty: bool = False
+    validate: Callable[..., None] | None = None
+    tolerance: Any = None
+    reference_dtype: torch.dtype | None = None
+    inputs: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    baseline: Callable[..., Any] | None = None
+    backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None
+    cost: Callable[..., tuple[float, float]] | None = None
+    rows: Callable[[dict[str, Any]], Sequence[dict[str, Any]]] | None = None
+
+    def __post_init__(self) -> None:
+        self.arguments: tuple[Argument, ...] = read_arguments(self.reference, self.scalars)
+        self.names = tuple(argument.name for argument in self.arguments)
+        self.tensor_names = tuple(argument.name for argument in self.arguments if argument.kind == "tensor")
+        count = count_results(self.reference)
+        numbered = ("out",) if count == 1 else tuple(f"out{index}" for index in range(count))
+        self.output_names = numbered if self.outputs is None else tuple(self.outputs)
+        self.public_names = tuple(name for name in self.output_names if name not in self.hidden)
+        self.reference_hash = fingerprint.of_object([self.reference, dict(self.inputs)])
+        self._check_declaration()
+
+    def _check_declaration(self) -> None:
+        if not self.templates or not all(isinstance(template, Template) for template in self.templates):
+            raise DefinitionError(f"{self.name}: give one or more autotune.Template(...), as in @autotune.op(Template(f))")
+        named: list[tuple[str, Any, Sequence[str]]] = [
+            ("scalars", self.scalars, self.names),
+            ("mutates", self.mutates, self.tensor_names),
+            ("mutates", filter(None, self.mutates.values()), self.names),
+            ("dynamic", self.dynamic, self.tensor_names),
+            ("hidden", self.hidden, self.output_names),
+            ("modes", self.modes, tuple(modes.MODES)),
+            *(("zeroed", each.zeroed, (*self.output_names, *each.scratch)) for each in self.templates),
+        ]
+        for option, names, known in named:
+            for name in names:
+                if name not in known:
+                    raise DefinitionError(f"{self.name}: {option} names {name!r}; {suggest(name, known)}")
+        if clash := set(self.output_names) & set(self.names):
+            raise DefinitionError(f"{self.name}: {clash.pop()!r} names both an argument and an output")
+        for kind in ("cuda", "cpu"):
+            names = [template.name for template in self.templates_for(kind)]
+            if len(set(names)) < len(names):
+                raise DefinitionError(f"{self.name}: two {kind} templates share a name; set name= on one")
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.reference)
+
+    def workload(self, values: Mapping[str, Any]) -> Workload:
+        """The workload of a call, given each argument's value, with a `TensorSpec` for each tensor."""
+        groups: dict[str, dict[str, Any]] = {"tensor": {}, "static": {}, "scalar": {}}
+        for argument in self.arguments:
+            value = values[argument.name]
+            if argument.kind != "tensor":
+                value = argument.normalise(value)
+            elif not isinstance(value, TensorSpec) and not (value is None and argument.optional):
+                raise ArgumentError(f"{self.name}: {argument.name} must be a tensor, not {type(value).__name__}")
+            groups[argument.kind][argument.name] = value
+        groups["static"].update({name: bool(values.get(name, modes.MODES[name].read())) for name in self.modes})
+        workload = Workload(self.name, groups["tensor"], groups["static"], groups["scalar"], self.dynamic)
+        self._check_dynamic_sizes(workload)
+        if self.validate is not None:
+            call_by_name(self.validate, self.facts(workload))
+        return workload
+
+    def _check_dynamic_sizes(self, workload: Workload) -> None:
+        sizes: dict[str, int] = {}
+
+        def agree(name: str, size: int) -> int:
+            if sizes.setdefault(name, size) != size:
+                raise ArgumentError(f"{self.name}: the dimension {name} is both {sizes[name]} and {size}")
+            return size
+
+        workload.resized(agree)
+
+    def facts(self, workload: Workload) -> dict[str, Any]:
+        return {**workload.tensors, **workload.statics, **workload.scalars, "workload": workload}
+
+    def mutated(self, workload: Workload) -> tuple[str, ...]:
+        return tuple(
+            name
+            for name, condition in self.mutates.items()
+            if workload.tensors[name] is not None and (condition is None or workload.statics[condition])
+        )
+
+    def output_specs(self, workload: Workload) -> dict[str, TensorSpec | None]:
+        """Every output, in order; None for one that this workload does not have."""
+        facts = self.facts(workload)
+        if isinstance(self.outputs, Mapping):
+            return {name: call_by_name(describe, facts) for name, describe in self.outputs.items()}
+        meta = {name: spec.empty("meta") for name, spec in workload.present.items()}
+        try:
+            results = as_results(self.reference(**{name: meta.get(name, facts[name]) for name in self.names}))
+        except NotImplementedError as error:
+            raise DefinitionError(f"{self.name}: its reference needs values to run, so declare outputs= ({error})") from None
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            raise ArgumentError(f"{self.name}: its reference rejects these arguments: {error}") from None
+        if len(results) != len(self.output_names):
+            raise DefinitionError(f"{self.name} returns {len(results)} tensors; name them with outputs=(...)")
+        # empty_like drops the gaps and overlaps of a view, and keeps the order of its dimensions.
+        specs = (None if result is None else TensorSpec.of(torch.empty_like(result)) for result in results)
+        return dict(zip(self.output_names, specs, strict=True))
+
+    def traffic(self, workload: Workload) -> tuple[float, float]:
+        """The bytes that must move and the flops; by default each tensor once, and no flops."""
+        if self.cost is not None:
+            return evaluate(self.cost, self.facts(workload))
+        specs = (*workload.present.values(), *self.output_specs(workload).values())
+        return sum(spec.nbytes for spec in specs if spec is not None), 0
+
+    def run_torch(self, values: Mapping[str, Any]) -> tuple[torch.Tensor | None, ...]:
+        """The public outputs, from PyTorch."""
+        if self.baseline is not None:
+            return as_results(self.baseline(**values))
+        results = zip(self.output_names, as_results(self.reference(**values)), strict=True)
+        return tuple(result for name, result in results if name not in self.hidden)
+
+    def templates_for(self, kind: str) -> list[Template]:
+        return [template for template in self.templates if template.device in (None, kind)]
+
+    def template_of(self, config: Config, kind: str) -> Template | None:
+        templates = self.templates_for(kind)
+        if STRATEGY not in config:
+            return templates[0] if templates else None
+        return next((template for template in templates if template.name == config[STRATEGY]), None)
+
+    def _label(self, template: Template, kind: str) -> Config:
+        return {STRATEGY: template.name} if len(self.templates_for(kind)) > 1 else {}
+
+    def space(self, workload: Workload, device: Device, overrides: Overrides | None = None) -> Space:
+        knobs = dict(overrides or {})
+        wanted = knobs.pop(STRATEGY, None)
+        return Space(
+            [
+                template.branch(workload, device, knobs, self._label(template, device.kind))
+                for template in self.templates
+                if (wanted is None or template.name in wanted) and template.serves(workload, device)
+            ]
+        )
+
+    def default_config(self, workload: Workload, device: Device) -> Config | None:
+        """None if no template covers the workload."""
+        for template in self.templates:
+            if template.serves(workload, device):
+                config = template.default_config(workload, device, self._label(template, device.kind))
+                if config is not None:
+                    return config
+        return next(iter(self.space(workload, device)), None)
+
+    def accepts(self, config: Config, workload: Workload, device: Device) -> bool:
+        template = self.template_of(config, device.kind)
+        if template is None or not template.serves(workload, device):
+            return False
+        return template.accepts(config, workload, device, self._label(template, device.kind))
+
+
+def as_results(returned: Any) -> tuple[torch.Tensor | None, ...]:
+    return () if returned is None else (returned,) if isinstance(returned, torch.Tensor) else tuple(returned)

@@ -1,0 +1,197 @@
+"""A template: one strategy for an op, with its knobs."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..device import KINDS, Device
+from ..errors import DefinitionError
+from ..space import Branch, Config
+from ..workload import Workload, digest
+from . import fingerprint, spacefile
+from .calling import call_by_name, evaluate
+
+Overrides = Mapping[str, Sequence[Any]]
+
+
+@dataclass(eq=False)
+class Template:
+    """One way to compute an op.
+
+    The kernel and every callback get what they name: a knob, an argument of the op (tensors as `TensorSpec`),
+    `workload` or `device`.
+
+    Args:
+        kernel: A function that returns a `prim_func`, a `@tilelang.jit` or `@tilelang.autotune` kernel, or a
+            factory that returns one. `"package.module:name"` names it without importing it.
+        space: Values by knob, a list of configs, a callback that gives either, or the path of a search-space file.
+            By default, the `configs` of a `@tilelang.autotune` kernel.
+        valid: Whether a config can serve a workload. Invalid ones are never built.
+        default: The config for untuned calls, or a callback. One that gives None passes to the op's next template.
+        covers: Whether the template can serve a workload at all.
+        params: A callback that gives the kernel's other parameters, such as `dict(M=..., N=...)`.
+        arguments: For each parameter of the `prim_func`, the argument, output or scratch buffer that it takes.
+            Needed only where neither their names nor their order tell.
+        scratch: Parameters of the `prim_func` that are per-call scratch buffers.
+        zeroed: Outputs and scratch buffers that must start as zeros.
+        strided: Whether it reads any strides and alignment in place. If not, such tensors are copied first.
+        device: `"cuda"` or `"cpu"`; by default both.
+        name: The value of the `strategy` knob; by default the kernel's name.
+        pass_configs: TileLang's option, added to the kernel's own.
+        compile_flags: Likewise.
+    """
+
+    kernel: Any
+    _: KW_ONLY
+    space: Any = None
+    valid: Callable[..., bool] | None = None
+    default: Any = None
+    covers: Callable[..., bool] | None = None
+    params: Callable[..., Mapping[str, Any]] | None = None
+    arguments: Sequence[str] | None = None
+    scratch: Sequence[str] = ()
+    zeroed: Sequence[str] = ()
+    strided: bool = False
+    device: str | None = None
+    name: str = ""
+    pass_configs: Mapping[str, Any] = field(default_factory=dict)
+    compile_flags: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.device not in (None, *KINDS):
+            raise DefinitionError(f"a template's device is 'cuda' or 'cpu', not {self.device!r}")
+        self.scratch, self.zeroed, self.compile_flags = map(as_names, (self.scratch, self.zeroed, self.compile_flags))
+        if isinstance(self.kernel, str):
+            if ":" not in self.kernel:
+                raise DefinitionError(f"name a kernel as 'package.module:name', not {self.kernel!r}")
+            self.name = self.name or self.kernel.partition(":")[2]
+        elif callable(self.kernel):
+            self.name = self.name or getattr(fingerprint.unwrap(self.kernel), "__name__", "template")
+            self.hash  # noqa: B018 - now, while the source on disk is the one that was imported
+        else:
+            raise DefinitionError(f"a template's kernel is a function or its name, not {self.kernel!r}")
+
+    @cached_property
+    def hash(self) -> str:
+        """Changes when the kernel, a helper that it uses, or its build options change."""
+        if isinstance(self.kernel, str):
+            source = fingerprint.of_name(*self.kernel.split(":"))
+        else:
+            source = fingerprint.of_object(self.kernel)
+        options = fingerprint.of_object([dict(self.pass_configs), self.compile_flags, self.arguments, self.strided])
+        return digest([source, fingerprint.of_object(self.params), options, self.scratch, self.zeroed])
+
+    def load(self) -> Any:
+        if not isinstance(self.kernel, str):
+            return self.kernel
+        module, name = self.kernel.split(":")
+        return getattr(importlib.import_module(module), name)
+
+    def view(self, workload: Workload) -> Workload:
+        """The workload that the kernel is given."""
+        return workload if self.strided else workload.packed()
+
+    def facts(self, workload: Workload, device: Device) -> dict[str, Any]:
+        """What a callback may ask for. Run-time scalars are left out: nothing built may depend on them."""
+        workload = self.view(workload)
+        return {**workload.tensors, **workload.statics, "workload": workload, "device": device}
+
+    def serves(self, workload: Workload, device: Device) -> bool:
+        if self.device not in (None, device.kind):
+            return False
+        return self.covers is None or bool(call_by_name(self.covers, self.facts(workload, device)))
+
+    def kernel_inputs(self, workload: Workload, device: Device, knobs: Config) -> dict[str, Any]:
+        """Everything that the kernel may ask for."""
+        facts = {**self.facts(workload.symbolic(), device), **knobs}
+        return {**facts, **call_by_name(self.params, facts)} if self.params else facts
+
+    def branch(self, workload: Workload, device: Device, overrides: Overrides, label: Config) -> Branch:
+        """This template's part of the space. `label` is added to each config."""
+        facts = self.facts(workload, device)
+
+        def valid(config: Config) -> bool:
+            return self.valid is None or bool(call_by_name(self.valid, {**facts, **config}))
+
+        declared = self._declared_space(workload, device)
+        if isinstance(declared, Mapping):
+            knobs = {name: _distinct(overrides.get(name, values)) for name, values in declared.items()}
+            return Branch({**{name: [value] for name, value in label.items()}, **knobs}, valid)
+        configs = [{**label, **config} for config in declared]
+        for name, values in overrides.items():
+            configs = _override(configs, name, values)
+        return Branch.from_configs(configs, valid)
+
+    def accepts(self, config: Config, workload: Workload, device: Device, label: Config) -> bool:
+        """Whether a config from elsewhere is valid here. A manifest may have widened fixed knob lists."""
+        branch = self.branch(workload, device, {}, label)
+        if isinstance(self.space, Mapping | Path):
+            return config.keys() == branch.knobs.keys() and branch.valid(config)
+        return config in branch
+
+    def default_config(self, workload: Workload, device: Device, label: Config) -> Config | None:
+        """The declared default if it is valid, else the first valid config."""
+        branch = self.branch(workload, device, {}, label)
+        if self.default is not None:
+            declared = evaluate(self.default, self.facts(workload, device))
+            if declared is None:
+                return None
+            config = {**{name: values[0] for name, values in branch.knobs.items()}, **declared}
+            if branch.valid(config):
+                return config
+        return next(iter(branch), None)
+
+    def _declared_space(self, workload: Workload, device: Device) -> Mapping[str, Sequence[Any]] | Sequence[Config]:
+        if isinstance(self.space, Path):
+            return spacefile.knobs_in(self.space, device.kind, self.name)
+        declared = evaluate(self.space, self.facts(workload, device))
+        if declared is None:
+            declared = self._tilelang_configs(workload, device)
+        if isinstance(declared, Mapping):
+            for name, values in declared.items():
+                if isinstance(values, str) or not isinstance(values, Sequence) or not values:
+                    raise DefinitionError(f"{self.name}: the knob {name} needs a list of values, not {values!r}")
+            return declared
+        configs = list(declared)
+        if not all(isinstance(config, Mapping) for config in configs):
+            raise DefinitionError(f"{self.name}: a space maps knobs to values, or lists configs; got {declared!r}")
+        return configs
+
+    def _tilelang_configs(self, workload: Workload, device: Device) -> Any:
+        kernel = self.load()
+        inputs = self.kernel_inputs(workload, device, {})
+        if inspect.isfunction(kernel):  # a factory, whose product may have the configs
+            kernel = call_by_name(kernel, inputs)
+        configs = getattr(kernel, "configs", None)
+        if not callable(configs):
+            return {} if configs is None else configs
+        # TileLang calls `configs` with the kernel's own arguments.
+        names = inspect.signature(fingerprint.unwrap(kernel)).parameters
+        given = list(itertools.takewhile(inputs.__contains__, names))
+        try:
+            inspect.signature(configs).bind(*given)
+        except TypeError:
+            return call_by_name(configs, inputs)
+        return configs(*(inputs[name] for name in given))
+
+
+def as_names(names: str | Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _distinct(values: Sequence[Any]) -> list[Any]:
+    return [value for index, value in enumerate(values) if value not in values[:index]]
+
+
+def _override(configs: list[Config], knob: str, values: Sequence[Any]) -> list[Config]:
+    """Keep the listed configs that have one of `values`, and try each new value in all of them."""
+    new = [value for value in values if all(config.get(knob) != value for config in configs)]
+    kept = [config for config in configs if knob not in config or config[knob] in values]
+    return kept + [{**config, knob: value} for config in configs if knob in config for value in new]

@@ -1,0 +1,57 @@
+"""Every exception and warning that autotune raises."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class AutotuneError(Exception):
+    """The base of autotune's exceptions."""
+
+
+class DefinitionError(AutotuneError):
+    """An op or a template is declared wrongly."""
+
+
+class ArgumentError(AutotuneError, ValueError, RuntimeError):
+    """A bad argument. PyTorch raises either base class for these, so handlers written for it keep working."""
+
+
+class ManifestError(AutotuneError):
+    """A manifest or a search-space file is wrong. The message has a `file:line: cause` line per mistake."""
+
+
+class UnsupportedError(AutotuneError):
+    """No kernel can serve this call, and PyTorch may not."""
+
+
+class NotTunedError(AutotuneError):
+    """The workload has no winner, and `on_miss` is `error`."""
+
+
+class BuildError(AutotuneError):
+    """A config could not be built."""
+
+
+class CompilerMissingError(BuildError, UnsupportedError):
+    """A kernel needs building, and the compiler is not installed."""
+
+
+class AutotuneWarning(UserWarning):
+    """Something was worked around: a damaged cache file, a missing compiler, a busy card."""
+
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, AutotuneWarning, stacklevel=2)
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+    names = sorted(set(known))
+    near = difflib.get_close_matches(str(word), names, n=1)
+    return f"did you mean {near[0]!r}?" if near else f"known: {', '.join(names) or 'none'}"

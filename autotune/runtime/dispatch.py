@@ -1,0 +1,176 @@
+"""Turns a call into a plan once, and remembers it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..backends import BACKENDS
+from ..backends.request import Request
+from ..definition.op import Op, as_results
+from ..device import Device, describe
+from ..errors import ArgumentError, BuildError, CompilerMissingError, UnsupportedError, warn_once
+from ..store.binaries import Binaries
+from ..workload import TensorSpec, Workload
+from . import kernels, settings
+from .launch import Launch, make_launch
+from .selection import Choice, choices, torch_or_raise
+
+MOST_PLANS = 4096
+"""Per op. Plans are small, but a dynamic dimension can make one per size without end."""
+
+counts = {"exact": 0, "nearest": 0, "default": 0, "torch": 0}
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+def stats() -> dict[str, int]:
+    """The calls so far, by what served them: `exact`, `nearest`, `default` or `torch`."""
+    return dict(counts)
+
+
+def forget_plans() -> None:
+    """Make later calls see new winners."""
+    for dispatcher in list(_dispatchers):
+        dispatcher.plans.clear()
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    source: str
+    launch: Launch
+    through_torch: Launch | None = None  # gives the public outputs, with PyTorch's own gradient
+
+
+class Dispatcher:
+    def __init__(self, op: Op, on_miss: str | None = None) -> None:
+        self.op = op
+        self.on_miss = on_miss
+        self.plans: dict[Hashable, Plan] = {}
+        _dispatchers.add(self)
+
+    def plan(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
+        """The slow path of a call. `key` is None if the arguments gave none."""
+        plan = self._resolve(*self._inspect(arguments))
+        if isinstance(key, tuple):
+            key = (settings.current(), *key[1:])  # the very first call comes before the settings are read
+            if len(self.plans) >= MOST_PLANS:
+                self.plans.clear()
+            self.plans[key] = plan
+        return plan
+
+    def explain(self, arguments: Sequence[Any]) -> Choice:
+        workload, place = self._inspect(arguments)
+        active = settings.current()
+        if isinstance(place, Choice):
+            return place
+        failure = None
+        for choice in choices(self.op, workload, place, active, self.on_miss or active.on_miss):
+            if choice.source == "torch" or Binaries(active.cache_dir).find(self._request(workload, place, choice).key):
+                return choice
+            try:
+                BACKENDS[place.kind].require_compiler()
+            except CompilerMissingError as error:
+                failure = error
+            else:
+                return choice
+        if failure:
+            return torch_or_raise(active, str(failure))
+        return Choice("exact", None, "it has no winner, and on_miss is 'tune', so the call will tune it first")
+
+    def _inspect(self, arguments: Sequence[Any]) -> tuple[Workload, Device | Choice]:
+        """The workload, and its device, or the choice for a call that no kernel will see."""
+        op = self.op
+        values = dict(zip(op.names, arguments, strict=True))
+        tensors = {name: value for name in op.tensor_names if isinstance(value := values[name], torch.Tensor)}
+        dense = all(tensor.layout == torch.strided for tensor in tensors.values())
+        specs = {
+            name: TensorSpec.of(tensor, tensor.data_ptr()) if dense else TensorSpec(tensor.shape, tensor.dtype)  # type: ignore[arg-type]
+            for name, tensor in tensors.items()
+        }
+        workload = op.workload({**values, **specs})
+        devices = {tensor.device for tensor in tensors.values()}
+        if len(devices) != 1:
+            places = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
+            raise ArgumentError(f"{op.name} needs its tensors on one device, but {places or 'it was given none'}")
+        try:
+            if not dense:
+                raise UnsupportedError(f"no template of {op.name} covers sparse tensors")
+            device = describe(devices.pop())
+        except UnsupportedError as error:
+            return workload, torch_or_raise(settings.current(), str(error))
+        if op.zeros_if_empty and any(spec.numel == 0 for spec in specs.values()):
+            return workload, Choice("default", None, "an input is empty, so there is nothing to compute")
+        return workload, device
+
+    def _request(self, workload: Workload, device: Device, choice: Choice) -> Request:
+        return Request(self.op, workload, choice.config or {}, device, self.op.output_specs(workload))
+
+    def _choices(self, workload: Workload, device: Device) -> Iterator[Choice]:
+        active = settings.current()
+        found = False
+        for choice in choices(self.op, workload, device, active, self.on_miss or active.on_miss):
+            found = True
+            yield choice
+        if not found:
+            from ..tuning.api import tune_one
+
+            tune_one(self.op, workload, device, active.cache_dir)
+            yield from choices(self.op, workload, device, active, "error")
+
+    def _resolve(self, workload: Workload, place: Device | Choice) -> Plan:
+        active = settings.current()
+        if isinstance(place, Choice):
+            if place.source == "torch":
+                return self._torch_plan(workload)
+            return Plan(place.source, partial(_zeros, self.op.output_specs(workload).values()))
+        failure: BuildError | None = None
+        try:
+            for choice in self._choices(workload, place):
+                if choice.source == "torch":
+                    return self._torch_plan(workload)
+                request = self._request(workload, place, choice)
+                try:
+                    return Plan(choice.source, make_launch(request, kernels.obtain(request, active.cache_dir)))
+                except BuildError as error:
+                    failure = error
+        except BuildError as error:  # from tuning on a miss
+            failure = error
+        if not active.allow_torch and failure:
+            raise failure
+        warn_once(f"PyTorch is serving calls in place of a kernel: {failure}")
+        return self._torch_plan(workload)
+
+    def _torch_plan(self, workload: Workload) -> Plan:
+        op, mutated = self.op, self.op.mutated(workload)
+
+        def run(function: Callable[[dict[str, Any]], Any], *arguments: Any) -> tuple[torch.Tensor | None, ...]:
+            values = dict(zip(op.names, arguments, strict=True))
+            originals = [values[name] for name in mutated]
+            # PyTorch may save these for backward; a kernel's later update must not spoil that graph.
+            values.update({name: values[name].data for name in mutated if not values[name].requires_grad})
+            results = as_results(function(values))
+            torch.autograd.graph.increment_version(originals)
+            return results
+
+        def all_outputs(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
+            """For a compiled graph, which relies on the declared dtypes and strides."""
+            results = run((lambda values: op.reference(**values)) if op.hidden else op.run_torch, *arguments)
+            return tuple(map(_conform, results, op.output_specs(workload).values()))
+
+        return Plan("torch", all_outputs, partial(run, op.run_torch))
+
+
+def _conform(result: torch.Tensor | None, spec: TensorSpec | None) -> torch.Tensor | None:
+    if result is None or spec is None:
+        return None
+    return result if TensorSpec.of(result) == spec else spec.empty(result.device).copy_(result)
+
+
+def _zeros(specs: Any, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
+    device = next(argument.device for argument in arguments if isinstance(argument, torch.Tensor))
+    return tuple(None if spec is None else spec.empty(device).zero_() for spec in specs)

@@ -1,0 +1,120 @@
+"""Generates the function that users call. It has the reference's signature, and its warm path is one dict lookup."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..definition.modes import MODES
+from ..definition.op import Op
+from ..definition.registry import definition_of
+from ..definition.signature import REQUIRED, Argument
+from ..errors import ArgumentError
+from ..workload import FULL_ALIGNMENT
+from . import dispatch, library, settings
+from .autograd import differentiable
+from .dispatch import Dispatcher
+from .launch import define
+from .selection import Choice
+
+
+def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
+    """The function's `.tuning` is the same op, but tunes on a miss whatever `on_miss` says."""
+    dispatcher = Dispatcher(op, on_miss)
+    namespace: dict[str, Any] = {
+        "_plans": dispatcher.plans,
+        "_resolve": dispatcher.plan,
+        "_counts": dispatch.counts,
+        "_state": settings.state,
+        "_is_compiling": torch.compiler.is_compiling,
+        "_dispatch_modes": torch._C._len_torch_dispatch_stack,
+        "_grad_enabled": torch.is_grad_enabled,
+        "_threads": torch.get_num_threads,
+        "_differentiable": differentiable(op, False),
+        **{f"_mode_{name}": MODES[name].read for name in op.modes},
+        **{f"_default_{argument.name}": argument.default for argument in op.arguments},
+    }
+    names = ", ".join(op.names)
+    find_plan = [
+        "try:",
+        f"    _key = ({_key_source(op)})",
+        "    _plan = _plans.get(_key)",
+        "except (AttributeError, TypeError, RuntimeError):  # bad arguments: the slow path names the cause",
+        "    _key = _plan = None",
+        "if _plan is None:",
+        f"    _plan = _resolve(_key, ({names},))",
+        "_counts[_plan.source] += 1",
+    ]
+    if on_miss is None:
+        library.register(op, define("_run", names, [*find_plan, f"return _plan.launch({names})"], namespace))
+    traced = library.traced_call(op, namespace)
+    tracked = " or ".join(_if_present(each, f"{each.name}.requires_grad") for each in op.arguments if each.kind == "tensor")
+    public = range(len(op.public_names))
+    among_all = [op.output_names.index(name) for name in op.public_names]
+    body = [
+        "if _is_compiling() or _dispatch_modes():",
+        f"    _results = {traced}",
+        f"    return {_pick(among_all)}",
+        *find_plan,
+        "if _plan.through_torch is not None:",
+        f"    _results = _plan.through_torch({names})",
+        f"    return {_pick(public)}",
+        f"if _grad_enabled() and ({tracked}):",
+        f"    _results = _differentiable(_plan.launch, {names})",
+        f"    return {_pick(public)}",
+        f"_results = _plan.launch({names})",
+        f"return {_pick(among_all)}",
+    ]
+    entry: Any = functools.update_wrapper(define(op.name, _parameter_source(op), body, namespace), op.reference)
+    entry.definition, entry.dispatcher = op, dispatcher
+    if on_miss is None:
+        entry.tuning = make_entry(op, "tune")
+    return entry
+
+
+def _if_present(argument: Argument, expression: str) -> str:
+    return f"({argument.name} is not None and {expression})" if argument.optional else expression
+
+
+def _key_source(op: Op) -> str:
+    """Finer than the workload, and much cheaper. The thread count is part of a CPU's identity."""
+    parts = ["_state.active", "_threads()", *(f"_mode_{name}()" for name in op.modes)]
+    for argument in op.arguments:
+        name = argument.name
+        if argument.kind == "tensor":
+            facts = f"({name}.shape, {name}.stride(), {name}.dtype, {name}.device, {name}.data_ptr() % {FULL_ALIGNMENT})"
+            parts.append(_if_present(argument, facts))
+        elif argument.kind == "scalar":
+            parts.append(f"{name}.__class__")  # so that a value of the wrong type takes the slow path
+        elif argument.type in ("bool", "str"):
+            parts.append(name)
+        else:
+            parts.append(f"(*{name},) if {name}.__class__ is [].__class__ else {name}")
+    return ", ".join(parts)
+
+
+def _parameter_source(op: Op) -> str:
+    parts: list[str] = []
+    for argument in op.arguments:
+        if argument.keyword_only and "*" not in parts:
+            parts.append("*")
+        parts.append(argument.name + ("" if argument.default is REQUIRED else f"=_default_{argument.name}"))
+    return ", ".join(parts)
+
+
+def _pick(positions: Any) -> str:
+    return ", ".join(f"_results[{position}]" for position in positions) or "None"
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
+    """What would serve `function(*args, **kwargs)`: its `.source`, `.config` and `.reason`. Nothing is built or run."""
+    op = definition_of(function)
+    try:
+        bound = op.signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise ArgumentError(f"{op.name}: {error}") from None
+    bound.apply_defaults()
+    return function.dispatcher.explain(tuple(bound.arguments.values()))  # type: ignore[attr-defined]

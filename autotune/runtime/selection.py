@@ -1,0 +1,89 @@
+"""Decides what serves a workload. It reads the store, and builds and runs nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..definition.op import Op
+from ..definition.tolerance import tightened, tolerances
+from ..device import Device
+from ..errors import NotTunedError, UnsupportedError
+from ..space import Config, config_key
+from ..store.winners import Winner, Winners
+from ..workload import Workload, distance
+from .settings import Settings
+
+OTHER_DEVICE = 2.0
+"""Added to the distance of a workload that was tuned on another device."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What serves a call. `source` is `exact`, `nearest`, `default` or `torch`."""
+
+    source: str
+    config: Config | None
+    reason: str
+
+
+def summarise(workload: Workload) -> str:
+    tensors = (f"{name}: {spec.dtype}{list(spec.shape)}" for name, spec in workload.present.items())
+    return f"{workload.op}({', '.join([*tensors, *(f'{name}={value}' for name, value in workload.statics.items())])})"
+
+
+def torch_or_raise(settings: Settings, reason: str) -> Choice:
+    if not settings.allow_torch:
+        raise UnsupportedError(f"{reason}, and allow_torch is False")
+    return Choice("torch", None, reason)
+
+
+def choices(op: Op, workload: Workload, device: Device, settings: Settings, on_miss: str) -> Iterator[Choice]:
+    """The choice, and then what to try if its kernel cannot be built. Under `tune`, a miss yields nothing."""
+    if not any(template.serves(workload, device) for template in op.templates):
+        yield torch_or_raise(settings, f"no {device.kind} template covers {summarise(workload)}")
+        return
+    winners = Winners(settings.cache_dir)
+    miss, doubted = f"{summarise(workload)} has no winner on {device.name}", set()
+    for winner in winners.find(workload, device):
+        if tightened(tolerances(op, workload), winner.tolerances):
+            miss = f"the winner of {summarise(workload)} was checked with a looser tolerance"
+            doubted.add(config_key(winner.config))
+        elif stale := winner.staleness(op, device.kind):
+            miss = f"the winner of {summarise(workload)} is only a hint, since {stale}"
+        else:
+            yield _exact(winner, settings)
+            return
+    if on_miss == "tune":
+        return
+    if on_miss == "error":
+        raise NotTunedError(f"{miss}; tune it, or choose another on_miss")
+    if on_miss == "torch":
+        yield torch_or_raise(settings, f"{miss}; on_miss is 'torch'")
+        return
+    if on_miss == "nearest":
+        for _, winner in nearest_winners(winners, workload, device):
+            if config_key(winner.config) not in doubted and op.accepts(winner.config, workload, device):
+                shape = next(iter(winner.workload["tensors"].values()))["shape"]
+                yield Choice("nearest", winner.config, f"{miss}; this config won at {shape} on {winner.device['name']}")
+                break
+    if (default := op.default_config(workload, device)) is not None:
+        yield Choice("default", default, f"{miss}; this is the template's default")
+    else:
+        yield torch_or_raise(settings, f"no config is valid for {summarise(workload)}")
+
+
+def _exact(winner: Winner, settings: Settings) -> Choice:
+    if settings.allow_torch and winner.torch_us is not None and winner.torch_us < winner.time_us:
+        reason = f"PyTorch measured {winner.torch_us:.2f} µs, and the best config {winner.time_us:.2f} µs"
+        return Choice("torch", winner.config, reason)
+    return Choice("exact", winner.config, f"tuned on {winner.tuned_at}: {winner.time_us:.2f} µs")
+
+
+def nearest_winners(winners: Winners, workload: Workload, device: Device) -> list[tuple[float, Winner]]:
+    described = workload.to_json()
+    ranked = [
+        (distance(described, winner.workload) + OTHER_DEVICE * (winner.device["name"] != device.name), winner)
+        for winner in winners.of_op(workload.op, device.kind)
+    ]
+    return sorted(ranked, key=lambda pair: pair[0])

@@ -1,0 +1,94 @@
+"""`configure`, and the environment variables that set the same things."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+from ..errors import ArgumentError, suggest
+
+MISS_POLICIES = ("nearest", "default", "tune", "torch", "error")
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """Compared by identity, which is cheap enough for every call; `_intern` makes equal ones identical."""
+
+    cache_dir: Path
+    on_miss: str
+    allow_torch: bool
+
+
+class _State:
+    active: Settings | None = None  # None until first needed, so that the environment is read late
+
+
+state = _State()
+
+
+@cache
+def _intern(cache_dir: Path, on_miss: str, allow_torch: bool) -> Settings:
+    return Settings(cache_dir, on_miss, allow_torch)
+
+
+def _checked_policy(on_miss: str, origin: str) -> str:
+    if on_miss not in MISS_POLICIES:
+        raise ArgumentError(f"{origin} cannot be {on_miss!r}; {suggest(on_miss, MISS_POLICIES)}")
+    return on_miss
+
+
+def as_folder(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def current() -> Settings:
+    if state.active is None:
+        allow_torch = os.environ.get("AUTOTUNE_ALLOW_TORCH") or "1"
+        if allow_torch not in ("0", "1"):
+            raise ArgumentError(f"AUTOTUNE_ALLOW_TORCH must be 0 or 1, not {allow_torch!r}")
+        state.active = _intern(
+            as_folder(os.environ.get("AUTOTUNE_CACHE_DIR") or platformdirs.user_cache_path("tilelang-autotune")),
+            _checked_policy(os.environ.get("AUTOTUNE_ON_MISS") or "nearest", "AUTOTUNE_ON_MISS"),
+            allow_torch == "1",
+        )
+    return state.active
+
+
+class _Restore:
+    def __init__(self, previous: Settings) -> None:
+        self._previous = previous
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *exception: object) -> None:
+        state.active = self._previous
+
+
+def configure(
+    cache_dir: str | os.PathLike[str] | None = None, on_miss: str | None = None, allow_torch: bool | None = None
+) -> _Restore:
+    """Change settings for the whole process, or in a `with` block until it ends. Those left out stay as they are.
+
+    Args:
+        cache_dir: Where winners are read and written.
+        on_miss: What serves a workload that has no winner: `nearest`, `default`, `tune`, `torch` or `error`.
+        allow_torch: Whether PyTorch may serve a call where it measured faster, or where no kernel can.
+
+    >>> with configure(on_miss="error"):
+    ...     current().on_miss
+    'error'
+    """
+    previous = current()
+    if allow_torch not in (None, True, False):
+        raise ArgumentError(f"allow_torch must be True or False, not {allow_torch!r}")
+    state.active = _intern(
+        previous.cache_dir if cache_dir is None else as_folder(cache_dir),
+        previous.on_miss if on_miss is None else _checked_policy(on_miss, "on_miss"),
+        previous.allow_torch if allow_torch is None else bool(allow_torch),
+    )
+    return _Restore(previous)

@@ -1,0 +1,1 @@
+"""The cache folder: winners, trial logs and binaries."""

@@ -1,0 +1,86 @@
+"""Reading, writing and locking files that other processes share."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..errors import warn_once
+
+FORMAT = 1
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        temporary.write_bytes(content)
+        os.replace(temporary, path)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def write_json(path: Path, document: dict[str, Any]) -> None:
+    write_atomically(path, (json.dumps({"format": FORMAT, **document}, indent=2) + "\n").encode())
+
+
+def parse_json(content: bytes) -> dict[str, Any]:
+    """Raises ValueError unless `content` is one of our documents, in a format that we read."""
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError):
+        raise ValueError("it is not whole JSON") from None
+    version = document.pop("format", None) if isinstance(document, dict) else None
+    if version != FORMAT:
+        raise ValueError("autotune did not write it" if version is None else f"its format is {version}, not {FORMAT}")
+    return document
+
+
+def report_unusable(path: Path, cause: object) -> None:
+    warn_once(f"ignoring {path}: {cause}")
+
+
+class Lock:
+    """An exclusive lock that ends with its process, however that ends. Any user may take it.
+
+    `filelock` opens its file for writing, which fails on another user's file in a shared folder.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+
+    def acquire(self, wait: bool = True) -> bool:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)  # NFS locks need write access
+        except PermissionError:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BaseException as error:
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError):
+                return False
+            raise
+        self._descriptor = descriptor
+        return True
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def __enter__(self) -> Lock:
+        self.acquire()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()

@@ -1,0 +1,181 @@
+"""What a call looks like to the tuner: shapes, layouts, dtypes and static arguments, never tensor values."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+FULL_ALIGNMENT = 16
+"""Bytes in the widest load. Addresses aligned to this or more are all alike."""
+
+
+def dtype_name(dtype: torch.dtype | str) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _as_json(value: Any) -> Any:
+    return value.to_json() if hasattr(value, "to_json") else str(value)
+
+
+def digest(value: Any) -> str:
+    """A name for a JSON value that is the same in every process."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=_as_json)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor without its values. `strides` is None when it is contiguous; `align` is in bytes.
+
+    >>> TensorSpec((8, 64), "float16").nbytes
+    1024
+    """
+
+    shape: tuple[Any, ...]
+    dtype: str
+    strides: tuple[int, ...] | None = None
+    align: int = FULL_ALIGNMENT
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        if self.strides is not None:
+            # The stride of a dimension of size 1 addresses nothing, so it must not tell two layouts apart.
+            packed = contiguous_strides(self.shape)
+            strides = tuple(a if size != 1 else b for size, a, b in zip(self.shape, self.strides, packed, strict=True))
+            object.__setattr__(self, "strides", None if strides == packed or self.numel == 0 else strides)
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, address: int = 0) -> TensorSpec:
+        address |= FULL_ALIGNMENT
+        strides = None if tensor.is_contiguous() else tensor.stride()
+        return cls(tuple(tensor.shape), dtype_name(tensor.dtype), strides, address & -address)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+    @property
+    def itemsize(self) -> int:
+        return self.torch_dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.itemsize
+
+    @property
+    def element_strides(self) -> tuple[int, ...]:
+        return self.strides or contiguous_strides(self.shape)
+
+    def packed(self) -> TensorSpec:
+        """The contiguous, aligned tensor of this shape and dtype."""
+        return TensorSpec(self.shape, self.dtype)
+
+    def empty(self, device: torch.device | str) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.element_strides, dtype=self.torch_dtype, device=device)
+
+    def to_json(self) -> dict[str, Any]:
+        described: dict[str, Any] = {"shape": list(self.shape), "dtype": self.dtype}
+        if self.strides is not None:
+            described["strides"] = list(self.strides)
+        if self.align != FULL_ALIGNMENT:
+            described["align"] = self.align
+        return described
+
+
+@dataclass(frozen=True)
+class Dynamic:
+    """Stands for a dynamic dimension in keys. A template receives it as a `T.dynamic` of this name."""
+
+    name: str
+
+    def to_json(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One call of an op. `workload[name]` gives an argument: a `TensorSpec`, None, or its plain value."""
+
+    op: str
+    tensors: Mapping[str, TensorSpec | None]
+    statics: Mapping[str, Any] = field(default_factory=dict)
+    scalars: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Any:
+        return {**self.tensors, **self.statics, **self.scalars}[name]
+
+    @property
+    def present(self) -> dict[str, TensorSpec]:
+        return {name: spec for name, spec in self.tensors.items() if spec is not None}
+
+    def packed(self) -> Workload:
+        return replace(self, tensors={name: spec and spec.packed() for name, spec in self.tensors.items()})
+
+    def resized(self, size_of: Any) -> Workload:
+        """This workload with each dynamic dimension set to `size_of(name, size)`."""
+        tensors = dict(self.tensors)
+        for name, spec in self.present.items():
+            if axes := {axis % spec.ndim: symbol for axis, symbol in self.dynamic.get(name, {}).items()}:
+                shape = [size_of(axes[axis], size) if axis in axes else size for axis, size in enumerate(spec.shape)]
+                tensors[name] = resized = TensorSpec(tuple(shape), spec.dtype, None, spec.align)
+                object.__setattr__(resized, "strides", spec.strides)  # they cannot be normalised against symbols
+        return replace(self, tensors=tensors)
+
+    def symbolic(self) -> Workload:
+        """What keys and templates see: no run-time scalars, and names in place of dynamic sizes."""
+        return replace(self.resized(lambda name, size: Dynamic(name)), scalars={})
+
+    def to_json(self) -> dict[str, Any]:
+        tensors = self.symbolic().present
+        return json.loads(json.dumps({"op": self.op, "tensors": tensors, "statics": self.statics}, default=_as_json))
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.to_json())
+
+
+def distance(a: Mapping[str, Any], b: Mapping[str, Any]) -> float:
+    """How unlike two workloads of one op are, given as JSON: a doubled dimension or another dtype counts about 1."""
+    total = 2.0 * sum(a["statics"].get(name) != b["statics"].get(name) for name in {*a["statics"], *b["statics"]})
+    total += 0.25 * len(a["tensors"].keys() ^ b["tensors"].keys())
+    pairs = [(spec, b["tensors"][name]) for name, spec in a["tensors"].items() if name in b["tensors"]]
+    # Tensors count by their size, so that a bias does not weigh as much as the activations.
+    weights = [math.prod(_sizes(x)) + math.prod(_sizes(y)) for x, y in pairs]
+    return total + sum(weight * _tensor_distance(*pair) for weight, pair in zip(weights, pairs, strict=True)) / max(
+        sum(weights), 1
+    )
+
+
+def _sizes(spec: Mapping[str, Any]) -> list[int]:
+    return [max(size, 1) if isinstance(size, int) else 1 for size in spec["shape"]] or [1]
+
+
+def _tensor_distance(a: Mapping[str, Any], b: Mapping[str, Any]) -> float:
+    x, y = _sizes(a), _sizes(b)
+    rank = min(len(x), len(y))
+    x, y = ([*sizes[: rank - 1], math.prod(sizes[rank - 1 :])] for sizes in (x, y))
+    total = sum(abs(math.log2(p / q)) for p, q in zip(x, y, strict=True))
+    if a["dtype"] != b["dtype"]:
+        total += 0.25 if {a["dtype"], b["dtype"]} == {"float16", "bfloat16"} else 1.0
+    return total + (("strides" in a) != ("strides" in b)) + 0.25 * (a.get("align") != b.get("align"))

@@ -1,0 +1,1 @@
+"""Winners that ship with autotune, by device and op. Read-only at run time."""

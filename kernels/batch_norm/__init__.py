@@ -1,0 +1,1 @@
+"""Batch norm, forward and backward."""

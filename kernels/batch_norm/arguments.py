@@ -1,0 +1,93 @@
+"""Batch norm's arguments: which are accepted, what they produce, and how manifest rows abbreviate them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from autotune import ArgumentError, TensorSpec
+
+from .problem import per_channel
+
+Spec = TensorSpec | None
+
+
+def _check_channels(x: TensorSpec, **tensors: Spec) -> None:
+    if x.ndim < 2:
+        raise ArgumentError(f"batch norm needs an input of shape (N, C, ...), not {tuple(x.shape)}")
+    if not x.torch_dtype.is_floating_point:
+        raise ArgumentError(f"batch norm needs a floating-point input, not {x.dtype}")
+    for name, spec in tensors.items():
+        if spec is not None and spec.numel != x.shape[1]:
+            raise ArgumentError(f"{name} should contain {x.shape[1]} elements, one per channel, not {spec.numel}")
+        if spec is not None and spec.dtype not in (x.dtype, "float32" if x.itemsize < 4 else x.dtype):
+            raise ArgumentError(f"{name} is {spec.dtype}, which does not go with a {x.dtype} input")
+
+
+def check_forward(
+    input: TensorSpec, running_mean: Spec, running_var: Spec, weight: Spec, bias: Spec, training: bool
+) -> None:
+    _check_channels(input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    if (running_mean is None) != (running_var is None):
+        raise ArgumentError("running_mean and running_var must either both be None or neither be None")
+    if not training and running_mean is None:
+        raise ArgumentError("running_mean and running_var must be defined in evaluation mode")
+    if training and input.numel == input.shape[1] != 0:
+        raise ArgumentError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
+
+
+def check_backward(
+    grad_out: TensorSpec, x: TensorSpec, weight: Spec, mean: TensorSpec, rstd: Spec, variance: Spec
+) -> None:
+    _check_channels(x, weight=weight, mean=mean, rstd=rstd, variance=variance)
+    if (grad_out.shape, grad_out.dtype) != (x.shape, x.dtype):
+        raise ArgumentError(f"grad_out is {grad_out.dtype}{list(grad_out.shape)}, but x is {x.dtype}{list(x.shape)}")
+    if (rstd is None) == (variance is None):
+        raise ArgumentError("give either rstd or variance")
+
+
+def like_activations(x: TensorSpec) -> TensorSpec:
+    """Channels-last for a channels-last tensor, and otherwise contiguous."""
+    if x.strides is not None and x.ndim in (4, 5):
+        layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+        if x.empty("meta").is_contiguous(memory_format=layout):
+            return TensorSpec(x.shape, x.dtype, x.strides)
+    return x.packed()
+
+
+def statistic(input: TensorSpec, training: bool) -> Spec:
+    return per_channel(input, "float64" if input.dtype == "float64" else "float32") if training else None
+
+
+def parameter_gradient(x: TensorSpec, weight: Spec) -> TensorSpec:
+    return per_channel(x, weight.dtype if weight else "float64" if x.dtype == "float64" else "float32")
+
+
+def _complete(row: dict[str, Any], activations: str, names: tuple[str, ...]) -> dict[str, Any]:
+    """Per-channel tensors are present and float32, unless the row says otherwise."""
+    shape = row.get(f"{activations}_shape")
+    if not isinstance(shape, tuple) or len(shape) < 2:
+        return row
+    dtype = "float64" if row.get(f"{activations}_dtype", row["dtype"]) == "float64" else "float32"
+    return {**{f"{name}_shape": (shape[1],) for name in names}, **{f"{name}_dtype": dtype for name in names}, **row}
+
+
+def _both_modes(row: dict[str, Any]) -> list[dict[str, Any]]:
+    return [row] if "training" in row else [{**row, "training": mode} for mode in (True, False)]
+
+
+def forward_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """Rows call the input `x`, as TileOPs does."""
+    row = {f"input{key[1:]}" if key.startswith("x_") else key: value for key, value in row.items()}
+    return _both_modes(_complete(row, "input", ("running_mean", "running_var", "weight", "bias")))
+
+
+def backward_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
+    shared = {f"grad_out{key[1:]}": value for key, value in row.items() if key in ("x_shape", "x_dtype")}
+    rows = []
+    for each in _both_modes({**shared, **row}):
+        given = [name for name in ("rstd", "variance") if each.get(f"{name}_shape") is not None]
+        spread = given[0] if given else "rstd" if each["training"] else "variance"  # as autograd calls it
+        rows.append(_complete({"rstd_shape": None, **each} if spread == "variance" else each, "x", ("weight", "mean", spread)))
+    return rows

@@ -1,0 +1,45 @@
+"""What PyTorch runs for batch norm: cuDNN where it would choose it, and otherwise its own kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def forward(**arguments: Any) -> Tensor:
+    return F.batch_norm(**arguments)
+
+
+def _uses_cudnn(x: Tensor, weight: Tensor, training: bool) -> bool:
+    eligible = x.is_cuda and x.dtype in (torch.float16, torch.float32) and weight.dtype == torch.float32
+    return eligible and training and x.ndim > 2 and x.numel() < 2**31 and x.is_contiguous() and torch.backends.cudnn.enabled
+
+
+def backward(
+    grad_out: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    mean: Tensor,
+    rstd: Tensor | None,
+    training: bool,
+    variance: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    weight = torch.ones_like(mean, dtype=wide) if weight is None else weight
+    # On CUDA the saved statistics are always wide; on CPU they have the parameters' dtype.
+    saved = wide if x.is_cuda else weight.dtype
+    if not training:
+        if variance is None:
+            variance, eps = rstd**-2, 0.0  # type: ignore[operator]
+        statistics: tuple[Any, ...] = (mean.to(weight.dtype), variance.to(weight.dtype), *[mean.new_empty(0, dtype=saved)] * 2)
+    else:
+        rstd = (variance + eps).rsqrt() if rstd is None else rstd  # type: ignore[operator]
+        statistics = (None, None, mean.to(saved), rstd.to(saved))
+    if _uses_cudnn(x, weight, training) and not torch.compiler.is_compiling():
+        reserve = x.new_empty(0, dtype=torch.uint8)
+        return torch.ops.aten.cudnn_batch_norm_backward(x, grad_out.contiguous(), weight, *statistics, eps, reserve)
+    return torch.ops.aten.native_batch_norm_backward(grad_out, x, weight, *statistics, training, eps, [True] * 3)

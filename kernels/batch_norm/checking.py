@@ -1,0 +1,73 @@
+"""The data that batch norm's kernels are checked on, and how close they must come."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .problem import Problem
+
+# The arithmetic is float32 with one rounding at the end, so 16-bit results are within a few units in the last place.
+_RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+
+def tolerance(workload: Any) -> dict[str, tuple[float, float]]:
+    problem = Problem.of(workload)
+    results = {name: spec for name, spec in problem.tensors.items() if name not in workload.present or "running" in name}
+    # A parameter's gradient is a sum of `length` terms, which may cancel.
+    scale = dict.fromkeys(("grad_weight", "grad_bias"), max(problem.length**0.5 / 4, 1))
+    return {name: (_RTOL[spec.dtype], _RTOL["float32"] * scale.get(name, 1)) for name, spec in results.items()}
+
+
+def _by_channel(x: Tensor, low: float, high: float) -> Tensor:
+    return torch.empty(x.shape[1], *[1] * (x.ndim - 2), device=x.device).uniform_(low, high).to(x.dtype)
+
+
+def _typical(x: Tensor) -> None:
+    x.mul_(_by_channel(x, 0.5, 2)).add_(_by_channel(x, -2, 2))
+
+
+def _offset(x: Tensor) -> None:
+    """A mean of 1e4, with the smallest spread that the dtype can hold there."""
+    x.mul_(max(1.0, 1e4 * torch.finfo(x.dtype).eps)).add_(1e4)
+
+
+def _outliers(x: Tensor) -> None:
+    """By turns: a constant channel, and channels with an outlier at the start, in the middle and at the end."""
+    x[:, 0::4] = 1234.567
+    for channel, position in enumerate((lambda size: 0, lambda size: size // 2, lambda size: size - 1), start=1):
+        x[(position(x.shape[0]), slice(channel, None, 4), *map(position, x.shape[2:]))] = 1e4
+
+
+def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the first samples, which keeps the float32 copy small."""
+    sample = x[: max(2**28 // max(x[0].numel(), 1), 1)].float()
+    variance, mean = torch.var_mean(sample, [0, *range(2, x.ndim)], correction=0)
+    return mean, variance
+
+
+def _forward_case(shape: Callable[[Tensor], None], input: Tensor, running_var: Tensor | None, training: bool) -> Any:
+    shape(input)
+    if running_var is None:
+        return {}
+    if training:
+        return {"running_var": running_var.abs() + 0.5}
+    mean, variance = _statistics(input)
+    return {"running_mean": mean, "running_var": variance.clamp(0.5, 6e4)}
+
+
+def _backward_case(shape: Callable[[Tensor], None], x: Tensor, rstd: Tensor | None, eps: float) -> Any:
+    shape(x)
+    mean, variance = _statistics(x)
+    # The floor keeps a constant channel's gradient from being magnified beyond the absolute tolerance.
+    variance = variance.clamp(min=0.25)
+    return {"mean": mean, **({"variance": variance} if rstd is None else {"rstd": (variance + eps).rsqrt()})}
+
+
+_SHAPERS = {"typical": _typical, "offset": _offset, "outliers": _outliers}
+FORWARD_INPUTS = {name: partial(_forward_case, shape) for name, shape in _SHAPERS.items()}
+BACKWARD_INPUTS = {name: partial(_backward_case, shape) for name, shape in _SHAPERS.items()}

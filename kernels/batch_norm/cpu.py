@@ -1,0 +1,168 @@
+"""The CPU strategies. Sums are float64, about the channel's first element, and loops are left to the C++ compiler."""
+
+from typing import Any
+
+import tilelang.language as T
+from tilelang.language.meta import inline
+
+from autotune import TensorSpec
+
+from ..pieces.halves import as_stored, narrow, widen
+from ..pieces.program import Buffers, alias, program
+from .formulas import formulas_for
+from .problem import Problem
+
+
+class Elements:
+    """A workload's tensors, and `lanes` sets of sums and coefficients."""
+
+    def __init__(self, problem: Problem, buffers: Buffers, lanes: int) -> None:
+        self.problem, self.buffers, self.lanes = problem, buffers, lanes
+        self.dtypes = {name: spec.dtype for name, spec in problem.tensors.items()}
+        shape, stored = (problem.samples, problem.channels, problem.plane), as_stored(problem.x).dtype
+        self.operands = [alias(buffers[name], shape, stored) for name in problem.operands]
+        self.result = alias(buffers[problem.result], shape, stored)
+        self.formulas = formulas_for(problem)(problem, buffers, self._parameter)
+        self.first, self.second = T.alloc_local((lanes,), "float64"), T.alloc_local((lanes,), "float64")
+
+    def _parameter(self, name: str, channel: Any) -> Any:
+        return widen(self.buffers[name][channel], self.dtypes[name])
+
+    def at(self, *index: Any) -> list[Any]:
+        return [widen(operand[index], self.problem.x.dtype) for operand in self.operands]
+
+    def pivot(self, channel: Any) -> Any:
+        return self._parameter("mean", channel) if self.problem.backward else self.at(0, channel, 0)[0]
+
+    def sums(self, lane: Any, channel: Any) -> list[Any]:
+        added = [self.first[lane], self.second[lane]]
+        return added if self.problem.backward else [None, T.cast(self.pivot(channel), "float64"), *added]
+
+    @inline
+    def clear(self) -> None:
+        for lane in T.serial(self.lanes):
+            self.first[lane] = T.float64(0)
+            self.second[lane] = T.float64(0)
+
+    @inline
+    def add(self, lane: Any, operands: list[Any], pivot: Any) -> None:
+        deviation = T.cast(operands[0], "float64") - T.cast(pivot, "float64")
+        term = T.cast(operands[1], "float64") if self.problem.backward else deviation
+        self.first[lane] += term
+        self.second[lane] += term * deviation
+
+    @inline
+    def sum_channel(self, channel: Any) -> None:
+        """Leaves the sums in lane 0. Separate lanes let the compiler vectorise without reordering additions."""
+        whole, rest = divmod(self.problem.plane, self.lanes)
+        pivot = T.alloc_var("float32", init=self.pivot(channel))
+        self.clear()
+        for sample in T.serial(self.problem.samples):
+            for chunk in T.serial(whole):
+                for lane in T.serial(self.lanes):
+                    self.add(lane, self.at(sample, channel, chunk * self.lanes + lane), pivot)
+            for lane in T.serial(rest):
+                self.add(lane, self.at(sample, channel, whole * self.lanes + lane), pivot)
+        for lane in T.serial(1, self.lanes):
+            self.first[0] += self.first[lane]
+            self.second[0] += self.second[lane]
+
+    @inline
+    def solve(self, lane: Any, channel: Any, coefficients: Any, column: Any) -> None:
+        """Fill a column of `coefficients`, and record the channel's results."""
+        sums, parameters = self.sums(lane, channel), self.formulas.parameters(channel)
+        for row, value in enumerate(self.formulas.coefficients(sums, parameters)):
+            coefficients[row, column] = value
+        for name, value in self.formulas.records(sums, parameters).items():
+            self._store(self.buffers[name], (channel,), value, self.dtypes[name])
+
+    @inline
+    def _store(self, buffer: Any, index: tuple[Any, ...], value: Any, dtype: str) -> None:
+        exact = T.alloc_var("float32")
+        exact = value
+        buffer[index] = narrow(exact, dtype)
+
+    def write(self, index: tuple[Any, ...], coefficients: Any, column: Any) -> None:
+        values = [coefficients[row, column] for row in range(self.formulas.coefficient_count)]
+        self._store(self.result, index, self.formulas.apply(values, self.at(*index)), self.problem.x.dtype)
+
+
+@T.macro
+def _each(count: int, parallel: bool, task: Any) -> None:
+    with T.Kernel(count if parallel else 1) as outer:
+        for inner in T.serial(1 if parallel else count):
+            task(outer + inner)
+
+
+def _program(problem: Problem, body: Any, **scratch: TensorSpec) -> Any:
+    return program({name: as_stored(spec) for name, spec in problem.tensors.items()} | scratch, problem.scalars, body)
+
+
+def channel(workload: Any, block: int, persistent: bool, parallel: bool) -> Any:
+    """Vectorised along the plane, with `block` sums side by side.
+
+    Persistent: a channel is normalised right after it is summed, while it is in cache. Otherwise all channels are
+    summed first, and the result is written in the order of memory.
+    """
+    problem = Problem.of(workload)
+    count = formulas_for(problem).coefficient_count
+
+    @T.macro
+    def write_plane(elements: Elements, sample: Any, index: Any, coefficients: Any) -> None:
+        for position in T.serial(problem.plane):
+            elements.write((sample, index, position), coefficients, 0)
+
+    @T.macro
+    def solve_channel(buffers: Buffers, index: Any) -> None:
+        elements, own = Elements(problem, buffers, block), T.alloc_local((count, 1), "float32")
+        if problem.reduces:
+            elements.sum_channel(index)
+        elements.solve(0, index, own, 0)
+        if persistent:
+            for sample in T.serial(problem.samples):
+                write_plane(elements, sample, index, own)
+        else:
+            for row in T.serial(count):
+                buffers["coefficients"][index, row] = own[row, 0]
+
+    @T.macro
+    def write_row(buffers: Buffers, row: Any) -> None:
+        own = T.alloc_local((count, 1), "float32")
+        for entry in T.serial(count):
+            own[entry, 0] = buffers["coefficients"][row % problem.channels, entry]
+        write_plane(Elements(problem, buffers, 1), row // problem.channels, row % problem.channels, own)
+
+    def body(buffers: Buffers) -> None:
+        _each(problem.channels, parallel and (persistent or problem.reduces), lambda index: solve_channel(buffers, index))
+        if not persistent:
+            _each(problem.samples * problem.channels, parallel, lambda row: write_row(buffers, row))
+
+    scratch = {} if persistent else {"coefficients": TensorSpec((problem.channels, count), "float32")}
+    return _program(problem, body, **scratch)
+
+
+def columns(workload: Any, block: int, parallel: bool) -> Any:
+    """Vectorised across `block` adjacent channels, for planes too short to vectorise along."""
+    problem = Problem.of(workload)
+    block = min(block, problem.channels)
+    whole, rest = divmod(problem.channels, block)
+
+    @T.macro
+    def run_group(buffers: Buffers, first: Any, size: int) -> None:
+        elements = Elements(problem, buffers, size)
+        coefficients = T.alloc_local((elements.formulas.coefficient_count, size), "float32")
+        if problem.reduces:
+            elements.clear()
+            for sample, lane, position in T.grid(problem.samples, size, problem.plane):
+                elements.add(lane, elements.at(sample, first + lane, position), elements.pivot(first + lane))
+        for lane in T.serial(size):
+            elements.solve(lane, first + lane, coefficients, lane)
+        for sample, lane, position in T.grid(problem.samples, size, problem.plane):
+            elements.write((sample, first + lane, position), coefficients, lane)
+
+    def body(buffers: Buffers) -> None:
+        _each(whole, parallel, lambda group: run_group(buffers, group * block, block))
+        if rest:
+            _each(1, False, lambda _: run_group(buffers, whole * block, rest))
+
+    return _program(problem, body)

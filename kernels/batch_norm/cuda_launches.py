@@ -1,0 +1,118 @@
+"""The launches behind the `channel` and `columns` strategies, which differ only in what a thread holds.
+
+A block that has whole channels needs one launch, and reads them once if it is persistent. Otherwise a first launch
+leaves each block's sums in scratch memory, and a second one merges them and writes the result.
+"""
+
+from typing import Any
+
+import tilelang.language as T
+from tilelang.language.meta import inline
+
+from autotune import TensorSpec
+
+from ..pieces.program import Buffers, program, row_of
+from .cuda_geometry import Blocks
+from .cuda_tile import Channels, Place, Tile
+from .formulas import formulas_for
+
+
+class Block:
+    """One thread's view of its block. `total` is for the channel whose sums this thread helps to finish."""
+
+    held: Channels
+    total: Channels
+    channel: Any
+    member: Any  # this thread's rank in the team that finishes `channel`
+    team: int
+
+    def __init__(self, blocks: Blocks, buffers: Buffers, index: Any, thread: Any) -> None:
+        self.blocks, self.buffers, self.thread = blocks, buffers, thread
+        index = T.cast(index, blocks.problem.index_dtype)
+        self.group, self.split = index // blocks.splits, index % blocks.splits
+        self.tile = Tile(blocks.problem, buffers, blocks.width, blocks.steps)
+
+    def place(self, tile: Any) -> Place:
+        raise NotImplementedError
+
+    def fetch(self) -> None:
+        """Load the parameters of `held` and `total`."""
+        raise NotImplementedError
+
+    def reduce_held(self) -> None:
+        """From the sums of `held` to the block's, in `total`."""
+        raise NotImplementedError
+
+    def reduce_team(self) -> None:
+        raise NotImplementedError
+
+    def solve(self) -> None:
+        """From the sums of `total` to the coefficients of `held`."""
+        raise NotImplementedError
+
+    def leads(self) -> Any:
+        last = T.min((self.group + 1) * self.blocks.group, self.blocks.problem.channels)
+        return T.And(self.member == 0, self.channel < last)
+
+    @inline
+    def sum_elements(self) -> None:
+        self.held.sums.clear()
+        for tile in T.serial(self.blocks.tiles):
+            self.tile.load(self.place(tile))
+            self.tile.accumulate(self.place(tile), self.held)
+        self.reduce_held()
+
+    @inline
+    def merge_partials(self) -> None:
+        self.total.sums.clear()
+        channel = T.min(self.channel, self.blocks.problem.channels - 1)
+        for turn in T.serial(-(-self.blocks.splits // self.team)):
+            if turn * self.team + self.member < self.blocks.splits:
+                self.total.sums.absorb(0, row_of(self.buffers["partials"], channel, turn * self.team + self.member))
+                if self.blocks.splits > 4 * self.team:
+                    self.total.sums.recentre(0)
+        self.reduce_team()
+
+    @inline
+    def finish(self) -> None:
+        """Write the result. The last tile is already loaded; going backwards finds the rest in L2 the longest."""
+        self.solve()
+        self.tile.write(self.place(self.blocks.tiles - 1), self.held)
+        for done in T.serial(self.blocks.tiles - 1):
+            self.tile.load(self.place(self.blocks.tiles - 2 - done))
+            self.tile.write(self.place(self.blocks.tiles - 2 - done), self.held)
+        if self.blocks.problem.reduces and self.leads() and self.split == 0:
+            self.total.record(self.channel)
+
+
+def launches(blocks: Blocks, kind: type[Block], device: Any) -> Any:
+    problem = blocks.problem
+    count, tensors = blocks.groups * blocks.splits, problem.tensors
+    two_launches = blocks.splits > 1 and problem.reduces
+    if two_launches:
+        tensors["partials"] = TensorSpec((problem.channels, blocks.splits, formulas_for(problem).fields), "float32")
+
+    @T.macro
+    def body(buffers: Buffers) -> None:
+        if two_launches:
+            with T.Kernel(count, threads=blocks.threads) as index:
+                T.annotate_min_blocks_per_sm(blocks.resident(device))
+                first = kind(blocks, buffers, index, T.get_thread_binding())
+                first.fetch()
+                first.sum_elements()
+                if first.leads():
+                    for field, value in enumerate(first.total.sums[0]):
+                        buffers["partials"][first.channel, first.split, field] = value
+        with T.Kernel(count, threads=blocks.threads) as index:
+            T.annotate_min_blocks_per_sm(blocks.resident(device))
+            block = kind(blocks, buffers, count - 1 - index if two_launches else index, T.get_thread_binding())
+            block.fetch()
+            if problem.reduces and not two_launches:
+                block.sum_elements()
+            else:
+                block.tile.load(block.place(blocks.tiles - 1))
+            if two_launches:
+                block.merge_partials()
+            block.finish()
+
+    return program(tensors, problem.scalars, body)

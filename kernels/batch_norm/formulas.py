@@ -1,0 +1,119 @@
+"""Batch norm's arithmetic for one channel, as expressions. The templates decide how the data moves.
+
+A channel goes through three steps: `terms` of its elements are summed, the sums give `coefficients`, and those are
+applied to each element.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tilelang.language as T
+
+from ..pieces.program import Buffers, rounded
+from .problem import Problem
+
+Values = Sequence[Any]
+COUNT, PIVOT, SUM, SQUARES = range(4)
+
+
+class Formulas:
+    fields: int  # of the sums
+    coefficient_count: int
+    parameter_defaults: dict[str, float]
+
+    def __init__(self, problem: Problem, buffers: Buffers, read: Callable[[str, Any], Any] | None = None) -> None:
+        self.problem, self.buffers = problem, buffers
+        self._read = read or (lambda name, channel: T.cast(buffers[name][channel], "float32"))
+
+    def parameters(self, channel: Any) -> list[Any]:
+        """What a channel needs from the per-channel tensors."""
+        return [
+            self._read(name, channel) if name in self.problem.workload.present else T.float32(default)
+            for name, default in self.parameter_defaults.items()
+        ]
+
+    def coefficients(self, sums: Values, parameters: Values) -> Values:
+        raise NotImplementedError
+
+    def records(self, sums: Values, parameters: Values) -> dict[str, Any]:
+        """What to store in per-channel tensors."""
+        raise NotImplementedError
+
+    def apply(self, coefficients: Values, operands: Values) -> Any:
+        raise NotImplementedError
+
+
+def _single(value: Any) -> Any:
+    return T.cast(value, "float32")
+
+
+class Forward(Formulas):
+    """The sums are a count, a pivot, and the sums of `x - pivot` and of its square.
+
+    A pivot near the mean keeps the variance from cancelling, and the first sum holds what the pivot is off by.
+    """
+
+    fields, coefficient_count = 4, 3
+    parameter_defaults = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}  # noqa: RUF012
+
+    def _moments(self, sums: Values) -> tuple[Any, Any, Any]:
+        """The mean less the pivot, the variance, and the reciprocal standard deviation."""
+        share = T.cast(T.float64(1 / self.problem.length), sums[SUM].dtype)
+        offset = sums[SUM] * share
+        variance = _single(sums[SQUARES] * share - offset * offset)
+        variance = T.Select(variance < 0, T.float32(0), variance)  # max would swallow a NaN
+        return offset, variance, T.rsqrt(variance + self.buffers["eps"])
+
+    def coefficients(self, sums: Values, parameters: Values) -> Values:
+        weight, bias, running_mean, running_var = parameters
+        if not self.problem.training:
+            return running_mean, weight * T.rsqrt(running_var + self.buffers["eps"]), bias
+        offset, _, rstd = self._moments(sums)
+        centre = rounded(sums[PIVOT] + offset)
+        return centre, weight * rstd, bias - _single((sums[PIVOT] - centre) + offset) * (weight * rstd)
+
+    def records(self, sums: Values, parameters: Values) -> dict[str, Any]:
+        if not self.problem.training:
+            return {}
+        offset, variance, rstd = self._moments(sums)
+        mean, momentum, length = _single(sums[PIVOT] + offset), self.buffers["momentum"], self.problem.length
+        records = {
+            "mean": mean,
+            "rstd": rstd,
+            "running_mean": (1 - momentum) * parameters[2] + momentum * mean,
+            "running_var": (1 - momentum) * parameters[3] + momentum * (variance * (length / (length - 1))),
+        }
+        return {name: value for name, value in records.items() if name in self.buffers}
+
+    def apply(self, coefficients: Values, operands: Values) -> Any:
+        centre, scale, shift = coefficients
+        return (operands[0] - centre) * scale + shift
+
+
+class Backward(Formulas):
+    """The sums are those of the gradient, and of the gradient times `x - mean`."""
+
+    fields, coefficient_count = 2, 4
+    parameter_defaults = {"mean": 0.0, "weight": 1.0, "rstd": 1.0, "variance": 1.0}  # noqa: RUF012
+
+    def _rstd(self, parameters: Values) -> Any:
+        return parameters[2] if "rstd" in self.buffers else T.rsqrt(parameters[3] + self.buffers["eps"])
+
+    def coefficients(self, sums: Values, parameters: Values) -> Values:
+        rstd, share = self._rstd(parameters), 1 / self.problem.length
+        scale = parameters[1] * rstd
+        return parameters[0], scale, _single(sums[1] * share) * rstd * rstd, _single(sums[0] * share)
+
+    def records(self, sums: Values, parameters: Values) -> dict[str, Any]:
+        return {"grad_weight": _single(sums[1]) * self._rstd(parameters), "grad_bias": _single(sums[0])}
+
+    def apply(self, coefficients: Values, operands: Values) -> Any:
+        mean, scale, slope, mean_gradient = coefficients
+        x, gradient = operands
+        if not self.problem.training:  # the statistics are constants
+            return gradient * scale
+        return (gradient - mean_gradient - (x - mean) * slope) * scale
+
+
+def formulas_for(problem: Problem) -> type[Formulas]:
+    return Backward if problem.backward else Forward

@@ -1,0 +1,48 @@
+"""A `prim_func` whose parameters depend on the workload."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tilelang.language as T
+from tvm.tirx.script import builder
+
+from autotune import TensorSpec
+
+Buffers = dict[str, Any]
+
+
+def program(tensors: Mapping[str, TensorSpec], scalars: Sequence[str], body: Callable[[Buffers], None]) -> Any:
+    """`body` is a macro, and gets the parameters by name. Scalars are float32."""
+
+    def declare() -> Buffers:
+        buffers = {name: builder.arg(name, T.Tensor(spec.shape, spec.dtype)) for name, spec in tensors.items()}
+        return buffers | {name: builder.arg(name, T.float32()) for name in scalars}
+
+    @T.prim_func
+    def main():  # type: ignore[no-untyped-def]
+        body(declare())
+
+    return main
+
+
+def alias(buffer: Any, shape: Sequence[int], dtype: str) -> Any:
+    """The same memory with another shape and dtype. `T.view` counts bits in int32, which large tensors overflow."""
+    return T.Tensor(tuple(shape), dtype, buffer.data)
+
+
+@T.macro
+def assign(buffer: Any, row: Any, values: Sequence[Any]) -> None:
+    for column, value in enumerate(values):
+        buffer[row, column] = value
+
+
+def row_of(buffer: Any, *row: Any) -> list[Any]:
+    return [buffer[(*row, column)] for column in range(int(buffer.shape[-1]))]
+
+
+@T.macro
+def rounded(value: Any) -> Any:
+    """`value` as float32, in a register that TileLang cannot see through: it simplifies `(a + b) - a` to `b`."""
+    register = T.alloc_local((1,), "float32")
+    register[0] = T.cast(value, "float32")
+    return register[0]

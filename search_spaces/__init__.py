@@ -1,0 +1,1 @@
+"""The knobs of the built-in ops: a YAML file per family."""

@@ -44,19 +44,23 @@ def parse_value(text: str) -> Any:
         return text
 
 
-def replay(recorded: RecordedSpace, sampler: str, seed: int) -> list[float]:
-    """The optimum's time over the best time found, at each budget.
-
-    With early stopping off, no choice depends on the budget, so one run serves every budget that does not hold the
-    whole space.
-    """
-    search = Search(recorded.space, budget=max(BUDGETS), seed=seed, sampler=sampler, early_stop=False)
+def replay(recorded: RecordedSpace, sampler: str, seed: int, budget: int) -> list[float]:
+    """The optimum's time over each trial's."""
+    search = Search(recorded.space, budget=budget, seed=seed, sampler=sampler, early_stop=False)
     shares = []
     while search.stop_reason is None:
         for config in search.ask(BATCH):
             time_us = recorded.times_us[config_key(config)]
             search.tell(config, time_us)
             shares.append(0.0 if time_us is None else recorded.optimum_us / time_us)
+    return shares
+
+
+def best_shares(recorded: RecordedSpace, sampler: str, seed: int) -> list[float]:
+    if len(recorded.times_us) <= max(BUDGETS):
+        return [max(replay(recorded, sampler, seed, budget)) for budget in BUDGETS]
+    # Unless the space is enumerated or stopped early, no choice depends on the budget: a short run starts a long one.
+    shares = replay(recorded, sampler, seed, max(BUDGETS))
     return [max(shares[:budget]) for budget in BUDGETS]
 
 
@@ -96,7 +100,7 @@ def main() -> None:
     print_row("space", [f"{name} {budget}" for name in (arguments.sampler, "random") for budget in BUDGETS])
     table = []
     for recorded in spaces:
-        found = column_means([replay(recorded, arguments.sampler, seed) for seed in seeds])
+        found = column_means([best_shares(recorded, arguments.sampler, seed) for seed in seeds])
         table.append(found + [random_search(recorded, budget) for budget in BUDGETS])
         print_row(recorded.name, [f"{share:.3f}" for share in table[-1]])
     means = column_means(table)

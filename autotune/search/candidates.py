@@ -51,6 +51,10 @@ class Candidates:
         """Whether every valid config is known."""
         return not self._sampled
 
+    @property
+    def untried_count(self) -> int:
+        return int(np.count_nonzero(self.untried))
+
     def take(self, config: Config) -> None:
         """Never offer `config` again. It may lie outside the space."""
         if config.keys() <= set(self.encoding.names):
@@ -83,7 +87,7 @@ class Candidates:
 
     def walk(self, index: int) -> Iterator[Config]:
         """A branch's untried configs, in its own order as far as that is affordable."""
-        if branch := self._sampled.get(index):
+        if (branch := self._sampled.get(index)) is not None:
             invalid_run = 0
             for values in itertools.product(*branch.knobs.values()):
                 config = dict(zip(branch.knobs, values, strict=True))
@@ -125,14 +129,18 @@ class Candidates:
         self._add(index, itertools.islice(filter(branch.valid, drawn), wanted))
 
     def _search_sparse(self, index: int) -> None:
+        """Find more of a branch in which random draws are seldom valid."""
         if self._sampled[index].combinations <= SPARSE_LIMIT:
             self._add(index, self._sampled.pop(index))
             return
-        self._sample(index, SAMPLE_PER_ROUND // 10, SPARSE_LIMIT)
+        known = len(self.configs)
         # Where valid configs are rare, they lie next to each other.
-        rows = np.flatnonzero(self.branch == index)[::-1]
-        unexpanded = (self.configs[row] for row in rows if self.levels[row].tobytes() not in self._expanded)
-        self.add_neighbours(list(itertools.islice(unexpanded, 20)))
+        for row in np.flatnonzero(self.branch == index):
+            self.add_neighbours([self.configs[row]])
+            if len(self.configs) >= known + SAMPLE_PER_ROUND:
+                break
+        if len(self.configs) == known:
+            self._sample(index, SAMPLE_PER_ROUND // 10, SPARSE_LIMIT)
 
     def _key(self, config: Config) -> bytes:
         return self.encoding.levels([config])[0].tobytes()

@@ -131,6 +131,10 @@ def _number_features(numbers: Sequence[float]) -> list[Feature]:
         return math.log2(max(value / low, 0.5)) / octaves if _is_number(value) else 0.5
 
     features = [Feature(logarithm, octaves=octaves)]
+    places = np.linspace(0, 1, len(numbers))
+    # The logarithm crowds the upper values of an evenly spaced knob, where the model could not tell them apart.
+    if np.abs(places - [logarithm(number) for number in numbers]).max() > 0.2:
+        features.append(Feature(lambda value: float(np.interp(value, numbers, places)) if _is_number(value) else 0.5))
     if len(numbers) > 2 and len(set(map(_is_power_of_two, numbers))) == 2:
         features.append(Feature(lambda value: float(_is_power_of_two(value)), 0.5, flags_power_of_two=True))
     return features

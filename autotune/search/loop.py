@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 import optuna
 from optuna.trial import TrialState
 
@@ -14,7 +13,7 @@ from autotune.search.model_sampler import ModelSampler
 from autotune.search.observations import Observation, Prior
 from autotune.search.samplers import ConfigSampler, GridSampler, Knowledge, RandomSampler, TpeSampler
 from autotune.search.study import Parameters, quiet
-from autotune.search.warm_start import WarmStart
+from autotune.search.warm_start import VERDICT_RESULTS, WarmStart
 from autotune.space import Config, Space, config_key
 
 _SAMPLER_TYPES: dict[str, type[ConfigSampler]] = {
@@ -75,8 +74,8 @@ class Search:
             candidates.take(config)
         self._known = Knowledge(candidates, Parameters(space, given), WarmStart(candidates), list(history))
 
-        left = budget - len(history) - len(opening)
-        self._enumerating = candidates.complete and np.count_nonzero(candidates.untried) <= left
+        self._given = len(history) + len(opening)
+        self._enumerating = candidates.complete and candidates.untried_count <= budget - self._given
         self._sampler = (GridSampler if self._enumerating else _SAMPLER_TYPES[sampler])(self._known, seed)
         self._sampler.planned.extend(opening.values())
         with quiet():
@@ -135,7 +134,7 @@ class Search:
             start=self._patience_start,
             trust=self._known.warm_start.trust(results),
         )
-        return min(self._budget, converged_at)
+        return min(self._budget, max(converged_at, self._given))
 
     def _room(self) -> int:
         """How many more configs are worth asking for now."""
@@ -143,8 +142,8 @@ class Search:
         if not self._sampler.adaptive:
             return self._budget - done - pending
         # The first results show whether the priors hold, and the second round depends on that.
-        awaiting_verdict = bool(self._known.warm_start.priors) and done < ROUND // 2 and pending >= ROUND // 2
-        if pending > ROUND or (awaiting_verdict and done + pending >= ROUND):
+        awaiting_verdict = bool(self._known.warm_start.priors) and done < VERDICT_RESULTS and done + pending >= ROUND
+        if pending > ROUND or awaiting_verdict:
             return 0
         return max(0, min(ROUND, self._horizon() - done - pending))
 

@@ -11,7 +11,7 @@ import optuna
 from autotune.search.observations import relative_speeds
 from autotune.search.samplers import ConfigSampler, Knowledge
 from autotune.search.surrogate import Forecast, Surrogate, informative
-from autotune.search.warm_start import Trust
+from autotune.search.warm_start import VERDICT_RESULTS, Trust
 from autotune.space import Config
 
 MODEL_RESULTS = 4
@@ -29,6 +29,8 @@ LEADERS = 4
 
 
 class ModelSampler(ConfigSampler):
+    """The priors' winners, then a look at each branch, then the model's choices."""
+
     def __init__(self, knowledge: Knowledge, seed: int) -> None:
         super().__init__(knowledge, seed)
         self._model = Surrogate(knowledge.candidates.encoding.weights)
@@ -46,15 +48,17 @@ class ModelSampler(ConfigSampler):
             self._cover_branches(),
             self._promising(speeds, leaders) if ready else self._opening(),
         )
-        for row in itertools.islice(rows, min(count, np.count_nonzero(known.candidates.untried))):
+        for row in itertools.islice(rows, min(count, known.candidates.untried_count)):
             yield known.candidates.configs[row]
+
+    def _guided(self) -> bool:
+        """Whether to follow the priors' model: yes until the results speak against it."""
+        results, warm_start = self.known.results, self.known.warm_start
+        return warm_start.has_model and (len(results) < VERDICT_RESULTS or warm_start.trust(results) is not Trust.NONE)
 
     def _cover_branches(self) -> Iterator[int]:
         """A look at each branch, however small, and whatever the priors think of it."""
-        candidates, warm_start = self.known.candidates, self.known.warm_start
-        guided = warm_start.has_model and (
-            len(self.known.results) < 2 * MODEL_RESULTS or warm_start.trust(self.known.results) is not Trust.NONE
-        )
+        candidates, guided = self.known.candidates, self._guided()
         for looks in range(1 if guided else TRIALS_PER_BRANCH):
             for branch in np.unique(candidates.branch):
                 inside = candidates.branch == branch
@@ -66,7 +70,7 @@ class ModelSampler(ConfigSampler):
         """Until there are results to model: the priors' favourites and random draws, which test the priors, in turn."""
         candidates = self.known.candidates
         for turn in itertools.count():
-            if self.known.warm_start.has_model and turn % 2 == 0:
+            if self._guided() and turn % 2 == 0:
                 yield self._favourite(np.flatnonzero(candidates.untried))
             else:
                 branch = self._rng.choice(np.unique(candidates.branch[candidates.untried]))
@@ -85,21 +89,28 @@ class ModelSampler(ConfigSampler):
         candidates = self.known.candidates
         rows = self._shortlist(np.flatnonzero(candidates.untried), leaders)
         awaited = self._features([*self.known.pending.values(), *self.planned])
-        forecast, best = self._forecast(speeds, np.vstack([candidates.features[rows], awaited]))
+        guided = self._guided()
+        forecast, best = self._forecast(speeds, np.vstack([candidates.features[rows], awaited]), guided)
         for index in range(len(awaited)):
             forecast.expect_result(len(rows) + index)
-        for _ in rows:
-            gains = forecast.expected_improvement(best)[: len(rows)]
-            index = int(np.where(candidates.untried[rows], gains, -np.inf).argmax())
+        adjacent = (candidates.levels[rows] != candidates.encoding.levels(leaders[:1])).sum(axis=1) == 1
+        for turn in range(len(rows)):
+            allowed = candidates.untried[rows]
+            # A guided search is short, and must polish its best config from the start.
+            if guided and turn % 2 == 0 and (allowed & adjacent).any():
+                allowed &= adjacent
+            # Expected improvement alone prefers the unknown to the last few percent of a smooth peak.
+            merit = forecast.mean if turn % 4 == 1 else forecast.expected_improvement(best)
+            index = int(np.where(allowed, merit[: len(rows)], -np.inf).argmax())
             yield rows[index]
             forecast.expect_result(index)
 
-    def _forecast(self, speeds: np.ndarray, points: np.ndarray) -> tuple[Forecast, float]:
+    def _forecast(self, speeds: np.ndarray, points: np.ndarray, guided: bool) -> tuple[Forecast, float]:
         """The forecast at `points`, and the best result so far on its scale."""
         results, warm_start = self.known.results, self.known.warm_start
         kept = informative(speeds, MAX_POINTS)
         features, speeds = self._features([results[index].config for index in kept]), speeds[kept]
-        if warm_start.has_model and warm_start.trust(results) is not Trust.NONE:
+        if guided:
             model, scores = self._correction, np.log(speeds + SPEED_OFFSET)
             guess = np.log(warm_start.expected_speeds(np.vstack([features, points])) + SPEED_OFFSET)
         else:

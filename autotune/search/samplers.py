@@ -87,7 +87,7 @@ class RandomSampler(ConfigSampler):
     def propose(self, study: optuna.Study, count: int) -> Iterator[Config]:
         candidates = self.known.candidates
         candidates.grow()
-        for _ in range(min(count, np.count_nonzero(candidates.untried))):
+        for _ in range(min(count, candidates.untried_count)):
             branch = self._rng.choice(np.unique(candidates.branch[candidates.untried]))
             rows = np.flatnonzero(candidates.untried & (candidates.branch == branch))
             yield candidates.configs[self._rng.choice(rows)]
@@ -104,9 +104,9 @@ class GridSampler(ConfigSampler):
 
     def propose(self, study: optuna.Study, count: int) -> Iterator[Config]:
         candidates = self.known.candidates
-        if not self._walks:
-            self._walks.extend(map(candidates.walk, range(len(candidates.space.branches))))
-        while count and self._walks:
+        while count and candidates.untried.any():
+            if not self._walks:
+                self._walks.extend(map(candidates.walk, range(len(candidates.space.branches))))
             walk = self._walks.popleft()
             if (config := next(walk, None)) is not None:
                 self._walks.append(walk)
@@ -124,7 +124,7 @@ class TpeSampler(ConfigSampler):
     def propose(self, study: optuna.Study, count: int) -> Iterator[Config]:
         candidates = self.known.candidates
         candidates.grow()
-        for _ in range(min(count, np.count_nonzero(candidates.untried))):
+        for _ in range(min(count, candidates.untried_count)):
             suggestion = self._suggest(study)
             candidates.add_neighbours([suggestion])
             yield candidates.configs[candidates.nearest(suggestion, np.flatnonzero(candidates.untried))]

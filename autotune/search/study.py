@@ -31,7 +31,11 @@ class Parameters:
         return {name: self._distributions[name] for name in config}
 
     def choice(self, name: str, value: Any) -> Any:
-        return self._choices[name][value_key(value)]
+        choices, key = self._choices[name], value_key(value)
+        if key not in choices:
+            # A listed branch names only one of the values that Python finds equal, such as 1 and 1.0.
+            key = value_key(self._values[name][self._values[name].index(value)])
+        return choices[key]
 
     def value(self, name: str, choice: Any) -> Any:
         return self._values[name][self._distributions[name].choices.index(choice)]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,21 @@ LOG_BOUNDS = (-9.0, 5.0)
 TUNING_STEPS = 8
 
 
+@functools.cache
+def _thread_pools() -> Any:
+    import scipy.linalg  # noqa: F401  (its BLAS must be loaded to be found)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """The matrices are small, and the other cores are busy building or timing kernels."""
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        yield
+
+
 class Surrogate:
     """Each fit starts from the last one's hyperparameters, so a few steps are enough."""
 
@@ -20,6 +38,7 @@ class Surrogate:
         self._expected = np.log(np.r_[feature_weights, 1.0, NOISE])
         self._hyperparameters = self._expected
 
+    @_one_thread()
     def fit(self, features: np.ndarray, targets: np.ndarray, doubt: np.ndarray | float = 0.0) -> None:
         """`doubt` is extra noise variance for each target, as a share of the targets' variance."""
         from scipy.optimize import minimize
@@ -37,9 +56,11 @@ class Surrogate:
         ).x
         self._process = _fitted_process(self._hyperparameters, *data)
 
+    @_one_thread()
     def predict(self, features: np.ndarray) -> np.ndarray:
         return self._offset + self._scale * self._process.predict(_weighted(features, self._hyperparameters))
 
+    @_one_thread()
     def forecast(self, features: np.ndarray) -> Forecast:
         return Forecast(self._process, _weighted(features, self._hyperparameters), self._offset, self._scale)
 
@@ -74,6 +95,7 @@ class Forecast:
         self._explained = [solve_triangular(process.L_, covariance, lower=True, check_finite=False)]
         self._variance = self._kernel.diag(points) - (self._explained[0] ** 2).sum(axis=0)
 
+    @_one_thread()
     def expect_result(self, index: int) -> None:
         """Shrink the spread around a point that will be measured, so that a batch does not crowd one spot."""
         covariance = self._kernel(self._points[[index]], self._points)[0]

@@ -24,22 +24,28 @@ GOOD_ERROR = 0.1
 GOOD_CORRELATION = 0.8
 USEFUL_CORRELATION = 0.5
 GOOD_WINNER = 0.9
+UNBEATEN_WINNER = 0.98
 
 
 class Trust(enum.Enum):
+    """How well the priors have predicted this workload's results."""
+
     NONE = enum.auto()
     PARTIAL = enum.auto()
     FULL = enum.auto()
 
 
 class WarmStart:
+    """The priors, translated to the candidates of this search."""
+
     def __init__(self, candidates: Candidates) -> None:
         self._candidates = candidates
         self.priors: list[Prior] = []
         self._model = Surrogate(candidates.encoding.weights)
         self._modelled: list[Prior] = []
         self._points = 0
-        self._winners: list[int] = []
+        self.winners: list[int] = []
+        """The candidate rows closest to the priors' best configs, nearest workload first."""
         self._verdict: tuple[int, Trust] | None = None
 
     def replace(self, priors: Sequence[Prior]) -> None:
@@ -52,23 +58,18 @@ class WarmStart:
         if self.priors == self._modelled:
             return
         self._modelled, self._verdict = self.priors, None
-        self._winners = self._map_winners()
+        self.winners = self._map_winners()
         self._fit()
 
     @property
     def has_model(self) -> bool:
-        return self._points >= MODEL_POINTS
-
-    @property
-    def winners(self) -> list[int]:
-        """The candidate rows closest to the priors' best configs, nearest workload first."""
-        return self._winners
+        return self._points >= MODEL_POINTS and self._candidates.encoding.weights.size > 0
 
     def expected_speeds(self, features: np.ndarray) -> np.ndarray:
         return np.clip(self._model.predict(features), 0.0, None)
 
     def trust(self, results: Sequence[Observation]) -> Trust:
-        """How well the priors have predicted `results`, a list that only ever grows."""
+        """`results` may only grow from one call to the next."""
         if not self.priors or len(results) < VERDICT_RESULTS:
             return Trust.NONE
         if not self._modelled:
@@ -81,24 +82,23 @@ class WarmStart:
         candidates = self._candidates
         speeds = relative_speeds(results)
         levels = candidates.encoding.levels([result.config for result in results])
-        is_winner = (levels[:, None] == candidates.levels[self._winners]).all(axis=2).any(axis=1)
+        is_winner = (levels[:, None] == candidates.levels[self.winners]).all(axis=2).any(axis=1)
         winner_speed = speeds[is_winner].max(initial=0.0)
         ran = speeds > 0
-        if not self.has_model or ran.sum() < VERDICT_RESULTS:
+        if self._points < THOROUGH_POINTS or ran.sum() < VERDICT_RESULTS:
+            # A lone observation is a finished search's winner.
             finished = any(len(prior.observations) == 1 for prior in self._modelled)
-            return Trust.PARTIAL if finished and winner_speed >= 0.98 else Trust.NONE
+            return Trust.PARTIAL if finished and winner_speed >= UNBEATEN_WINNER else Trust.NONE
         expected, speeds = self.expected_speeds(candidates.encoding.features(levels[ran])), speeds[ran]
         correlation = _correlation(expected, speeds)
         agrees = correlation >= GOOD_CORRELATION or np.std(expected - speeds) <= GOOD_ERROR
-        if self._points < THOROUGH_POINTS:
-            return Trust.NONE
         if agrees and winner_speed >= GOOD_WINNER:
             return Trust.FULL
         return Trust.PARTIAL if agrees or correlation >= USEFUL_CORRELATION else Trust.NONE
 
     def _map_winners(self) -> list[int]:
         nearest = self.priors[:MAX_WINNERS]
-        winners = [prior.observations[relative_speeds(prior.observations).argmax()].config for prior in nearest]
+        winners = [prior.observations[int(relative_speeds(prior.observations).argmax())].config for prior in nearest]
         self._candidates.add_neighbours(winners)
         rows = np.arange(len(self._candidates.configs))
         return list(dict.fromkeys(self._candidates.nearest(winner, rows) for winner in winners if rows.size))

@@ -5,7 +5,6 @@ import random
 from collections import deque
 
 import pytest
-from threadpoolctl import threadpool_limits
 
 from autotune.search import Observation
 from autotune.space import Branch, Space, config_key
@@ -78,9 +77,3 @@ def run():
 @pytest.fixture
 def reduction():
     return Reduction
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    with threadpool_limits(1):
-        yield

@@ -1,0 +1,95 @@
+import json
+import math
+import runpy
+import statistics
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.optimize import approx_fprime
+
+from autotune.search import Observation, Prior, Search
+from autotune.search.surrogate import Surrogate
+from autotune.space import Branch, Space
+
+RESNET_SHAPES = [(64, 112), (64, 56), (256, 56), (128, 56), (128, 28), (512, 28)]
+RESNET_SHAPES += [(256, 28), (256, 14), (1024, 14), (512, 14), (512, 7), (2048, 7)]
+
+
+def share_of_optimum(workload, seen):
+    return min(map(workload.time_us, workload.space)) / min(workload.time_us(result.config) for result in seen)
+
+
+def test_the_model_beats_random_search_in_a_million_combinations(run):
+    space = Space([Branch({name: [2**power for power in range(10)] for name in "abcdef"})])
+
+    def time_us(config):
+        a, b, c, d = (math.log2(config[name]) for name in "abcd")
+        return 10 + (a + b - 11) ** 2 + (a - 4) ** 2 + (c - 7) ** 2 + d
+
+    model, random = (run(Search(space, budget=64, sampler=sampler), time_us) for sampler in ("model", "random"))
+    assert min(seen.time_us for seen in model) <= 11 < min(seen.time_us for seen in random)
+
+
+def test_results_outweigh_the_leaning_toward_powers_of_two(run):
+    space = Space([Branch({"a": range(1, 33), "b": range(1, 33)})])
+    seen = run(Search(space, budget=64), lambda c: 1 + math.log2(c["a"] / 23) ** 2 + math.log2(c["b"] / 11) ** 2)
+    assert min(result.time_us for result in seen) < 1.01
+
+
+def test_warm_starts_halve_the_trials_of_related_shapes(run, reduction):
+    tuned, cold_trials, losses = [], 0, []
+    for shape in RESNET_SHAPES:
+        workload = reduction(*shape)
+        cold = run(Search(workload.space, budget=64), workload.time_us, noise=0.01)
+        search = Search(workload.space, budget=64)
+        search.learn_from([Prior(seen, workload.distance(other)) for other, seen in tuned])
+        warm = run(search, workload.time_us, noise=0.01)
+        tuned.append((workload, warm))
+        cold_trials += len(cold)
+        losses.append(share_of_optimum(workload, cold) / share_of_optimum(workload, warm))
+    assert sum(len(seen) for _, seen in tuned) <= cold_trials / 2
+    assert statistics.fmean(losses) < 1.01
+
+
+def test_misleading_priors_are_dropped(run, reduction):
+    workload = reduction(256, 28)
+    search = Search(workload.space, budget=64)
+    search.learn_from([Prior([Observation(config, 1 / workload.time_us(config)) for config in workload.space], 0)])
+    seen = run(search, workload.time_us, lag=8)
+    assert len(seen) >= 48
+    assert share_of_optimum(workload, seen) > 0.98
+
+
+def test_a_neighbour_that_has_only_begun_does_not_end_the_search(run, reduction):
+    workload = reduction(256, 28)
+    search = Search(workload.space, budget=64)
+    search.learn_from([Prior(run(Search(workload.space, budget=16, seed=5), workload.time_us), 0)])
+    assert len(run(search, workload.time_us)) >= 48
+
+
+def test_winners_come_first_nearest_first_and_made_valid():
+    knobs = {"threads": [64, 128, 256, 512], "vector": [1, 2, 4, 8]}
+    space = Space([Branch({"strategy": [name], **knobs}, lambda c: c["vector"] < 8) for name in ("a", "b")])
+    search = Search(space, budget=16)
+    far = Observation({"strategy": "a", "threads": 64, "vector": 2}, 1.0)
+    near = Observation({"strategy": "b", "threads": 1024, "vector": 8, "retired": 1}, 9.0)
+    search.learn_from([Prior([far], 3), Prior([near], 1)])
+    assert search.ask(2) == [{"strategy": "b", "threads": 512, "vector": 4}, far.config]
+
+
+def test_the_surrogate_gradient_matches_finite_differences():
+    rng = np.random.default_rng(0)
+    data = (rng.random((20, 3)), rng.normal(size=20), 0.1)
+    model, point = Surrogate(np.ones(3)), rng.normal(size=5)
+    numeric = approx_fprime(point, lambda at: model._loss(at, *data)[0], 1e-6)
+    assert model._loss(point, *data)[1] == pytest.approx(numeric, abs=1e-3)
+
+
+def test_the_benchmark_ends_with_its_json_line(tmp_path, monkeypatch, capsys):
+    rows = [f"{x},{y},{'' if x == y else 1 + abs(x - 5) + abs(y - 9)}" for x in range(12) for y in range(12)]
+    (tmp_path / "space.csv").write_text("\n".join(["x,y,time_ms", *rows]))
+    monkeypatch.setattr(sys, "argv", ["search_quality.py", str(tmp_path / "space.csv"), "--seeds", "1"])
+    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "search_quality.py"), run_name="__main__")
+    assert json.loads(capsys.readouterr().out.splitlines()[-1]) == {"64": 1.0, "128": 1.0}

@@ -23,7 +23,7 @@ ODD_SIZE_HANDICAP = 0.4
 """The same leaning, in standard deviations of the model's score. Results soon outweigh it."""
 SPEED_OFFSET = 0.3
 """Priors err by a factor, so their error is modelled in logarithms. The offset mutes the slowest configs."""
-MAX_POINTS = 160
+MAX_POINTS = 128
 MAX_SCORED = 3000
 LEADERS = 4
 

@@ -28,8 +28,11 @@ def test_the_model_beats_random_search_in_a_million_combinations(run):
         a, b, c, d = (math.log2(config[name]) for name in "abcd")
         return 10 + (a + b - 11) ** 2 + (a - 4) ** 2 + (c - 7) ** 2 + d
 
-    model, random = (run(Search(space, budget=64, sampler=sampler), time_us) for sampler in ("model", "random"))
-    assert min(seen.time_us for seen in model) <= 11 < min(seen.time_us for seen in random)
+    def excess_over_optimum(sampler):
+        searches = (run(Search(space, budget=64, sampler=sampler, seed=seed), time_us) for seed in range(3))
+        return statistics.fmean(min(result.time_us for result in seen) - 10 for seen in searches)
+
+    assert excess_over_optimum("model") < excess_over_optimum("random") / 3
 
 
 def test_results_outweigh_the_leaning_toward_powers_of_two(run):

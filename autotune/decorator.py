@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -76,6 +77,7 @@ def op(
             reference,
             templates,
             op_name,
+            _top_level_caller(),
             aliases=as_names(aliases),
             scalars=as_names(scalars),
             dynamic=dynamic or {},
@@ -94,6 +96,15 @@ def op(
             rows=rows,
         )
         registry.register(definition)
-        return make_entry(definition)
+        definition.function = make_entry(definition)
+        return definition.function
 
     return decorate
+
+
+def _top_level_caller() -> tuple[str, int]:
+    """The module being run, which is not the reference's own when a factory makes the op."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", ""), frame.f_lineno

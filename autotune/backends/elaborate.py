@@ -103,7 +103,8 @@ def _with_symbols(value: Any, symbols: dict[str, Any]) -> Any:
 def _trace(kernel: JITImpl, inputs: Mapping[str, Any], request: Request) -> Any:
     """An eager-style kernel reads its sizes from example tensors; every other parameter is given by name."""
     run_time = kernel.func.tensor_args
-    scalars = {name for name, declared in run_time.items() if not isinstance(declared, tvm.tirx.Buffer)}
+    scalars = {name for name, declared in run_time.items() if isinstance(declared, tvm.tirx.Var)}
+    scalars -= {name for name in scalars if run_time[name].dtype == "handle"}  # tensors annotated in the body
     view = request.template.view(request.workload).present
     outputs = {name: spec if request.template.strided else spec.packed() for name, spec in request.outputs.items() if spec}
     specs = {**view, **outputs}

@@ -29,6 +29,7 @@ class Op:
     reference: Callable[..., Any]
     templates: Sequence[Template]
     name: str
+    defined_in: tuple[str, int]  # the module, and the line of its top level that makes the op
     aliases: Sequence[str] = ()
     scalars: Sequence[str] = ()
     dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
@@ -48,6 +49,7 @@ class Op:
 
     def __post_init__(self) -> None:
         self.arguments: tuple[Argument, ...] = read_arguments(self.reference, self.scalars)
+        self.function: Callable[..., Any] = self.reference  # replaced by the function that users call
         self.names = tuple(argument.name for argument in self.arguments)
         self.tensor_names = tuple(argument.name for argument in self.arguments if argument.kind == "tensor")
         count = count_results(self.reference)

@@ -148,6 +148,15 @@ class Template:
                 return config
         return next(iter(branch), None)
 
+    def fixed_knobs(self) -> Mapping[str, Sequence[Any]]:
+        """The knobs, where they do not depend on a workload."""
+        if isinstance(self.space, Path):
+            return spacefile.knobs_in(self.space, self.device or "cuda", self.name)
+        return self.space if isinstance(self.space, Mapping) else {}
+
+    def knobs(self, workload: Workload, device: Device) -> Mapping[str, Sequence[Any]]:
+        return self.fixed_knobs() or self.branch(workload, device, {}, {}).knobs
+
     def _declared_space(self, workload: Workload, device: Device) -> Mapping[str, Sequence[Any]] | Sequence[Config]:
         if isinstance(self.space, Path):
             return spacefile.knobs_in(self.space, device.kind, self.name)

@@ -48,13 +48,13 @@ def report_unusable(path: Path, cause: object) -> None:
 
 
 class Lock:
-    """An exclusive lock that ends with its process, however that ends. Any user may take it.
+    """A lock that ends with its process, however that ends. Any user may take it.
 
     `filelock` opens its file for writing, which fails on another user's file in a shared folder.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, shared: bool = False) -> None:
+        self.path, self.shared = path, shared
         self._descriptor: int | None = None
 
     def acquire(self, wait: bool = True) -> bool:
@@ -64,7 +64,7 @@ class Lock:
         except PermissionError:
             descriptor = os.open(self.path, os.O_RDONLY)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if self.shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         except BaseException as error:
             os.close(descriptor)
             if isinstance(error, BlockingIOError):

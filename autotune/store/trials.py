@@ -7,7 +7,6 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ..device import Device
 from ..space import Config, config_key
 from .files import FORMAT, parse_json, report_unusable
 
@@ -26,8 +25,8 @@ class Trial:
 
 
 class TrialLog:
-    def __init__(self, cache_dir: Path, device: Device, op: str, workload_key: str) -> None:
-        self.path = cache_dir / "trials" / device.name / op / f"{workload_key}.jsonl"
+    def __init__(self, cache_dir: Path, device: str, op: str, workload_key: str) -> None:
+        self.path = cache_dir / "trials" / device / op / f"{workload_key}.jsonl"
 
     def read(self) -> list[Trial]:
         """The latest trial of each config."""

@@ -52,6 +52,10 @@ class Winner:
                 raise ValueError(f"its {each.name} is missing or wrong")
         return cls(**{each.name: document.get(each.name) for each in fields(cls)})  # type: ignore[arg-type]
 
+    @property
+    def key(self) -> str:
+        return digest(self.workload)
+
     def staleness(self, op: Op, kind: str) -> str | None:
         """Why this winner is only a hint, if it is."""
         template = op.template_of(self.config, kind)
@@ -109,7 +113,7 @@ class Winners:
 def _read(path: Path) -> Winner | None:
     try:
         winner = Winner.from_json(parse_json(path.read_bytes()))
-        if digest(winner.workload) != path.stem or winner.device.get("name") != path.parent.parent.name:
+        if winner.key != path.stem or winner.device.get("name") != path.parent.parent.name:
             raise ValueError("it is the winner of another workload or device")
     except (FileNotFoundError, NotADirectoryError):
         return None

@@ -69,7 +69,7 @@ def _complete(row: dict[str, Any], activations: str, names: tuple[str, ...]) -> 
     shape = row.get(f"{activations}_shape")
     if not isinstance(shape, tuple) or len(shape) < 2:
         return row
-    dtype = "float64" if row.get(f"{activations}_dtype", row["dtype"]) == "float64" else "float32"
+    dtype = "float64" if row.get(f"{activations}_dtype", row["dtypes"]) == "float64" else "float32"
     return {**{f"{name}_shape": (shape[1],) for name in names}, **{f"{name}_dtype": dtype for name in names}, **row}
 
 

@@ -1,16 +1,11 @@
-"""What PyTorch runs for batch norm: cuDNN where it would choose it, and otherwise its own kernels."""
+"""What PyTorch runs for batch norm's gradient: cuDNN where it would choose it, and otherwise its own kernels."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-
-
-def forward(**arguments: Any) -> Tensor:
-    return F.batch_norm(**arguments)
 
 
 def _uses_cudnn(x: Tensor, weight: Tensor, training: bool) -> bool:

@@ -88,6 +88,14 @@ class Elements:
 
 
 @T.macro
+def _private(shape: tuple[int, int]) -> Any:
+    """TileLang runs a grid in parallel only if it sees each task overwrite its local buffers in one loop."""
+    buffer = T.alloc_local(shape, "float32")
+    T.clear(buffer)
+    return buffer
+
+
+@T.macro
 def _each(count: int, parallel: bool, task: Any) -> None:
     with T.Kernel(count if parallel else 1) as outer:
         for inner in T.serial(1 if parallel else count):
@@ -114,7 +122,7 @@ def channel(workload: Any, block: int, persistent: bool, parallel: bool) -> Any:
 
     @T.macro
     def solve_channel(buffers: Buffers, index: Any) -> None:
-        elements, own = Elements(problem, buffers, block), T.alloc_local((count, 1), "float32")
+        elements, own = Elements(problem, buffers, block), _private((count, 1))
         if problem.reduces:
             elements.sum_channel(index)
         elements.solve(0, index, own, 0)
@@ -127,7 +135,7 @@ def channel(workload: Any, block: int, persistent: bool, parallel: bool) -> Any:
 
     @T.macro
     def write_row(buffers: Buffers, row: Any) -> None:
-        own = T.alloc_local((count, 1), "float32")
+        own = _private((count, 1))
         for entry in T.serial(count):
             own[entry, 0] = buffers["coefficients"][row % problem.channels, entry]
         write_plane(Elements(problem, buffers, 1), row // problem.channels, row % problem.channels, own)
@@ -150,7 +158,7 @@ def columns(workload: Any, block: int, parallel: bool) -> Any:
     @T.macro
     def run_group(buffers: Buffers, first: Any, size: int) -> None:
         elements = Elements(problem, buffers, size)
-        coefficients = T.alloc_local((elements.formulas.coefficient_count, size), "float32")
+        coefficients = _private((elements.formulas.coefficient_count, size))
         if problem.reduces:
             elements.clear()
             for sample, lane, position in T.grid(problem.samples, size, problem.plane):

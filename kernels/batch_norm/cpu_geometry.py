@@ -14,7 +14,7 @@ def _threads_help(problem: Problem, device: Any) -> bool:
 
 def channel_valid(workload: Any, device: Any, block: int, parallel: bool) -> bool:
     problem = Problem.of(workload)
-    if block > (max(problem.plane, 8) if problem.reduces else 8):  # inference sums nothing
+    if not 0 < block <= (max(problem.plane, 8) if problem.reduces else 8):  # inference sums nothing
         return False
     return device.units > 1 or not parallel
 
@@ -33,7 +33,7 @@ def columns_covers(workload: Any) -> bool:
 
 def columns_valid(workload: Any, device: Any, block: int, parallel: bool) -> bool:
     channels = Problem.of(workload).channels
-    return block < max(4 * channels, 17) and (not parallel or (device.units > 1 and channels >= 2 * block))
+    return 0 < block < max(4 * channels, 17) and (not parallel or (device.units > 1 and channels >= 2 * block))
 
 
 def columns_default(workload: Any, device: Any) -> dict[str, Any]:

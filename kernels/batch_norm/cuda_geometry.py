@@ -114,6 +114,11 @@ def reduces(workload: Any) -> bool:
     return supported(workload) and Problem.of(workload).reduces
 
 
+def _launchable(block: int, threads: int) -> bool:
+    """A manifest can give a knob any value."""
+    return block >= 0 and 0 < threads <= 1024 and threads % 32 == 0
+
+
 def _sensible(blocks: Blocks, block: int, device: Any, lanes: int) -> bool:
     """What `channel` and `columns` share. `lanes` is how many elements of a vector go into one sum."""
     if (block == WHOLE) != (blocks.splits == 1):
@@ -134,6 +139,8 @@ def _merge_is_cheap(blocks: Blocks, block: int) -> bool:
 
 def channel_valid(workload: Any, device: Any, block: int, threads: int, persistent: bool, vector_bytes: int) -> bool:
     problem = Problem.of(workload)
+    if not _launchable(block, threads) or vector_bytes not in (4, 8, 16):
+        return False
     blocks = channel_blocks(problem, block, threads, persistent, vector_bytes)
     # Narrow loads only pay where they spread a small channel over more threads.
     widest = vector_width(problem, WIDEST_LOAD, problem.plane)
@@ -164,6 +171,8 @@ def columns_covers(workload: Any) -> bool:
 
 def columns_valid(workload: Any, device: Any, block: int, threads: int, persistent: bool, group: int) -> bool:
     problem = Problem.of(workload)
+    if not _launchable(block, threads) or group < 1:
+        return False
     blocks = column_blocks(problem, block, threads, persistent, group)
     row_bytes = group * problem.plane * problem.x.itemsize
     if blocks.stride == 0 or group >= 2 * problem.channels or group > threads:
@@ -200,6 +209,8 @@ def grid_covers(workload: Any) -> bool:
 
 def grid_valid(workload: Any, device: Any, block: int, threads: int, resident: int) -> bool:
     problem = Problem.of(workload)
+    if not _launchable(block, threads) or block == WHOLE or resident < 1:
+        return False
     if (found := grid_blocks(problem, device, block, threads, resident)) is None:
         return False
     blocks, _ = found
@@ -224,6 +235,8 @@ def flat_width(problem: Problem) -> int:
 
 def flat_valid(workload: Any, device: Any, block: int, threads: int, persistent: bool) -> bool:
     problem = Problem.of(workload)
+    if not _launchable(block, threads):
+        return False
     steps = block // (threads * flat_width(problem))
     return 1 <= steps <= 8 and not (persistent and problem.x.numel <= block * device.units)
 

@@ -141,7 +141,7 @@ def _gradients(
     tolerance=checking.tolerance,
     reference_dtype=torch.float64,
     inputs=checking.FORWARD_INPUTS,
-    baseline=baselines.forward,
+    baseline=torch.nn.functional.batch_norm,
     backward=_gradients,
     cost=lambda input: (2 * input.nbytes, 5 * input.numel),
     rows=arguments.forward_rows,

@@ -9,7 +9,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..pieces.program import Buffers, rounded
+from ..pieces.program import Buffers, opaque
 from .problem import Problem
 
 Values = Sequence[Any]
@@ -31,6 +31,12 @@ class Formulas:
             self._read(name, channel) if name in self.problem.workload.present else T.float32(default)
             for name, default in self.parameter_defaults.items()
         ]
+
+    def _average(self, total: Any) -> Any:
+        if total.dtype == "float32":
+            return total * (1 / self.problem.length)
+        # The C target prints a float constant with 7 digits, so the count is converted at run time.
+        return total / T.cast(opaque(T.int64(self.problem.length)), "float64")
 
     def coefficients(self, sums: Values, parameters: Values) -> Values:
         raise NotImplementedError
@@ -58,9 +64,8 @@ class Forward(Formulas):
 
     def _moments(self, sums: Values) -> tuple[Any, Any, Any]:
         """The mean less the pivot, the variance, and the reciprocal standard deviation."""
-        share = T.cast(T.float64(1 / self.problem.length), sums[SUM].dtype)
-        offset = sums[SUM] * share
-        variance = _single(sums[SQUARES] * share - offset * offset)
+        offset = self._average(sums[SUM])
+        variance = _single(self._average(sums[SQUARES]) - offset * offset)
         variance = T.Select(variance < 0, T.float32(0), variance)  # max would swallow a NaN
         return offset, variance, T.rsqrt(variance + self.buffers["eps"])
 
@@ -69,7 +74,7 @@ class Forward(Formulas):
         if not self.problem.training:
             return running_mean, weight * T.rsqrt(running_var + self.buffers["eps"]), bias
         offset, _, rstd = self._moments(sums)
-        centre = rounded(sums[PIVOT] + offset)
+        centre = opaque(_single(sums[PIVOT] + offset))
         return centre, weight * rstd, bias - _single((sums[PIVOT] - centre) + offset) * (weight * rstd)
 
     def records(self, sums: Values, parameters: Values) -> dict[str, Any]:
@@ -100,9 +105,9 @@ class Backward(Formulas):
         return parameters[2] if "rstd" in self.buffers else T.rsqrt(parameters[3] + self.buffers["eps"])
 
     def coefficients(self, sums: Values, parameters: Values) -> Values:
-        rstd, share = self._rstd(parameters), 1 / self.problem.length
-        scale = parameters[1] * rstd
-        return parameters[0], scale, _single(sums[1] * share) * rstd * rstd, _single(sums[0] * share)
+        rstd = self._rstd(parameters)
+        mean_gradient, covariance = (_single(self._average(total)) for total in sums)
+        return parameters[0], parameters[1] * rstd, covariance * rstd * rstd, mean_gradient
 
     def records(self, sums: Values, parameters: Values) -> dict[str, Any]:
         return {"grad_weight": _single(sums[1]) * self._rstd(parameters), "grad_bias": _single(sums[0])}

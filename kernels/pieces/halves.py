@@ -32,7 +32,7 @@ def widen(stored: Any, dtype: str) -> Any:
         return _float(bits << 16)
     magnitude = bits & 0x7FFF
     normal = (magnitude << 13) + T.Select(magnitude >= 0x7C00, T.uint32(224 << 23), T.uint32(112 << 23))
-    subnormal = _bits(T.cast(T.cast(magnitude, "int32"), "float32") * 2.0**-24)
+    subnormal = _bits(T.cast(T.cast(magnitude, "int32"), "float32") / 4096 / 4096)
     return _float(T.Select(magnitude < 0x400, subnormal, normal) | ((bits & 0x8000) << 16))
 
 

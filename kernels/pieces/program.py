@@ -41,8 +41,8 @@ def row_of(buffer: Any, *row: Any) -> list[Any]:
 
 
 @T.macro
-def rounded(value: Any) -> Any:
-    """`value` as float32, in a register that TileLang cannot see through: it simplifies `(a + b) - a` to `b`."""
-    register = T.alloc_local((1,), "float32")
-    register[0] = T.cast(value, "float32")
+def opaque(value: Any) -> Any:
+    """`value` in a register that TileLang cannot see through. It folds constants, and makes `b` of `(a + b) - a`."""
+    register = T.alloc_local((1,), value.dtype)
+    register[0] = value
     return register[0]

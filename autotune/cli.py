@@ -1,0 +1,157 @@
+"""The `autotune` command. PyTorch is imported late, so that `--help` is quick and workers load beside us."""
+
+import os
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .errors import ArgumentError, AutotuneError, AutotuneWarning, ManifestError, UnsupportedError, suggest
+from .tuning.options import SAMPLERS, Options
+from .workers.pool import Nurseries
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, help="An auto-tuner for TileLang kernels.")
+
+Manifest = Annotated[Path, typer.Argument(help="A YAML file of workloads.", show_default=False)]
+Ops = Annotated[list[str] | None, typer.Option("--op", help="Only this op; may be repeated.")]
+Tags = Annotated[list[str] | None, typer.Option("--tag", help="Only rows with this tag; may be repeated.")]
+Match = Annotated[str | None, typer.Option("-k", help="Only workloads whose id contains this text.")]
+DeviceName = Annotated[str | None, typer.Option("--device", help="cpu, cuda or cuda:N. By default CUDA where there is a card.")]
+Threads = Annotated[int | None, typer.Option(help="CPU threads that kernels use. By default as many as PyTorch.")]
+CacheDir = Annotated[Path | None, typer.Option(help="The cache folder.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="List the workloads, and build and run nothing.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and no table.")]
+
+
+@app.command()
+def tune(
+    manifest: Manifest,
+    ops: Ops = None,
+    tags: Tags = None,
+    match: Match = None,
+    device: DeviceName = None,
+    threads: Threads = None,
+    cache_dir: CacheDir = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    trials: Annotated[int | None, typer.Option(help=f"The most per workload, over all runs. Default {Options.trials}.")] = None,
+    time_limit: Annotated[float | None, typer.Option(help="Seconds for the whole run; the best so far is kept.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Seeds the sampler.")] = None,
+    jobs: Annotated[int | None, typer.Option(help="Parallel builds. By default about one per core.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Search afresh. The stored winner stays unless beaten.")] = False,
+    sampler: Annotated[str | None, typer.Option(help=f"{', '.join(SAMPLERS)}. Default {Options.sampler}.")] = None,
+    early_stop: Annotated[bool | None, typer.Option(help="Stop at the floor, or when nothing improves. Default on.")] = None,
+    warm_start: Annotated[bool | None, typer.Option(help="Learn from the nearest tuned workloads. Default on.")] = None,
+    timeout: Annotated[float | None, typer.Option(help=f"Seconds that a kernel may run. Default {Options.timeout:g}.")] = None,
+    build_timeout: Annotated[float | None, typer.Option(help=f"Seconds for a build. Default {Options.build_timeout:g}.")] = None,
+    export_studies: Annotated[Path | None, typer.Option(help="Also write the studies to this SQLite file.")] = None,
+) -> None:
+    """Search each workload's space, and store the winners."""
+    started, given = time.monotonic(), locals()
+    flags = {name: given[name] for name in (*Options.IN_MANIFEST, "force")}
+    if export_studies and (export_studies.is_dir() or not os.access(export_studies.absolute().parent, os.W_OK)):
+        raise ArgumentError(f"cannot write the studies to {export_studies}")
+    with _workers(device, dry_run) as nurseries:
+        from .tuning.api import prepare
+        from .tuning.run import Run
+
+        run = Run(*prepare(manifest, ops or (), tags or (), match, device, threads, cache_dir, flags))
+
+        def work() -> None:
+            if not dry_run:
+                run.execute(nurseries, started, show_progress=True)
+            if export_studies:
+                run.export_studies(export_studies)
+
+        interrupted = _interrupted(work)
+    _report(run.results, run.device, as_json, interrupted)
+
+
+@app.command()
+def bench(
+    manifest: Manifest,
+    ops: Ops = None,
+    tags: Tags = None,
+    match: Match = None,
+    device: DeviceName = None,
+    threads: Threads = None,
+    cache_dir: CacheDir = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    baselines: Annotated[list[str] | None, typer.Option("--baseline", help="eager or compile. By default both.")] = None,
+) -> None:
+    """Time each workload's kernel beside PyTorch and torch.compile."""
+    with _workers(device, dry_run) as nurseries:
+        from .tuning.api import prepare
+        from .tuning.bench import BASELINES, Bench
+
+        for name in baselines or ():
+            if name not in BASELINES:
+                raise ArgumentError(f"unknown baseline {name!r}; {suggest(name, BASELINES)}")
+        run = Bench(*prepare(manifest, ops or (), tags or (), match, device, threads, cache_dir, {}))
+        interrupted = not dry_run and _interrupted(lambda: run.execute(nurseries, baselines or BASELINES))
+    _report(run.results, run.device, as_json, interrupted)
+
+
+@app.command("ops")
+def list_ops() -> None:
+    """List the built-in ops, with their arguments and spaces."""
+    from .definition import registry
+    from .definition.signature import REQUIRED
+
+    for op in registry.all_ops():
+        arguments = (each.name + ("" if each.default is REQUIRED else f"={each.default!r}") for each in op.arguments)
+        print(f"{op.name}({', '.join(arguments)})" + "".join(f", also {alias}" for alias in op.aliases))
+        for template in op.templates:
+            knobs = "; ".join(f"{knob}: {', '.join(map(str, values))}" for knob, values in template.fixed_knobs().items())
+            print(f"  {template.device or 'any'} {template.name}  {knobs}")
+
+
+@contextmanager
+def _workers(device: str | None, dry_run: bool) -> Iterator[Nurseries]:
+    """Stdout is kept for the results: an imported file may print."""
+    with Nurseries() as nurseries, redirect_stdout(sys.stderr):
+        if not dry_run and len(os.sched_getaffinity(0)) > 2:  # with cores to spare, they load while we do
+            nurseries.for_building()
+            nurseries.for_running("cuda" if device != "cpu" and os.path.exists("/dev/nvidiactl") else "cpu")
+        yield nurseries
+
+
+def _interrupted(work: Callable[[], None]) -> bool:
+    try:
+        work()
+    except KeyboardInterrupt:
+        return True
+    return False
+
+
+def _report(results: Sequence[Any], device: Any, as_json: bool, interrupted: bool) -> None:
+    from .tuning.tables import print_json, print_table
+
+    (print_json if as_json else print_table)(results, device)
+    raise typer.Exit(INTERRUPTED if interrupted else FAILED if any(each.status == "failed" for each in results) else 0)
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+    print(f"warning: {message}" if category is AutotuneWarning else f"{category.__name__}: {message}", file=sys.stderr)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    warnings.showwarning = _show_warning
+    try:
+        app(prog_name="autotune")
+    except AutotuneError as error:
+        print(error if isinstance(error, ManifestError) else f"error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT if isinstance(error, ManifestError | ArgumentError | UnsupportedError) else FAILED)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)

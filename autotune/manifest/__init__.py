@@ -1,0 +1,1 @@
+"""Manifests: the workloads that a user wants tuned."""

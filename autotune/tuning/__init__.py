@@ -1,0 +1,1 @@
+"""The tuning half: runs the searches of a manifest on workers, and stores their winners."""

@@ -1,0 +1,92 @@
+"""`autotune.tune`, and tuning on a miss."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..backends import BACKENDS
+from ..definition.op import Op
+from ..definition.template import as_names
+from ..device import Device, choose
+from ..errors import BuildError
+from ..manifest.loading import Entry, load
+from ..runtime import settings
+from ..runtime.selection import summarise
+from ..workers.pool import Nurseries
+from ..workload import Workload
+from .options import Options, check_count
+from .results import Result
+from .run import Run
+
+PathLike = str | os.PathLike[str]
+
+
+def tune(
+    manifest: PathLike,
+    *,
+    ops: str | Sequence[str] = (),
+    tags: str | Sequence[str] = (),
+    match: str | None = None,
+    device: Any = None,
+    threads: int | None = None,
+    cache_dir: PathLike | None = None,
+    dry_run: bool = False,
+    trials: int | None = None,
+    time_limit: float | None = None,
+    seed: int | None = None,
+    jobs: int | None = None,
+    force: bool = False,
+    sampler: str | None = None,
+    early_stop: bool | None = None,
+    warm_start: bool | None = None,
+    timeout: float | None = None,
+    build_timeout: float | None = None,
+    progress: bool = True,
+) -> list[Result]:
+    """Tune the workloads of a manifest, store their winners, and return a result for each.
+
+    The arguments are the flags of `autotune tune`, with `match` for `-k`; they override the manifest's `tuning`.
+    A workload that fails has the status `failed`, and raises nothing.
+    """
+    started, given = time.monotonic(), locals()
+    flags = {name: given[name] for name in (*Options.IN_MANIFEST, "force")}
+    with Nurseries() as nurseries:
+        entries, place, folder, options = prepare(manifest, ops, tags, match, device, threads, cache_dir, flags)
+        run = Run(entries, place, folder, options)
+        if not dry_run:
+            run.execute(nurseries, started, progress)
+    return run.results
+
+
+def prepare(
+    manifest: PathLike,
+    ops: str | Sequence[str],
+    tags: str | Sequence[str],
+    match: str | None,
+    device: Any,
+    threads: int | None,
+    cache_dir: PathLike | None,
+    flags: dict[str, Any],
+) -> tuple[list[Entry], Device, Path, Options]:
+    """Everything that can be wrong with the input is found here, before any work."""
+    check_count("threads", threads, 1)
+    Options.merged(flags)
+    place = choose(device, threads)
+    loaded = load(Path(manifest), place)
+    folder = settings.current().cache_dir if cache_dir is None else settings.as_folder(cache_dir)
+    return loaded.select(as_names(ops), as_names(tags), match), place, folder, Options.merged(loaded.tuning, flags)
+
+
+def tune_one(op: Op, workload: Workload, device: Device, cache_dir: Path) -> None:
+    """The workers make their own tensors, so the caller's are never touched."""
+    BACKENDS[device.kind].require_compiler()
+    shape = next(iter(workload.present.values())).shape
+    run = Run([Entry(op, "x".join(map(str, shape)), workload)], device, cache_dir, Options())
+    with Nurseries() as nurseries:
+        run.execute(nurseries, time.monotonic(), show_progress=True)
+    if run.results[0].reason:
+        raise BuildError(f"tuning {summarise(workload)} failed: {run.results[0].reason}")

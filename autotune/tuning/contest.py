@@ -1,0 +1,207 @@
+"""One workload's way from its log of trials to a stored winner. The scheduler does the work that it asks for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from ..backends.request import Request
+from ..definition.tolerance import tightened, tolerances
+from ..device import Device
+from ..manifest.loading import Entry
+from ..measure.summary import Summary
+from ..search import Observation, Prior, Search
+from ..space import Config, config_key
+from ..store.binaries import Binaries
+from ..store.trials import PASSING_FAULTS, Trial
+from ..store.winners import Winner, Winners
+from ..versions import all_versions
+from ..workers.jobs import TORCH
+from ..workers.task import Task
+from ..workload import digest
+from .options import Options
+from .results import Result
+
+_FINALISTS = 5
+OUT_OF_TIME = "time"
+
+
+class Contest:
+    search: Search
+
+    def __init__(self, entry: Entry, device: Device, cache_dir: Path, options: Options) -> None:
+        self.entry, self.device, self.options = entry, device, options
+        self.op, self.workload = entry.op, entry.workload
+        self.task = Task.of(self.op, self.workload, device, cache_dir, entry.inputs, options)
+        self.winners, self.binaries = Winners(cache_dir), Binaries(cache_dir)
+        self.outputs = self.op.output_specs(self.workload)
+        self.space = self.op.space(self.workload, device, entry.overrides)
+        self.default = self.op.default_config(self.workload, device)
+        branches = [(branch.knobs, branch.listed) for branch in self.space.branches]
+        self.scope = digest([branches, self.task.codes, entry.inputs])  # what a finished search has covered
+        self.trials: dict[str, Trial] = {}
+        self.new_trials: dict[str, Trial] = {}
+        self.pending: set[str] = set()
+        self.incumbent: Winner | None = None
+        self.hints: list[Prior] = []
+
+    def cached(self) -> Result | None:
+        """Reads the store. Gives the result if there is nothing to search or to check again."""
+        stored = list(self.winners.find(self.workload, self.device))
+        self.incumbent = next((each for each in stored if not each.staleness(self.op, self.device.kind)), None)
+        logged = self.task.log.read()
+        current = [trial for trial in logged if trial.code == self.task.code_of(self.op, trial.config)]
+        # An earlier template's times are hints, and so are this one's when it is to be tuned afresh.
+        hints = [Observation(trial.config, trial.time_us) for trial in logged if self.options.force or trial not in current]
+        hints = hints or [Observation(each.config, each.time_us) for each in stored if each is not self.incumbent]
+        self.hints = [Prior(hints, 0.0)] if hints else []
+        current = [trial for trial in current if self._belongs(trial.config) and not self.options.force]
+        self.retries = [trial.config for trial in current if self._deserves_retry(trial)]
+        self.trials = {config_key(trial.config): trial for trial in current if not self._deserves_retry(trial)}
+
+        winner = self.incumbent
+        searched = winner.search if winner and not self.options.force else {}
+        self.covered = searched.get("scope") == self.scope and (
+            searched.get("stop") == "exhausted"
+            or (searched.get("stop") != OUT_OF_TIME and searched.get("budget", 0) >= self.options.trials)
+        )
+        if searched.get("stop") in ("floor", "converged") and not self.options.early_stop:
+            self.covered = False
+        if winner is None or not self.covered or self.retries or self._in_doubt(winner):
+            return None
+        return self._result("cached", winner) if self.is_built(winner.config) else None
+
+    def _belongs(self, config: Config) -> bool:
+        return config in self.space or config == self.default
+
+    def _deserves_retry(self, trial: Trial) -> bool:
+        return trial.status in PASSING_FAULTS or (trial.status == "wrong" and trial.check != self.task.check)
+
+    def _in_doubt(self, winner: Winner) -> bool:
+        stricter = tightened(tolerances(self.op, self.workload), winner.tolerances)
+        return stricter or winner.reference_hash != self.op.reference_hash
+
+    def open(self) -> None:
+        first = [*filter(lambda config: config is not None, [self.default]), *self.retries]
+        if self.options.force and self.incumbent and self._belongs(self.incumbent.config):
+            first.append(self.incumbent.config)
+        # A finished search only makes up its retries.
+        budget = len(self.trials) + len(self.retries) if self.covered and self.trials else self.options.trials
+        self.search = Search(
+            self.space,
+            budget=budget,
+            seed=self.options.seed,
+            sampler=self.options.sampler,
+            history=self.observations(),
+            first=first,
+            early_stop=self.options.early_stop and not self.retries,
+            reopened=self.incumbent is not None and self.incumbent.search.get("stop") != OUT_OF_TIME,
+        )
+
+    def observations(self) -> list[Observation]:
+        return [Observation(trial.config, trial.time_us) for trial in self.trials.values() if self._belongs(trial.config)]
+
+    def ask(self, count: int, priors: list[Prior]) -> list[Config]:
+        if self.options.warm_start:
+            self.search.learn_from([*self.hints, *priors])
+        configs = self.search.ask(count)
+        self.pending.update(map(config_key, configs))
+        return configs
+
+    def tell(self, trial: Trial) -> None:
+        """A finalist that fails replaces its earlier trial."""
+        key = config_key(trial.config)
+        self.trials[key] = trial
+        if key in self.pending or key in self.new_trials:
+            self.new_trials[key] = trial
+        if key in self.pending:
+            self.pending.remove(key)
+            self.search.tell(trial.config, trial.time_us)
+
+    def is_built(self, config: Config) -> bool:
+        return self.binaries.find(Request(self.op, self.workload, config, self.device, self.outputs).key) is not None
+
+    @property
+    def best_us(self) -> float | None:
+        return min((trial.time_us for trial in self.trials.values() if trial.time_us is not None), default=None)
+
+    def _failed(self, config: Config) -> Trial | None:
+        trial = self.trials.get(config_key(config))
+        return trial if trial and trial.status != "ok" else None
+
+    def finalists(self) -> list[Config]:
+        """The fastest few, the default and the stored winner, less any that has failed."""
+        passed = sorted((each for each in self.trials.values() if each.time_us), key=lambda each: each.time_us or 0)
+        configs = [trial.config for trial in passed[:_FINALISTS]]
+        configs += [trial.config for trial in passed if trial.config == self.default]
+        if self.incumbent and not self._failed(self.incumbent.config):
+            configs.append(self.incumbent.config)
+        return list({config_key(config): config for config in configs}.values())
+
+    def crown(self, configs: list[Config], summaries: Mapping[Any, Summary], out_of_time: bool) -> Result:
+        timed = [(config, summaries[index]) for index, config in enumerate(configs)]
+        timed.sort(key=lambda pair: pair[1].time_us)
+        # A default that the manifest's space leaves out is timed for comparison, and wins only if nothing else works.
+        config, summary = next((pair for pair in timed if pair[0] in self.space), timed[0])
+        for other, defended in timed:
+            if self.incumbent and other == self.incumbent.config and defended.interval_us[0] <= summary.interval_us[1]:
+                config, summary = other, defended  # a challenger must be clearly faster
+        template = self.op.template_of(config, self.device.kind)
+        assert template is not None
+        search = {
+            "scope": self.scope,
+            "budget": self.options.trials,
+            "trials": len(self.trials),
+            "stop": OUT_OF_TIME if out_of_time else self.search.stop_reason,
+            "sampler": self.options.sampler,
+            "seed": self.options.seed,
+        }
+        winner = Winner(
+            workload=self.workload.to_json(),
+            device={"name": self.device.name, **self.device.to_json()},
+            template=template.name,
+            template_hash=template.hash,
+            config=config,
+            time_us=summary.time_us,
+            interval_us=list(summary.interval_us),
+            spread=summary.spread,
+            torch_us=summaries[TORCH].time_us if TORCH in summaries else None,
+            default_us=next((each.time_us for other, each in timed if other == self.default), None),
+            finalists=[{"config": other, **asdict(each)} for other, each in timed],
+            tolerances={name: list(each) for name, each in tolerances(self.op, self.workload).items()},
+            reference_hash=self.op.reference_hash,
+            search=self.incumbent.search if self.covered and self.incumbent else search,
+            versions=all_versions(),
+            tuned_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        )
+        self.winners.save(self.workload, self.device, winner)
+        return self._result("tuned", winner)
+
+    def no_winner(self) -> Result:
+        """Every config has failed."""
+        failure = self._failed(self.incumbent.config) if self.incumbent else None
+        if failure and failure.status not in PASSING_FAULTS:
+            self.winners.set_aside(self.workload, self.device)
+        failed = [trial for trial in self.trials.values() if trial.status != "ok"]
+        if not failed:
+            return self.ended("failed", "no config of its space is valid for this workload")
+        status, count = Counter(trial.status for trial in failed).most_common(1)[0]
+        message, _ = Counter(trial.message for trial in failed if trial.status == status).most_common(1)[0]
+        return self.ended("failed", f"all {len(failed)} configs failed, {count} with {status}: {message}")
+
+    def ended(self, status: str, reason: str) -> Result:
+        result = self._result(status, None)
+        result.reason = reason
+        return result
+
+    def _result(self, status: str, winner: Winner | None) -> Result:
+        failures = Counter(trial.status for trial in self.new_trials.values() if trial.status != "ok")
+        result = Result(self.op.name, self.entry.id, status, len(self.new_trials), failures=dict(failures))
+        if winner is not None:
+            result.config, result.time_us, result.interval_us = winner.config, winner.time_us, winner.interval_us
+            result.torch_us, result.default_us = winner.torch_us, winner.default_us
+        return result

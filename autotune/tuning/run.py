@@ -1,0 +1,111 @@
+"""A tuning run over a list of entries."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ..backends import BACKENDS
+from ..device import Device
+from ..errors import ArgumentError, CompilerMissingError
+from ..manifest.loading import Entry
+from ..runtime.dispatch import forget_plans
+from ..search import export_study
+from ..workers.pool import Nurseries
+from .contest import Contest
+from .options import Options
+from .priors import Experience
+from .progress import Progress
+from .results import Result
+from .scheduler import Scheduler
+
+
+def reason_to_skip(entry: Entry, device: Device) -> str | None:
+    if device.kind not in entry.devices:
+        return f"its row is for {' and '.join(entry.devices)} only"
+    if not any(template.serves(entry.workload, device) for template in entry.op.templates):
+        return f"no {device.kind} template of {entry.op.name} covers it"
+    if any(spec.numel == 0 for spec in entry.workload.present.values()) and entry.op.zeros_if_empty:
+        return "an input is empty, so there is nothing to compute"
+    return None
+
+
+class Run:
+    """`results` is complete at any moment, so an interrupted run can still report."""
+
+    def __init__(self, entries: Sequence[Entry], device: Device, cache_dir: Path, options: Options) -> None:
+        self.device, self.cache_dir, self.options = device, cache_dir, options
+        self.results: list[Result] = []
+        self.contests: dict[str, Contest] = {}
+        self._places: dict[str, list[int]] = {}  # equal workloads are tuned once
+        self._to_do: list[Contest] = []
+        for entry in entries:
+            try:
+                self.results.append(self._plan(entry))
+            except Exception as error:  # from the op's own callbacks
+                self.results.append(Result(entry.op.name, entry.id, "failed", reason=f"{type(error).__name__}: {error}"))
+
+    def _plan(self, entry: Entry) -> Result:
+        if reason := reason_to_skip(entry, self.device):
+            return Result(entry.op.name, entry.id, "skipped", reason=reason)
+        key = entry.workload.key
+        if key in self.contests:
+            result = replace(self.results[self._places[key][0]], id=entry.id)
+        else:
+            contest = Contest(entry, self.device, self.cache_dir, self.options)
+            result = contest.cached() or Result(entry.op.name, entry.id, "planned", config=contest.default)
+            self.contests[key] = contest
+            if result.status == "planned":
+                self._to_do.append(contest)
+        self._places.setdefault(key, []).append(len(self.results))
+        return result
+
+    def execute(self, nurseries: Nurseries, started: float, show_progress: bool) -> None:
+        if not self._to_do:
+            return
+        self._check_cache_dir()
+        try:
+            BACKENDS[self.device.kind].require_compiler()
+        except CompilerMissingError as error:
+            for contest in self._to_do:
+                self._record(contest, contest.ended("failed", str(error)))
+            return
+        nurseries.for_building(), nurseries.for_running(self.device.kind)
+        deadline = started + (self.options.time_limit or math.inf)
+        experience = Experience(self.cache_dir, self.device)
+        try:
+            with Progress(len(self._to_do), self.options.trials, deadline, show_progress) as progress:
+
+                def on_result(contest: Contest, result: Result) -> None:
+                    self._record(contest, result)
+                    progress.finish(result)
+
+                Scheduler(self.device, self.options, nurseries, experience, progress, deadline).run(self._to_do, on_result)
+        finally:
+            forget_plans()
+            for contest in self._to_do:
+                if self.results[self._places[contest.workload.key][0]].status == "planned":
+                    self._record(contest, contest.ended("skipped", "interrupted; its trials are kept for the next run"))
+
+    def _check_cache_dir(self) -> None:
+        try:
+            self.cache_dir.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.cache_dir).close()
+        except OSError as error:
+            raise ArgumentError(f"cannot write to the cache folder {self.cache_dir}: {error.strerror}") from None
+
+    def _record(self, contest: Contest, result: Result) -> None:
+        first, *others = self._places[contest.workload.key]
+        self.results[first] = result
+        for place in others:
+            status = "cached" if result.status == "tuned" else result.status
+            self.results[place] = replace(result, id=self.results[place].id, status=status, trials_run=0, failures={})
+
+    def export_studies(self, path: Path) -> None:
+        """Write each workload's study to an SQLite file, for optuna-dashboard."""
+        for contest in self.contests.values():
+            name = f"{contest.op.name}/{contest.entry.id}/{self.device.name}"
+            export_study(contest.space, contest.observations(), f"sqlite:///{path.absolute()}", name)

@@ -1,0 +1,255 @@
+"""Keeps the builders and the one runner busy with several contests at once."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import wait
+from typing import Any
+
+from ..device import Device
+from ..errors import warn_once
+from ..space import Config
+from ..store.files import Lock
+from ..workers.card import warn_if_busy
+from ..workers.pool import Nurseries, Worker
+from .contest import Contest
+from .options import Options
+from .priors import Experience
+from .progress import Progress
+from .results import Result
+
+_BATCH = 8  # kernels in one compiler run; more saves little, and holds back the first of them
+_HEAD_START = 40  # trials of an op's first workload before the others begin, so that they can learn from it
+_POLL_SECONDS = 0.2
+
+
+@dataclass(eq=False)
+class _Lane:
+    """A contest under way, and its configs at each stage."""
+
+    contest: Contest
+    lock: Lock
+    deadline: float
+    to_build: list[Config] = field(default_factory=list)
+    to_build_alone: list[Config] = field(default_factory=list)
+    to_measure: list[Config] = field(default_factory=list)
+    in_finals: bool = False
+    out_of_time: bool = False
+    rebuilt: list[Config] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Job:
+    kind: str
+    lane: _Lane
+    configs: list[Config]
+    open: set[int]  # the configs that have no outcome yet
+
+
+class Scheduler:
+    def __init__(
+        self, device: Device, options: Options, nurseries: Nurseries, experience: Experience, progress: Progress, deadline: float
+    ) -> None:
+        self.device, self.options, self.nurseries = device, options, nurseries
+        self.experience, self.progress, self.deadline = experience, progress, deadline
+        cores = len(os.sched_getaffinity(0))
+        self.builders = options.jobs or (max(cores - 1, 1) if device.kind == "cuda" else cores)
+        self.waiting: deque[Contest] = deque()
+        self.lanes: list[_Lane] = []
+        self.jobs: dict[Worker, _Job] = {}
+        self.idle_builders: list[Worker] = []
+        self.runner: Worker | None = None
+        self.on_result: Callable[[Contest, Result], None] = lambda contest, result: None
+
+    def run(self, contests: Sequence[Contest], on_result: Callable[[Contest, Result], None]) -> None:
+        self.waiting, self.on_result = deque(contests), on_result
+        warn_if_busy(self.device, workers=0)
+        try:
+            while self.waiting or self.lanes:
+                self._admit()
+                self._start_runner()
+                for lane in list(self.lanes):
+                    self._guarded(lane, self._advance)
+                self._start_runner()
+                self._start_builders()
+                self.progress.show([lane.contest for lane in self.lanes])
+                if self.jobs or (self.waiting and not self.lanes):
+                    wait([worker.connection for worker in self.jobs], _POLL_SECONDS)
+                for worker, job in list(self.jobs.items()):
+                    for kind, content in worker.events():
+                        self._guarded(job.lane, lambda _: self._handle(worker, job, kind, content))  # noqa: B023
+        finally:
+            for lane in self.lanes:
+                lane.lock.release()
+
+    def _guarded(self, lane: _Lane, action: Callable[[_Lane], None]) -> None:
+        """An op's own callback may raise, or the disk may fill: that fails one workload."""
+        try:
+            action(lane)
+        except Exception as error:
+            if lane in self.lanes:
+                self._finish(lane, lane.contest.ended("failed", f"{type(error).__name__}: {error}"))
+
+    def _admit(self) -> None:
+        width = max(self.builders, 2)
+        for _ in range(min(len(self.waiting), 4 * width)):
+            if len(self.lanes) >= width:
+                return
+            contest = self.waiting.popleft()
+            now = time.monotonic()
+            lock = contest.winners.lock(contest.workload, self.device)
+            if now > self.deadline:
+                self.on_result(contest, contest.ended("skipped", "the time limit came before its turn"))
+            elif self._should_learn_first(contest) or not lock.acquire(wait=False):  # another tuner may have it
+                self.waiting.append(contest)
+            else:
+                share = min(width / (len(self.waiting) + len(self.lanes) + 1), 1)
+                self.lanes.append(_Lane(contest, lock, now + share * (self.deadline - now)))
+                self._guarded(self.lanes[-1], self._open)
+
+    def _should_learn_first(self, contest: Contest) -> bool:
+        if not self.options.warm_start or self.options.sampler != "model" or self.deadline < math.inf:
+            return False
+        if contest.space.combinations <= self.options.trials:
+            return False
+        if not any(lane.contest.op is contest.op and not lane.in_finals for lane in self.lanes):
+            return False
+        return sum(len(prior.observations) for prior in self.experience.priors(contest.workload)) < _HEAD_START
+
+    def _open(self, lane: _Lane) -> None:
+        if result := lane.contest.cached():
+            self._finish(lane, result)
+        else:
+            lane.contest.open()
+
+    def _busy(self, lane: _Lane) -> bool:
+        queued = lane.to_build or lane.to_build_alone or lane.to_measure
+        return bool(queued) or any(job.lane is lane for job in self.jobs.values())
+
+    def _cpu_is_timing(self) -> bool:
+        return self.device.kind == "cpu" and self.runner in self.jobs
+
+    def _advance(self, lane: _Lane) -> None:
+        contest = lane.contest
+        searching = not lane.in_finals
+        # Past its share of the time a contest goes on only while it has nothing to show.
+        if searching and time.monotonic() > (lane.deadline if contest.best_us else self.deadline):
+            lane.in_finals = lane.out_of_time = True
+            self._cancel(lane)
+        elif searching and not contest.pending and not self._cpu_is_timing():
+            # A whole round at a time: the model chooses worse with results outstanding, and other lanes fill the gap.
+            if contest.search.stop_reason is None:
+                for config in contest.ask(self.builders * _BATCH, self.experience.priors(contest.workload)):
+                    (lane.to_measure if contest.is_built(config) else lane.to_build).append(config)
+            lane.in_finals = not contest.pending
+        if lane.in_finals and not self._busy(lane):
+            finalists = contest.finalists()
+            if not finalists:
+                stopped = contest.ended("skipped", "the time limit came before any config had passed")
+                self._finish(lane, stopped if lane.out_of_time else contest.no_winner())
+            elif unbuilt := [config for config in finalists if config not in lane.rebuilt and not contest.is_built(config)]:
+                lane.to_build += unbuilt
+                lane.rebuilt += unbuilt
+            elif self.runner not in self.jobs:
+                warn_if_busy(self.device, workers=1)
+                self._start(self._runner(), "finals", lane, finalists)
+
+    def _runner(self) -> Worker:
+        if self.runner is None or not self.runner.alive:
+            self.runner = self.nurseries.for_running(self.device.kind).fork()
+        return self.runner
+
+    def _start(self, worker: Worker, kind: str, lane: _Lane, configs: list[Config], **more: Any) -> None:
+        self.jobs[worker] = _Job(kind, lane, configs, set(range(len(configs))))
+        worker.start(kind, task=lane.contest.task, configs=configs, **more)
+
+    def _start_runner(self) -> None:
+        if self.runner in self.jobs or not (lane := next((each for each in self.lanes if each.to_measure), None)):
+            return
+        configs, lane.to_measure = lane.to_measure, []
+        self._start(self._runner(), "measure", lane, configs, best_us=lane.contest.best_us)
+
+    def _start_builders(self) -> None:
+        if self._cpu_is_timing():
+            return
+        for lane in self.lanes:
+            while (free := self.builders - sum(job.kind == "build" for job in self.jobs.values())) > 0:
+                if lane.to_build_alone:
+                    configs = [lane.to_build_alone.pop()]
+                elif lane.to_build:
+                    # Small batches cost more in all, so they are only for builders that would otherwise idle.
+                    queued = sum(len(each.to_build) for each in self.lanes)
+                    batches = max(len(lane.to_build) * free // queued, math.ceil(len(lane.to_build) / _BATCH))
+                    size = math.ceil(len(lane.to_build) / batches)
+                    configs, lane.to_build = lane.to_build[:size], lane.to_build[size:]
+                else:
+                    break
+                worker = self.idle_builders.pop() if self.idle_builders else self.nurseries.for_building().fork()
+                self._start(worker, "build", lane, configs)
+
+    def _handle(self, worker: Worker, job: _Job, kind: str, content: Any) -> None:
+        lane, contest = job.lane, job.lane.contest
+        if kind == "built":
+            job.open.discard(content)
+            if not lane.in_finals:
+                lane.to_measure.append(job.configs[content])
+        elif kind == "trial":
+            job.open.discard(content[0])
+            self._tell(lane, content[1])
+        elif kind == "floor":
+            contest.search.floor_us = content
+        elif kind == "warning":
+            warn_once(content)
+        elif kind == "finals":
+            result = contest.crown(job.configs, content, lane.out_of_time)
+            self._finish(lane, result, spare=worker)
+        elif kind in ("done", "lost"):
+            del self.jobs[worker]
+            if worker.alive and content is not True:
+                worker.end()
+            elif worker.alive and job.kind == "build":
+                self.idle_builders.append(worker)
+            if kind == "lost":
+                self._blame(job, worker.blamed, *content)
+            if job.kind != "finals":
+                (lane.to_build if job.kind == "build" else lane.to_measure).extend(job.configs[i] for i in sorted(job.open))
+
+    def _tell(self, lane: _Lane, trial: Any) -> None:
+        lane.contest.tell(trial)
+        self.experience.share(lane.contest.workload, lane.contest.observations())
+
+    def _blame(self, job: _Job, blamed: list[int], status: str, message: str) -> None:
+        lane, contest = job.lane, job.lane.contest
+        if not blamed:
+            too_large = f"is too large for {self.device.model}, with the copies that checking needs"
+            cause = too_large if status == "memory" else "cannot be prepared"
+            self._finish(lane, contest.ended("failed", f"the workload {cause}: {message}"))
+            return
+        suspects = [job.configs[index] for index in blamed if index in job.open]
+        job.open -= set(blamed)
+        if len(suspects) > 1:
+            lane.to_build_alone += suspects
+        elif suspects:
+            stage = "building" if job.kind == "build" else "running"
+            trial = contest.task.trial(contest.op, suspects[0], status, message=f"{stage} it: {message}")
+            contest.task.log.append(trial)
+            self._tell(lane, trial)
+
+    def _cancel(self, lane: _Lane, spare: Worker | None = None) -> None:
+        lane.to_build, lane.to_build_alone, lane.to_measure = [], [], []
+        for worker, job in list(self.jobs.items()):
+            if job.lane is lane and worker is not spare:
+                del self.jobs[worker]
+                worker.end()
+
+    def _finish(self, lane: _Lane, result: Result, spare: Worker | None = None) -> None:
+        if lane in self.lanes:
+            self.lanes.remove(lane)
+            self._cancel(lane, spare)
+            lane.lock.release()
+            self.on_result(lane.contest, result)

@@ -1,0 +1,59 @@
+"""The job behind `autotune bench`: one workload's kernel beside its peers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..backends.request import Request
+from ..definition.op import Op
+from ..measure.station import interleave
+from ..measure.summary import Summary
+from ..measure.timing import Call
+from ..runtime import kernels, settings
+from ..space import Config
+from .jobs import Reporter, classify, forget_station, passes_every_case, station_for
+from .task import Task
+
+
+def bench(report: Reporter, task: Task, configs: list[Config], baselines: Sequence[str]) -> None:
+    op, (config,) = task.load_op(), configs
+    report.step([], task.build_timeout)
+    kernels.obtain(Request(op, task.workload, config, task.device, op.output_specs(task.workload)), task.cache_dir)
+    with station_for(report, task) as station, settings.configure(task.cache_dir, "nearest", allow_torch=False):
+        if not passes_every_case(report, station, configs):
+            return
+        # Through the public function, so that dispatch is part of what is measured.
+        calls: dict[str, Call] = {"ours": _positional(op, op.function)}
+        samplers = {"ours": station.stopwatch.sampler(calls["ours"])}
+        for name in baselines:
+            try:
+                calls[name] = _compiled(op, station.stopwatch.sets[0]) if name == "compile" else _eager(op)
+                samplers[name] = station.baseline_sampler(calls[name])
+            except Exception as error:
+                calls.pop(name, None)
+                report.send("warning", f"the {name} baseline of {op.name} cannot be timed: {classify(error)[1]}")
+        samples = interleave(samplers, lambda name: report.preparing())
+        host = {name: round(station.stopwatch.host_time(call), 2) for name, call in calls.items() if task.device.kind == "cuda"}
+        report.send("bench", ({name: Summary.of(values) for name, values in samples.items()}, host))
+        forget_station(task)
+
+
+def _positional(op: Op, function: Call) -> Call:
+    if any(argument.keyword_only for argument in op.arguments):
+        return lambda *arguments: function(**dict(zip(op.names, arguments, strict=True)))
+    return function
+
+
+def _eager(op: Op) -> Call:
+    return _positional(op, op.baseline or op.reference)
+
+
+def _compiled(op: Op, example: Sequence[Any]) -> Call:
+    """At its best: one graph, static shapes, and nothing left of the previous row, which would turn it dynamic."""
+    torch.compiler.reset()
+    compiled = torch.compile(_eager(op), dynamic=False, fullgraph=True)
+    compiled(*example)
+    return compiled

@@ -1,0 +1,198 @@
+"""The jobs that a worker runs for a search. Each writes its own trials, so none is lost with the tuner."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from ..backends.request import Request
+from ..definition.op import Op
+from ..errors import AutotuneError, BuildError
+from ..measure import timing
+from ..measure.check import WrongResultError
+from ..measure.station import Station, interleave, memory_of, quick_time
+from ..measure.summary import Summary
+from ..space import Config
+from ..store.binaries import Binaries
+from .card import device_lock
+from .task import Task
+
+TORCH = "torch"
+_PREPARATION_SECONDS = 900.0
+_stations: dict[tuple[str, str | None], Station] = {}
+
+
+class SpoiledError(Exception):
+    """This process can no longer be trusted, and must be replaced."""
+
+
+class Reporter:
+    def __init__(self, connection: Connection, task: Task, logs: bool) -> None:
+        self.connection, self.task, self.logs = connection, task, logs
+
+    def send(self, kind: str, content: Any = None) -> None:
+        self.connection.send((kind, content))
+
+    def step(self, blamed: Sequence[int], seconds: float | None) -> None:
+        self.send("step", (list(blamed), seconds))
+
+    def running(self, index: int) -> None:
+        self.step([index], self.task.timeout)
+
+    def preparing(self) -> None:
+        """A fault now is the workload's, and no config's."""
+        self.step([], _PREPARATION_SECONDS)
+
+    def trial(self, op: Op, index: int, config: Config, status: str, time_us: float | None = None, message: str = "") -> None:
+        trial = self.task.trial(op, config, status, time_us, message)
+        if self.logs:
+            self.task.log.append(trial)
+        self.send("trial", (index, trial))
+
+    @contextmanager
+    def blaming(self, op: Op, index: int, config: Config) -> Iterator[None]:
+        """Turn an error into the config's failed trial."""
+        self.running(index)
+        try:
+            yield
+        except Exception as error:
+            status, message = classify(error)
+            self.trial(op, index, config, status, message=message)
+            harmless = not error.strayed if isinstance(error, WrongResultError) else isinstance(error, AutotuneError)
+            if not harmless:  # a CUDA error sticks to its context
+                raise SpoiledError from error
+
+
+def classify(error: BaseException) -> tuple[str, str]:
+    lines = str(error).strip().splitlines()
+    message = lines[0] if lines else ""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in message:
+        return "memory", f"out of memory: {message[:300]}"
+    if isinstance(error, WrongResultError):
+        return "wrong", message
+    if isinstance(error, AutotuneError):
+        return "build" if isinstance(error, BuildError) else "error", str(error)
+    return "error", f"{type(error).__name__}: {message[:1000]}"
+
+
+def build(report: Reporter, task: Task, configs: list[Config]) -> None:
+    from ..backends import building
+
+    op = task.load_op()
+    outputs = op.output_specs(task.workload)
+    indices = {Request(op, task.workload, config, task.device, outputs): index for index, config in enumerate(configs)}
+
+    def on_step(requests: Sequence[Request]) -> None:
+        report.step([indices[request] for request in requests], task.build_timeout)
+
+    report.step([], None)
+    # A compiler would disturb any tuner that is timing this CPU.
+    with device_lock(task.device, shared=True) if task.device.kind == "cpu" else nullcontext():
+        for result in building.build(list(indices), on_step):
+            if isinstance(result, building.Failed):
+                status, message = classify(result.error)
+                status = "memory" if status == "memory" else "build"
+                report.trial(op, indices[result.request], result.request.config, status, message=message)
+            else:
+                descriptors = {request.key: descriptor for request, descriptor in result.descriptors.items()}
+                Binaries(task.cache_dir).add(result.library, descriptors)
+                for request in result.descriptors:
+                    report.send("built", indices[request])
+
+
+@contextmanager
+def station_for(report: Reporter, task: Task) -> Iterator[Station]:
+    """The workload's station, with the device to ourselves. Stations stay, since searches take turns."""
+    op, device = task.load_op(), task.device
+    report.step([], None)
+    with device_lock(device):
+        report.preparing()
+        if device.kind == "cuda":
+            torch.cuda.set_device(device.index)
+            torch.backends.cudnn.benchmark = True
+        else:
+            torch.set_num_threads(device.units)
+        key = (task.workload.key, task.inputs)
+        if (station := _stations.pop(key, None)) is None:
+            # Making a station takes many times its tensors: copies for a float64 reference, and its temporaries.
+            needed = 12 * sum(spec.nbytes for spec in task.workload.present.values())
+            _release_stations(memory_of(device) // 3 - needed)
+            station = Station(op, task.workload, device, task.cache_dir, task.inputs)
+            report.send("floor", timing.floor_us(device, op.traffic(task.workload)))
+        _stations[key] = station
+        station.activate()
+        yield station
+
+
+def _release_stations(keep_bytes: int) -> None:
+    """Drop those unused for longest."""
+    held = len(_stations)
+    while _stations and sum(station.size for station in _stations.values()) > keep_bytes:
+        del _stations[next(iter(_stations))]
+    if len(_stations) < held:
+        gc.collect()
+    if not _stations and torch.cuda.is_initialized():
+        timing.release_graph_memory()
+
+
+def forget_station(task: Task) -> None:
+    _stations.pop((task.workload.key, task.inputs), None)
+
+
+def measure(report: Reporter, task: Task, configs: list[Config], best_us: float | None) -> None:
+    with station_for(report, task) as station:
+        for index, config in enumerate(configs):
+            time_us, running = None, partial(report.running, index)
+            with report.blaming(station.op, index, config):
+                station.check_kept_cases(config, running)
+                time_us = quick_time(station.sampler(config), best_us, running)
+            if time_us is not None:
+                report.trial(station.op, index, config, "ok", round(time_us, 4))
+                best_us = min(best_us or time_us, time_us)
+
+
+def passes_every_case(report: Reporter, station: Station, configs: list[Config]) -> bool:
+    """Those that fail are reported as trials."""
+    failed: set[int] = set()
+
+    def attempt(test: Callable[[int, Config], None]) -> None:
+        for index, config in enumerate(configs):
+            if index not in failed:
+                failed.add(index)
+                with report.blaming(station.op, index, config):
+                    test(index, config)
+                    failed.remove(index)
+        report.preparing()
+
+    attempt(lambda index, config: station.check_kept_cases(config, partial(report.running, index)))
+    for case in station.other_cases():
+        attempt(lambda index, config, case=case: station.check(config, case))  # type: ignore[misc]
+        del case  # before the next one is made
+    return not failed
+
+
+def finals(report: Reporter, task: Task, configs: list[Config]) -> None:
+    """Check the finalists on every case and, if all pass, time them in turns with PyTorch."""
+    with station_for(report, task) as station:
+        if not passes_every_case(report, station, configs):
+            return
+        samplers: dict[int | str, timing.Sampler] = {}
+        for index, config in enumerate(configs):
+            with report.blaming(station.op, index, config):
+                samplers[index] = station.sampler(config)
+            if index not in samplers:
+                return
+        report.preparing()
+        try:
+            samplers[TORCH] = station.baseline_sampler(station.torch_call)
+        except Exception as error:
+            report.send("warning", f"PyTorch cannot be timed on {task.workload.op}: {classify(error)[1]}")
+        samples = interleave(samplers, lambda key: report.running(key) if isinstance(key, int) else report.preparing())
+        report.send("finals", {key: Summary.of(values) for key, values in samples.items()})
+        forget_station(task)

@@ -1,0 +1,94 @@
+"""A process that imports the heavy libraries once, and forks a worker on request: a replacement costs milliseconds.
+
+It also ends every worker, with the compilers that it started, when the tuner goes away, however that happens.
+`multiprocessing`'s fork server does neither, and runs the caller's script again in each child.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import os
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with_parent(how: signal.Signals, parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _end(pid: int) -> int:
+    for kill in (os.killpg, os.kill):  # a worker that has only just been forked has no group yet
+        with suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _run_worker(descriptor: int, nursery: int) -> None:
+    try:
+        os.setsid()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _die_with_parent(signal.SIGKILL, nursery)
+        with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+            score.write("1000")  # when memory runs out, the kernel should pick a worker
+        importlib.import_module("autotune.workers.serve").serve(Connection(descriptor))
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def main(control: socket.socket, tuner: int, preload: list[str]) -> None:
+    workers: dict[bytes, int] = {}
+    me = os.getpid()
+
+    def shut_down(*_: object) -> None:
+        if os.getpid() == me:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            for pid in workers.values():
+                with suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
+            for pid in workers.values():
+                with suppress(ChildProcessError):
+                    _end(pid)
+            shutil.rmtree(os.environ["AUTOTUNE_WORKER_TEMP"], ignore_errors=True)
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, shut_down)
+    try:
+        _die_with_parent(signal.SIGTERM, tuner)
+        for module in ["autotune.workers.serve", *preload]:
+            importlib.import_module(module)
+        while True:
+            name, descriptors, _, _ = socket.recv_fds(control, 64, 1)
+            if not name:
+                return
+            if descriptors:
+                if (pid := os.fork()) == 0:
+                    control.close()
+                    _run_worker(descriptors[0], me)
+                workers[name] = pid
+                os.close(descriptors[0])
+            else:
+                control.send(str(_end(workers.pop(name))).encode())
+    except ConnectionError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        shut_down()
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3:])

@@ -1,0 +1,43 @@
+"""A worker's main loop."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+import torch
+
+from ..errors import AutotuneWarning
+from . import bench_job, jobs
+from .pool import WORKER_TEMP
+
+_JOBS: dict[str, Callable[..., None]] = {
+    "build": jobs.build,
+    "measure": jobs.measure,
+    "finals": jobs.finals,
+    "bench": bench_job.bench,
+}
+
+
+def serve(connection: Connection) -> None:
+    """Each job ends with `done`, whose content says whether this worker is still sound."""
+    shared_temp = tempfile.gettempdir()
+    warnings.simplefilter("ignore", AutotuneWarning)  # the tuner reads the same files, and warns once for all
+    torch.set_grad_enabled(False)
+    while True:
+        name, arguments = connection.recv()
+        # torch.compile keeps its caches in the temporary folder, and they should outlive this run.
+        tempfile.tempdir = os.environ["TMPDIR"] = shared_temp if name == "bench" else os.environ[WORKER_TEMP]
+        report = jobs.Reporter(connection, arguments["task"], logs=name != "bench")
+        report.preparing()
+        try:
+            _JOBS[name](report, **arguments)
+        except jobs.SpoiledError:
+            report.send("done", False)
+        except (Exception, SystemExit) as error:
+            report.send("lost", jobs.classify(error))
+        else:
+            report.send("done", True)

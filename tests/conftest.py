@@ -1,0 +1,41 @@
+import shutil
+
+import pytest
+import torch
+
+import autotune
+from autotune import errors
+
+
+def pytest_collection_modifyitems(items):
+    missing = {"gpu": not torch.cuda.is_available() and "needs a CUDA device", "nvcc": not shutil.which("nvcc") and "needs nvcc"}
+    for item in items:
+        for marker, reason in missing.items():
+            if reason and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    """Holds no winners, only binaries, so that tests of untuned calls share their builds."""
+    return tmp_path_factory.mktemp("shared-cache")
+
+
+@pytest.fixture(autouse=True)
+def kernels_only(shared_cache):
+    """PyTorch never stands in for a kernel unless a test asks for that."""
+    errors._warned.clear()
+    torch.manual_seed(0)
+    with autotune.configure(cache_dir=shared_cache, on_miss="default", allow_torch=False):
+        yield
+
+
+@pytest.fixture
+def cache(tmp_path):
+    with autotune.configure(cache_dir=tmp_path / "cache", on_miss="nearest"):
+        yield tmp_path / "cache"

@@ -18,13 +18,20 @@ from .workers.pool import Nurseries
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, help="An auto-tuner for TileLang kernels.")
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    help="An auto-tuner for TileLang kernels.",
+)
 
 Manifest = Annotated[Path, typer.Argument(help="A YAML file of workloads.", show_default=False)]
 Ops = Annotated[list[str] | None, typer.Option("--op", help="Only this op; may be repeated.")]
 Tags = Annotated[list[str] | None, typer.Option("--tag", help="Only rows with this tag; may be repeated.")]
 Match = Annotated[str | None, typer.Option("-k", help="Only workloads whose id contains this text.")]
-DeviceName = Annotated[str | None, typer.Option("--device", help="cpu, cuda or cuda:N. By default CUDA where there is a card.")]
+DeviceName = Annotated[
+    str | None, typer.Option("--device", help="cpu, cuda or cuda:N. By default CUDA where there is a card.")
+]
 Threads = Annotated[int | None, typer.Option(help="CPU threads that kernels use. By default as many as PyTorch.")]
 CacheDir = Annotated[Path | None, typer.Option(help="The cache folder.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="List the workloads, and build and run nothing.")]
@@ -42,16 +49,28 @@ def tune(
     cache_dir: CacheDir = None,
     dry_run: DryRun = False,
     as_json: AsJson = False,
-    trials: Annotated[int | None, typer.Option(help=f"The most per workload, over all runs. Default {Options.trials}.")] = None,
-    time_limit: Annotated[float | None, typer.Option(help="Seconds for the whole run; the best so far is kept.")] = None,
+    trials: Annotated[
+        int | None, typer.Option(help=f"The most per workload, over all runs. Default {Options.trials}.")
+    ] = None,
+    time_limit: Annotated[
+        float | None, typer.Option(help="Seconds for the whole run; the best so far is kept.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Seeds the sampler.")] = None,
     jobs: Annotated[int | None, typer.Option(help="Parallel builds. By default about one per core.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Search afresh. The stored winner stays unless beaten.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Search afresh. The stored winner stays unless beaten.")
+    ] = False,
     sampler: Annotated[str | None, typer.Option(help=f"{', '.join(SAMPLERS)}. Default {Options.sampler}.")] = None,
-    early_stop: Annotated[bool | None, typer.Option(help="Stop at the floor, or when nothing improves. Default on.")] = None,
+    early_stop: Annotated[
+        bool | None, typer.Option(help="Stop at the floor, or when nothing improves. Default on.")
+    ] = None,
     warm_start: Annotated[bool | None, typer.Option(help="Learn from the nearest tuned workloads. Default on.")] = None,
-    timeout: Annotated[float | None, typer.Option(help=f"Seconds that a kernel may run. Default {Options.timeout:g}.")] = None,
-    build_timeout: Annotated[float | None, typer.Option(help=f"Seconds for a build. Default {Options.build_timeout:g}.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(help=f"Seconds that a kernel may run. Default {Options.timeout:g}.")
+    ] = None,
+    build_timeout: Annotated[
+        float | None, typer.Option(help=f"Seconds for a build. Default {Options.build_timeout:g}.")
+    ] = None,
     export_studies: Annotated[Path | None, typer.Option(help="Also write the studies to this SQLite file.")] = None,
 ) -> None:
     """Search each workload's space, and store the winners."""
@@ -86,7 +105,9 @@ def bench(
     cache_dir: CacheDir = None,
     dry_run: DryRun = False,
     as_json: AsJson = False,
-    baselines: Annotated[list[str] | None, typer.Option("--baseline", help="eager or compile. By default both.")] = None,
+    baselines: Annotated[
+        list[str] | None, typer.Option("--baseline", help="eager or compile. By default both.")
+    ] = None,
 ) -> None:
     """Time each workload's kernel beside PyTorch and torch.compile."""
     with _workers(device, dry_run) as nurseries:
@@ -111,7 +132,9 @@ def list_ops() -> None:
         arguments = (each.name + ("" if each.default is REQUIRED else f"={each.default!r}") for each in op.arguments)
         print(f"{op.name}({', '.join(arguments)})" + "".join(f", also {alias}" for alias in op.aliases))
         for template in op.templates:
-            knobs = "; ".join(f"{knob}: {', '.join(map(str, values))}" for knob, values in template.fixed_knobs().items())
+            knobs = "; ".join(
+                f"{knob}: {', '.join(map(str, values))}" for knob, values in template.fixed_knobs().items()
+            )
             print(f"  {template.device or 'any'} {template.name}  {knobs}")
 
 

@@ -66,13 +66,15 @@ def choose(name: str | torch.device | None, threads: int | None = None) -> Devic
     if device.type == "cpu":
         return replace(_processor(), units=threads or torch.get_num_threads())
     if (device.index or 0) >= torch.cuda.device_count():
-        raise ArgumentError(f"no device {name}: PyTorch {torch.__version__} sees {torch.cuda.device_count()} CUDA card(s)")
+        raise ArgumentError(
+            f"no device {name}: PyTorch {torch.__version__} sees {torch.cuda.device_count()} CUDA card(s)"
+        )
     return describe(device)
 
 
 @cache
 def _card(index: int) -> Device:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     if (card.major, card.minor) < OLDEST_CAPABILITY:
         raise UnsupportedError(f"{card.name} is sm_{card.major}{card.minor}; the CUDA back end needs sm_80 or later")
     return Device(
@@ -93,7 +95,9 @@ def _card(index: int) -> Device:
 @cache
 def _processor() -> Device:
     first_core = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-    facts = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first_core.splitlines())}
+    facts = {
+        name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first_core.splitlines())
+    }
     # Binaries are built with -march=native, so their key must tell instruction sets apart.
     features = sorted((facts.get("flags") or facts.get("Features") or "").split())
     model = facts.get("model name") or f"{platform.machine()} {facts.get('CPU part', '')}"

@@ -81,7 +81,9 @@ def read(path: Path) -> Section:
     except (RecursionError, ValueError) as error:
         raise ManifestError(f"{path}:1: broken YAML: {error}") from None
     if not isinstance(document, Section):
-        raise ManifestError(f"{path}:1: {'the file is empty' if document is None else 'expected `name: value` entries'}")
+        raise ManifestError(
+            f"{path}:1: {'the file is empty' if document is None else 'expected `name: value` entries'}"
+        )
     return document
 
 

@@ -24,7 +24,10 @@ def swiglu_kernel(gate, block, threads):
     autotune.Template(
         swiglu_kernel,
         # Threads mean nothing on a CPU, so there is only one value to try there.
-        space=lambda device: {"block": [512, 2048, 8192], "threads": [128, 256, 512] if device.kind == "cuda" else [128]},
+        space=lambda device: {
+            "block": [512, 2048, 8192],
+            "threads": [128, 256, 512] if device.kind == "cuda" else [128],
+        },
         valid=lambda block, threads: block >= 2 * threads,
         default={"block": 2048, "threads": 128},
     )

@@ -8,7 +8,10 @@ from autotune import errors
 
 
 def pytest_collection_modifyitems(items):
-    missing = {"gpu": not torch.cuda.is_available() and "needs a CUDA device", "nvcc": not shutil.which("nvcc") and "needs nvcc"}
+    missing = {
+        "gpu": not torch.cuda.is_available() and "needs a CUDA device",
+        "nvcc": not shutil.which("nvcc") and "needs nvcc",
+    }
     for item in items:
         for marker, reason in missing.items():
             if reason and item.get_closest_marker(marker):

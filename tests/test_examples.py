@@ -24,7 +24,10 @@ def test_existing_kernels_tune_unedited(device, cache):
     results = {result.op: result for result in tune(EXISTING / "manifest.yaml", device=device)}
     assert [trial for trial in logged_trials(cache) if trial["status"] != "ok"] == []
     trials = {"matmul": 8, "skinny_matmul": 6} if device == "cuda" else {}
-    assert {op: each.trials_run for op, each in results.items() if each.status == "tuned"} == trials | {"gather": 3, "transpose": 3}
+    assert {op: each.trials_run for op, each in results.items() if each.status == "tuned"} == trials | {
+        "gather": 3,
+        "transpose": 3,
+    }
     if device == "cuda":  # a TMA kernel, in a process that has no compiler
         code = """
             import json, sys, torch, autotune
@@ -41,7 +44,9 @@ def test_existing_kernels_tune_unedited(device, cache):
 
 
 def test_each_kernel_needs_at_most_15_lines_of_glue():
-    functions = [node for node in ast.parse((EXISTING / "glue.py").read_text()).body if isinstance(node, ast.FunctionDef)]
+    functions = [
+        node for node in ast.parse((EXISTING / "glue.py").read_text()).body if isinstance(node, ast.FunctionDef)
+    ]
     shared = sum(each.end_lineno - each.lineno + 1 for each in functions if not each.decorator_list)
     sizes = [each.end_lineno - each.decorator_list[0].lineno + 1 + shared for each in functions if each.decorator_list]
     assert len(sizes) == 4
@@ -53,7 +58,9 @@ def test_the_gemm_examples_build_for_hopper():
     from autotune.backends.building import Built, build
 
     gemms = [entry for entry in entries(EXISTING / "manifest.yaml") if "matmul" in entry.op.name]
-    requests = [request_for(each.op, each.workload, each.op.default_config(each.workload, H100), H100) for each in gemms]
+    requests = [
+        request_for(each.op, each.workload, each.op.default_config(each.workload, H100), H100) for each in gemms
+    ]
     results = list(build(requests))
     assert [type(result) for result in results] == [Built, Built]  # their pass_configs differ, so they share no library
     descriptors = {request.op.name: descriptor for each in results for request, descriptor in each.descriptors.items()}

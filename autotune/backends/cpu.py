@@ -48,7 +48,9 @@ def compile(kernels: Sequence[Lowered], library: Path) -> None:
 
     first = kernels[0]
     with first.passes():
-        sources = [device_codegen_without_compile(each.device_module, first.context).inspect_source() for each in kernels]
+        sources = [
+            device_codegen_without_compile(each.device_module, first.context).inspect_source() for each in kernels
+        ]
     source = library.with_suffix(".cpp")
     source.write_text("\n".join([_WORKSPACE, *sources]))
     options = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", f"-I{TILELANG_TEMPLATE_PATH}", *FLAGS, *first.flags]
@@ -70,4 +72,4 @@ def load(library: Path, descriptor: Descriptor) -> Callable[..., Any]:
     return function
 
 
-_C_TYPES = {"handle": ctypes.c_void_p, "float32": ctypes.c_float, "float64": ctypes.c_double}
+_C_TYPES: dict[str, Any] = {"handle": ctypes.c_void_p, "float32": ctypes.c_float, "float64": ctypes.c_double}

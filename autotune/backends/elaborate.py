@@ -106,7 +106,9 @@ def _trace(kernel: JITImpl, inputs: Mapping[str, Any], request: Request) -> Any:
     scalars = {name for name, declared in run_time.items() if isinstance(declared, tvm.tirx.Var)}
     scalars -= {name for name in scalars if run_time[name].dtype == "handle"}  # tensors annotated in the body
     view = request.template.view(request.workload).present
-    outputs = {name: spec if request.template.strided else spec.packed() for name, spec in request.outputs.items() if spec}
+    outputs = {
+        name: spec if request.template.strided else spec.packed() for name, spec in request.outputs.items() if spec
+    }
     specs = {**view, **outputs}
     slots = _match(list(run_time), scalars, (), request)
     arguments = {name: specs[slot].empty("meta") for name, slot in zip(run_time, slots, strict=True) if slot in specs}
@@ -122,7 +124,9 @@ def _trace(kernel: JITImpl, inputs: Mapping[str, Any], request: Request) -> Any:
     return kernel.get_tir(**arguments)
 
 
-def _match(names: Sequence[str], scalars: Collection[str], outputs: Sequence[str], request: Request) -> list[str | None]:
+def _match(
+    names: Sequence[str], scalars: Collection[str], outputs: Sequence[str], request: Request
+) -> list[str | None]:
     """The slot of each kernel parameter, by name and else by order; None for an absent optional tensor."""
     op, template = request.op, request.template
     specs = {**request.workload.tensors, **request.outputs}
@@ -136,7 +140,7 @@ def _match(names: Sequence[str], scalars: Collection[str], outputs: Sequence[str
         slots = dict(zip(names, template.arguments, strict=False))
     else:
         spellings = {slot.lower(): slot for slot in known} | {slot: slot for slot in known}
-        slots = {name: slot for name in names if (slot := spellings.get(name) or spellings.get(name.lower()))}
+        slots = {name: same for name in names if (same := spellings.get(name) or spellings.get(name.lower()))}
         for name in [*outputs, *names]:
             if name in slots:
                 continue

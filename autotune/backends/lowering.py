@@ -67,7 +67,7 @@ def lower(request: Request) -> Lowered:
 
 
 def _describe_parameters(program: Program) -> list[dict[str, Any]]:
-    described = []
+    described: list[dict[str, Any]] = []
     for param, slot in zip(program.function.params, program.slots, strict=True):
         if (buffer := program.function.buffer_map.get(param)) is None:
             described.append({"slot": slot, "dtype": str(param.dtype)})

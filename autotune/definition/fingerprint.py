@@ -197,7 +197,9 @@ class _Walk:
         base = source.package.rsplit(".", statement.level - 1)[0] if statement.level else ""
         return ".".join(filter(None, (base, statement.module)))
 
-    def imported(self, source: _Source, statement: ast.Import | ast.ImportFrom, name: str, user: ast.AST | None) -> None:
+    def imported(
+        self, source: _Source, statement: ast.Import | ast.ImportFrom, name: str, user: ast.AST | None
+    ) -> None:
         for alias in statement.names:
             if name not in _names_bound(alias):
                 continue
@@ -288,7 +290,12 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_tuning_decorator(node: ast.expr) -> bool:
-    return isinstance(node, ast.Call) and ast.unparse(node.func) in ("tilelang.autotune", "autotune", "autotune.op", "op")
+    return isinstance(node, ast.Call) and ast.unparse(node.func) in (
+        "tilelang.autotune",
+        "autotune",
+        "autotune.op",
+        "op",
+    )
 
 
 def _defines(node: ast.AST, code: CodeType) -> bool:
@@ -300,7 +307,7 @@ def _defines(node: ast.AST, code: CodeType) -> bool:
             and parameters == code.co_varnames[: code.co_argcount]
         )
     if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-        return min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno
+        return min([node.lineno, *(part.lineno for part in node.decorator_list)]) == code.co_firstlineno
     return False
 
 

@@ -61,7 +61,9 @@ class Op:
 
     def _check_declaration(self) -> None:
         if not self.templates or not all(isinstance(template, Template) for template in self.templates):
-            raise DefinitionError(f"{self.name}: give one or more autotune.Template(...), as in @autotune.op(Template(f))")
+            raise DefinitionError(
+                f"{self.name}: give one or more autotune.Template(...), as in @autotune.op(Template(f))"
+            )
         named: list[tuple[str, Any, Sequence[str]]] = [
             ("scalars", self.scalars, self.names),
             ("mutates", self.mutates, self.tensor_names),
@@ -132,7 +134,9 @@ class Op:
         try:
             results = as_results(self.reference(**{name: meta.get(name, facts[name]) for name in self.names}))
         except NotImplementedError as error:
-            raise DefinitionError(f"{self.name}: its reference needs values to run, so declare outputs= ({error})") from None
+            raise DefinitionError(
+                f"{self.name}: its reference needs values to run, so declare outputs= ({error})"
+            ) from None
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
             raise ArgumentError(f"{self.name}: its reference rejects these arguments: {error}") from None
         if len(results) != len(self.output_names):

@@ -88,7 +88,9 @@ def load(path: Path, device: Device) -> Manifest:
                         taken[op.name, row.name] += 1
                         count = taken[op.name, row.name]
                         unique = row.name if count == 1 else f"{row.name}-{count}"
-                        manifest.entries.append(Entry(op, unique, row.workload, overrides, row.tags, row.devices, row.inputs))
+                        manifest.entries.append(
+                            Entry(op, unique, row.workload, overrides, row.tags, row.devices, row.inputs)
+                        )
             if overrides and len(manifest.entries) > first:
                 _check_overrides(op, entry["space"], manifest.entries[first].workload, device)
     if mistakes:
@@ -151,7 +153,9 @@ def _read_entry(document: Section, name: str) -> Section:
         raise document.error(name, f"{name} needs `workloads:` under it")
     entry["workloads"] = [row for row in as_list(entry["workloads"]) if row is not None]
     if not all(isinstance(row, Section) for row in entry["workloads"]):
-        raise entry.error("workloads", "each workload must be a mapping, as in `- {x_shape: [8, 64], dtypes: [float16]}`")
+        raise entry.error(
+            "workloads", "each workload must be a mapping, as in `- {x_shape: [8, 64], dtypes: [float16]}`"
+        )
     return entry
 
 

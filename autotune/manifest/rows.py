@@ -69,7 +69,9 @@ def as_row(workload: Workload) -> dict[str, Any]:
     for name, spec in workload.tensors.items():
         row.update({f"{name}_{key}": value for key, value in (spec.to_json() if spec else {"shape": None}).items()})
     for name, value in {**workload.statics, **workload.scalars}.items():
-        row[name] = dtype_name(value) if isinstance(value, torch.dtype) else list(value) if isinstance(value, tuple) else value
+        row[name] = (
+            dtype_name(value) if isinstance(value, torch.dtype) else list(value) if isinstance(value, tuple) else value
+        )
     return row
 
 
@@ -99,7 +101,9 @@ def _parse(section: Section, key: str) -> Any:
     value = section[key]
     if value is not None and key.endswith(("_shape", "_strides")):
         if not isinstance(value, list) or not all(map(_is_count, value)):
-            raise section.error(key, f"{key} must be a list of whole numbers, none negative, such as [8, 64]; not {value!r}")
+            raise section.error(
+                key, f"{key} must be a list of whole numbers, none negative, such as [8, 64]; not {value!r}"
+            )
         return tuple(value)
     return _dtype(section, key, value) if value is not None and key.endswith("_dtype") else value
 
@@ -109,13 +113,15 @@ def _workload(op: Op, row: dict[str, Any], section: Section) -> Workload:
     for key in row:
         if key not in known and key != "dtypes":
             # The op may have renamed it, so look for the key as it was typed.
-            typed = next((each for each in section if each == key or each.partition("_")[2] == key.partition("_")[2] != ""), key)
+            typed = next(
+                (each for each in section if each == key or each.partition("_")[2] == key.partition("_")[2] != ""), key
+            )
             typed = key if key in section else typed
             prefix = typed.partition("_")[0]
             spellings = [*known, *_ROW_KEYS, *([f"{prefix}_{each}" for each in _TENSOR_KEYS] if typed != key else [])]
             hint = suggest(typed, set(spellings) - set(op.tensor_names))
             raise section.error(typed, f"unknown key {typed!r} for {op.name}; {hint}")
-    values = {name: bool(row.get(name, False)) for name in op.modes}
+    values: dict[str, Any] = {name: bool(row.get(name, False)) for name in op.modes}
     for argument in op.arguments:
         values[argument.name] = (_tensor if argument.kind == "tensor" else _plain)(argument, row, section)
     try:
@@ -154,5 +160,7 @@ def _tensor(argument: Argument, row: dict[str, Any], section: Section) -> Tensor
         strides = torch.empty(shape, device="meta", memory_format=layout).stride()
     spec = TensorSpec(shape, dtype or row["dtypes"], strides, FULL_ALIGNMENT if align is None else align)
     if spec.align not in (1, 2, 4, 8, 16) or spec.align < spec.itemsize:
-        raise section.error(f"{name}_align", f"an alignment is a power of two from {spec.itemsize} to 16 bytes, not {align!r}")
+        raise section.error(
+            f"{name}_align", f"an alignment is a power of two from {spec.itemsize} to 16 bytes, not {align!r}"
+        )
     return spec

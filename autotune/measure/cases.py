@@ -17,7 +17,9 @@ from .tensors import Allocation
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
     """Magnitudes over several octaves, and exact zeros."""
-    return tensor.mul_(torch.empty_like(tensor).uniform_(-6, 1.5).exp2_()).masked_fill_(torch.rand_like(tensor) < 0.1, 0)
+    return tensor.mul_(torch.empty_like(tensor).uniform_(-6, 1.5).exp2_()).masked_fill_(
+        torch.rand_like(tensor) < 0.1, 0
+    )
 
 
 def _negative(tensor: torch.Tensor) -> torch.Tensor:
@@ -45,7 +47,10 @@ def recipes(op: Op, workload: Workload, timed: str | None) -> list[Recipe]:
     generators: dict[str, Any] = dict(op.inputs) or {"typical": None}
     timed = timed or next(iter(generators))
     found = [Recipe(name, workload, generators[name]) for name in sorted(generators, key=lambda name: name != timed)]
-    found += [Recipe("wide", workload, generators[timed], _wide), Recipe("negative", workload, generators[timed], _negative)]
+    found += [
+        Recipe("wide", workload, generators[timed], _wide),
+        Recipe("negative", workload, generators[timed], _negative),
+    ]
     if op.dynamic and all(spec.strides is None for spec in workload.present.values()):
         for name, resize in (("larger", lambda _, size: size + 3), ("smaller", lambda _, size: size // 2 | 1)):
             try:
@@ -75,7 +80,9 @@ def make_values(op: Op, recipe: Recipe, device: torch.device) -> dict[str, Any]:
             values[name] = value
     for name, spec in workload.present.items():
         if values[name].numel() != spec.numel:
-            raise DefinitionError(f"{op.name}: inputs gives {name} the shape {list(values[name].shape)}, not {list(spec.shape)}")
+            raise DefinitionError(
+                f"{op.name}: inputs gives {name} the shape {list(values[name].shape)}, not {list(spec.shape)}"
+            )
         values[name] = Allocation(spec, device).holding(values[name].reshape(spec.shape)).tensor
     return {name: values[name] for name in op.names}
 
@@ -106,6 +113,8 @@ def _expected(op: Op, workload: Workload, values: dict[str, Any]) -> dict[str, t
         if (spec := specs[name]) is None:
             continue
         if result is None or tuple(result.shape) != spec.shape:
-            raise DefinitionError(f"{op.name}: its reference does not give {name} the declared shape {list(spec.shape)}")
+            raise DefinitionError(
+                f"{op.name}: its reference does not give {name} the declared shape {list(spec.shape)}"
+            )
         expected[name] = result.float() if result.dtype == torch.float64 and spec.itemsize <= 4 else result
     return expected

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -36,14 +37,16 @@ def check(
     poison: int,
 ) -> None:
     workload, where = case.recipe.workload, f"on the {case.recipe.name} inputs"
-    buffers = {name: Allocation(spec, device, poison).holding(case.values[name]) for name, spec in workload.present.items()}
+    buffers = {
+        name: Allocation(spec, device, poison).holding(case.values[name]) for name, spec in workload.present.items()
+    }
 
     def allocator(slot: str, spec: TensorSpec) -> Callable[[], torch.Tensor]:
         buffers[slot] = Allocation(spec, device, poison)
         return lambda: buffers[slot].tensor
 
     arguments = {name: buffers[name].tensor if name in buffers else value for name, value in case.values.items()}
-    results = dict(zip(op.output_names, make_launch(allocator)(*arguments.values()), strict=True))
+    results: dict[str, Any] = dict(zip(op.output_names, make_launch(allocator)(*arguments.values()), strict=True))
     overrun = torch.stack([buffer.overrun() for buffer in buffers.values()]).tolist()
     for name, strayed in zip(buffers, overrun, strict=True):
         if strayed:
@@ -78,6 +81,9 @@ def compare(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) 
             wrong &= ~torch.isclose(got.to(wide), wanted.to(wide), tolerance.rtol, atol, equal_nan=True)
         if wrong.any():
             first = int(wrong.to(torch.uint8).argmax())
-            example = example or f"element {index * _CHUNK + first} is {got[first].item():.6g}, not {wanted[first].item():.6g}"
+            example = (
+                example
+                or f"element {index * _CHUNK + first} is {got[first].item():.6g}, not {wanted[first].item():.6g}"
+            )
             count += int(wrong.sum())
     return f"{count} of {expected.numel()} elements; {example}" if count else None

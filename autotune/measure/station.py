@@ -47,7 +47,9 @@ class Station:
         self.outputs = op.output_specs(workload)
         self.footprint = sum(spec.nbytes for spec in (*workload.present.values(), *self.outputs.values()) if spec)
         if self.footprint > memory_of(device):
-            raise MemoryError(f"its tensors take {self.footprint / 2**30:.1f} GiB of {memory_of(device) / 2**30:.1f} GiB")
+            raise MemoryError(
+                f"its tensors take {self.footprint / 2**30:.1f} GiB of {memory_of(device) / 2**30:.1f} GiB"
+            )
         self.activate()
         self.recipes = recipes(op, workload, inputs)
         self.small = self.footprint <= _SMALL_BYTES

@@ -34,7 +34,9 @@ class Stopwatch:
         count = min(max(_ROTATION_BYTES // max(footprint, 1), 1), _MOST_SETS) if device.kind == "cuda" else 1
         sets = [
             {
-                name: Allocation(spec, device.torch).holding(value).tensor if (spec := workload.tensors.get(name)) else value
+                name: Allocation(spec, device.torch).holding(value).tensor
+                if (spec := workload.tensors.get(name))
+                else value
                 for name, value in values.items()
             }
             for _ in range(count)

@@ -21,7 +21,9 @@ def differentiable(op: Op, with_hidden: bool) -> Callable[..., tuple[torch.Tenso
     """
     names = (*op.names, *op.output_names)
     asked = {parameter.name for parameter in parameters_of(op.backward)} if op.backward else set()
-    saved = [index for index, name in enumerate(names) if name in asked and name in (*op.tensor_names, *op.output_names)]
+    saved = [
+        index for index, name in enumerate(names) if name in asked and name in (*op.tensor_names, *op.output_names)
+    ]
     plain = [index for index, name in enumerate(op.names) if name in asked and index not in saved]
     mutable = [
         (op.names.index(name), None if condition is None else op.names.index(condition))
@@ -35,7 +37,9 @@ def differentiable(op: Op, with_hidden: bool) -> Callable[..., tuple[torch.Tenso
         for index, condition in mutable:
             if values[index] is not None and (condition is None or values[condition]):
                 if values[index].requires_grad:
-                    raise ArgumentError(f"{op.name} updates {op.names[index]} in place, so it cannot require a gradient")
+                    raise ArgumentError(
+                        f"{op.name} updates {op.names[index]} in place, so it cannot require a gradient"
+                    )
                 values[index] = None
         outputs = launch(*arguments)
         values += outputs
@@ -56,6 +60,8 @@ def differentiable(op: Op, with_hidden: bool) -> Callable[..., tuple[torch.Tenso
             raise DefinitionError(f"the backward of {op.name} gives no gradient for {', '.join(sorted(missing))}")
         return (None, *[result[name] if name in needs else None for name in op.names])
 
-    function = type(op.name, (torch.autograd.Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})
+    function = type(
+        op.name, (torch.autograd.Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    )
     # Function.apply is a Python wrapper for functorch, which costs microseconds and whose tensors have no address.
-    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

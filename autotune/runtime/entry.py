@@ -51,7 +51,9 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
     if on_miss is None:
         library.register(op, define("_run", names, [*find_plan, f"return _plan.launch({names})"], namespace))
     traced = library.traced_call(op, namespace)
-    tracked = " or ".join(_if_present(each, f"{each.name}.requires_grad") for each in op.arguments if each.kind == "tensor")
+    tracked = " or ".join(
+        _if_present(each, f"{each.name}.requires_grad") for each in op.arguments if each.kind == "tensor"
+    )
     public = range(len(op.public_names))
     among_all = [op.output_names.index(name) for name in op.public_names]
     body = [
@@ -85,7 +87,9 @@ def _key_source(op: Op) -> str:
     for argument in op.arguments:
         name = argument.name
         if argument.kind == "tensor":
-            facts = f"({name}.shape, {name}.stride(), {name}.dtype, {name}.device, {name}.data_ptr() % {FULL_ALIGNMENT})"
+            facts = (
+                f"({name}.shape, {name}.stride(), {name}.dtype, {name}.device, {name}.data_ptr() % {FULL_ALIGNMENT})"
+            )
             parts.append(_if_present(argument, facts))
         elif argument.kind == "scalar":
             parts.append(f"{name}.__class__")  # so that a value of the wrong type takes the slow path

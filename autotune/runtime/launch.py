@@ -90,7 +90,9 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
     results = "".join(f"{name if name in outputs else None}, " for name in op.output_names)
     body = [*before, f"_kernel({', '.join(passed)})", *after, f"return ({results})"]
     launch = define("_launch", ", ".join(op.names), body, namespace)
-    return partial(_on_card, device.index, launch) if device.kind == "cuda" and torch.cuda.device_count() > 1 else launch
+    return (
+        partial(_on_card, device.index, launch) if device.kind == "cuda" and torch.cuda.device_count() > 1 else launch
+    )
 
 
 def _on_card(index: int, launch: Launch, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
@@ -124,7 +126,9 @@ def _evaluate(size: Any, sizes: Mapping[str, int]) -> int:
     return sizes[size] if isinstance(size, str) else size
 
 
-def _views(template: str, spec: TensorSpec, param: dict[str, Any], shape: tuple[int, ...], sizes: dict[str, int]) -> str:
+def _views(
+    template: str, spec: TensorSpec, param: dict[str, Any], shape: tuple[int, ...], sizes: dict[str, int]
+) -> str:
     """The calls that give a tensor the kernel's shape and dtype. CPU kernels check nothing, so all is checked here."""
     strides = tuple(_evaluate(stride, sizes) for stride in param["strides"]) or None
     declared = TensorSpec(shape, param["dtype"], strides)
@@ -134,5 +138,7 @@ def _views(template: str, spec: TensorSpec, param: dict[str, Any], shape: tuple[
     if not (declared.dtype == spec.dtype or same_bits) or not (
         reshaped or (declared.shape, declared.strides) == (spec.shape, spec.strides)
     ):
-        raise DefinitionError(f"the template {template} declares {param['slot']} as {declared.to_json()}, not {spec.to_json()}")
+        raise DefinitionError(
+            f"the template {template} declares {param['slot']} as {declared.to_json()}, not {spec.to_json()}"
+        )
     return (f".view({shape})" if reshaped else "") + (f".view(_torch.{declared.dtype})" if same_bits else "")

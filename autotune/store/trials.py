@@ -38,7 +38,9 @@ class TrialLog:
         for line in filter(None, lines):
             try:
                 trial = Trial(**parse_json(line))
-                if not isinstance(trial.config, dict) or (trial.status == "ok") != isinstance(trial.time_us, int | float):
+                if not isinstance(trial.config, dict) or (trial.status == "ok") != isinstance(
+                    trial.time_us, int | float
+                ):
                     raise ValueError
             except (ValueError, TypeError):
                 report_unusable(self.path, "a line of it is torn or foreign; the other trials are kept")

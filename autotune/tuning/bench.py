@@ -25,7 +25,7 @@ BASELINES = ("eager", "compile")
 
 
 class Bench:
-    """Always times our kernel, as under `allow_torch=False`. An untuned workload shows its nearest or default config."""
+    """Always times our kernel, as under `allow_torch=False`. An untuned workload gets the `nearest` policy."""
 
     def __init__(self, entries: Sequence[Entry], device: Device, cache_dir: Path, options: Options) -> None:
         self.entries, self.device, self.cache_dir, self.options = entries, device, cache_dir, options

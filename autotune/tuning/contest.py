@@ -56,7 +56,9 @@ class Contest:
         logged = self.task.log.read()
         current = [trial for trial in logged if trial.code == self.task.code_of(self.op, trial.config)]
         # An earlier template's times are hints, and so are this one's when it is to be tuned afresh.
-        hints = [Observation(trial.config, trial.time_us) for trial in logged if self.options.force or trial not in current]
+        hints = [
+            Observation(trial.config, trial.time_us) for trial in logged if self.options.force or trial not in current
+        ]
         hints = hints or [Observation(each.config, each.time_us) for each in stored if each is not self.incumbent]
         self.hints = [Prior(hints, 0.0)] if hints else []
         current = [trial for trial in current if self._belongs(trial.config) and not self.options.force]
@@ -86,7 +88,7 @@ class Contest:
         return stricter or winner.reference_hash != self.op.reference_hash
 
     def open(self) -> None:
-        first = [*filter(lambda config: config is not None, [self.default]), *self.retries]
+        first = [config for config in (self.default, *self.retries) if config is not None]
         if self.options.force and self.incumbent and self._belongs(self.incumbent.config):
             first.append(self.incumbent.config)
         # A finished search only makes up its retries.
@@ -103,7 +105,9 @@ class Contest:
         )
 
     def observations(self) -> list[Observation]:
-        return [Observation(trial.config, trial.time_us) for trial in self.trials.values() if self._belongs(trial.config)]
+        return [
+            Observation(trial.config, trial.time_us) for trial in self.trials.values() if self._belongs(trial.config)
+        ]
 
     def ask(self, count: int, priors: list[Prior]) -> list[Config]:
         if self.options.warm_start:

@@ -27,7 +27,9 @@ class Progress:
         self.started = self.shown = time.monotonic()
         # Refreshed by hand: a thread that wakes on a timer would disturb timing on a CPU.
         columns = (BarColumn(bar_width=20), TextColumn("{task.description}", markup=False))
-        self.bar = Bar(*columns, console=self.console, auto_refresh=False, transient=True, disable=not self.console.is_terminal)
+        self.bar = Bar(
+            *columns, console=self.console, auto_refresh=False, transient=True, disable=not self.console.is_terminal
+        )
         self.row = self.bar.add_task("starting workers")
 
     def __enter__(self) -> Progress:
@@ -42,7 +44,10 @@ class Progress:
     def finish(self, result: Result) -> None:
         self.finished.append(result)
         outcome = result.reason or (f"{result.time_us:.2f} µs" if result.time_us else "")
-        self.console.print(f"[{len(self.finished)}/{self.workloads}] {result.op} {result.id}: {result.status}, {outcome}", soft_wrap=True)
+        self.console.print(
+            f"[{len(self.finished)}/{self.workloads}] {result.op} {result.id}: {result.status}, {outcome}",
+            soft_wrap=True,
+        )
 
     def show(self, running: Sequence[Contest]) -> None:
         now = time.monotonic()

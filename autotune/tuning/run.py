@@ -46,7 +46,9 @@ class Run:
             try:
                 self.results.append(self._plan(entry))
             except Exception as error:  # from the op's own callbacks
-                self.results.append(Result(entry.op.name, entry.id, "failed", reason=f"{type(error).__name__}: {error}"))
+                self.results.append(
+                    Result(entry.op.name, entry.id, "failed", reason=f"{type(error).__name__}: {error}")
+                )
 
     def _plan(self, entry: Entry) -> Result:
         if reason := reason_to_skip(entry, self.device):
@@ -83,7 +85,9 @@ class Run:
                     self._record(contest, result)
                     progress.finish(result)
 
-                Scheduler(self.device, self.options, nurseries, experience, progress, deadline).run(self._to_do, on_result)
+                Scheduler(self.device, self.options, nurseries, experience, progress, deadline).run(
+                    self._to_do, on_result
+                )
         finally:
             forget_plans()
             for contest in self._to_do:

@@ -53,7 +53,13 @@ class _Job:
 
 class Scheduler:
     def __init__(
-        self, device: Device, options: Options, nurseries: Nurseries, experience: Experience, progress: Progress, deadline: float
+        self,
+        device: Device,
+        options: Options,
+        nurseries: Nurseries,
+        experience: Experience,
+        progress: Progress,
+        deadline: float,
     ) -> None:
         self.device, self.options, self.nurseries = device, options, nurseries
         self.experience, self.progress, self.deadline = experience, progress, deadline
@@ -152,7 +158,9 @@ class Scheduler:
             if not finalists:
                 stopped = contest.ended("skipped", "the time limit came before any config had passed")
                 self._finish(lane, stopped if lane.out_of_time else contest.no_winner())
-            elif unbuilt := [config for config in finalists if config not in lane.rebuilt and not contest.is_built(config)]:
+            elif unbuilt := [
+                config for config in finalists if config not in lane.rebuilt and not contest.is_built(config)
+            ]:
                 lane.to_build += unbuilt
                 lane.rebuilt += unbuilt
             elif self.runner not in self.jobs:
@@ -217,7 +225,9 @@ class Scheduler:
             if kind == "lost":
                 self._blame(job, worker.blamed, *content)
             if job.kind != "finals":
-                (lane.to_build if job.kind == "build" else lane.to_measure).extend(job.configs[i] for i in sorted(job.open))
+                (lane.to_build if job.kind == "build" else lane.to_measure).extend(
+                    job.configs[i] for i in sorted(job.open)
+                )
 
     def _tell(self, lane: _Lane, trial: Any) -> None:
         lane.contest.tell(trial)

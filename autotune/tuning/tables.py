@@ -54,9 +54,13 @@ def print_table(results: Sequence[Result], device: Device) -> None:
     if not console.is_terminal:
         console.width = 240
     rows = [_cells(result) for result in results]
-    columns = [name for name in rows[0] if any(row[name] for row in rows) and (name != "config" or console.width >= 140)]
+    columns = [
+        name for name in rows[0] if any(row[name] for row in rows) and (name != "config" or console.width >= 140)
+    ]
     units = "multiprocessors" if device.kind == "cuda" else "threads"
-    table = Table(title=f"{device.model}, {device.units} {units}", title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(
+        title=f"{device.model}, {device.units} {units}", title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False
+    )
     for name in columns:
         numeric = name.endswith("µs") or name in ("trials", "speed-up")
         table.add_column(name, justify="right" if numeric else "left", overflow="fold")
@@ -69,4 +73,6 @@ def print_table(results: Sequence[Result], device: Device) -> None:
         if result.reason:
             console.print(f"{result.op} {result.id} {result.status}: {result.reason}", soft_wrap=True)
         elif result.status in ("tuned", "cached") and result.torch_us and result.torch_us < (result.time_us or 0):
-            console.print(f"{result.op} {result.id}: PyTorch is faster, and serves it unless allow_torch is off", soft_wrap=True)
+            console.print(
+                f"{result.op} {result.id}: PyTorch is faster, and serves it unless allow_torch is off", soft_wrap=True
+            )

@@ -36,7 +36,11 @@ def bench(report: Reporter, task: Task, configs: list[Config], baselines: Sequen
                 calls.pop(name, None)
                 report.send("warning", f"the {name} baseline of {op.name} cannot be timed: {classify(error)[1]}")
         samples = interleave(samplers, lambda name: report.preparing())
-        host = {name: round(station.stopwatch.host_time(call), 2) for name, call in calls.items() if task.device.kind == "cuda"}
+        host = {
+            name: round(station.stopwatch.host_time(call), 2)
+            for name, call in calls.items()
+            if task.device.kind == "cuda"
+        }
         report.send("bench", ({name: Summary.of(values) for name, values in samples.items()}, host))
         forget_station(task)
 

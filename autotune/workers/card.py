@@ -17,6 +17,10 @@ def device_lock(device: Device, shared: bool = False) -> Lock:
     return Lock(Path("/tmp", f"autotune-{device.uuid}.lock"), shared)
 
 
+def _has_context(index: int) -> bool:
+    return torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined, unused-ignore]
+
+
 def foreign_processes(device: Device, workers: int) -> int:
     """Counted, not named: in a container the driver's process ids are not ours."""
     import pynvml
@@ -29,7 +33,7 @@ def foreign_processes(device: Device, workers: int) -> int:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:
         return 0
-    caller = any(each.pid == os.getpid() for each in running) or torch._C._cuda_hasPrimaryContext(device.index)
+    caller = any(each.pid == os.getpid() for each in running) or _has_context(device.index)
     return max(len(running) - workers - caller, 0)
 
 

@@ -49,7 +49,9 @@ class Reporter:
         """A fault now is the workload's, and no config's."""
         self.step([], _PREPARATION_SECONDS)
 
-    def trial(self, op: Op, index: int, config: Config, status: str, time_us: float | None = None, message: str = "") -> None:
+    def trial(
+        self, op: Op, index: int, config: Config, status: str, time_us: float | None = None, message: str = ""
+    ) -> None:
         trial = self.task.trial(op, config, status, time_us, message)
         if self.logs:
             self.task.log.append(trial)

@@ -36,7 +36,8 @@ def _end(pid: int) -> int:
 def _run_worker(descriptor: int, nursery: int) -> None:
     try:
         os.setsid()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in (signal.SIGTERM, signal.SIGSEGV):  # TVM's handler takes seconds to print a page of frames
+            signal.signal(number, signal.SIG_DFL)
         _die_with_parent(signal.SIGKILL, nursery)
         with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
             score.write("1000")  # when memory runs out, the kernel should pick a worker

@@ -70,7 +70,9 @@ class Origin:
         else:
             importlib.import_module(self.module)
         if self.op not in registry.names():
-            raise DefinitionError(f"importing {self.file} does not define {self.op}; to be tuned, an op must be at top level")
+            raise DefinitionError(
+                f"importing {self.file} does not define {self.op}; to be tuned, an op must be at top level"
+            )
         return registry.find(self.op)
 
     def _definitions(self, script: ast.Module) -> ast.Module:
@@ -78,9 +80,12 @@ class Origin:
 
         def defines(statement: ast.stmt) -> bool:
             if isinstance(statement, ast.Assign | ast.AnnAssign):
-                return all(not isinstance(node, ast.Call | ast.Name) for node in ast.walk(statement.value or ast.Pass()))
+                return all(
+                    not isinstance(node, ast.Call | ast.Name) for node in ast.walk(statement.value or ast.Pass())
+                )
             return isinstance(statement, ast.Import | ast.ImportFrom) or (
-                isinstance(statement, ast.FunctionDef) and not any("Template" in ast.unparse(part) for part in statement.decorator_list)
+                isinstance(statement, ast.FunctionDef)
+                and not any("Template" in ast.unparse(part) for part in statement.decorator_list)
             )
 
         def starts(statement: ast.stmt) -> int:

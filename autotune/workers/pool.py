@@ -134,7 +134,9 @@ class Nurseries:
 
     def __enter__(self) -> Nurseries:
         if WORKER_TEMP in os.environ:
-            raise AutotuneError("a file that defines an op tunes when it is imported; put that under `if __name__ == '__main__':`")
+            raise AutotuneError(
+                "a file that defines an op tunes when it is imported; put that under `if __name__ == '__main__':`"
+            )
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -36,7 +36,9 @@ class Task:
         cls, op: Op, workload: Workload, device: Device, cache_dir: Path, inputs: str | None, options: Options
     ) -> Task:
         codes, check = codes_of(op, device), digest([op.reference_hash, tolerances(op, workload)])
-        return cls(Origin.of(op), workload, device, cache_dir, inputs, codes, check, options.timeout, options.build_timeout)
+        return cls(
+            Origin.of(op), workload, device, cache_dir, inputs, codes, check, options.timeout, options.build_timeout
+        )
 
     @property
     def log(self) -> TrialLog:

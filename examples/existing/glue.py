@@ -41,7 +41,9 @@ def gather(table, index):
 
 
 @autotune.op(
-    Template(make_transpose, params=lambda x: {"height": x.shape[0], "width": x.shape[1]}, space={"tile": [16, 32, 64]}),
+    Template(
+        make_transpose, params=lambda x: {"height": x.shape[0], "width": x.shape[1]}, space={"tile": [16, 32, 64]}
+    ),
     tolerance=0,
 )
 def transpose(x):

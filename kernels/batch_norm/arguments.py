@@ -89,5 +89,7 @@ def backward_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
     for each in _both_modes({**shared, **row}):
         given = [name for name in ("rstd", "variance") if each.get(f"{name}_shape") is not None]
         spread = given[0] if given else "rstd" if each["training"] else "variance"  # as autograd calls it
-        rows.append(_complete({"rstd_shape": None, **each} if spread == "variance" else each, "x", ("weight", "mean", spread)))
+        rows.append(
+            _complete({"rstd_shape": None, **each} if spread == "variance" else each, "x", ("weight", "mean", spread))
+        )
     return rows

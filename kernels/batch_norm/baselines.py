@@ -10,7 +10,14 @@ from torch import Tensor
 
 def _uses_cudnn(x: Tensor, weight: Tensor, training: bool) -> bool:
     eligible = x.is_cuda and x.dtype in (torch.float16, torch.float32) and weight.dtype == torch.float32
-    return eligible and training and x.ndim > 2 and x.numel() < 2**31 and x.is_contiguous() and torch.backends.cudnn.enabled
+    return (
+        eligible
+        and training
+        and x.ndim > 2
+        and x.numel() < 2**31
+        and x.is_contiguous()
+        and torch.backends.cudnn.enabled
+    )
 
 
 def backward(
@@ -18,9 +25,9 @@ def backward(
     x: Tensor,
     weight: Tensor | None,
     mean: Tensor,
-    rstd: Tensor | None,
+    rstd: Any,
     training: bool,
-    variance: Tensor | None,
+    variance: Any,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -29,10 +36,14 @@ def backward(
     saved = wide if x.is_cuda else weight.dtype
     if not training:
         if variance is None:
-            variance, eps = rstd**-2, 0.0  # type: ignore[operator]
-        statistics: tuple[Any, ...] = (mean.to(weight.dtype), variance.to(weight.dtype), *[mean.new_empty(0, dtype=saved)] * 2)
+            variance, eps = rstd**-2, 0.0
+        statistics: tuple[Any, ...] = (
+            mean.to(weight.dtype),
+            variance.to(weight.dtype),
+            *[mean.new_empty(0, dtype=saved)] * 2,
+        )
     else:
-        rstd = (variance + eps).rsqrt() if rstd is None else rstd  # type: ignore[operator]
+        rstd = (variance + eps).rsqrt() if rstd is None else rstd
         statistics = (None, None, mean.to(saved), rstd.to(saved))
     if _uses_cudnn(x, weight, training) and not torch.compiler.is_compiling():
         reserve = x.new_empty(0, dtype=torch.uint8)

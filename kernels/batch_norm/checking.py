@@ -17,7 +17,9 @@ _RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 def tolerance(workload: Any) -> dict[str, tuple[float, float]]:
     problem = Problem.of(workload)
-    results = {name: spec for name, spec in problem.tensors.items() if name not in workload.present or "running" in name}
+    results = {
+        name: spec for name, spec in problem.tensors.items() if name not in workload.present or "running" in name
+    }
     # A parameter's gradient is a sum of `length` terms, which may cancel.
     scale = dict.fromkeys(("grad_weight", "grad_bias"), max(problem.length**0.5 / 4, 1))
     return {name: (_RTOL[spec.dtype], _RTOL["float32"] * scale.get(name, 1)) for name, spec in results.items()}

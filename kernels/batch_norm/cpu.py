@@ -141,7 +141,9 @@ def channel(workload: Any, block: int, persistent: bool, parallel: bool) -> Any:
         write_plane(Elements(problem, buffers, 1), row // problem.channels, row % problem.channels, own)
 
     def body(buffers: Buffers) -> None:
-        _each(problem.channels, parallel and (persistent or problem.reduces), lambda index: solve_channel(buffers, index))
+        _each(
+            problem.channels, parallel and (persistent or problem.reduces), lambda index: solve_channel(buffers, index)
+        )
         if not persistent:
             _each(problem.samples * problem.channels, parallel, lambda row: write_row(buffers, row))
 

@@ -26,8 +26,8 @@ def place_in_channel(blocks: Blocks, channel: Any, split: Any, thread: Any, tile
 
 
 class ChannelBlock(Block):
-    def __init__(self, blocks: Blocks, buffers: Buffers, index: Any, thread: Any) -> None:
-        super().__init__(blocks, buffers, index, thread)
+    def __init__(self, blocks: Blocks, buffers: Buffers, group: Any, split: Any, thread: Any) -> None:
+        super().__init__(blocks, buffers, group, split, thread)
         self.held = self.total = Channels(blocks.problem, buffers)
         self.channel, self.member, self.team = self.group, self.thread, blocks.threads
 
@@ -48,4 +48,6 @@ class ChannelBlock(Block):
 
 
 def channel(workload: Any, device: Any, block: int, threads: int, persistent: bool, vector_bytes: int) -> Any:
-    return launches(channel_blocks(Problem.of(workload), block, threads, persistent, vector_bytes), ChannelBlock, device)
+    return launches(
+        channel_blocks(Problem.of(workload), block, threads, persistent, vector_bytes), ChannelBlock, device
+    )

@@ -18,8 +18,8 @@ from .problem import Problem
 
 
 class ColumnBlock(Block):
-    def __init__(self, blocks: Blocks, buffers: Buffers, index: Any, thread: Any) -> None:
-        super().__init__(blocks, buffers, index, thread)
+    def __init__(self, blocks: Blocks, buffers: Buffers, group: Any, split: Any, thread: Any) -> None:
+        super().__init__(blocks, buffers, group, split, thread)
         problem = blocks.problem
         self.held, self.total = Channels(problem, buffers, blocks.width), Channels(problem, buffers)
         self.across = blocks.group * problem.plane // blocks.width  # vectors in a sample of the group

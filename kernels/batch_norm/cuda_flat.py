@@ -34,7 +34,9 @@ def flat(workload: Any, device: Any, block: int, threads: int, persistent: bool)
                             if lane == 0 or (plane % width != 0 and (vector * width + lane) % plane == 0):
                                 state.fetch(0, (vector * width + lane) // plane % problem.channels)
                                 state.solve(0)
-                            results[lane] = state.formulas.apply(row_of(state.coefficients, 0), tile.elements(step, lane))
+                            results[lane] = state.formulas.apply(
+                                row_of(state.coefficients, 0), tile.elements(step, lane)
+                            )
                         tile.result.store(vector, results)
 
     return program(problem.tensors, problem.scalars, body)

@@ -156,7 +156,7 @@ def channel_default(workload: Any, device: Any) -> dict[str, Any] | None:
     vectors = problem.length // vector_width(problem, WIDEST_LOAD, problem.plane)
     threads = min(max(1 << (vectors // 4).bit_length(), 32), 512)
     for block, persistent in ((WHOLE, True), (8192, False), (32768, False), (131072, False)):
-        config = {"block": block, "threads": threads if persistent else 256, "persistent": persistent}
+        config: dict[str, Any] = {"block": block, "threads": threads if persistent else 256, "persistent": persistent}
         if channel_valid(workload, device, **config, vector_bytes=WIDEST_LOAD):
             return {**config, "vector_bytes": WIDEST_LOAD}
     return None

@@ -31,7 +31,8 @@ class TeamMember:
         self.tile = Tile(blocks.problem, buffers, blocks.width, blocks.steps)
         self.state = Channels(blocks.problem, buffers)
         self.staged = [
-            T.alloc_shared((blocks.steps, blocks.threads, operand.words), operand.word) for operand in self.tile.operands
+            T.alloc_shared((blocks.steps, blocks.threads, operand.words), operand.word)
+            for operand in self.tile.operands
         ]
 
     def place(self, channel: Any) -> Place:
@@ -65,7 +66,9 @@ class TeamMember:
         if self.thread == 0:
             for field, value in enumerate(self.state.sums[0]):
                 bits = T.reinterpret(value, "int32")
-                T.atomic_store(self.mailbox[channel, self.split, field], T.Select(bits == _UNSENT, _QUIET_NAN, bits), "relaxed")
+                T.atomic_store(
+                    self.mailbox[channel, self.split, field], T.Select(bits == _UNSENT, _QUIET_NAN, bits), "relaxed"
+                )
 
     @inline
     def receive(self, channel: Any) -> None:
@@ -79,7 +82,9 @@ class TeamMember:
                 polls[0] = 0
                 while reduce(T.Or, [words[field] == _UNSENT for field in range(sums.fields)]):
                     for field in T.unroll(sums.fields):
-                        words[field] = T.atomic_load(self.mailbox[channel, turn * threads + self.thread, field], "relaxed")
+                        words[field] = T.atomic_load(
+                            self.mailbox[channel, turn * threads + self.thread, field], "relaxed"
+                        )
                     polls[0] += 1
                     if polls[0] > _MOST_POLLS:
                         T.call_extern("void", "__trap")

@@ -26,10 +26,9 @@ class Block:
     member: Any  # this thread's rank in the team that finishes `channel`
     team: int
 
-    def __init__(self, blocks: Blocks, buffers: Buffers, index: Any, thread: Any) -> None:
+    def __init__(self, blocks: Blocks, buffers: Buffers, group: Any, split: Any, thread: Any) -> None:
         self.blocks, self.buffers, self.thread = blocks, buffers, thread
-        index = T.cast(index, blocks.problem.index_dtype)
-        self.group, self.split = index // blocks.splits, index % blocks.splits
+        self.group, self.split = (T.cast(index, blocks.problem.index_dtype) for index in (group, split))
         self.tile = Tile(blocks.problem, buffers, blocks.width, blocks.steps)
 
     def place(self, tile: Any) -> Place:
@@ -75,12 +74,12 @@ class Block:
 
     @inline
     def finish(self) -> None:
-        """Write the result. The last tile is already loaded; going backwards finds the rest in L2 the longest."""
+        """Write the result. The last tile is already loaded."""
         self.solve()
         self.tile.write(self.place(self.blocks.tiles - 1), self.held)
-        for done in T.serial(self.blocks.tiles - 1):
-            self.tile.load(self.place(self.blocks.tiles - 2 - done))
-            self.tile.write(self.place(self.blocks.tiles - 2 - done), self.held)
+        for tile in T.serial(self.blocks.tiles - 1):
+            self.tile.load(self.place(tile))
+            self.tile.write(self.place(tile), self.held)
         if self.blocks.problem.reduces and self.leads() and self.split == 0:
             self.total.record(self.channel)
 
@@ -97,7 +96,7 @@ def launches(blocks: Blocks, kind: type[Block], device: Any) -> Any:
         if two_launches:
             with T.Kernel(count, threads=blocks.threads) as index:
                 T.annotate_min_blocks_per_sm(blocks.resident(device))
-                first = kind(blocks, buffers, index, T.get_thread_binding())
+                first = kind(blocks, buffers, index // blocks.splits, index % blocks.splits, T.get_thread_binding())
                 first.fetch()
                 first.sum_elements()
                 if first.leads():
@@ -105,7 +104,9 @@ def launches(blocks: Blocks, kind: type[Block], device: Any) -> Any:
                         buffers["partials"][first.channel, first.split, field] = value
         with T.Kernel(count, threads=blocks.threads) as index:
             T.annotate_min_blocks_per_sm(blocks.resident(device))
-            block = kind(blocks, buffers, count - 1 - index if two_launches else index, T.get_thread_binding())
+            # The groups that were read last are still in L2. Reverse after dividing: TileLang miscompiles (c - i) // k.
+            group = blocks.groups - 1 - index // blocks.splits if two_launches else index // blocks.splits
+            block = kind(blocks, buffers, group, index % blocks.splits, T.get_thread_binding())
             block.fetch()
             if problem.reduces and not two_launches:
                 block.sum_elements()

@@ -48,7 +48,7 @@ class Channels:
 
 
 class Tile:
-    """`steps` vectors of each operand. With one row of `Channels` they share a channel; otherwise each lane has its own."""
+    """`steps` vectors of each operand. `Channels` has one row for all of them, or a row for each lane."""
 
     def __init__(self, problem: Problem, buffers: Buffers, width: int, steps: int) -> None:
         self.width, self.steps = width, steps

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 import autotune
 
-from .. import search_spaces
+from ..spaces import space_file
 from . import arguments, baselines, checking
 from . import cpu_geometry as cpu
 from . import cuda_geometry as cuda
@@ -36,7 +35,7 @@ def _template(device: str, kernel: str, **options: Any) -> autotune.Template:
     return autotune.Template(
         f"{__package__}.{kernel}",
         device=device,
-        space=Path(search_spaces.__file__).with_name("batch_norm.yaml"),
+        space=space_file("batch_norm"),
         pass_configs=_CUDA_PASSES if device == "cuda" else _UNGUARDED,
         **options,
     )
@@ -60,7 +59,9 @@ _TEMPLATES = (
         scratch=["partials"],
     ),
     _cuda("cuda_grid:grid", covers=cuda.grid_covers, valid=cuda.grid_valid, scratch=["mailbox"]),
-    _cpu("cpu:channel", covers=supported, valid=cpu.channel_valid, default=cpu.channel_default, scratch=["coefficients"]),
+    _cpu(
+        "cpu:channel", covers=supported, valid=cpu.channel_valid, default=cpu.channel_default, scratch=["coefficients"]
+    ),
     _cpu("cpu:columns", covers=cpu.columns_covers, valid=cpu.columns_valid, default=cpu.columns_default),
 )
 
@@ -98,7 +99,7 @@ def batch_norm_backward(
     `mean` and `rstd` are the statistics that the forward pass used. In place of `rstd`, give `variance` and `eps`.
     """
     others, by_channel = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
-    scale = ((variance + eps).rsqrt() if rstd is None else rstd).view(by_channel)  # type: ignore[operator]
+    scale = (torch.rsqrt(variance + eps) if rstd is None else rstd).view(by_channel)  # type: ignore[operator, arg-type]
     normalised = (x - mean.view(by_channel)) * scale
     grad_weight, grad_bias = (grad_out * normalised).sum(others), grad_out.sum(others, dtype=normalised.dtype)
     if training:

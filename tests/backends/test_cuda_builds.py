@@ -20,7 +20,9 @@ def test_every_strategy_builds(card):
     for manifest in sorted((ROOT / "manifests" / "conformance").glob("*.yaml")):
         for entry in entries(manifest):
             for config in entry.op.space(entry.workload, card):
-                chosen.setdefault(kind_of(entry.op, entry.workload, config), request_for(entry.op, entry.workload, config, card))
+                chosen.setdefault(
+                    kind_of(entry.op, entry.workload, config), request_for(entry.op, entry.workload, config, card)
+                )
     built_in = [op for op in registry.all_ops() if op.reference.__module__.startswith(registry.BUILT_IN)]
     assert {kind[1] for kind in chosen} == {template.name for op in built_in for template in op.templates_for("cuda")}
     outcomes = [each if not isinstance(each, Built) else len(each.descriptors) for each in build(list(chosen.values()))]

@@ -34,13 +34,17 @@ def assert_like_torch(tensors, gradient=None, function=ops.batch_norm, **options
     assert served == {"default": 2}
     assert actual[0].dtype == tensors[0].dtype
     tolerance = TOLERANCE[tensors[0].dtype]
-    assert_close(actual, run(F.batch_norm, exact, gradient, **options), check_dtype=False, rtol=tolerance, atol=tolerance)
+    assert_close(
+        actual, run(F.batch_norm, exact, gradient, **options), check_dtype=False, rtol=tolerance, atol=tolerance
+    )
     return actual
 
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [(SHAPE, torch.float32), ((33, 17), torch.float16), ((2, 3, 4, 5, 2, 3), torch.bfloat16)], ids=str
+    ("shape", "dtype"),
+    [(SHAPE, torch.float32), ((33, 17), torch.float16), ((2, 3, 4, 5, 2, 3), torch.bfloat16)],
+    ids=str,
 )
 def test_forward_and_backward(shape, dtype, training, device):
     assert_like_torch(make(shape, device, dtype), training=training)
@@ -48,7 +52,9 @@ def test_forward_and_backward(shape, dtype, training, device):
 
 @pytest.mark.parametrize("absent", [(3,), (1, 2, 4)], ids=["weight", "statistics-and-bias"])
 def test_optional_tensors(absent, device):
-    assert_like_torch([None if index in absent else each for index, each in enumerate(make(SHAPE, device))], training=True)
+    assert_like_torch(
+        [None if index in absent else each for index, each in enumerate(make(SHAPE, device))], training=True
+    )
 
 
 def test_a_model_in_half_precision(device):
@@ -98,7 +104,9 @@ def test_nan_and_infinity_spoil_only_their_channel(device):
 
 def test_results_are_bit_identical_from_run_to_run(device):
     tensors, gradient = make((16, 8, 96, 96), device), torch.randn(16, 8, 96, 96, device=device)
-    first, *others = (run(ops.batch_norm, [each.clone() for each in tensors], gradient, training=True) for _ in range(5))
+    first, *others = (
+        run(ops.batch_norm, [each.clone() for each in tensors], gradient, training=True) for _ in range(5)
+    )
     for other in others:
         assert_close(other, first, rtol=0, atol=0)
 
@@ -140,7 +148,9 @@ def test_a_second_derivative_is_refused(device):
 def test_under_torch_compile(training, device):
     torch.compiler.reset()
     backend = "inductor" if device == "cuda" or training else "aot_eager"
-    compiled = torch.compile(lambda *tensors, **options: ops.batch_norm(*tensors, **options), fullgraph=True, backend=backend)
+    compiled = torch.compile(
+        lambda *tensors, **options: ops.batch_norm(*tensors, **options), fullgraph=True, backend=backend
+    )
     assert_like_torch(make(SHAPE, device), function=compiled, training=training)
     # A second size and momentum make both dynamic.
     assert_like_torch(make((7, *SHAPE[1:]), device), function=compiled, training=training, momentum=0.3)
@@ -150,7 +160,13 @@ def test_tileops_classes(device):
     x, mean, variance, weight, bias = make(SHAPE, device)
     assert_close(ops.BatchNormFwdOp()(x, mean, variance, weight, bias), F.batch_norm(x, mean, variance, weight, bias))
     gradient = torch.randn_like(x)
-    expected = run(F.batch_norm, [x.clone(), mean.clone(), variance.clone(), weight.clone(), bias.clone()], gradient, training=True, momentum=0.4)
+    expected = run(
+        F.batch_norm,
+        [x.clone(), mean.clone(), variance.clone(), weight.clone(), bias.clone()],
+        gradient,
+        training=True,
+        momentum=0.4,
+    )
     y = ops.BatchNormFwdOp(training=True, momentum=0.4)(x, mean, variance, weight, bias)
     batch_variance, batch_mean = torch.var_mean(x, (0, 2, 3), correction=0)
     gradients = ops.BatchNormBwdOp()(gradient, x, weight, batch_mean, (batch_variance + 1e-5).rsqrt())
@@ -160,7 +176,9 @@ def test_tileops_classes(device):
 def test_an_empty_batch(device):
     tensors = make((0, 3, 4), device)
     before = tensors[1].clone()
-    y, mean, _, grad_x, grad_weight, _ = run(ops.batch_norm, tensors, torch.empty(0, 3, 4, device=device), training=True)
+    y, mean, _, grad_x, grad_weight, _ = run(
+        ops.batch_norm, tensors, torch.empty(0, 3, 4, device=device), training=True
+    )
     assert y.shape == grad_x.shape == (0, 3, 4)
     assert torch.equal(mean, before)
     assert grad_weight.tolist() == [0, 0, 0]
@@ -195,7 +213,7 @@ def test_inference_needs_running_statistics():
 
 def test_float64_is_left_to_torch(device):
     tensors = [tensor.double() for tensor in make(SHAPE, device)]
-    with pytest.raises(autotune.UnsupportedError, match="no .* template covers .*float64"):
+    with pytest.raises(autotune.UnsupportedError, match=r"no .* template covers .*float64"):
         ops.batch_norm(*tensors)
     with autotune.configure(allow_torch=True):
         y, served = served_by(lambda: ops.batch_norm(*tensors))

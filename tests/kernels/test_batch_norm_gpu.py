@@ -14,7 +14,16 @@ from autotune.store.files import Lock
 
 pytestmark = pytest.mark.gpu
 
-TRAINING = [(32, 64), (32, 256), (16, 64, 512), (4, 64, 64, 64), (8, 64, 1024, 1024), (4, 128, 32, 32), (8, 64, 30, 30), (16, 1024, 512)]
+TRAINING = [
+    (32, 64),
+    (32, 256),
+    (16, 64, 512),
+    (4, 64, 64, 64),
+    (8, 64, 1024, 1024),
+    (4, 128, 32, 32),
+    (8, 64, 30, 30),
+    (16, 1024, 512),
+]
 INFERENCE = [(32, 64), (4, 8, 4, 4), (8, 64, 2048, 2048)]
 BACKWARD = [(32, 64), (8, 64, 32, 32), (4, 128, 32, 32), (4, 64, 64, 64), (8, 64, 30, 30)]
 
@@ -43,7 +52,9 @@ def assert_matches_torch(x, before, training, y, after, gradient=None, gradients
         assert_close(actual, [expected, mean, variance], rtol=tolerance, atol=tolerance)
         if gradient is not None:
             actual = [gradients[0][:, part].float(), gradients[1][part], gradients[2][part]]
-            assert_close(actual, torch.autograd.grad(expected, leaves, gradient[:, part].float()), rtol=tolerance, atol=tolerance)
+            assert_close(
+                actual, torch.autograd.grad(expected, leaves, gradient[:, part].float()), rtol=tolerance, atol=tolerance
+            )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -73,7 +84,9 @@ def launch_of(function, strategy, arguments, cache):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "shape"), [("channel", (33, 256, 512, 512)), ("grid", (9, 960, 512, 512)), ("columns", (5400, 8200, 7, 7))], ids=str
+    ("strategy", "shape"),
+    [("channel", (33, 256, 512, 512)), ("grid", (9, 960, 512, 512)), ("columns", (5400, 8200, 7, 7))],
+    ids=str,
 )
 def test_past_two_to_the_31_elements(strategy, shape, shared_cache):
     with Lock(shared_cache.parent.parent / "large-tensors.lock"):  # one at a time, under xdist too

@@ -11,24 +11,15 @@ import torch
 import autotune
 
 SIZE = 1000
-_PRELUDE = """
-#ifndef FAULTS
-#define FAULTS
-#include <unistd.h>
-static inline float poke(const float* base, long long offset) { ((volatile float*)base)[offset] = 1; return 0; }
-static float doze() { return sleep(600); }
-#endif
-"""
-_CUDA_PRELUDE = _PRELUDE.replace("static inline", "__device__ inline").replace(
-    "#endif",
-    """__device__ inline float linger(int seconds) {
+# A kernel that never ended would hold the card, so this one outlasts the time-out and then stops.
+_LINGER = """
+__device__ inline float linger(int seconds) {
   unsigned long long start, now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
   do { asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); } while (now - start < seconds * 1000000000ull);
   return 0;
 }
-#endif""",
-)
+"""
 
 
 def accumulate_kernel(device, fault):
@@ -40,7 +31,8 @@ def accumulate_kernel(device, fault):
     if fault == "builder_dies":
         os.kill(os.getpid(), signal.SIGSEGV)
     # Reading a pipe that nobody writes keeps the real compiler waiting.
-    include = f'#include "{os.environ.get("FAULTY_PIPE")}"\n' if fault == "compiler_hangs" and "FAULTY_PIPE" in os.environ else ""
+    preludes = {"compiler_hangs": f'#include "{os.environ.get("FAULTY_PIPE")}"\n', "hangs": _LINGER if cuda else None}
+    stray = {"writes_past_the_end": SIZE + 5, "segfaults": 2**44}.get(fault)
     spare = 2**40 if fault == "exhausts_memory" else 1
 
     @T.prim_func
@@ -50,7 +42,7 @@ def accumulate_kernel(device, fault):
         out: T.Tensor((SIZE,), "float32"),
         spare_room: T.Tensor((spare,), "float32"),
     ):
-        with T.Kernel(1, threads=32, prelude=_CUDA_PRELUDE if cuda else include + _PRELUDE):
+        with T.Kernel(1, threads=32, prelude=preludes.get(fault)):
             for i in T.Parallel(SIZE):
                 if fault != "skips_the_update":
                     total[i] += x[i]
@@ -67,12 +59,11 @@ def accumulate_kernel(device, fault):
                     out[i] += spare_room[0]
                 elif fault == "does_not_compile":
                     out[i] += T.call_extern("float32", "no_such_function")
-                elif fault == "writes_past_the_end":
-                    out[i] += T.call_extern("float32", "poke", T.address_of(out[0]), SIZE + 5)
-                elif fault == "segfaults":
-                    out[i] += T.call_extern("float32", "poke", T.address_of(out[0]), T.int64(2**44))
+                elif stray:
+                    beyond = T.Tensor((stray + 1,), "float32", out.data)
+                    beyond[stray] = 1
                 elif fault == "hangs":
-                    out[i] += T.call_extern("float32", "linger", 6) if cuda else T.call_extern("float32", "doze")
+                    out[i] += T.call_extern("float32", "linger", 6) if cuda else T.call_extern("int32", "pause")
 
     return main
 

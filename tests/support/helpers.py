@@ -41,14 +41,19 @@ def command(*arguments):
 
 
 def cli(*arguments, **environment):
-    return subprocess.run(command(*arguments), capture_output=True, text=True, env=os.environ | environment, check=False)
+    return subprocess.run(
+        command(*arguments), capture_output=True, text=True, env=os.environ | environment, check=False
+    )
 
 
 def python(code, *arguments, **environment):
-    """Run code in a new process, and give the JSON on its last line."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(SUPPORT), os.environ.get("PYTHONPATH", "")])} | environment
+    """Run code, or a script, in a new process, and give the JSON on its last line."""
+    environment = (
+        os.environ | {"PYTHONPATH": os.pathsep.join([str(SUPPORT), os.environ.get("PYTHONPATH", "")])} | environment
+    )
+    program = [code] if isinstance(code, Path) else ["-c", textwrap.dedent(code)]
     done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)], capture_output=True, text=True, env=environment, check=False
+        [sys.executable, *program, *map(str, arguments)], capture_output=True, text=True, env=environment, check=False
     )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
@@ -68,14 +73,20 @@ def served_by(call):
     """What a call returns, and the sources that it added to the statistics."""
     before = autotune.stats()
     result = call()
-    return result, {source: count - before[source] for source, count in autotune.stats().items() if count != before[source]}
+    return result, {
+        source: count - before[source] for source, count in autotune.stats().items() if count != before[source]
+    }
 
 
 def workload_of(function, *arguments, **named):
     op = function.definition
     bound = op.signature.bind(*arguments, **named)
     bound.apply_defaults()
-    specs = {name: TensorSpec.of(value, value.data_ptr()) for name, value in bound.arguments.items() if hasattr(value, "data_ptr")}
+    specs = {
+        name: TensorSpec.of(value, value.data_ptr())
+        for name, value in bound.arguments.items()
+        if hasattr(value, "data_ptr")
+    }
     return op.workload(bound.arguments | specs)
 
 

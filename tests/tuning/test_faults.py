@@ -61,9 +61,19 @@ def test_a_hung_build_costs_one_trial_and_not_its_batch(tmp_path, cache, monkeyp
 def test_when_every_config_fails_the_commonest_cause_is_shown_and_other_workloads_go_on(tmp_path, cache):
     too_large = {"x_shape": [1000], "total_shape": [10**9, 1000], "label": "vast"}
     wrong_dtype = ROW | {"dtypes": ["float16"], "label": "half"}
-    done = cli("tune", manifest(tmp_path, ["harmless", "template_raises"], wrong_dtype, too_large, ROW), "--cache-dir", cache, "--device", "cpu")
+    done = cli(
+        "tune",
+        manifest(tmp_path, ["harmless", "template_raises"], wrong_dtype, too_large, ROW),
+        "--cache-dir",
+        cache,
+        "--device",
+        "cpu",
+    )
     assert done.returncode == 1
-    assert "half-float16 failed: all 3 configs failed, 2 with error: the template accumulate_kernel declares x as" in done.stdout
+    assert (
+        "half-float16 failed: all 3 configs failed, 2 with error: the template accumulate_kernel declares x as"
+        in done.stdout
+    )
     assert "vast-float32 failed: the workload is too large for" in done.stdout
     assert "Traceback" not in done.stderr
     assert len(winner_files(cache)) == 1

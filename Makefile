@@ -1,0 +1,26 @@
+PYTHON ?= python3
+VENV ?= .venv
+MANIFEST ?= manifest.yaml
+
+.PHONY: install tune bench test lint
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+tune: install
+	$(VENV)/bin/autotune tune $(MANIFEST)
+
+bench: install
+	$(VENV)/bin/autotune bench $(MANIFEST)
+
+test: install
+	$(VENV)/bin/pytest
+
+lint: install
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy

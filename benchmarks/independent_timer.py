@@ -1,0 +1,66 @@
+"""Times each stored winner and its finalists with torch.profiler, which shares no code with the tuner's timer."""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+import torch
+from retiming import station_of
+from torch.profiler import ProfilerActivity, profile
+
+from autotune.device import choose
+from autotune.manifest.loading import load
+from autotune.runtime import kernels
+from autotune.runtime.launch import make_launch
+from autotune.store.winners import Winners
+
+ROUNDS = 31
+
+
+def profiled_times(station, configs) -> list[float]:
+    """The median of the summed kernel durations of a call, each call after L2 has been emptied."""
+    requests = [station.request(config) for config in configs]
+    launches = [make_launch(request, kernels.obtain(request, station.cache_dir)) for request in requests]
+    evictor = torch.ones(station.device.l2_bytes, device="cuda")
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for turn in range(ROUNDS):
+            for launch in launches:
+                evictor.sum()
+                launch(*station.stopwatch.sets[turn % len(station.stopwatch.sets)])
+        torch.cuda.synchronize()
+    events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    times = []
+    for request in requests:
+        durations: dict[str, list[float]] = {}
+        for event in events:
+            if request.key[:12] in event.name:
+                durations.setdefault(event.name, []).append(event.device_time)
+        times.append(sum(map(statistics.median, durations.values())))
+    return times
+
+
+def main(manifest: Path, cache_dir: Path) -> None:
+    device, ratios = choose("cuda"), []
+    for entry in load(manifest, device).entries:
+        if winner := next(Winners(cache_dir).find(entry.workload, device), None):
+            configs = [finalist["config"] for finalist in winner.finalists]
+            with station_of(entry, device, cache_dir) as station:
+                times = profiled_times(station, configs)
+            own = times[configs.index(winner.config)]
+            ratios.append(own / min(times))
+            print(f"{entry.op.name} {entry.id:28} tuner {winner.time_us:8.2f} µs, profiler {own:8.2f} µs,", end=" ")
+            print(f"best finalist {min(times):8.2f} µs ({ratios[-1]:.3f})", flush=True)
+    print(
+        json.dumps(
+            {"workloads": len(ratios), "mean_ratio": statistics.geometric_mean(ratios), "worst_ratio": max(ratios)}
+        )
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("manifest", type=Path)
+    parser.add_argument("--cache-dir", type=Path, required=True)
+    arguments = parser.parse_args()
+    main(arguments.manifest, arguments.cache_dir.absolute())

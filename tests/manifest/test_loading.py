@@ -1,0 +1,134 @@
+import pytest
+import torch
+import yaml
+from helpers import ROOT, entries, workload_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import autotune
+from autotune import ops
+from autotune.manifest.rows import as_row
+
+HEAD = "batch_norm:\n  workloads:\n"
+
+
+def load(folder, text):
+    path = folder / "m.yaml"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return entries(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cause"),
+    [
+        ("\nbatchnorm:\n  workloads: []\n", 2, "unknown op 'batchnorm'; did you mean 'batch_norm'"),
+        (
+            HEAD + "    - x_shape: [8, 4]\n      trainig: true\n",
+            4,
+            "unknown key 'trainig' for batch_norm; did you mean 'training'",
+        ),
+        (
+            HEAD + "    - label: a\n      x_shap: [8, 4]\n",
+            4,
+            "unknown key 'x_shap' for batch_norm; did you mean 'x_shape'",
+        ),
+        (
+            HEAD + "    - x_shape: [8, 4]\n      dtypes: [flaot16]\n",
+            4,
+            "unknown dtype 'flaot16'; did you mean 'float16'",
+        ),
+        (HEAD + "    - {x_shape: [8, 4], dtypes: [int32]}\n", 3, "needs a floating-point input"),
+        (HEAD + "    - {x_shape: [8, -4]}\n", 3, "x_shape must be a list of whole numbers"),
+        (HEAD + "    - {x_shape: [8, 4.5]}\n", 3, "x_shape must be a list of whole numbers"),
+        (HEAD + "    - {x_shape: [8]}\n", 3, r"shape \(N, C, ...\)"),
+        (HEAD + "    - {x_shape: [1, 4], training: true}\n", 3, "more than 1 value per channel"),
+        (HEAD + "    - {x_shape: [8, 4], weight_shape: [5]}\n", 3, "weight should contain 4 elements"),
+        (HEAD + "    - {x_shape: [8, 4], training: maybe}\n", 3, "training must be bool"),
+        (HEAD + "    - {x_shape: [8, 4], x_strides: [1]}\n", 3, "1 strides for a shape of 2"),
+        (HEAD + "    - {x_shape: [8, 4], x_align: 3}\n", 3, "an alignment is a power of two"),
+        (HEAD + "    - {x_shape: [8, 4], inputs: typicl}\n", 3, "did you mean 'typical'"),
+        (HEAD + "    - {x_shape: [8, 4], devices: [gpu]}\n", 3, "devices cannot be 'gpu'"),
+        (HEAD + "    - {x_shape: [8, 4], sweep: {N: [1]}}\n", 3, "sweep is reserved"),
+        (HEAD + "    - {label: lost}\n", 3, "the row needs .*_shape"),
+        (HEAD + "    - [8, 4]\n", 2, "each workload must be a mapping"),
+        (HEAD + "    - {x_shape: [8, 4}\n", 3, "broken YAML"),
+        (HEAD + "\t- {x_shape: [8, 4]}\n", 3, "a tab; use spaces"),
+        (HEAD + "    - x_shape: [8, 4]\n      x_shape: [8, 5]\n", 4, "repeats line 3"),
+        (HEAD + "    - {x_shape: [8, 4]}\n  space: {thread: [64]}\n", 4, "no knob 'thread'; did you mean 'threads'"),
+        (HEAD + "    - {x_shape: [8, 4]}\n  space: {threads: [many]}\n", 4, "takes values like 128, not 'many'"),
+        (HEAD + "    - {x_shape: [8, 4]}\n  space: {threads: []}\n", 4, "has no values"),
+        (HEAD + "    - {x_shape: [8, 4]}\n  space: {strategy: [grit]}\n", 4, "did you mean 'grid'"),
+        ("batch_norm:\n  workload:\n    - {x_shape: [8, 4]}\n", 2, "did you mean 'workloads'"),
+        ("tuning:\n  trails: 4\n", 2, "did you mean 'trials'"),
+        ("tuning: {trials: 0}\n", 1, "trials must be a whole number of at least 1"),
+        ("imports: [missing.py]\n", 1, "there is no file"),
+        ("imports: [no_such_module]\n", 1, "ModuleNotFoundError"),
+        ("", 1, "the file is empty"),
+        ("- a\n", 1, "expected `name: value`"),
+        (HEAD, 1, "lists no workloads"),
+        (HEAD.encode() + b"    - {label: caf\xe9}\n", 3, "not text in UTF-8"),
+    ],
+)
+def test_a_mistake_is_reported_with_its_file_line_and_cause(tmp_path, text, line, cause):
+    with pytest.raises(autotune.ManifestError, match=rf"m\.yaml:{line}: .*{cause}"):
+        load(tmp_path, text)
+
+
+def test_all_mistakes_come_at_once(tmp_path):
+    with pytest.raises(autotune.ManifestError) as caught:
+        load(tmp_path, HEAD + "    - {x_shape: [-1]}\n    - {x_shape: [8, 4], dtypes: [f]}\nnope: {}\n")
+    assert [line.split(":")[1] for line in str(caught.value).splitlines()] == ["3", "4", "5"]
+
+
+def test_a_tileops_entry_stands_for_both_modes(tmp_path):
+    text = (
+        "BatchNormFwdOp:\n  signature: {inputs: {x: any}}\n  roofline: {flops: 1}\n  workloads:\n"
+        "    - {x_shape: [8, 64, 32, 32], dtypes: [float16, bfloat16], label: no}\n"
+    )
+    loaded = load(tmp_path, text)
+    assert [entry.id for entry in loaded] == [
+        f"no-{dtype}-{mode}" for dtype in ("float16", "bfloat16") for mode in ("training", "no-training")
+    ]
+    call = workload_of(
+        ops.batch_norm, torch.empty(8, 64, 32, 32, dtype=torch.float16), *torch.empty(4, 64), training=True
+    )
+    assert loaded[0].workload.key == call.key
+
+
+def test_channels_last_and_scalars(tmp_path):
+    (entry,) = load(
+        tmp_path, HEAD + "    - {x_shape: [2, 3, 4, 5], memory_format: channels_last, training: true, eps: 1e-3}\n"
+    )
+    assert (entry.workload["input"].strides, entry.workload["eps"]) == ((60, 1, 15, 3), 1e-3)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(
+    shape=st.lists(st.integers(2, 5), min_size=2, max_size=5),
+    dtype=st.sampled_from([torch.float16, torch.bfloat16, torch.float32]),
+    offset=st.integers(0, 9),
+    affine=st.booleans(),
+    training=st.booleans(),
+    data=st.data(),
+)
+def test_every_call_can_be_written_as_a_row_with_the_same_key(
+    tmp_path_factory, shape, dtype, offset, affine, training, data
+):
+    strides = data.draw(st.lists(st.integers(0, 30), min_size=len(shape), max_size=len(shape)))
+    x, vector = torch.empty(1000, dtype=dtype).as_strided(shape, strides, offset), torch.empty(shape[1])
+    for workload in (
+        workload_of(ops.batch_norm, x, vector, vector, vector if affine else None, training=training),
+        workload_of(ops.batch_norm_backward, x.contiguous(), x, vector if affine else None, vector, vector, training),
+    ):
+        (entry,) = load(
+            tmp_path_factory.getbasetemp(), yaml.safe_dump({workload.op: {"workloads": [as_row(workload)]}})
+        )
+        assert entry.workload.key == workload.key
+
+
+@pytest.mark.parametrize(
+    "path", [ROOT / "manifest.yaml", *sorted(ROOT.glob("manifests/*.yaml"))], ids=lambda path: path.name
+)
+def test_the_projects_manifests_load_and_have_distinct_workloads(path):
+    loaded = entries(path)
+    assert len({entry.workload.key for entry in loaded}) == len(loaded) > 0

@@ -1,0 +1,80 @@
+"""Installed away from the checkout, from a wheel and from a git URL, it tunes and dispatches."""
+
+import json
+import shutil
+import site
+import subprocess
+import sys
+import venv
+
+import pytest
+from helpers import ROOT
+
+CALL = """
+import json, torch, autotune
+autotune.configure(cache_dir="cache", allow_torch=False)
+autotune.ops.batch_norm(torch.randn(4, 8, 32), *(torch.rand(8) for _ in range(4)), training=True)
+print(json.dumps([autotune.__file__, autotune.stats()["exact"]]))
+"""
+
+
+def run(*command, cwd):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_tunes_and_dispatches(origin, tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    )
+    if origin == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, cwd=source)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        for arguments in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "All"],
+        ):
+            run("git", *arguments, cwd=source)
+        requirement = f"git+{source.as_uri()}"
+
+    # The new environment borrows this one's libraries by path, which leaves out its editable install of the project.
+    venv.create(tmp_path / "env")
+    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    interpreter = tmp_path / "env" / "bin" / "python"
+    run(
+        interpreter,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--ignore-installed",
+        requirement,
+        cwd=tmp_path,
+    )
+    shutil.rmtree(source)
+    assert {path.name for path in packages.iterdir() if path.is_dir() and "." not in path.name} == {
+        "autotune",
+        "autotune_kernels",
+    }
+
+    (tmp_path / "m.yaml").write_text("batch_norm: {workloads: [{x_shape: [4, 8, 32], training: true}]}")
+    run(
+        tmp_path / "env" / "bin" / "autotune",
+        "tune",
+        "m.yaml",
+        "--trials",
+        "2",
+        "--device",
+        "cpu",
+        "--cache-dir",
+        "cache",
+        cwd=tmp_path,
+    )
+    assert json.loads(run(interpreter, "-c", CALL, cwd=tmp_path)) == [str(packages / "autotune" / "__init__.py"), 1]

@@ -154,6 +154,8 @@ class Contest:
         for other, defended in timed:
             if self.incumbent and other == self.incumbent.config and defended.interval_us[0] <= summary.interval_us[1]:
                 config, summary = other, defended  # a challenger must be clearly faster
+        if self.incumbent and self._absent_by_chance(self.incumbent) and self.incumbent.time_us < summary.time_us:
+            return self._result("tuned", self.incumbent)
         template = self.op.template_of(config, self.device.kind)
         assert template is not None
         search = {
@@ -185,10 +187,14 @@ class Contest:
         self.winners.save(self.workload, self.device, winner)
         return self._result("tuned", winner)
 
+    def _absent_by_chance(self, winner: Winner) -> bool:
+        """A time-out or a lack of memory does not unseat a winner."""
+        failure = self._failed(winner.config)
+        return failure is not None and failure.status in PASSING_FAULTS and not self._in_doubt(winner)
+
     def no_winner(self) -> Result:
         """Every config has failed."""
-        failure = self._failed(self.incumbent.config) if self.incumbent else None
-        if failure and failure.status not in PASSING_FAULTS:
+        if self.incumbent and not self._absent_by_chance(self.incumbent):
             self.winners.set_aside(self.workload, self.device)
         failed = [trial for trial in self.trials.values() if trial.status != "ok"]
         if not failed:

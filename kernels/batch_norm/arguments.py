@@ -19,8 +19,8 @@ def _check_channels(x: TensorSpec, **tensors: Spec) -> None:
     if not x.torch_dtype.is_floating_point:
         raise ArgumentError(f"batch norm needs a floating-point input, not {x.dtype}")
     for name, spec in tensors.items():
-        if spec is not None and spec.numel != x.shape[1]:
-            raise ArgumentError(f"{name} should contain {x.shape[1]} elements, one per channel, not {spec.numel}")
+        if spec is not None and spec.shape != (x.shape[1],):
+            raise ArgumentError(f"{name} should contain {x.shape[1]} elements in one dimension, not {list(spec.shape)}")
         if spec is not None and spec.dtype not in (x.dtype, "float32" if x.itemsize < 4 else x.dtype):
             raise ArgumentError(f"{name} is {spec.dtype}, which does not go with a {x.dtype} input")
 

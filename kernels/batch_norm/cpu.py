@@ -1,5 +1,6 @@
 """The CPU strategies. Sums are float64, about the channel's first element, and loops are left to the C++ compiler."""
 
+import platform
 from typing import Any
 
 import tilelang.language as T
@@ -103,7 +104,11 @@ def _each(count: int, parallel: bool, task: Any) -> None:
 
 
 def _program(problem: Problem, body: Any, **scratch: TensorSpec) -> Any:
-    return program({name: as_stored(spec) for name, spec in problem.tensors.items()} | scratch, problem.scalars, body)
+    tensors = {name: as_stored(spec) for name, spec in problem.tensors.items()} | scratch
+    function = program(tensors, problem.scalars, body)
+    if problem.x.itemsize == 2 and platform.machine() == "x86_64":  # converting is arithmetic, not memory traffic
+        return function.with_attr("tilelang_compile_flags", ["-mprefer-vector-width=512"])
+    return function
 
 
 def channel(workload: Any, block: int, persistent: bool, parallel: bool) -> Any:

@@ -17,7 +17,8 @@ def as_stored(spec: TensorSpec) -> TensorSpec:
 
 
 def _bits(value: Any) -> Any:
-    return T.reinterpret(value, "uint32")
+    """Signed: TileLang rewrites a comparison of unsigned numbers as a division."""
+    return T.reinterpret(value, "int32")
 
 
 def _float(bits: Any) -> Any:
@@ -27,13 +28,14 @@ def _float(bits: Any) -> Any:
 def widen(stored: Any, dtype: str) -> Any:
     if dtype == "float32":
         return stored
-    bits = T.cast(stored, "uint32")
+    shifted = T.cast(stored, "uint32") << 16
     if dtype == "bfloat16":
-        return _float(bits << 16)
-    magnitude = bits & 0x7FFF
-    normal = (magnitude << 13) + T.Select(magnitude >= 0x7C00, T.uint32(224 << 23), T.uint32(112 << 23))
-    subnormal = _bits(T.cast(T.cast(magnitude, "int32"), "float32") / 4096 / 4096)
-    return _float(T.Select(magnitude < 0x400, subnormal, normal) | ((bits & 0x8000) << 16))
+        return _float(shifted)
+    # Adding to the exponent's field rebiases it. A subnormal gets a leading 1, which is subtracted as a float.
+    magnitude = T.cast((shifted >> 3) & 0x0FFFE000, "int32")
+    normal = magnitude + T.Select(magnitude >= 31 << 23, 224 << 23, 112 << 23)
+    subnormal = _bits((_float(magnitude + (127 << 23)) - 1) / 16384)
+    return _float(T.Select(magnitude < 1 << 23, subnormal, normal) | T.cast(shifted & T.uint32(1 << 31), "int32"))
 
 
 def narrow(value: Any, dtype: str) -> Any:
@@ -41,11 +43,10 @@ def narrow(value: Any, dtype: str) -> Any:
     if dtype == "float32":
         return value
     bits = _bits(value)
-    magnitude = bits & 0x7FFFFFFF
-    is_nan = magnitude > 0x7F800000
+    magnitude, sign = bits & 0x7FFFFFFF, (bits >> 16) & 0x8000
+    is_nan, finite = magnitude > 0x7F800000, T.min(magnitude, 0x7F800000)
     if dtype == "bfloat16":
-        return T.cast(T.Select(is_nan, T.uint32(0x7FC0), (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16), "uint16")
-    normal = T.min((magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13, T.uint32(0x7C00))
+        return T.cast(T.Select(is_nan, 0x7FC0, (finite + 0x7FFF + ((finite >> 16) & 1)) >> 16) | sign, "uint16")
+    normal = T.min((finite - (112 << 23) + 0xFFF + ((finite >> 13) & 1)) >> 13, 0x7C00)
     subnormal = _bits(_float(magnitude) + 0.5) - (126 << 23)  # the addition rounds at float16's last place
-    rounded = T.Select(is_nan, T.uint32(0x7E00), T.Select(magnitude < (113 << 23), subnormal, normal))
-    return T.cast(rounded | ((bits >> 16) & 0x8000), "uint16")
+    return T.cast(T.Select(is_nan, 0x7E00, T.Select(magnitude < 113 << 23, subnormal, normal)) | sign, "uint16")

@@ -8,17 +8,18 @@ import autotune
 from autotune import Template, TensorSpec
 
 
-def scale_kernel(x, block, laps):
-    """`laps` repeats the work, so that some configs are clearly slower than others."""
+def scale_kernel(x, device, block, laps):
+    """On a CPU it sleeps for each lap after the first, so which configs are slower is certain and not measured."""
     size = x.numel
 
     @T.prim_func
     def main(x: T.Tensor((size,), "float32"), out: T.Tensor((size,), "float32"), factor: T.float32):
         with T.Kernel(1, threads=64):
-            for _ in T.serial(laps):
-                for tile in T.serial(size // block):
-                    for i in T.Parallel(block):
-                        out[tile * block + i] = T.sin(x[tile * block + i]) * factor
+            if laps > 1 and device.kind == "cpu":
+                T.call_extern("int32", "usleep", 500 * laps)
+            for tile in T.serial(size // block):
+                for i in T.Parallel(block):
+                    out[tile * block + i] = T.sin(x[tile * block + i]) * factor
 
     return main
 

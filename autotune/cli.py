@@ -76,8 +76,8 @@ def tune(
     """Search each workload's space, and store the winners."""
     started, given = time.monotonic(), locals()
     flags = {name: given[name] for name in (*Options.IN_MANIFEST, "force")}
-    if export_studies and (export_studies.is_dir() or not os.access(export_studies.absolute().parent, os.W_OK)):
-        raise ArgumentError(f"cannot write the studies to {export_studies}")
+    if export_studies:
+        _check_database(export_studies)
     with _workers(device, dry_run) as nurseries:
         from .tuning.api import prepare
         from .tuning.run import Run
@@ -136,6 +136,15 @@ def list_ops() -> None:
                 f"{knob}: {', '.join(map(str, values))}" for knob, values in template.fixed_knobs().items()
             )
             print(f"  {template.device or 'any'} {template.name}  {knobs}")
+
+
+def _check_database(path: Path) -> None:
+    if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
+        raise ArgumentError(f"cannot write the studies to {path}")
+    if path.exists():
+        with path.open("rb") as file:
+            if file.read(6) not in (b"", b"SQLite"):
+                raise ArgumentError(f"{path} exists and is not an SQLite file; name another for the studies")
 
 
 @contextmanager

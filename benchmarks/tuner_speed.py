@@ -27,15 +27,17 @@ def run_tilelang(count: int) -> None:
 
     found = []
     for height, width in SHAPES[:count]:
-        tuner = AutoTuner.from_kernel(_with_sizes(rms_norm.kernel, height, width), rms_norm.CONFIGS)
+        tuner = AutoTuner.from_kernel(_with_sizes(height, width), rms_norm.CONFIGS)
         result = tuner.set_compile_args(out_idx=[-1]).set_profile_args(ref_prog=rms_norm.reference).run()
         found.append({"config": result.config, "at": time.time()})
     print("\n" + json.dumps(found))
 
 
-def _with_sizes(template, height, width):
+def _with_sizes(height, width):
     def kernel(rows=None, columns=None, threads=None):
-        return template(height, width, rows, columns, threads)
+        import rms_norm  # here, since TileLang's tuner accepts only numbers and text in a closure
+
+        return rms_norm.kernel(height, width, rows, columns, threads)
 
     return kernel
 

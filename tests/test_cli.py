@@ -14,6 +14,7 @@ MANIFEST = ROOT / "manifests" / "batch_norm.yaml"
         (["--trials", "0"], "trials must be a whole number of at least 1"),
         (["--sampler", "tpee"], "did you mean 'tpe'"),
         (["--op", "batchnorm"], "did you mean 'batch_norm'"),
+        (["--export-studies", MANIFEST], "is not an SQLite file"),
         (["-k", "nothing-like-it"], "no workload"),
     ],
 )

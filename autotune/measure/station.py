@@ -22,9 +22,10 @@ from ..errors import BuildError
 from ..runtime import kernels
 from ..runtime.launch import make_launch
 from ..space import Config
-from ..workload import Workload
+from ..workload import TensorSpec, Workload
 from .cases import Case, make_case, recipes
-from .check import POISONS, check
+from .check import POISONS, check, compare
+from .tensors import Allocation
 from .timing import Call, Sampler, Stopwatch, waits_for_device
 
 Key = TypeVar("Key")
@@ -56,7 +57,15 @@ class Station:
         self.cases = [make_case(op, recipe, device.torch) for recipe in self.recipes[: None if self.small else 1]]
         self.stopwatch = Stopwatch(workload, self.cases[0].values, op.mutated(workload), self.footprint, device)
         self.size = self.footprint * (2 * len(self.cases) + len(self.stopwatch.sets))
+        self._load_libraries()
         self.passed: set[str] = set()  # binaries that have met the kept cases
+
+    def _load_libraries(self) -> None:
+        """The first use of each of PyTorch's kernels loads it, which must not count toward a config's time-out."""
+        Allocation(TensorSpec((1,), "float32"), self.device.torch, POISONS[0]).overrun()
+        for name, expected in self.cases[0].expected.items():
+            sample = expected.reshape(-1)[:8]
+            compare(sample, sample, tolerances(self.op, self.workload)[name])
 
     def activate(self) -> None:
         for name in self.op.modes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import time
 import warnings
@@ -142,9 +143,11 @@ def _capture(work: Callable[[], Any]) -> torch.cuda.CUDAGraph:
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):  # not torch.cuda.graph, which empties the allocator's cache each time
         graph.capture_begin(pool=anchor.pool())
+        gc.disable()  # collecting an old graph would spoil the capture
         try:
             work()
         finally:
+            gc.enable()
             graph.capture_end()
     return graph
 

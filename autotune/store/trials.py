@@ -20,7 +20,7 @@ class Trial:
     status: str  # ok, build, wrong, error, crash, timeout or memory
     time_us: float | None = None
     message: str = ""
-    code: str = ""  # the template's hash and TileLang's version
+    code: str = ""  # the template's hash, TileLang's version, and the inputs that the row chose
     check: str = ""  # the reference's hash and the tolerances
 
 

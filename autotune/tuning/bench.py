@@ -51,7 +51,7 @@ class Bench:
         progress = Progress(len(planned), 1, math.inf, enabled=True)
         try:
             for entry, result in planned:
-                if worker is None or not worker.alive:
+                if worker is None or not worker.usable():
                     worker = nurseries.for_running(self.device.kind).fork()
                 task = Task.of(entry.op, entry.workload, self.device, self.cache_dir, entry.inputs, self.options)
                 worker.start("bench", task=task, configs=[result.config], baselines=baselines)

@@ -62,8 +62,10 @@ class Contest:
         hints = hints or [Observation(each.config, each.time_us) for each in stored if each is not self.incumbent]
         self.hints = [Prior(hints, 0.0)] if hints else []
         current = [trial for trial in current if self._belongs(trial.config) and not self.options.force]
-        self.retries = [trial.config for trial in current if self._deserves_retry(trial)]
-        self.trials = {config_key(trial.config): trial for trial in current if not self._deserves_retry(trial)}
+        # When nothing at all has worked, the fault may be the machine's: a broken compiler, say.
+        hopeless = self.incumbent is None and all(trial.status != "ok" for trial in current)
+        self.retries = [trial.config for trial in current if hopeless or self._deserves_retry(trial)]
+        self.trials = {config_key(trial.config): trial for trial in current if trial.config not in self.retries}
 
         winner = self.incumbent
         searched = winner.search if winner and not self.options.force else {}

@@ -132,6 +132,8 @@ class Scheduler:
             self._finish(lane, result)
         else:
             lane.contest.open()
+            if self.runner is None and self.device.kind == "cuda":  # it starts CUDA while the first kernels are built
+                self._start(self._runner(), "measure", lane, [], best_us=None)
 
     def _busy(self, lane: _Lane) -> bool:
         queued = lane.to_build or lane.to_build_alone or lane.to_measure
@@ -168,7 +170,7 @@ class Scheduler:
                 self._start(self._runner(), "finals", lane, finalists)
 
     def _runner(self) -> Worker:
-        if self.runner is None or not self.runner.alive:
+        if self.runner is None or not self.runner.usable():
             self.runner = self.nurseries.for_running(self.device.kind).fork()
         return self.runner
 
@@ -197,6 +199,7 @@ class Scheduler:
                     configs, lane.to_build = lane.to_build[:size], lane.to_build[size:]
                 else:
                     break
+                self.idle_builders = [worker for worker in self.idle_builders if worker.usable()]
                 worker = self.idle_builders.pop() if self.idle_builders else self.nurseries.for_building().fork()
                 self._start(worker, "build", lane, configs)
 

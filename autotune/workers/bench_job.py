@@ -14,7 +14,7 @@ from ..measure.summary import Summary
 from ..measure.timing import Call
 from ..runtime import kernels, settings
 from ..space import Config
-from .jobs import Reporter, classify, forget_station, passes_every_case, station_for
+from .jobs import Reporter, forget_station, passes_every_case, station_for
 from .task import Task
 
 
@@ -29,12 +29,9 @@ def bench(report: Reporter, task: Task, configs: list[Config], baselines: Sequen
         calls: dict[str, Call] = {"ours": _positional(op, op.function)}
         samplers = {"ours": station.stopwatch.sampler(calls["ours"])}
         for name in baselines:
-            try:
-                calls[name] = _compiled(op, station.stopwatch.sets[0]) if name == "compile" else _eager(op)
-                samplers[name] = station.baseline_sampler(calls[name])
-            except Exception as error:
-                calls.pop(name, None)
-                report.send("warning", f"the {name} baseline of {op.name} cannot be timed: {classify(error)[1]}")
+            with report.tolerating(f"the {name} baseline of {op.name} cannot be timed"):
+                call = _compiled(op, station.stopwatch.sets[0]) if name == "compile" else _eager(op)
+                samplers[name], calls[name] = station.baseline_sampler(call), call
         samples = interleave(samplers, lambda name: report.preparing())
         host = {
             name: round(station.stopwatch.host_time(call), 2)

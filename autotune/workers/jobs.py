@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -24,6 +25,7 @@ from .card import device_lock
 from .task import Task
 
 TORCH = "torch"
+_SHORTAGE = re.compile(r"can(no|')t allocate memory|out of memory|bad_alloc|Killed signal|No space left", re.IGNORECASE)
 _PREPARATION_SECONDS = 900.0
 _stations: dict[tuple[str, str | None], Station] = {}
 
@@ -35,6 +37,7 @@ class SpoiledError(Exception):
 class Reporter:
     def __init__(self, connection: Connection, task: Task, logs: bool) -> None:
         self.connection, self.task, self.logs = connection, task, logs
+        self.sound = True
 
     def send(self, kind: str, content: Any = None) -> None:
         self.connection.send((kind, content))
@@ -58,6 +61,15 @@ class Reporter:
         self.send("trial", (index, trial))
 
     @contextmanager
+    def tolerating(self, problem: str) -> Iterator[None]:
+        """Turn an error into a warning. It may have left a graph capture half done, so the worker is then replaced."""
+        try:
+            yield
+        except Exception as error:
+            self.sound = False
+            self.send("warning", f"{problem}: {classify(error)[1]}")
+
+    @contextmanager
     def blaming(self, op: Op, index: int, config: Config) -> Iterator[None]:
         """Turn an error into the config's failed trial."""
         self.running(index)
@@ -74,8 +86,8 @@ class Reporter:
 def classify(error: BaseException) -> tuple[str, str]:
     lines = str(error).strip().splitlines()
     message = lines[0] if lines else ""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in message:
-        return "memory", f"out of memory: {message[:300]}"
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _SHORTAGE.search(message):
+        return "memory", f"out of memory or disk: {message[:300]}"
     if isinstance(error, WrongResultError):
         return "wrong", message
     if isinstance(error, AutotuneError):
@@ -191,10 +203,8 @@ def finals(report: Reporter, task: Task, configs: list[Config]) -> None:
             if index not in samplers:
                 return
         report.preparing()
-        try:
+        with report.tolerating(f"PyTorch cannot be timed on {task.workload.op}"):
             samplers[TORCH] = station.baseline_sampler(station.torch_call)
-        except Exception as error:
-            report.send("warning", f"PyTorch cannot be timed on {task.workload.op}: {classify(error)[1]}")
         samples = interleave(samplers, lambda key: report.running(key) if isinstance(key, int) else report.preparing())
         report.send("finals", {key: Summary.of(values) for key, values in samples.items()})
         forget_station(task)

@@ -77,6 +77,12 @@ class Worker:
         self.limit = 0.0
         self.blamed: list[int] = []
 
+    def usable(self) -> bool:
+        """Of an idle worker. It says nothing, so anything to read is its death: by the OOM killer, say."""
+        if self.alive and self.connection.poll():
+            self.end()
+        return self.alive
+
     def start(self, job: str, **arguments: Any) -> None:
         self.deadline, self.blamed = None, []
         try:

@@ -40,4 +40,4 @@ def serve(connection: Connection) -> None:
         except (Exception, SystemExit) as error:
             report.send("lost", jobs.classify(error))
         else:
-            report.send("done", True)
+            report.send("done", report.sound)

@@ -58,7 +58,7 @@ class Task:
 
     def code_of(self, op: Op, config: Config) -> str:
         template = op.template_of(config, self.device.kind)
-        return self.codes[template.name] if template else "none"
+        return f"{self.codes[template.name]}/{self.inputs or ''}" if template else "none"
 
 
 @cache

@@ -8,6 +8,11 @@ import torch
 from torch import Tensor
 
 
+def _layout(x: Tensor) -> Any:
+    layouts = (torch.contiguous_format, torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
+    return next((layout for layout in layouts if x.is_contiguous(memory_format=layout)), None)
+
+
 def _uses_cudnn(x: Tensor, weight: Tensor, training: bool) -> bool:
     eligible = x.is_cuda and x.dtype in (torch.float16, torch.float32) and weight.dtype == torch.float32
     return (
@@ -15,7 +20,7 @@ def _uses_cudnn(x: Tensor, weight: Tensor, training: bool) -> bool:
         and training
         and x.ndim > 2
         and x.numel() < 2**31
-        and x.is_contiguous()
+        and _layout(x) is not None
         and torch.backends.cudnn.enabled
     )
 
@@ -45,7 +50,8 @@ def backward(
     else:
         rstd = (variance + eps).rsqrt() if rstd is None else rstd
         statistics = (None, None, mean.to(saved), rstd.to(saved))
-    if _uses_cudnn(x, weight, training) and not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and _uses_cudnn(x, weight, training):
         reserve = x.new_empty(0, dtype=torch.uint8)
-        return torch.ops.aten.cudnn_batch_norm_backward(x, grad_out.contiguous(), weight, *statistics, eps, reserve)
+        grad_out = grad_out.contiguous(memory_format=_layout(x))
+        return torch.ops.aten.cudnn_batch_norm_backward(x, grad_out, weight, *statistics, eps, reserve)
     return torch.ops.aten.native_batch_norm_backward(grad_out, x, weight, *statistics, training, eps, [True] * 3)

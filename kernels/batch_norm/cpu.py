@@ -10,7 +10,7 @@ from autotune import TensorSpec
 
 from ..pieces.halves import as_stored, narrow, widen
 from ..pieces.program import Buffers, alias, program
-from .formulas import formulas_for
+from .formulas import formulas_for, widened
 from .problem import Problem
 
 
@@ -29,7 +29,11 @@ class Elements:
     def _parameter(self, name: str, channel: Any) -> Any:
         return widen(self.buffers[name][channel], self.dtypes[name])
 
+    def _widened(self, index: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(widened(self.problem, part) for part in index)
+
     def at(self, *index: Any) -> list[Any]:
+        index = self._widened(index)
         return [widen(operand[index], self.problem.x.dtype) for operand in self.operands]
 
     def pivot(self, channel: Any) -> Any:
@@ -85,7 +89,9 @@ class Elements:
 
     def write(self, index: tuple[Any, ...], coefficients: Any, column: Any) -> None:
         values = [coefficients[row, column] for row in range(self.formulas.coefficient_count)]
-        self._store(self.result, index, self.formulas.apply(values, self.at(*index)), self.problem.x.dtype)
+        self._store(
+            self.result, self._widened(index), self.formulas.apply(values, self.at(*index)), self.problem.x.dtype
+        )
 
 
 @T.macro

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import tilelang.language as T
-
 from ..pieces.program import Buffers
 from .cuda_geometry import Blocks, channel_blocks
 from .cuda_launches import Block, launches
 from .cuda_tile import Channels, Place, inside
+from .formulas import widened
 from .problem import Problem
 
 
@@ -18,7 +17,7 @@ def place_in_channel(blocks: Blocks, channel: Any, split: Any, thread: Any, tile
     def locate(step: Any) -> tuple[Any, Any]:
         step = tile * blocks.steps + step
         in_span = step * blocks.threads + thread
-        position = T.cast(split, problem.index_dtype) * blocks.span + in_span
+        position = widened(problem, widened(problem, split) * blocks.span + in_span)
         vector = (position // per_plane * problem.channels + channel) * per_plane + position % per_plane
         return inside(blocks, split, step, in_span), vector
 

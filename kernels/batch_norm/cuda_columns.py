@@ -14,6 +14,7 @@ from .cuda_geometry import Blocks, channels_in_vector, column_blocks
 from .cuda_launches import Block, launches
 from .cuda_sums import WARP
 from .cuda_tile import Channels, Place, inside
+from .formulas import widened
 from .problem import Problem
 
 
@@ -40,7 +41,7 @@ class ColumnBlock(Block):
         def locate(step: Any) -> tuple[Any, Any]:
             step = tile * blocks.steps + step
             sample = step * blocks.stride + self.row
-            vector = (self.split * blocks.span + sample) * per_sample + column
+            vector = (widened(blocks.problem, self.split) * blocks.span + sample) * per_sample + column
             return T.And(busy, inside(blocks, self.split, step, sample)), vector
 
         return locate

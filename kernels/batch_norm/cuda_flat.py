@@ -8,6 +8,7 @@ import tilelang.language as T
 from ..pieces.program import Buffers, program, row_of
 from .cuda_geometry import flat_width
 from .cuda_tile import Channels, Tile
+from .formulas import widened
 from .problem import Problem, ceil_div
 
 
@@ -25,7 +26,7 @@ def flat(workload: Any, device: Any, block: int, threads: int, persistent: bool)
             tile, state = Tile(problem, buffers, width, steps), Channels(problem, buffers)
             results = T.alloc_local((width,), "float32")
             for turn in T.serial(ceil_div(tiles, count)):
-                first = (T.cast(turn, problem.index_dtype) * count + index) * (steps * threads) + thread
+                first = (widened(problem, turn) * count + index) * (steps * threads) + thread
                 tile.load(partial(_place, first, threads, vectors))
                 for step in T.unroll(steps):
                     vector = first + step * threads

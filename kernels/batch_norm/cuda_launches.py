@@ -14,7 +14,7 @@ from autotune import TensorSpec
 from ..pieces.program import Buffers, program, row_of
 from .cuda_geometry import Blocks
 from .cuda_tile import Channels, Place, Tile
-from .formulas import formulas_for
+from .formulas import formulas_for, widened
 
 
 class Block:
@@ -28,7 +28,7 @@ class Block:
 
     def __init__(self, blocks: Blocks, buffers: Buffers, group: Any, split: Any, thread: Any) -> None:
         self.blocks, self.buffers, self.thread = blocks, buffers, thread
-        self.group, self.split = (T.cast(index, blocks.problem.index_dtype) for index in (group, split))
+        self.group, self.split = widened(blocks.problem, group), split
         self.tile = Tile(blocks.problem, buffers, blocks.width, blocks.steps)
 
     def place(self, tile: Any) -> Place:

@@ -49,6 +49,11 @@ class Formulas:
         raise NotImplementedError
 
 
+def widened(problem: Problem, index: Any) -> Any:
+    """An index that cannot overflow. TileLang narrows a plain int64 again, and then fails on large constants."""
+    return index if problem.index_dtype == "int32" else opaque(T.cast(index, "int64"))
+
+
 def _single(value: Any) -> Any:
     return T.cast(value, "float32")
 

@@ -85,7 +85,7 @@ def launch_of(function, strategy, arguments, cache):
 
 @pytest.mark.parametrize(
     ("strategy", "shape"),
-    [("channel", (33, 256, 512, 512)), ("grid", (9, 960, 512, 512)), ("columns", (5400, 8200, 7, 7))],
+    [("channel", (1, 33, 8192, 8192)), ("grid", (9, 960, 512, 512)), ("columns", (5400, 8200, 7, 7))],
     ids=str,
 )
 def test_past_two_to_the_31_elements(strategy, shape, shared_cache):

@@ -1,9 +1,13 @@
 """Real faulty templates: each costs its own trial, and no more."""
 
 import os
+import time
 
+import psutil
 import pytest
 from helpers import cli, logged_trials, tune, winner_files, write_manifest
+
+from autotune.workers.pool import Nurseries
 
 ROW = {"x_shape": [1000], "total_shape": [1000]}
 OUTCOMES = {
@@ -86,3 +90,25 @@ def test_an_illegal_access_and_a_hang_on_the_card_leave_later_timings_unharmed(t
     outcomes = {fault: OUTCOMES.get(fault, ("ok", "")) for fault in faults}
     assert_outcomes(cache, outcomes | {"segfaults": ("error", "illegal memory access")})
     assert result.config["fault"] in ("before", "after")
+
+
+def test_configs_that_failed_under_a_broken_compiler_are_tried_again(tmp_path, cache, monkeypatch):
+    path, compiler = manifest(tmp_path, ["none"]), tmp_path / "broken-compiler"
+    compiler.write_text("#!/bin/sh\necho 'fatal error: math.h: No such file' >&2\nexit 1\n")
+    compiler.chmod(0o755)
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", str(compiler))
+        assert "1 with build: fatal error: math.h" in tune(path)[0].reason
+    assert [(result.status, result.trials_run) for result in tune(path)] == [("tuned", 1)]
+
+
+def test_a_worker_that_died_while_idle_is_not_used_again():
+    with Nurseries() as nurseries:
+        before = set(psutil.Process().children(recursive=True))
+        worker = nurseries.for_running("cuda").fork()
+        while len(started := set(psutil.Process().children(recursive=True)) - before) < 2:
+            time.sleep(0.1)
+        assert worker.usable()
+        next(process for process in started if process.parent() in started).kill()
+        assert worker.connection.poll(30)
+        assert not worker.usable()

@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import ops
+    from . import nn, ops
     from .decorator import op
     from .definition.template import Template
     from .errors import (
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
         NotTunedError,
         UnsupportedError,
     )
+    from .patching.patch import patch
+    from .recording.api import record
     from .runtime.dispatch import stats
     from .runtime.entry import explain
     from .runtime.settings import configure
@@ -38,8 +40,11 @@ __all__ = [
     "UnsupportedError",
     "configure",
     "explain",
+    "nn",
     "op",
     "ops",
+    "patch",
+    "record",
     "stats",
     "tune",
 ]
@@ -52,6 +57,8 @@ _HOMES = {
     "configure": "runtime.settings",
     "explain": "runtime.entry",
     "op": "decorator",
+    "patch": "patching.patch",
+    "record": "recording.api",
     "stats": "runtime.dispatch",
     "tune": "tuning.api",
 }
@@ -60,8 +67,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'autotune' has no attribute {name!r}")
-    if name == "ops":
-        return importlib.import_module(".ops", __name__)
+    if name in ("nn", "ops"):
+        return importlib.import_module(f".{name}", __name__)
     value = globals()[name] = getattr(importlib.import_module(f".{_HOMES.get(name, 'errors')}", __name__), name)
     return value
 

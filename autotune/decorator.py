@@ -30,6 +30,7 @@ def op(
     outputs: Sequence[str] | Mapping[str, Callable[..., TensorSpec | None]] | None = None,
     hidden: Sequence[str] = (),
     zeros_if_empty: bool = False,
+    autocast: str = "reference",
     validate: Callable[..., None] | None = None,
     tolerance: Any = None,
     reference_dtype: torch.dtype | None = None,
@@ -55,6 +56,8 @@ def op(
             reference is run on meta tensors. By default they are `out`, or `out0`, `out1` and so on.
         hidden: Outputs that the reference returns for `backward`, and that callers do not get.
         zeros_if_empty: If an input is empty, return zeros and run nothing.
+        autocast: What `torch.autocast` does to its floating-point tensors: as it does in the `reference`, `keep` them,
+            or cast them to the `lower` precision or to `float32`.
         validate: Raises for arguments that the op rejects.
         tolerance: `(rtol, atol)` or one number for both; a mapping of these by output; or a callback.
         reference_dtype: Check against the reference run on floats of this dtype.
@@ -62,7 +65,7 @@ def op(
             replaces. The first makes the data that is timed, and the others make hard cases.
         baseline: A faster PyTorch function to race against and to fall back on. It omits hidden outputs.
         backward: Maps `grad_<output>`, arguments, outputs (all real) and `needs` to gradients by argument name.
-            What it names is saved.
+            What it names is saved; `shapes` gives each tensor argument's shape, or None, and saves nothing.
         cost: Gives `(bytes, flops)`; by default each tensor moves once.
         rows: Rewrites a manifest row into one or more rows, to supply defaults or other spellings.
     """
@@ -86,6 +89,7 @@ def op(
             outputs=as_names(outputs) if isinstance(outputs, str) else outputs,
             hidden=as_names(hidden),
             zeros_if_empty=zeros_if_empty,
+            autocast=autocast,
             validate=validate,
             tolerance=tolerance,
             reference_dtype=reference_dtype,

@@ -34,6 +34,11 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def channels_last_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    batch, *spatial, channel = contiguous_strides((shape[0], *shape[2:], shape[1]))
+    return (batch, channel, *spatial)
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """A tensor without its values. `strides` is None when it is contiguous; `align` is in bytes.
@@ -53,8 +58,16 @@ class TensorSpec:
         if self.strides is not None:
             # The stride of a dimension of size 1 addresses nothing, so it must not tell two layouts apart.
             packed = contiguous_strides(self.shape)
-            strides = tuple(a if size != 1 else b for size, a, b in zip(self.shape, self.strides, packed, strict=True))
-            object.__setattr__(self, "strides", None if strides == packed or self.numel == 0 else strides)
+            strides = self._filled_from(packed)
+            if strides == packed or self.numel == 0:
+                object.__setattr__(self, "strides", None)
+            elif self.ndim in (4, 5) and self._filled_from(last := channels_last_strides(self.shape)) == last:
+                object.__setattr__(self, "strides", last)  # PyTorch reads even those strides to choose a layout
+            else:
+                object.__setattr__(self, "strides", strides)
+
+    def _filled_from(self, other: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(a if size != 1 else b for size, a, b in zip(self.shape, self.element_strides, other, strict=True))
 
     @classmethod
     def of(cls, tensor: torch.Tensor, address: int = 0) -> TensorSpec:
@@ -89,6 +102,10 @@ class TensorSpec:
     def packed(self) -> TensorSpec:
         """The contiguous, aligned tensor of this shape and dtype."""
         return TensorSpec(self.shape, self.dtype)
+
+    def channels_last(self) -> TensorSpec:
+        """The dense, aligned tensor of this shape and dtype whose second dimension is the innermost."""
+        return TensorSpec(self.shape, self.dtype, channels_last_strides(self.shape))
 
     def empty(self, device: torch.device | str) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.element_strides, dtype=self.torch_dtype, device=device)
@@ -128,9 +145,6 @@ class Workload:
     @property
     def present(self) -> dict[str, TensorSpec]:
         return {name: spec for name, spec in self.tensors.items() if spec is not None}
-
-    def packed(self) -> Workload:
-        return replace(self, tensors={name: spec and spec.packed() for name, spec in self.tensors.items()})
 
     def resized(self, size_of: Any) -> Workload:
         """This workload with each dynamic dimension set to `size_of(name, size)`."""

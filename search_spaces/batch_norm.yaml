@@ -1,4 +1,4 @@
-# Knobs of batch_norm and batch_norm_backward. The validity rules are in kernels/batch_norm/*_geometry.py.
+# Knobs of the four batch-norm ops. The validity rules are in kernels/batch_norm/*_geometry.py.
 #
 # On CUDA, `block` is the elements that a thread block takes (0: whole channels), and `persistent` means that they
 # stay on chip between the two passes.
@@ -9,16 +9,15 @@ cuda:
     persistent: [true, false]
     vector_bytes: [16, 8]
   columns:
-    block: [0, 8192, 32768, 131072]
+    resident: [0, 1, 2, 4] # blocks on a multiprocessor; 0: a block has whole channels
     threads: [32, 64, 128, 256, 512, 1024]
     persistent: [true, false]
-    group: [1, 2, 4, 8, 16, 32, 64] # channels in a block
+    group: [1, 2, 4, 8, 16, 32, 64, 128, 256] # channels in a block
   grid:
-    block: [4096, 8192, 12288, 16384, 24576, 32768, 49152, 65536, 90112]
+    block: [8192, 12288, 16384, 24576, 32768, 49152, 65536, 90112]
     threads: [128, 256, 512, 1024]
     persistent: [true]
     resident: [1, 2, 4] # blocks on a multiprocessor
-    early: [true, false] # when the next channel is prefetched
   flat:
     block: [512, 1024, 2048, 4096, 8192]
     threads: [128, 256, 512]

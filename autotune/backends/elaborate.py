@@ -105,11 +105,7 @@ def _trace(kernel: JITImpl, inputs: Mapping[str, Any], request: Request) -> Any:
     run_time = kernel.func.tensor_args
     scalars = {name for name, declared in run_time.items() if isinstance(declared, tvm.tirx.Var)}
     scalars -= {name for name in scalars if run_time[name].dtype == "handle"}  # tensors annotated in the body
-    view = request.template.view(request.workload).present
-    outputs = {
-        name: spec if request.template.strided else spec.packed() for name, spec in request.outputs.items() if spec
-    }
-    specs = {**view, **outputs}
+    specs = request.template.laid_out(request.workload, {**request.workload.tensors, **request.outputs})
     slots = _match(list(run_time), scalars, (), request)
     arguments = {name: specs[slot].empty("meta") for name, slot in zip(run_time, slots, strict=True) if slot in specs}
     for name, parameter in kernel.signature.parameters.items():

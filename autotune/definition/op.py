@@ -38,6 +38,7 @@ class Op:
     outputs: Sequence[str] | Mapping[str, Callable[..., TensorSpec | None]] | None = None
     hidden: Sequence[str] = ()
     zeros_if_empty: bool = False
+    autocast: str = "reference"
     validate: Callable[..., None] | None = None
     tolerance: Any = None
     reference_dtype: torch.dtype | None = None
@@ -69,6 +70,7 @@ class Op:
             ("mutates", self.mutates, self.tensor_names),
             ("mutates", filter(None, self.mutates.values()), self.names),
             ("dynamic", self.dynamic, self.tensor_names),
+            ("autocast", [self.autocast], ("reference", "keep", "lower", "float32")),
             ("hidden", self.hidden, self.output_names),
             ("modes", self.modes, tuple(modes.MODES)),
             *(("zeroed", each.zeroed, (*self.output_names, *each.scratch)) for each in self.templates),

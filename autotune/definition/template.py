@@ -6,7 +6,7 @@ import importlib
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from ..device import KINDS, Device
 from ..errors import DefinitionError
 from ..space import Branch, Config
-from ..workload import Workload, digest
+from ..workload import TensorSpec, Workload, digest
 from . import fingerprint, spacefile
 from .calling import call_by_name, evaluate
 
@@ -42,6 +42,8 @@ class Template:
         scratch: Parameters of the `prim_func` that are per-call scratch buffers.
         zeroed: Outputs and scratch buffers that must start as zeros.
         strided: Whether it reads any strides and alignment in place. If not, such tensors are copied first.
+        layouts: A callback that gives a `TensorSpec` for each argument or output that it needs in another layout than
+            the contiguous one.
         device: `"cuda"` or `"cpu"`; by default both.
         name: The value of the `strategy` knob; by default the kernel's name.
         pass_configs: TileLang's option, added to the kernel's own.
@@ -59,6 +61,7 @@ class Template:
     scratch: Sequence[str] = ()
     zeroed: Sequence[str] = ()
     strided: bool = False
+    layouts: Callable[..., Mapping[str, TensorSpec]] | None = None
     device: str | None = None
     name: str = ""
     pass_configs: Mapping[str, Any] = field(default_factory=dict)
@@ -86,7 +89,8 @@ class Template:
         else:
             source = fingerprint.of_object(self.kernel)
         options = fingerprint.of_object([dict(self.pass_configs), self.compile_flags, self.arguments, self.strided])
-        return digest([source, fingerprint.of_object(self.params), options, self.scratch, self.zeroed])
+        callbacks = fingerprint.of_object([self.params, self.layouts])
+        return digest([source, callbacks, options, self.scratch, self.zeroed])
 
     def load(self) -> Any:
         if not isinstance(self.kernel, str):
@@ -94,13 +98,23 @@ class Template:
         module, name = self.kernel.split(":")
         return getattr(importlib.import_module(module), name)
 
+    def laid_out(self, workload: Workload, specs: Mapping[str, TensorSpec | None]) -> dict[str, TensorSpec]:
+        """Those of the workload's arguments or outputs that exist, as the kernel takes them."""
+        offered = {**workload.tensors, **workload.statics, "workload": workload}
+        wanted = call_by_name(self.layouts, offered) if self.layouts else {}
+        return {
+            name: wanted.get(name) or (spec if self.strided else spec.packed()) for name, spec in specs.items() if spec
+        }
+
     def view(self, workload: Workload) -> Workload:
         """The workload that the kernel is given."""
-        return workload if self.strided else workload.packed()
+        return replace(workload, tensors={**workload.tensors, **self.laid_out(workload, workload.tensors)})
 
     def facts(self, workload: Workload, device: Device) -> dict[str, Any]:
         """What a callback may ask for. Run-time scalars are left out: nothing built may depend on them."""
-        workload = self.view(workload)
+        return self._facts(self.view(workload), device)
+
+    def _facts(self, workload: Workload, device: Device) -> dict[str, Any]:
         return {**workload.tensors, **workload.statics, "workload": workload, "device": device}
 
     def serves(self, workload: Workload, device: Device) -> bool:
@@ -110,7 +124,7 @@ class Template:
 
     def kernel_inputs(self, workload: Workload, device: Device, knobs: Config) -> dict[str, Any]:
         """Everything that the kernel may ask for."""
-        facts = {**self.facts(workload.symbolic(), device), **knobs}
+        facts = {**self._facts(self.view(workload).symbolic(), device), **knobs}
         return {**facts, **call_by_name(self.params, facts)} if self.params else facts
 
     def branch(self, workload: Workload, device: Device, overrides: Overrides, label: Config) -> Branch:

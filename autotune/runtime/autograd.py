@@ -45,6 +45,8 @@ def differentiable(op: Op, with_hidden: bool) -> Callable[..., tuple[torch.Tenso
         values += outputs
         ctx.save_for_backward(*[values[index] for index in saved])
         ctx.plain = [values[index] for index in plain]
+        if "shapes" in asked:
+            ctx.shapes = [getattr(argument, "shape", None) for argument in arguments]
         if with_hidden:
             ctx.mark_non_differentiable(*(outputs[op.output_names.index(name)] for name in op.hidden))
         return tuple([outputs[position] for position in positions])
@@ -55,6 +57,8 @@ def differentiable(op: Op, with_hidden: bool) -> Callable[..., tuple[torch.Tenso
         needs = {name for name, needed in zip(op.names, ctx.needs_input_grad[1:], strict=False) if needed}
         offered: dict[str, Any] = {f"grad_{name}": gradient for name, gradient in zip(returned, gradients, strict=True)}
         offered.update(zip([names[index] for index in (*saved, *plain)], (*ctx.saved_tensors, *ctx.plain), strict=True))
+        if "shapes" in asked:
+            offered["shapes"] = dict(zip(op.names, ctx.shapes, strict=True))
         result = call_by_name(op.backward, {**offered, "needs": needs})
         if missing := needs - result.keys():
             raise DefinitionError(f"the backward of {op.name} gives no gradient for {', '.join(sorted(missing))}")

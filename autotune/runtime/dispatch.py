@@ -17,7 +17,7 @@ from ..device import Device, describe
 from ..errors import ArgumentError, BuildError, CompilerMissingError, UnsupportedError, warn_once
 from ..store.binaries import Binaries
 from ..workload import TensorSpec, Workload
-from . import kernels, settings
+from . import kernels, recorder, settings
 from .launch import Launch, make_launch
 from .selection import Choice, choices, torch_or_raise
 
@@ -128,6 +128,9 @@ class Dispatcher:
             if place.source == "torch":
                 return self._torch_plan(workload)
             return Plan(place.source, partial(_zeros, self.op.output_specs(workload).values()))
+        if count := recorder.counter_for(self.op, workload, place.kind):
+            # Not `through_torch`: the op's own backward must run, so that its workloads are seen too.
+            return Plan("torch", partial(_counted, count, self._torch_plan(workload).launch))
         failure: BuildError | None = None
         try:
             for choice in self._choices(workload, place):
@@ -163,6 +166,11 @@ class Dispatcher:
             return tuple(map(_conform, results, op.output_specs(workload).values()))
 
         return Plan("torch", all_outputs, partial(run, op.run_torch))
+
+
+def _counted(count: Callable[[], None], launch: Launch, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
+    count()
+    return launch(*arguments)
 
 
 def _conform(result: torch.Tensor | None, spec: TensorSpec | None) -> torch.Tensor | None:

@@ -54,7 +54,7 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
     params = kernel.descriptor["params"]
     outputs = {name: spec for name, spec in request.outputs.items() if spec is not None}
     given = {**request.workload.present, **outputs}
-    specs = {name: spec if template.strided else spec.packed() for name, spec in given.items()}
+    specs = template.laid_out(request.workload, given)
     sizes = _dynamic_sizes(params, specs)
     namespace: dict[str, Any] = {"_kernel": kernel.function, "_torch": torch}
     before: list[str] = []
@@ -76,7 +76,8 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
                 namespace[f"_laid_out_{slot}"] = _plain_allocator(device.torch, slot, outputs[slot])
                 after.append(f"{slot} = _laid_out_{slot}().copy_({variable})")
         elif variable != slot:
-            before.append(f"{variable} = {slot}.clone(memory_format=_torch.contiguous_format)")
+            namespace[f"_new_{slot}"] = _plain_allocator(device.torch, slot, spec)
+            before.append(f"{variable} = _new_{slot}().copy_({slot})")
             if slot in op.mutated(request.workload):
                 after.append(f"{slot}.copy_({variable})")
         views = _views(template.name, spec, param, shape, sizes)
@@ -85,7 +86,7 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
     if "call" in kernel.descriptor:
         passed = [passed[item] if isinstance(item, int) else str(sizes[item]) for item, _ in kernel.descriptor["call"]]
     if mutated := op.mutated(request.workload):
-        namespace["_bump"] = torch.autograd.graph.increment_version
+        namespace["_bump"] = torch._C._increment_version
         after.append(f"_bump(({', '.join(mutated)},))")
     results = "".join(f"{name if name in outputs else None}, " for name in op.output_names)
     body = [*before, f"_kernel({', '.join(passed)})", *after, f"return ({results})"]

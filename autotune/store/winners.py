@@ -27,6 +27,7 @@ class Winner:
     """The best TileLang config of a workload, even where PyTorch was faster. Times are in microseconds."""
 
     workload: dict[str, Any]
+    row: dict[str, Any]  # the manifest row that gives this workload, with its scalars and dynamic sizes
     device: dict[str, Any]
     template: str
     template_hash: str
@@ -51,6 +52,12 @@ class Winner:
             if not isinstance(value, expected) and not (value is None and annotation.endswith(" | None")):
                 raise ValueError(f"its {each.name} is missing or wrong")
         return cls(**{each.name: document.get(each.name) for each in fields(cls)})  # type: ignore[arg-type]
+
+    @property
+    def runner_up(self) -> Config | None:
+        """The fastest finalist whose blocks do not wait for each other, which may be the winner itself."""
+        plain = [finalist["config"] for finalist in self.finalists if not finalist.get("grid_barrier")]
+        return self.config if self.config in plain else next(iter(plain), None)
 
     @property
     def key(self) -> str:

@@ -13,6 +13,7 @@ from ..backends.request import Request
 from ..definition.tolerance import tightened, tolerances
 from ..device import Device
 from ..manifest.loading import Entry
+from ..manifest.rows import as_row
 from ..measure.summary import Summary
 from ..search import Observation, Prior, Search
 from ..space import Config, config_key
@@ -170,6 +171,7 @@ class Contest:
         }
         winner = Winner(
             workload=self.workload.to_json(),
+            row=as_row(self.workload) | ({"inputs": self.entry.inputs} if self.entry.inputs else {}),
             device={"name": self.device.name, **self.device.to_json()},
             template=template.name,
             template_hash=template.hash,

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from autotune import ArgumentError, TensorSpec
 
 from .problem import per_channel
@@ -25,10 +23,23 @@ def _check_channels(x: TensorSpec, **tensors: Spec) -> None:
             raise ArgumentError(f"{name} is {spec.dtype}, which does not go with a {x.dtype} input")
 
 
+def _check_alike(x: TensorSpec, **tensors: Spec) -> None:
+    for name, spec in tensors.items():
+        if spec is not None and (spec.shape, spec.dtype) != (x.shape, x.dtype):
+            raise ArgumentError(f"{name} is {spec.dtype}{list(spec.shape)}, but the input is {x.dtype}{list(x.shape)}")
+
+
 def check_forward(
-    input: TensorSpec, running_mean: Spec, running_var: Spec, weight: Spec, bias: Spec, training: bool
+    input: TensorSpec,
+    running_mean: Spec,
+    running_var: Spec,
+    weight: Spec,
+    bias: Spec,
+    training: bool,
+    residual: Spec = None,
 ) -> None:
     _check_channels(input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    _check_alike(input, residual=residual)
     if (running_mean is None) != (running_var is None):
         raise ArgumentError("running_mean and running_var must either both be None or neither be None")
     if not training and running_mean is None:
@@ -38,22 +49,19 @@ def check_forward(
 
 
 def check_backward(
-    grad_out: TensorSpec, x: TensorSpec, weight: Spec, mean: TensorSpec, rstd: Spec, variance: Spec
+    grad_out: TensorSpec,
+    x: TensorSpec,
+    weight: Spec,
+    mean: TensorSpec,
+    rstd: Spec,
+    variance: Spec,
+    out: Spec = None,
+    bias: Spec = None,
 ) -> None:
-    _check_channels(x, weight=weight, mean=mean, rstd=rstd, variance=variance)
-    if (grad_out.shape, grad_out.dtype) != (x.shape, x.dtype):
-        raise ArgumentError(f"grad_out is {grad_out.dtype}{list(grad_out.shape)}, but x is {x.dtype}{list(x.shape)}")
+    _check_channels(x, weight=weight, bias=bias, mean=mean, rstd=rstd, variance=variance)
+    _check_alike(x, grad_out=grad_out, out=out)
     if (rstd is None) == (variance is None):
         raise ArgumentError("give either rstd or variance")
-
-
-def like_activations(x: TensorSpec) -> TensorSpec:
-    """Channels-last for a channels-last tensor, and otherwise contiguous."""
-    if x.strides is not None and x.ndim in (4, 5):
-        layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
-        if x.empty("meta").is_contiguous(memory_format=layout):
-            return TensorSpec(x.shape, x.dtype, x.strides)
-    return x.packed()
 
 
 def statistic(input: TensorSpec, training: bool) -> Spec:
@@ -83,8 +91,24 @@ def forward_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
     return _both_modes(_complete(row, "input", ("running_mean", "running_var", "weight", "bias")))
 
 
+def _like(row: dict[str, Any], source: str, name: str) -> dict[str, Any]:
+    return {f"{name}_{key}": row[f"{source}_{key}"] for key in ("shape", "dtype") if f"{source}_{key}" in row}
+
+
+def relu_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """`residual: true` stands for a tensor like the input."""
+    if not isinstance(row.get("residual"), bool):
+        return forward_rows(row)
+    rest = {key: value for key, value in row.items() if key != "residual"}
+    return [_like(each, "input", "residual") | each if row["residual"] else each for each in forward_rows(rest)]
+
+
+def relu_backward_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
+    return backward_rows(_complete(_like(row, "x", "out") | row, "x", ("bias",)))
+
+
 def backward_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
-    shared = {f"grad_out{key[1:]}": value for key, value in row.items() if key in ("x_shape", "x_dtype")}
+    shared = _like(row, "x", "grad_out")
     rows = []
     for each in _both_modes({**shared, **row}):
         given = [name for name in ("rstd", "variance") if each.get(f"{name}_shape") is not None]

@@ -1,4 +1,4 @@
-"""What PyTorch runs for batch norm's gradient: cuDNN where it would choose it, and otherwise its own kernels."""
+"""What PyTorch runs in place of our ops: cuDNN where it would choose it, and otherwise its own kernels."""
 
 from __future__ import annotations
 
@@ -55,3 +55,35 @@ def backward(
         grad_out = grad_out.contiguous(memory_format=_layout(x))
         return torch.ops.aten.cudnn_batch_norm_backward(x, grad_out, weight, *statistics, eps, reserve)
     return torch.ops.aten.native_batch_norm_backward(grad_out, x, weight, *statistics, training, eps, [True] * 3)
+
+
+def relu_forward(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    residual: Tensor | None,
+) -> Tensor:
+    out = torch.nn.functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return (out if residual is None else out.add_(residual)).relu_()
+
+
+def relu_backward(
+    grad_out: Tensor,
+    x: Tensor,
+    out: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    rstd: Tensor | None,
+    training: bool,
+    variance: Tensor | None,
+    eps: float,
+    residual: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    gated = torch.ops.aten.threshold_backward(grad_out, out, 0)
+    return *backward(gated, x, weight, mean, rstd, training, variance, eps), gated if residual else None

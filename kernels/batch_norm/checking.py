@@ -70,6 +70,28 @@ def _backward_case(shape: Callable[[Tensor], None], x: Tensor, rstd: Tensor | No
     return {"mean": mean, **({"variance": variance} if rstd is None else {"rstd": (variance + eps).rsqrt()})}
 
 
+def _relu_backward_case(
+    shape: Callable[[Tensor], None],
+    grad_out: Tensor,
+    x: Tensor,
+    out: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    rstd: Tensor | None,
+    eps: float,
+    residual: bool,
+) -> Any:
+    """`out` is what the forward pass gives. At the ReLU's kink either side is right, so the gradient is zero there."""
+    given = _backward_case(shape, x, rstd, eps)
+    scale = given["rstd"] if "rstd" in given else (given["variance"] + eps).rsqrt()
+    by_channel = (-1, *[1] * (x.ndim - 2))
+    scale = (scale if weight is None else scale * weight).view(by_channel)
+    before = (x - given["mean"].view(by_channel)).mul_(scale).add_(0 if bias is None else bias.view(by_channel))
+    before += out if residual else 0
+    return {**given, "out": before.relu(), "grad_out": grad_out.masked_fill_(before.abs() < 1e-3, 0)}
+
+
 _SHAPERS = {"typical": _typical, "offset": _offset, "outliers": _outliers}
 FORWARD_INPUTS = {name: partial(_forward_case, shape) for name, shape in _SHAPERS.items()}
 BACKWARD_INPUTS = {name: partial(_backward_case, shape) for name, shape in _SHAPERS.items()}
+RELU_BACKWARD_INPUTS = {name: partial(_relu_backward_case, shape) for name, shape in _SHAPERS.items()}

@@ -10,7 +10,7 @@ from autotune import TensorSpec
 
 from ..pieces.halves import as_stored, narrow, widen
 from ..pieces.program import Buffers, alias, program
-from .formulas import formulas_for, widened
+from .formulas import Values, formulas_for, widened
 from .problem import Problem
 
 
@@ -22,7 +22,8 @@ class Elements:
         self.dtypes = {name: spec.dtype for name, spec in problem.tensors.items()}
         shape, stored = (problem.samples, problem.channels, problem.plane), as_stored(problem.x).dtype
         self.operands = [alias(buffers[name], shape, stored) for name in problem.operands]
-        self.result = alias(buffers[problem.result], shape, stored)
+        self.late = [alias(buffers[name], shape, stored) for name in problem.late_operands]
+        self.results = [alias(buffers[name], shape, stored) for name in problem.results]
         self.formulas = formulas_for(problem)(problem, buffers, self._parameter)
         self.first, self.second = T.alloc_local((lanes,), "float64"), T.alloc_local((lanes,), "float64")
 
@@ -34,7 +35,10 @@ class Elements:
 
     def at(self, *index: Any) -> list[Any]:
         index = self._widened(index)
-        return [widen(operand[index], self.problem.x.dtype) for operand in self.operands]
+        return [widen(operand[index], self.problem.x.dtype) for operand in (*self.operands, *self.late)]
+
+    def terms(self, sample: Any, channel: Any, position: Any) -> Values:
+        return self.formulas.terms(self.formulas.parameters(channel), self.at(sample, channel, position))
 
     def pivot(self, channel: Any) -> Any:
         return self._parameter("mean", channel) if self.problem.backward else self.at(0, channel, 0)[0]
@@ -50,7 +54,7 @@ class Elements:
             self.second[lane] = T.float64(0)
 
     @inline
-    def add(self, lane: Any, operands: list[Any], pivot: Any) -> None:
+    def add(self, lane: Any, operands: Values, pivot: Any) -> None:
         deviation = T.cast(operands[0], "float64") - T.cast(pivot, "float64")
         term = T.cast(operands[1], "float64") if self.problem.backward else deviation
         self.first[lane] += term
@@ -65,9 +69,9 @@ class Elements:
         for sample in T.serial(self.problem.samples):
             for chunk in T.serial(whole):
                 for lane in T.serial(self.lanes):
-                    self.add(lane, self.at(sample, channel, chunk * self.lanes + lane), pivot)
+                    self.add(lane, self.terms(sample, channel, chunk * self.lanes + lane), pivot)
             for lane in T.serial(rest):
-                self.add(lane, self.at(sample, channel, whole * self.lanes + lane), pivot)
+                self.add(lane, self.terms(sample, channel, whole * self.lanes + lane), pivot)
         for lane in T.serial(1, self.lanes):
             self.first[0] += self.first[lane]
             self.second[0] += self.second[lane]
@@ -89,9 +93,8 @@ class Elements:
 
     def write(self, index: tuple[Any, ...], coefficients: Any, column: Any) -> None:
         values = [coefficients[row, column] for row in range(self.formulas.coefficient_count)]
-        self._store(
-            self.result, self._widened(index), self.formulas.apply(values, self.at(*index)), self.problem.x.dtype
-        )
+        for result, value in zip(self.results, self.formulas.apply(values, self.at(*index)), strict=True):
+            self._store(result, self._widened(index), value, self.problem.x.dtype)
 
 
 @T.macro
@@ -175,7 +178,7 @@ def columns(workload: Any, block: int, parallel: bool) -> Any:
         if problem.reduces:
             elements.clear()
             for sample, lane, position in T.grid(problem.samples, size, problem.plane):
-                elements.add(lane, elements.at(sample, first + lane, position), elements.pivot(first + lane))
+                elements.add(lane, elements.terms(sample, first + lane, position), elements.pivot(first + lane))
         for lane in T.serial(size):
             elements.solve(lane, first + lane, coefficients, lane)
         for sample, lane, position in T.grid(problem.samples, size, problem.plane):

@@ -1,6 +1,6 @@
 """The `columns` strategy: a block has a group of adjacent channels, which is one run of memory in each sample.
 
-That allows wide loads where a plane has 1 or 49 elements. A thread stays on one vector's columns and walks down
+That allows wide loads in channels-last, or where a plane has 49 elements. A thread stays on one vector's columns and walks down
 the samples, so each lane of its vectors belongs to one channel.
 """
 
@@ -95,5 +95,6 @@ class ColumnBlock(Block):
             assign(self.held.coefficients, lane, row_of(table, self._channel_in_group(lane)))
 
 
-def columns(workload: Any, device: Any, block: int, threads: int, persistent: bool, group: int) -> Any:
-    return launches(column_blocks(Problem.of(workload), block, threads, persistent, group), ColumnBlock, device)
+def columns(workload: Any, device: Any, resident: int, threads: int, persistent: bool, group: int) -> Any:
+    blocks = column_blocks(Problem.of(workload), device, resident, threads, persistent, group)
+    return launches(blocks, ColumnBlock, device)

@@ -5,7 +5,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..pieces.program import Buffers, program, row_of
+from ..pieces.program import Buffers, program
 from .cuda_geometry import flat_width
 from .cuda_tile import Channels, Tile
 from .formulas import widened
@@ -20,25 +20,20 @@ def flat(workload: Any, device: Any, block: int, threads: int, persistent: bool)
     count = min(tiles, device.units * (device.threads_per_unit // threads)) if persistent else tiles
 
     @T.macro
+    def enter_channel(state: Channels, vector: Any, lane: Any) -> None:
+        if lane == 0 or (plane % width != 0 and (vector * width + lane) % plane == 0):
+            state.fetch(0, (vector * width + lane) // plane % problem.channels)
+            state.solve(0)
+
+    @T.macro
     def body(buffers: Buffers) -> None:
         with T.Kernel(count, threads=threads) as index:
             thread = T.get_thread_binding()
             tile, state = Tile(problem, buffers, width, steps), Channels(problem, buffers)
-            results = T.alloc_local((width,), "float32")
             for turn in T.serial(ceil_div(tiles, count)):
                 first = (widened(problem, turn) * count + index) * (steps * threads) + thread
                 tile.load(partial(_place, first, threads, vectors))
-                for step in T.unroll(steps):
-                    vector = first + step * threads
-                    if vector < vectors:
-                        for lane in T.unroll(width):
-                            if lane == 0 or (plane % width != 0 and (vector * width + lane) % plane == 0):
-                                state.fetch(0, (vector * width + lane) // plane % problem.channels)
-                                state.solve(0)
-                            results[lane] = state.formulas.apply(
-                                row_of(state.coefficients, 0), tile.elements(step, lane)
-                            )
-                        tile.result.store(vector, results)
+                tile.write(partial(_place, first, threads, vectors), state, partial(enter_channel, state))
 
     return program(problem.tensors, problem.scalars, body)
 

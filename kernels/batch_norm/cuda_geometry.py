@@ -10,7 +10,9 @@ from .problem import Problem, ceil_div, supported
 
 WIDEST_LOAD = 16
 WHOLE = 0
-"""The `block` that takes all of a channel."""
+"""The `block`, or the `resident` of `columns`, at which one block takes all of a channel."""
+LATE_STEPS = 4
+"""Vectors of a residual that a thread loads at once."""
 
 _BYTES_IN_FLIGHT = 128  # per thread, when it streams
 _MOST_STEPS = 64  # unrolled, so more makes builds slow
@@ -58,7 +60,7 @@ class Blocks:
     def tiles(self) -> int:
         if self.persistent:
             return 1
-        step_bytes = self.width * self.problem.x.itemsize * len(self.problem.operands)
+        step_bytes = self.width * self.problem.x.itemsize * len((*self.problem.operands, *self.problem.late_operands))
         return ceil_div(self.all_steps, min(_BYTES_IN_FLIGHT // step_bytes, 16))
 
     @property
@@ -67,8 +69,12 @@ class Blocks:
 
     def room(self, device: Any) -> int:
         """How many of these blocks the registers of a multiprocessor can hold."""
-        words = ceil_div(self.width * self.problem.x.itemsize, 4) * len(self.problem.operands)
-        registers = ceil_div(self.steps * words + self.working_registers, 8) * 8
+        vectors = self.steps * len(self.problem.operands) + min(self.steps, LATE_STEPS) * len(
+            self.problem.late_operands
+        )
+        registers = (
+            ceil_div(vectors * ceil_div(self.width * self.problem.x.itemsize, 4) + self.working_registers, 8) * 8
+        )
         if self.steps > _MOST_STEPS or registers > 255:
             return 0
         return min(device.registers_per_unit // (registers * self.threads), device.threads_per_unit // self.threads, 16)
@@ -90,12 +96,20 @@ def channel_blocks(problem: Problem, block: int, threads: int, persistent: bool,
     return Blocks(problem, threads, persistent, width, 1, vectors, threads, span, 24)
 
 
-def column_blocks(problem: Problem, block: int, threads: int, persistent: bool, group: int) -> Blocks:
+def column_blocks(problem: Problem, device: Any, resident: int, threads: int, persistent: bool, group: int) -> Blocks:
+    """The samples are split so that the blocks fill the card once: each has a merge to pay for."""
     columns = group * problem.plane
     width = vector_width(problem, WIDEST_LOAD, columns, problem.channels * problem.plane)
-    span = problem.samples if block == WHOLE else _span(problem.samples, max(block // columns, 1), 1)
     stride = threads // (columns // width)
-    return Blocks(problem, threads, persistent, width, group, problem.samples, stride, span, 20 + 5 * width)
+    wave = max(device.units * resident // ceil_div(problem.channels, group), 1)
+    waves = ceil_div(problem.samples, wave * max(stride, 1) * _LONGEST_RUN)
+    span = (
+        problem.samples
+        if resident == WHOLE
+        else _span(problem.samples, ceil_div(problem.samples, wave * waves), stride or 1)
+    )
+    per_lane = 6 if problem.relu and problem.backward else 5
+    return Blocks(problem, threads, persistent, width, group, problem.samples, stride, span, 20 + per_lane * width)
 
 
 def grid_blocks(problem: Problem, device: Any, block: int, threads: int, resident: int) -> tuple[Blocks, int] | None:
@@ -110,8 +124,10 @@ def grid_blocks(problem: Problem, device: Any, block: int, threads: int, residen
     return Blocks(problem, threads, True, width, 1, vectors, threads, span, 32), teams
 
 
-def reduces(workload: Any) -> bool:
-    return supported(workload) and Problem.of(workload).reduces
+def channel_covers(workload: Any) -> bool:
+    """With a plane of 1 each element is a load of its own, which only a short channel can afford."""
+    problem = Problem.of(workload)
+    return supported(workload) and problem.reduces and (problem.plane > 1 or problem.length <= 1024)
 
 
 def _launchable(block: int, threads: int) -> bool:
@@ -132,11 +148,6 @@ def _sensible(blocks: Blocks, block: int, device: Any, lanes: int) -> bool:
     return blocks.all_steps * lanes <= _LONGEST_RUN and blocks.room(device) > 0
 
 
-def _merge_is_cheap(blocks: Blocks, block: int) -> bool:
-    """Every block of the second launch reads all partial sums of its channels. The largest block always may."""
-    return 32 * blocks.splits * blocks.group <= block or block == WHOLE or block >= 2**17
-
-
 def channel_valid(workload: Any, device: Any, block: int, threads: int, persistent: bool, vector_bytes: int) -> bool:
     problem = Problem.of(workload)
     if not _launchable(block, threads) or vector_bytes not in (4, 8, 16):
@@ -146,7 +157,9 @@ def channel_valid(workload: Any, device: Any, block: int, threads: int, persiste
     widest = vector_width(problem, WIDEST_LOAD, problem.plane)
     if vector_bytes < WIDEST_LOAD and not (persistent and blocks.width < widest):
         return False
-    return _sensible(blocks, block, device, blocks.width) and _merge_is_cheap(blocks, block)
+    # Every block of the second launch reads all partial sums of its channel. The largest block always may.
+    merge_is_cheap = 32 * blocks.splits <= block or block == WHOLE or block >= 2**17
+    return _sensible(blocks, block, device, blocks.width) and merge_is_cheap
 
 
 def channel_default(workload: Any, device: Any) -> dict[str, Any] | None:
@@ -169,21 +182,26 @@ def columns_covers(workload: Any) -> bool:
     return supported(workload) and problem.plane <= (_WIDEST_PLANE if awkward else 64)
 
 
-def columns_valid(workload: Any, device: Any, block: int, threads: int, persistent: bool, group: int) -> bool:
+def columns_valid(workload: Any, device: Any, resident: int, threads: int, persistent: bool, group: int) -> bool:
     problem = Problem.of(workload)
-    if not _launchable(block, threads) or group < 1:
+    if not _launchable(resident, threads) or not 1 <= group <= threads or group >= 2 * problem.channels:
         return False
-    blocks = column_blocks(problem, block, threads, persistent, group)
+    blocks = column_blocks(problem, device, resident, threads, persistent, group)
     row_bytes = group * problem.plane * problem.x.itemsize
-    if blocks.stride == 0 or group >= 2 * problem.channels or group > threads:
+    # Narrow rows waste memory sectors, which pays only to keep a channel in one block.
+    narrow = row_bytes < (8 if resident == WHOLE else 32) and 2 * group <= problem.channels
+    if blocks.stride == 0 or narrow or (row_bytes > 1024 and group > 8):
         return False
-    if (row_bytes < 8 and 2 * group <= problem.channels) or (row_bytes > 2048 and group > 8):
+    shared = threads * channels_in_vector(blocks) * 16 + group * 20 + 1024
+    if shared > device.shared_bytes_per_block or shared * resident > device.shared_bytes_per_unit:
         return False
-    if threads * channels_in_vector(blocks) * 16 > device.shared_bytes_per_block - 4096:
+    if resident != WHOLE and (blocks.room(device) < resident or threads * resident < 256):
         return False
+    if resident == WHOLE and blocks.all_steps > _MOST_STEPS and blocks.groups < device.units // 2:
+        return False  # most of the card would idle for long
     if not problem.reduces:
-        return not persistent and (block == WHOLE) == (blocks.splits == 1) and blocks.all_steps <= 64
-    return _sensible(blocks, block, device, 1) and _merge_is_cheap(blocks, block)
+        return not persistent and (resident == WHOLE) == (blocks.splits == 1)
+    return _sensible(blocks, resident, device, 1)
 
 
 def channels_in_vector(blocks: Blocks) -> int:
@@ -193,18 +211,23 @@ def channels_in_vector(blocks: Blocks) -> int:
 
 def columns_default(workload: Any, device: Any) -> dict[str, Any] | None:
     problem = Problem.of(workload)
-    group = min(1 << (256 // problem.plane).bit_length(), 32, 1 << (problem.channels - 1).bit_length())
-    for block, persistent in ((WHOLE, True), (8192, False), (32768, False), (131072, False)):
-        for threads in (256, 512):
-            if columns_valid(workload, device, block, threads, persistent, group):
-                return {"block": block, "threads": threads, "persistent": persistent, "group": group}
+    fewest = ceil_div(96 if problem.plane > 1 else 64, problem.plane * problem.x.itemsize)
+    group = min(1 << (fewest - 1).bit_length(), 1 << (problem.channels - 1).bit_length())
+    splitting = [(2, False), (1, False)]
+    whole = [(WHOLE, True), (WHOLE, False)]
+    fills_card = problem.channels >= group * device.units // 2 or problem.samples <= 1024
+    for resident, persistent in whole + splitting if fills_card else splitting + whole:
+        for threads in (256, 512, 128, 64, 32, 1024):
+            if columns_valid(workload, device, resident, threads, persistent, group):
+                return {"resident": resident, "threads": threads, "persistent": persistent, "group": group}
     return None
 
 
 def grid_covers(workload: Any) -> bool:
     """Asynchronous copies move at least 4 bytes."""
     problem = Problem.of(workload)
-    return reduces(workload) and vector_width(problem, WIDEST_LOAD, problem.plane) * problem.x.itemsize >= 4
+    wide_enough = vector_width(problem, WIDEST_LOAD, problem.plane) * problem.x.itemsize >= 4
+    return supported(workload) and problem.reduces and problem.plane > 1 and wide_enough
 
 
 def grid_valid(workload: Any, device: Any, block: int, threads: int, resident: int) -> bool:
@@ -216,13 +239,21 @@ def grid_valid(workload: Any, device: Any, block: int, threads: int, resident: i
     blocks, _ = found
     if blocks.steps < 2 or threads * resident > min(device.threads_per_unit, 1024):
         return False
-    if 2 * blocks.span * blocks.width <= block and block > 4096:  # a smaller block gives the same kernel
+    if 2 * blocks.span * blocks.width <= block and block > 8192:  # a smaller block gives the same kernel
         return False
     shared = blocks.steps * threads * blocks.width * problem.x.itemsize * len(problem.operands) + 1024
     # All blocks must be on the card at once. The driver keeps 1 KiB of shared memory for each.
     if shared > device.shared_bytes_per_block or (shared + 1024) * resident > device.shared_bytes_per_unit:
         return False
     return blocks.room(device) >= resident
+
+
+def grid_default(workload: Any, device: Any) -> dict[str, Any] | None:
+    """Few, large blocks: each round costs a wait for the team. It only starts a search, since `channel` comes first."""
+    for block in (65536, 49152, 32768, 24576):
+        if grid_valid(workload, device, block, 256, 1):
+            return {"block": block, "threads": 256, "resident": 1}
+    return None
 
 
 def flat_covers(workload: Any) -> bool:
@@ -241,5 +272,7 @@ def flat_valid(workload: Any, device: Any, block: int, threads: int, persistent:
     return 1 <= steps <= 8 and not (persistent and problem.x.numel <= block * device.units)
 
 
-def flat_default(workload: Any) -> dict[str, Any]:
+def flat_default(workload: Any, device: Any) -> dict[str, Any] | None:
+    if Problem.of(workload).plane == 1 and columns_default(workload, device):
+        return None
     return {"block": 1024 if flat_width(Problem.of(workload)) < 8 else 2048, "threads": 256, "persistent": False}

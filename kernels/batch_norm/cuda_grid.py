@@ -92,12 +92,13 @@ class TeamMember:
         sums.reduce_block(self.thread, threads, self.blocks.splits)
 
 
-def grid(workload: Any, device: Any, block: int, threads: int, persistent: bool, resident: int, early: bool) -> Any:
-    """`early` asks for the next channel before summing this one; otherwise after, so that the sums go out sooner."""
+def grid(workload: Any, device: Any, block: int, threads: int, persistent: bool, resident: int) -> Any:
     problem = Problem.of(workload)
     blocks, teams = grid_blocks(problem, device, block, threads, resident)  # type: ignore[misc]
     rounds, fields = ceil_div(problem.channels, teams), formulas_for(problem).fields
     shares = blocks.splits > 1
+    # Backward prefetches two or three times as much, which would hold up the sums that the team is waiting for.
+    early = not problem.backward
 
     @T.macro
     def body(buffers: Buffers) -> None:

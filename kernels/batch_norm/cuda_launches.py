@@ -11,10 +11,13 @@ from tilelang.language.meta import inline
 
 from autotune import TensorSpec
 
-from ..pieces.program import Buffers, program, row_of
+from ..pieces.program import Buffers, opaque, program, row_of
 from .cuda_geometry import Blocks
 from .cuda_tile import Channels, Place, Tile
 from .formulas import formulas_for, widened
+from .problem import ceil_div
+
+_PARTIALS_IN_FLIGHT = 6
 
 
 class Block:
@@ -65,11 +68,19 @@ class Block:
     def merge_partials(self) -> None:
         self.total.sums.clear()
         channel = T.min(self.channel, self.blocks.problem.channels - 1)
-        for turn in T.serial(-(-self.blocks.splits // self.team)):
-            if turn * self.team + self.member < self.blocks.splits:
-                self.total.sums.absorb(0, row_of(self.buffers["partials"], channel, turn * self.team + self.member))
-                if self.blocks.splits > 4 * self.team:
-                    self.total.sums.recentre(0)
+        turns, fields = ceil_div(self.blocks.splits, self.team), self.total.sums.fields
+        batch = ceil_div(turns, ceil_div(turns, _PARTIALS_IN_FLIGHT))
+        fetched = T.alloc_local((batch, fields), "float32")
+        for first in T.serial(ceil_div(turns, batch)):
+            for turn in T.unroll(batch):
+                split = T.min((first * batch + turn) * self.team + self.member, self.blocks.splits - 1)
+                for field in T.vectorized(fields):
+                    fetched[turn, field] = self.buffers["partials"][channel, split, field]
+            for turn in T.unroll(batch):
+                if (first * batch + turn) * self.team + self.member < self.blocks.splits:
+                    self.total.sums.absorb(0, row_of(fetched, turn))
+                    if turns > 4:
+                        self.total.sums.recentre(0)
         self.reduce_team()
 
     @inline
@@ -77,7 +88,8 @@ class Block:
         """Write the result. The last tile is already loaded."""
         self.solve()
         self.tile.write(self.place(self.blocks.tiles - 1), self.held)
-        for tile in T.serial(self.blocks.tiles - 1):
+        for done in T.serial(self.blocks.tiles - 1):
+            tile = opaque(self.blocks.tiles - 2 - done)  # backwards, since what was read last is still in L2
             self.tile.load(self.place(tile))
             self.tile.write(self.place(tile), self.held)
         if self.blocks.problem.reduces and self.leads() and self.split == 0:
@@ -88,6 +100,8 @@ def launches(blocks: Blocks, kind: type[Block], device: Any) -> Any:
     problem = blocks.problem
     count, tensors = blocks.groups * blocks.splits, problem.tensors
     two_launches = blocks.splits > 1 and problem.reduces
+    # From Hopper on, the second launch may start early, and load its first tile while the first one ends.
+    overlaps = two_launches and int(device.arch.strip("sm_a")) >= 90
     if two_launches:
         tensors["partials"] = TensorSpec((problem.channels, blocks.splits, formulas_for(problem).fields), "float32")
 
@@ -96,6 +110,8 @@ def launches(blocks: Blocks, kind: type[Block], device: Any) -> Any:
         if two_launches:
             with T.Kernel(count, threads=blocks.threads) as index:
                 T.annotate_min_blocks_per_sm(blocks.resident(device))
+                if overlaps:
+                    T.pdl_trigger()
                 first = kind(blocks, buffers, index // blocks.splits, index % blocks.splits, T.get_thread_binding())
                 first.fetch()
                 first.sum_elements()
@@ -112,6 +128,8 @@ def launches(blocks: Blocks, kind: type[Block], device: Any) -> Any:
                 block.sum_elements()
             else:
                 block.tile.load(block.place(blocks.tiles - 1))
+            if overlaps:
+                T.pdl_sync()
             if two_launches:
                 block.merge_partials()
             block.finish()

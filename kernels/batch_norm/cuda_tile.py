@@ -8,7 +8,7 @@ from tilelang.language.meta import inline
 
 from ..pieces.program import Buffers, assign, row_of
 from ..pieces.vectors import Vectors
-from .cuda_geometry import Blocks
+from .cuda_geometry import LATE_STEPS, Blocks
 from .cuda_sums import Moments, Sums
 from .formulas import formulas_for
 from .problem import Problem
@@ -53,7 +53,8 @@ class Tile:
     def __init__(self, problem: Problem, buffers: Buffers, width: int, steps: int) -> None:
         self.width, self.steps = width, steps
         self.operands = [Vectors(buffers[name], problem.x, width) for name in problem.operands]
-        self.result = Vectors(buffers[problem.result], problem.x, width)
+        self.late = [Vectors(buffers[name], problem.x, width) for name in problem.late_operands]
+        self.results = [Vectors(buffers[name], problem.x, width) for name in problem.results]
         self.held = [operand.registers(steps) for operand in self.operands]
 
     def elements(self, step: Any, lane: Any) -> list[Any]:
@@ -77,7 +78,8 @@ class Tile:
                         channels.sums.start(row, self.elements(0, row))
                 for lane in T.unroll(self.width):
                     parameters = row_of(channels.parameters, lane // per_row)
-                    channels.sums.add(lane // per_row, self.elements(step, lane), parameters)
+                    terms = channels.formulas.terms(parameters, self.elements(step, lane))
+                    channels.sums.add(lane // per_row, terms, parameters)
                 for row in T.unroll(channels.rows):
                     channels.sums.count(row, per_row)
             # The first pivot may be an outlier: leave it after 8 elements, and then each time the count doubles.
@@ -86,12 +88,34 @@ class Tile:
                     channels.sums.recentre(row)
 
     @inline
-    def write(self, place: Place, channels: Channels) -> None:
-        results = T.alloc_local((self.width,), "float32")
+    def write(self, place: Place, channels: Channels, before_lane: Callable[[Any, Any], None] | None = None) -> None:
+        """`before_lane` gets each element's vector and lane, and may change the coefficients."""
+        floats = [T.alloc_local((self.width,), "float32") for _ in self.results]
+        late = [operand.registers(LATE_STEPS) for operand in self.late]
         for step in T.unroll(self.steps):
+            if self.late:
+                self._load_late(place, late, step)
             exists, vector = place(step)
             if exists:
                 for lane in T.unroll(self.width):
+                    if before_lane is not None:
+                        before_lane(vector, lane)
                     coefficients = row_of(channels.coefficients, lane // (self.width // channels.rows))
-                    results[lane] = channels.formulas.apply(coefficients, self.elements(step, lane))
-                self.result.store(vector, results)
+                    more = [
+                        each.element(own, step % LATE_STEPS, lane) for each, own in zip(self.late, late, strict=True)
+                    ]
+                    values = channels.formulas.apply(coefficients, [*self.elements(step, lane), *more])
+                    for buffer, value in zip(floats, values, strict=True):
+                        buffer[lane] = value
+                for result, buffer in zip(self.results, floats, strict=True):
+                    result.store(vector, buffer)
+
+    @inline
+    def _load_late(self, place: Place, late: list[Any], step: Any) -> None:
+        """A few steps at a time: enough to hide the latency, without the registers of a second tile."""
+        if step % LATE_STEPS == 0:
+            for ahead in T.unroll(LATE_STEPS):
+                exists, vector = place(step + ahead)
+                if step + ahead < self.steps and exists:
+                    for operand, registers in zip(self.late, late, strict=True):
+                        operand.load(registers, ahead, vector)

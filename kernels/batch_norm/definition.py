@@ -1,4 +1,4 @@
-"""The ops `batch_norm` and `batch_norm_backward`. Both run on the same templates."""
+"""The ops `batch_norm` and `batch_norm_relu`, and the backward op of each."""
 
 from __future__ import annotations
 
@@ -10,78 +10,48 @@ from torch import Tensor
 
 import autotune
 
-from ..spaces import space_file
 from . import arguments, baselines, checking
-from . import cpu_geometry as cpu
-from . import cuda_geometry as cuda
-from .problem import supported
-
-# The kernels guard their own bounds and place their own barriers.
-_UNGUARDED = {
-    "tl.disable_safe_memory_legalize": True,
-    "tl.disable_buffer_init_check": True,
-    "arith.z3_rlimit": 1,  # the solver otherwise takes most of a build, to prove nothing that they need
-}
-_CUDA_PASSES = {
-    **_UNGUARDED,
-    "tl.disable_thread_storage_sync": True,
-    "tl.disable_shared_memory_reuse": True,
-    "tl.disable_warp_specialized": True,
-    "tl.disable_loop_unswitching": True,
-}
+from .problem import Problem, like_activations
+from .templates import TEMPLATES
 
 
-def _template(device: str, kernel: str, **options: Any) -> autotune.Template:
-    return autotune.Template(
-        f"{__package__}.{kernel}",
-        device=device,
-        space=space_file("batch_norm"),
-        pass_configs=_CUDA_PASSES if device == "cuda" else _UNGUARDED,
-        **options,
-    )
+def _cost(workload: Any) -> tuple[int, int]:
+    problem = Problem.of(workload)
+    tensors = len((*problem.operands, *problem.late_operands, *problem.results))
+    return tensors * problem.x.nbytes, (8 if problem.backward else 5) * problem.x.numel
 
 
-_cuda, _cpu = partial(_template, "cuda"), partial(_template, "cpu")
-_TEMPLATES = (
-    _cuda("cuda_flat:flat", covers=cuda.flat_covers, valid=cuda.flat_valid, default=cuda.flat_default),
-    _cuda(
-        "cuda_channel:channel",
-        covers=cuda.reduces,
-        valid=cuda.channel_valid,
-        default=cuda.channel_default,
-        scratch=["partials"],
-    ),
-    _cuda(
-        "cuda_columns:columns",
-        covers=cuda.columns_covers,
-        valid=cuda.columns_valid,
-        default=cuda.columns_default,
-        scratch=["partials"],
-    ),
-    _cuda("cuda_grid:grid", covers=cuda.grid_covers, valid=cuda.grid_valid, scratch=["mailbox"]),
-    _cpu(
-        "cpu:channel", covers=supported, valid=cpu.channel_valid, default=cpu.channel_default, scratch=["coefficients"]
-    ),
-    _cpu("cpu:columns", covers=cpu.columns_covers, valid=cpu.columns_valid, default=cpu.columns_default),
-)
-
-
-@autotune.op(
-    *_TEMPLATES,
-    aliases=["BatchNormBwdOp"],
-    scalars=["eps"],
-    outputs={
-        "grad_input": arguments.like_activations,
-        "grad_weight": arguments.parameter_gradient,
-        "grad_bias": arguments.parameter_gradient,
-    },
+_op = partial(
+    autotune.op,
+    *TEMPLATES,
     zeros_if_empty=True,
-    validate=arguments.check_backward,
+    autocast="keep",
     tolerance=checking.tolerance,
     reference_dtype=torch.float64,
+    cost=_cost,
+)
+_backward_op = partial(_op, scalars=["eps"], validate=arguments.check_backward)
+_forward_op = partial(
+    _op,
+    scalars=["momentum", "eps"],
+    mutates={"running_mean": "training", "running_var": "training"},
+    outputs={"out": lambda input: like_activations(input), "mean": arguments.statistic, "rstd": arguments.statistic},
+    hidden=["mean", "rstd"],
+    validate=arguments.check_forward,
+    inputs=checking.FORWARD_INPUTS,
+)
+_GRADIENTS = {
+    "grad_input": like_activations,
+    "grad_weight": arguments.parameter_gradient,
+    "grad_bias": arguments.parameter_gradient,
+}
+
+
+@_backward_op(
+    aliases=["BatchNormBwdOp"],
+    outputs=_GRADIENTS,
     inputs=checking.BACKWARD_INPUTS,
     baseline=baselines.backward,
-    cost=lambda x: (3 * x.nbytes, 8 * x.numel),
     rows=arguments.backward_rows,
 )
 def batch_norm_backward(
@@ -126,25 +96,10 @@ def _gradients(
     return dict(zip(("input", "weight", "bias"), gradients, strict=True))
 
 
-@autotune.op(
-    *_TEMPLATES,
+@_forward_op(
     aliases=["BatchNormFwdOp"],
-    scalars=["momentum", "eps"],
-    mutates={"running_mean": "training", "running_var": "training"},
-    outputs={
-        "out": lambda input: arguments.like_activations(input),
-        "mean": arguments.statistic,
-        "rstd": arguments.statistic,
-    },
-    hidden=["mean", "rstd"],
-    zeros_if_empty=True,
-    validate=arguments.check_forward,
-    tolerance=checking.tolerance,
-    reference_dtype=torch.float64,
-    inputs=checking.FORWARD_INPUTS,
     baseline=torch.nn.functional.batch_norm,
     backward=_gradients,
-    cost=lambda input: (2 * input.nbytes, 5 * input.numel),
     rows=arguments.forward_rows,
 )
 def batch_norm(
@@ -159,3 +114,66 @@ def batch_norm(
 ) -> Any:
     """`torch.nn.functional.batch_norm`, on tuned kernels."""
     return torch.native_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)
+
+
+@_backward_op(
+    outputs={**_GRADIENTS, "grad_residual": lambda x, residual: like_activations(x) if residual else None},
+    inputs=checking.RELU_BACKWARD_INPUTS,
+    baseline=baselines.relu_backward,
+    rows=arguments.relu_backward_rows,
+)
+def batch_norm_relu_backward(
+    grad_out: Tensor,
+    x: Tensor,
+    out: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    rstd: Tensor | None,
+    training: bool = True,
+    variance: Tensor | None = None,
+    eps: float = 1e-5,
+    residual: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """As `batch_norm_backward`, and the residual's gradient if there was one. `out` is the forward pass's result."""
+    gated = grad_out.masked_fill(out <= 0, 0)
+    gradients = batch_norm_backward.__wrapped__(gated, x, weight, mean, rstd, training, variance, eps)  # type: ignore[attr-defined]
+    return *gradients, gated if residual else None
+
+
+def _relu_gradients(
+    grad_out: Tensor,
+    input: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    training: bool,
+    eps: float,
+    shapes: dict[str, Any],
+) -> dict[str, Tensor]:
+    statistics = (mean, rstd, True, None) if training else (running_mean, None, False, running_var)
+    gradients = batch_norm_relu_backward(
+        grad_out, input, out, weight, bias, *statistics, eps, shapes["residual"] is not None
+    )
+    return dict(zip(("input", "weight", "bias", "residual"), gradients, strict=True))
+
+
+@_forward_op(baseline=baselines.relu_forward, backward=_relu_gradients, rows=arguments.relu_rows)
+def batch_norm_relu(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    residual: Tensor | None = None,
+) -> Any:
+    """`relu(batch_norm(...) + residual)` in one kernel. `residual` has the input's shape and dtype."""
+    out, mean, rstd = torch.native_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)
+    return (out if residual is None else out + residual).relu(), mean, rstd

@@ -1,6 +1,6 @@
 """Batch norm's arithmetic for one channel, as expressions. The templates decide how the data moves.
 
-A channel goes through three steps: `terms` of its elements are summed, the sums give `coefficients`, and those are
+A channel goes through three steps: the `terms` of its elements are summed, the sums give `coefficients`, and those are
 applied to each element.
 """
 
@@ -38,6 +38,10 @@ class Formulas:
         # The C target prints a float constant with 7 digits, so the count is converted at run time.
         return total / T.cast(opaque(T.int64(self.problem.length)), "float64")
 
+    def terms(self, parameters: Values, operands: Values) -> Values:
+        """The operands of one element, as they go into the sums."""
+        return operands
+
     def coefficients(self, sums: Values, parameters: Values) -> Values:
         raise NotImplementedError
 
@@ -45,7 +49,8 @@ class Formulas:
         """What to store in per-channel tensors."""
         raise NotImplementedError
 
-    def apply(self, coefficients: Values, operands: Values) -> Any:
+    def apply(self, coefficients: Values, operands: Values) -> Values:
+        """An element of each result. The late operands come last."""
         raise NotImplementedError
 
 
@@ -95,9 +100,11 @@ class Forward(Formulas):
         }
         return {name: value for name, value in records.items() if name in self.buffers}
 
-    def apply(self, coefficients: Values, operands: Values) -> Any:
+    def apply(self, coefficients: Values, operands: Values) -> Values:
         centre, scale, shift = coefficients
-        return (operands[0] - centre) * scale + shift
+        value = (operands[0] - centre) * scale + shift
+        value = value + operands[1] if self.problem.residual else value
+        return [T.Select(value < 0, T.float32(0), value) if self.problem.relu else value]
 
 
 class Backward(Formulas):
@@ -117,13 +124,35 @@ class Backward(Formulas):
     def records(self, sums: Values, parameters: Values) -> dict[str, Any]:
         return {"grad_weight": _single(sums[1]) * self._rstd(parameters), "grad_bias": _single(sums[0])}
 
-    def apply(self, coefficients: Values, operands: Values) -> Any:
-        mean, scale, slope, mean_gradient = coefficients
-        x, gradient = operands
+    def apply(self, coefficients: Values, operands: Values) -> Values:
+        mean, scale, slope, mean_gradient = coefficients[:4]
+        x, gradient = operands[:2]
         if not self.problem.training:  # the statistics are constants
-            return gradient * scale
-        return (gradient - mean_gradient - (x - mean) * slope) * scale
+            return [gradient * scale]
+        return [(gradient - mean_gradient - (x - mean) * slope) * scale]
+
+
+class ReluBackward(Backward):
+    """The gradient is zero where the ReLU was off. What is left of it is also the residual's."""
+
+    coefficient_count = 5
+    parameter_defaults = {**Backward.parameter_defaults, "bias": 0.0}  # noqa: RUF012
+
+    def _gated(self, operands: Values, mean: Any, scale: Any, bias: Any) -> Values:
+        x, gradient = operands[:2]
+        out = operands[2] if self.problem.residual else (x - mean) * scale + bias
+        return x, T.Select(out <= 0, T.float32(0), gradient)
+
+    def terms(self, parameters: Values, operands: Values) -> Values:
+        return self._gated(operands, parameters[0], parameters[1] * self._rstd(parameters), parameters[4])
+
+    def coefficients(self, sums: Values, parameters: Values) -> Values:
+        return *super().coefficients(sums, parameters), parameters[4]
+
+    def apply(self, coefficients: Values, operands: Values) -> Values:
+        gated = self._gated(operands, coefficients[0], coefficients[1], coefficients[4])
+        return [*super().apply(coefficients, gated), *[gated[1]] * self.problem.residual]
 
 
 def formulas_for(problem: Problem) -> type[Formulas]:
-    return Backward if problem.backward else Forward
+    return Forward if not problem.backward else ReluBackward if problem.relu else Backward

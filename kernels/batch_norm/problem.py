@@ -1,14 +1,19 @@
-"""A batch-norm workload as its kernels see it: samples x channels x plane."""
+"""A batch-norm workload as its kernels see it: samples x channels x plane.
+
+In channels-last every pixel is a sample, and the plane is 1.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from autotune import TensorSpec
 
 DTYPES = ("float16", "bfloat16", "float32")
+_ACTIVATIONS = ("input", "residual", "out", "x", "grad_out", "grad_input", "grad_residual")
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -19,21 +24,38 @@ def per_channel(x: TensorSpec, dtype: str = "float32") -> TensorSpec:
     return TensorSpec((x.shape[1],), dtype)
 
 
+def like_activations(x: TensorSpec) -> TensorSpec:
+    """The layout of the results: channels-last if the strides are in that order, and otherwise contiguous."""
+    if x.strides is None or x.ndim not in (4, 5) or x.shape[1] == 1:
+        return x.packed()
+    outward = [x.strides[axis] for axis in (1, *range(x.ndim - 1, 1, -1), 0) if x.shape[axis] > 1]
+    return x.channels_last() if all(a < b for a, b in pairwise([0, *outward])) else x.packed()
+
+
+def layouts(workload: Any) -> dict[str, TensorSpec]:
+    """Every large tensor takes the layout of the results; one that has another is copied."""
+    return dict.fromkeys(_ACTIVATIONS, Problem.of(workload).x)
+
+
 @dataclass(frozen=True)
 class Problem:
     workload: Any
     backward: bool
     training: bool
+    relu: bool
+    residual: bool
     x: TensorSpec
 
     @classmethod
     def of(cls, workload: Any) -> Problem:
         backward = "grad_out" in workload.tensors
-        return cls(workload, backward, workload.statics["training"], workload.tensors["x" if backward else "input"])
+        residual = bool(workload.statics.get("residual") or workload.tensors.get("residual"))
+        x = like_activations(workload.tensors["x" if backward else "input"])
+        return cls(workload, backward, workload.statics["training"], "relu" in workload.op, residual, x)
 
     @property
     def samples(self) -> int:
-        return self.x.shape[0]
+        return self.x.shape[0] * (math.prod(self.x.shape[2:]) if self.x.strides else 1)
 
     @property
     def channels(self) -> int:
@@ -41,7 +63,7 @@ class Problem:
 
     @property
     def plane(self) -> int:
-        return math.prod(self.x.shape[2:])
+        return 1 if self.x.strides else math.prod(self.x.shape[2:])
 
     @property
     def length(self) -> int:
@@ -54,11 +76,17 @@ class Problem:
 
     @property
     def operands(self) -> tuple[str, ...]:
-        return ("x", "grad_out") if self.backward else ("input",)
+        """What both passes read. Without a residual, `x` tells where the ReLU was active, and `out` is not read."""
+        return ("x", "grad_out", *["out"] * self.residual) if self.backward else ("input",)
 
     @property
-    def result(self) -> str:
-        return "grad_input" if self.backward else "out"
+    def late_operands(self) -> tuple[str, ...]:
+        """What only the second pass reads."""
+        return ("residual",) if self.residual and not self.backward else ()
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return ("grad_input", *["grad_residual"] * self.residual) if self.backward else ("out",)
 
     @property
     def index_dtype(self) -> str:
@@ -68,7 +96,8 @@ class Problem:
     @property
     def tensors(self) -> dict[str, TensorSpec]:
         """The kernel's arguments and outputs."""
-        tensors = {**self.workload.present, self.result: self.x}
+        tensors = {name: spec for name, spec in self.workload.present.items() if name not in _ACTIVATIONS}
+        tensors |= dict.fromkeys((*self.operands, *self.late_operands, *self.results), self.x)
         if self.backward:
             gradient = per_channel(self.x, tensors["weight"].dtype if "weight" in tensors else "float32")
             tensors.update(grad_weight=gradient, grad_bias=gradient)

@@ -15,7 +15,7 @@ def program(tensors: Mapping[str, TensorSpec], scalars: Sequence[str], body: Cal
     """`body` is a macro, and gets the parameters by name. Scalars are float32."""
 
     def declare() -> Buffers:
-        buffers = {name: builder.arg(name, T.Tensor(spec.shape, spec.dtype)) for name, spec in tensors.items()}
+        buffers = {name: builder.arg(name, _declared(spec)) for name, spec in tensors.items()}
         return buffers | {name: builder.arg(name, T.float32()) for name in scalars}
 
     @T.prim_func
@@ -23,6 +23,10 @@ def program(tensors: Mapping[str, TensorSpec], scalars: Sequence[str], body: Cal
         body(declare())
 
     return main
+
+
+def _declared(spec: TensorSpec) -> Any:
+    return T.StridedTensor(spec.shape, spec.strides, spec.dtype) if spec.strides else T.Tensor(spec.shape, spec.dtype)
 
 
 def alias(buffer: Any, shape: Sequence[int], dtype: str) -> Any:

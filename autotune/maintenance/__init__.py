@@ -1,0 +1,1 @@
+"""`autotune cache`: lists, checks, builds, prunes and moves winners."""

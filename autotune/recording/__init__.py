@@ -1,0 +1,1 @@
+"""`autotune record`: writes the workloads that a program runs as a manifest."""

@@ -1,0 +1,63 @@
+"""The strategies that all four batch-norm ops share. Kernels are named, so TileLang is not imported."""
+
+from functools import partial
+from typing import Any
+
+import autotune
+
+from ..spaces import space_file
+from . import cpu_geometry as cpu
+from . import cuda_geometry as cuda
+from .problem import layouts, supported
+
+# The kernels guard their own bounds and place their own barriers.
+_UNGUARDED = {
+    "tl.disable_safe_memory_legalize": True,
+    "tl.disable_buffer_init_check": True,
+    "arith.z3_rlimit": 1,  # the solver otherwise takes most of a build, to prove nothing that they need
+}
+_CUDA_PASSES = {
+    **_UNGUARDED,
+    "tl.disable_thread_storage_sync": True,
+    "tl.disable_shared_memory_reuse": True,
+    "tl.disable_warp_specialized": True,
+    "tl.disable_loop_unswitching": True,
+}
+
+
+def _template(device: str, kernel: str, **options: Any) -> autotune.Template:
+    return autotune.Template(
+        f"{__package__}.{kernel}",
+        device=device,
+        space=space_file("batch_norm"),
+        layouts=layouts,
+        pass_configs=_CUDA_PASSES if device == "cuda" else _UNGUARDED,
+        **options,
+    )
+
+
+_cuda, _cpu = partial(_template, "cuda"), partial(_template, "cpu")
+TEMPLATES = (
+    _cuda("cuda_flat:flat", covers=cuda.flat_covers, valid=cuda.flat_valid, default=cuda.flat_default),
+    _cuda(
+        "cuda_channel:channel",
+        covers=cuda.channel_covers,
+        valid=cuda.channel_valid,
+        default=cuda.channel_default,
+        scratch=["partials"],
+    ),
+    _cuda(
+        "cuda_columns:columns",
+        covers=cuda.columns_covers,
+        valid=cuda.columns_valid,
+        default=cuda.columns_default,
+        scratch=["partials"],
+    ),
+    _cuda(
+        "cuda_grid:grid", covers=cuda.grid_covers, valid=cuda.grid_valid, default=cuda.grid_default, scratch=["mailbox"]
+    ),
+    _cpu(
+        "cpu:channel", covers=supported, valid=cpu.channel_valid, default=cpu.channel_default, scratch=["coefficients"]
+    ),
+    _cpu("cpu:columns", covers=cpu.columns_covers, valid=cpu.columns_valid, default=cpu.columns_default),
+)

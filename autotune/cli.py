@@ -122,6 +122,19 @@ def bench(
     _report(run.results, run.device, as_json, interrupted)
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def record(
+    command: Annotated[
+        list[str], typer.Argument(help="The program and its arguments, after `--`.", show_default=False)
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The manifest to write.", show_default=False)],
+) -> None:
+    """Run a program, and write the workloads that it calls to a manifest. Nothing is built."""
+    from .recording.command import record_command
+
+    raise typer.Exit(record_command(command, output))
+
+
 @app.command("ops")
 def list_ops() -> None:
     """List the built-in ops, with their arguments and spaces."""

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import importlib
-import sys
-import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,9 +17,9 @@ from ..definition.spacefile import read_knobs
 from ..device import KINDS, Device
 from ..errors import ArgumentError, AutotuneError, ManifestError, suggest
 from ..tuning.options import Options
-from ..workers.origin import import_file
 from ..workload import Workload
 from ..yamlfile import Section, as_list
+from .imports import import_ops
 from .rows import read_row
 
 _ENTRY_KEYS = ("workloads", "space")
@@ -39,6 +36,7 @@ class Entry:
     tags: tuple[str, ...] = ()
     devices: tuple[str, ...] = KINDS
     inputs: str | None = None
+    calls: int = 1
 
 
 @dataclass
@@ -73,7 +71,10 @@ def load(path: Path, device: Device) -> Manifest:
             mistakes[str(error if isinstance(error, ManifestError) else section.error(key, str(error)))] = None
 
     for name in as_list(document.get("imports")):
-        _import(document, str(name))  # every op of a failed import would be one more mistake
+        try:
+            import_ops(str(name), path.parent)
+        except ArgumentError as error:  # at once: every op of a failed import would be one more mistake
+            raise document.error("imports", str(error)) from None
     with collecting(document, "tuning"):
         manifest.tuning = _read_tuning(document)
     taken: Counter[tuple[str, str]] = Counter()
@@ -89,7 +90,7 @@ def load(path: Path, device: Device) -> Manifest:
                         count = taken[op.name, row.name]
                         unique = row.name if count == 1 else f"{row.name}-{count}"
                         manifest.entries.append(
-                            Entry(op, unique, row.workload, overrides, row.tags, row.devices, row.inputs)
+                            Entry(op, unique, row.workload, overrides, row.tags, row.devices, row.inputs, row.calls)
                         )
             if overrides and len(manifest.entries) > first:
                 _check_overrides(op, entry["space"], manifest.entries[first].workload, device)
@@ -98,25 +99,6 @@ def load(path: Path, device: Device) -> Manifest:
     if not manifest.entries:
         raise document.error(None, "the manifest lists no workloads")
     return manifest
-
-
-def _import(document: Section, name: str) -> None:
-    folder = document.path.parent
-    try:
-        if name.endswith(".py") or "/" in name:
-            if not (folder / name).is_file():
-                raise document.error("imports", f"there is no file {folder / name} to import")
-            import_file(folder / name)
-        else:
-            if str(folder.resolve()) not in sys.path:
-                sys.path.append(str(folder.resolve()))
-            importlib.import_module(name)
-    except ManifestError:
-        raise
-    except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(name).stem in frame.filename]
-        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        raise document.error("imports", f"importing {name} failed{place}: {type(error).__name__}: {error}") from None
 
 
 def _read_tuning(document: Section) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from ..definition.op import Op
 from ..definition.signature import REQUIRED, Argument
 from ..device import KINDS
-from ..errors import ArgumentError, suggest
+from ..errors import ArgumentError, ManifestError, suggest
 from ..workload import FULL_ALIGNMENT, TensorSpec, Workload, dtype_name
 from ..yamlfile import Section, as_list
 
@@ -30,37 +31,35 @@ class Row:
     tags: tuple[str, ...]
     devices: tuple[str, ...]
     inputs: str | None
+    calls: int
 
 
 def read_row(op: Op, section: Section) -> Iterator[Row]:
     """A workload for each dtype, and for each row that the op makes of it."""
+    settings = _settings(op, section)
     for key in _RESERVED:
-        if key in section:
+        if key in settings:
             raise section.error(key, f"the key {key} is reserved, and this version does not support it")
-    tags = tuple(str(tag) for tag in as_list(section.get("tags")))
-    devices = tuple(_one_of(section, "devices", kind, KINDS) for kind in as_list(section.get("devices"))) or KINDS
-    inputs = section.get("inputs") and _one_of(section, "inputs", section["inputs"], tuple(op.inputs) or ("typical",))
-    _one_of(section, "memory_format", section.get("memory_format") or "contiguous", _MEMORY_FORMATS)
-    if not _is_count(section.get("calls", 1)):
-        raise section.error("calls", f"calls must be a whole number, not {section['calls']!r}")
-    if "dtype" in section and "dtypes" in section and "dtype" not in op.names:
-        raise section.error("dtype", "give dtypes or dtype, not both")
-    given = {key: _parse(section, key) for key in section if key not in _ROW_KEYS or key in op.names}
-    dtypes_key = "dtype" if "dtype" in section and "dtype" not in op.names else "dtypes"
-    label = section.spelling.get("label", section.get("label")) if section.get("label") is not None else None
-    for dtype in [_dtype(section, dtypes_key, each) for each in as_list(section.get(dtypes_key))] or ["float32"]:
-        row = {**given, "dtypes": dtype}
-        variants = op.rows(row) if op.rows else [row]
-        for variant in variants:
-            workload = _workload(op, variant, section)
-            shapes = [value for key, value in given.items() if key.endswith("_shape") and value is not None]
-            parts = [label or "-".join("x".join(map(str, shape)) or "scalar" for shape in shapes) or op.name, dtype]
-            parts += [
-                _name_of(key, value)
-                for key, value in variant.items()
-                if key in workload.statics and any(other.get(key) != value for other in variants)
-            ]
-            yield Row("-".join(map(str, parts)), workload, tags, devices, inputs)
+    tags = tuple(str(tag) for tag in as_list(settings.get("tags")))
+    devices = tuple(_one_of(section, "devices", kind, KINDS) for kind in as_list(settings.get("devices"))) or KINDS
+    inputs = settings.get("inputs") and _one_of(section, "inputs", section["inputs"], tuple(op.inputs) or ("typical",))
+    _one_of(section, "memory_format", settings.get("memory_format") or "contiguous", _MEMORY_FORMATS)
+    if not _is_count(calls := settings.get("calls", 1)):
+        raise section.error("calls", f"calls must be a whole number, not {calls!r}")
+    label = section.spelling.get("label", settings["label"]) if settings.get("label") is not None else None
+    for parts, workload in _expand(op, section):
+        try:
+            op.output_specs(workload)
+        except (ValueError, RuntimeError) as error:
+            raise _rejected(section, error) from None
+        yield Row("-".join([label or parts[0], *parts[1:]]), workload, tags, devices, inputs, calls)
+
+
+def workloads_of(op: Op, row: Mapping[str, Any]) -> list[Workload]:
+    """The workloads of a row that comes from no file. The op's reference is not run."""
+    section = Section(Path("row"), 1)
+    section.update(row)
+    return [workload for _, workload in _expand(op, section)]
 
 
 def as_row(workload: Workload) -> dict[str, Any]:
@@ -68,11 +67,41 @@ def as_row(workload: Workload) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for name, spec in workload.tensors.items():
         row.update({f"{name}_{key}": value for key, value in (spec.to_json() if spec else {"shape": None}).items()})
-    for name, value in {**workload.statics, **workload.scalars}.items():
-        row[name] = (
-            dtype_name(value) if isinstance(value, torch.dtype) else list(value) if isinstance(value, tuple) else value
-        )
-    return row
+    return row | {name: _written(value) for name, value in {**workload.statics, **workload.scalars}.items()}
+
+
+def _written(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_written(each) for each in value]
+    return str(value) if isinstance(value, torch.dtype) else value
+
+
+def _settings(op: Op, section: Section) -> dict[str, Any]:
+    """The keys that are about the row itself. An op's argument of the same name comes first."""
+    taken = set(op.names) - set(op.tensor_names)
+    return {key: value for key, value in section.items() if key in (*_ROW_KEYS, *_RESERVED) and key not in taken}
+
+
+def _expand(op: Op, section: Section) -> Iterator[tuple[list[str], Workload]]:
+    """Each workload, after the parts of its name."""
+    settings = _settings(op, section)
+    if "dtype" in settings and "dtypes" in settings:
+        raise section.error("dtype", "give dtypes or dtype, not both")
+    given = {key: section[key] if key in op.names else _parse(section, key) for key in section if key not in settings}
+    shapes = [value for key, value in given.items() if key.endswith("_shape") and isinstance(value, tuple)]
+    name = "-".join("x".join(map(str, shape)) or "scalar" for shape in shapes) or op.name
+    dtypes_key = "dtype" if "dtype" in settings else "dtypes"
+    for dtype in [_dtype(section, dtypes_key, each) for each in as_list(settings.get(dtypes_key))] or ["float32"]:
+        row = {**given, "dtypes": dtype}
+        variants = op.rows(row) if op.rows else [row]
+        for variant in variants:
+            workload = _workload(op, variant, section)
+            varied = [
+                _name_of(key, value)
+                for key, value in variant.items()
+                if key in workload.statics and any(other.get(key) != value for other in variants)
+            ]
+            yield [name, dtype, *varied], workload
 
 
 def _name_of(key: str, value: Any) -> str:
@@ -125,21 +154,30 @@ def _workload(op: Op, row: dict[str, Any], section: Section) -> Workload:
     for argument in op.arguments:
         values[argument.name] = (_tensor if argument.kind == "tensor" else _plain)(argument, row, section)
     try:
-        workload = op.workload(values)
-        op.output_specs(workload)
-    except (ArgumentError, ValueError, RuntimeError) as error:
-        raise section.error(next((key for key in section if key.endswith("_shape")), None), str(error)) from None
-    return workload
+        return op.workload(values)
+    except (ValueError, RuntimeError) as error:
+        raise _rejected(section, error) from None
+
+
+def _rejected(section: Section, error: Exception) -> ManifestError:
+    return section.error(next((key for key in section if key.endswith("_shape")), None), str(error))
 
 
 def _plain(argument: Argument, row: dict[str, Any], section: Section) -> Any:
     value = row.get(argument.name, argument.default)
     if value is REQUIRED:
         raise section.error(None, f"the row needs {argument.name}")
-    if argument.type == "ScalarType" and isinstance(value, str):
-        return getattr(torch, _dtype(section, argument.name, value))
+    kind = (argument.type or "").removesuffix("[]")
+
+    def with_dtypes(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(with_dtypes, value))
+        if isinstance(value, str) and (kind == "ScalarType" or (kind != "str" and value.startswith("torch."))):
+            return getattr(torch, _dtype(section, argument.name, value))
+        return value
+
     try:
-        return argument.normalise(value)
+        return argument.normalise(with_dtypes(value))
     except ArgumentError as error:
         raise section.error(argument.name, str(error)) from None
 
@@ -155,7 +193,8 @@ def _tensor(argument: Argument, row: dict[str, Any], section: Section) -> Tensor
         raise section.error(None, f"the row needs {name}_shape")
     if strides is not None and len(strides) != len(shape):
         raise section.error(f"{name}_strides", f"{len(strides)} strides for a shape of {len(shape)} dimensions")
-    if strides is None and section.get("memory_format") == "channels_last" and len(shape) in (4, 5):
+    channels_last = section.get("memory_format") == "channels_last" and "memory_format" not in row  # the op's own
+    if strides is None and channels_last and len(shape) in (4, 5):
         layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
         strides = torch.empty(shape, device="meta", memory_format=layout).stride()
     spec = TensorSpec(shape, dtype or row["dtypes"], strides, FULL_ALIGNMENT if align is None else align)

@@ -48,7 +48,7 @@ def report_unusable(path: Path, cause: object) -> None:
 
 
 class Lock:
-    """A lock that ends with its process, however that ends. Any user may take it.
+    """A lock that ends with its process, however that ends. Any user may take it, and its holder may delete it.
 
     `filelock` opens its file for writing, which fails on another user's file in a shared folder.
     """
@@ -58,6 +58,14 @@ class Lock:
         self._descriptor: int | None = None
 
     def acquire(self, wait: bool = True) -> bool:
+        while self._take(wait):
+            with suppress(FileNotFoundError):
+                if self._descriptor is not None and os.path.samestat(os.fstat(self._descriptor), self.path.stat()):
+                    return True
+            self.release()  # its last holder deleted the file, so this lock would exclude nobody
+        return False
+
+    def _take(self, wait: bool) -> bool:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)  # NFS locks need write access

@@ -14,8 +14,9 @@ from ..definition import registry
 from ..definition.op import Op
 from ..errors import DefinitionError
 from ..workload import digest
+from .script import Script
 
-_FILE_PREFIX = "autotune_import_"
+_FILE_PREFIX, _SCRIPT_PREFIX = "autotune_import_", "autotune_script_"
 
 
 def import_file(path: Path) -> ModuleType:
@@ -28,6 +29,20 @@ def import_file(path: Path) -> ModuleType:
                 registry.register(definition)
         return sys.modules[name]
     return _execute(name, path, ast.parse(path.read_bytes(), str(path)), "")
+
+
+def import_from_script(path: Path, place: str | int, package: str = "") -> None:
+    """Run only what defines an op of a script. `place` is the op's name there, or its line."""
+    path = path.resolve()
+    script = Script(path.read_bytes(), str(path))
+    line = script.line_of(place) if isinstance(place, str) else place
+    if line is None:
+        raise DefinitionError(f"{path.name} does not define {place} at its top level")
+    arguments, sys.argv = sys.argv, [str(path)]  # a script that parses its flags must not see ours
+    try:
+        _execute(_SCRIPT_PREFIX + digest([str(path), line]), path, script.needed_for(line), package)
+    finally:
+        sys.argv = arguments
 
 
 def _execute(name: str, path: Path, tree: ast.Module, package: str) -> ModuleType:
@@ -60,11 +75,15 @@ class Origin:
             raise DefinitionError(f"{op.name} must be defined in a file to be tuned, since workers import it")
         return cls(op.name, module, file, sys.modules[module].__package__ or "", line, tuple(sys.path))
 
+    @property
+    def in_script(self) -> bool:
+        return self.module in ("__main__", "__mp_main__") or self.module.startswith(_SCRIPT_PREFIX)
+
     def load(self) -> Op:
         sys.path += [folder for folder in self.search_path if folder not in sys.path]
         path = Path(self.file)
-        if self.module == "__main__":
-            _execute("autotune_script", path, self._definitions(ast.parse(path.read_bytes(), self.file)), self.package)
+        if self.in_script:
+            import_from_script(path, self.line, self.package)
         elif self.module.startswith(_FILE_PREFIX) or not _importable(self.module, path):
             import_file(path)
         else:
@@ -74,24 +93,6 @@ class Origin:
                 f"importing {self.file} does not define {self.op}; to be tuned, an op must be at top level"
             )
         return registry.find(self.op)
-
-    def _definitions(self, script: ast.Module) -> ast.Module:
-        """A script up to the op, and after it only what defines names: its work must not be done again."""
-
-        def defines(statement: ast.stmt) -> bool:
-            if isinstance(statement, ast.Assign | ast.AnnAssign):
-                return all(
-                    not isinstance(node, ast.Call | ast.Name) for node in ast.walk(statement.value or ast.Pass())
-                )
-            return isinstance(statement, ast.Import | ast.ImportFrom) or (
-                isinstance(statement, ast.FunctionDef)
-                and not any("Template" in ast.unparse(part) for part in statement.decorator_list)
-            )
-
-        def starts(statement: ast.stmt) -> int:
-            return min(part.lineno for part in (statement, *getattr(statement, "decorator_list", ())))
-
-        return ast.Module([each for each in script.body if starts(each) <= self.line or defines(each)], [])
 
 
 def _importable(module: str, path: Path) -> bool:

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from ..errors import AutotuneWarning
+from ..recording import FOLDERS
 from . import bench_job, jobs
 from .pool import WORKER_TEMP
 
@@ -26,6 +27,7 @@ def serve(connection: Connection) -> None:
     """Each job ends with `done`, whose content says whether this worker is still sound."""
     shared_temp = tempfile.gettempdir()
     warnings.simplefilter("ignore", AutotuneWarning)  # the tuner reads the same files, and warns once for all
+    os.environ.pop(FOLDERS, None)  # a recorded program may tune, and a worker must run kernels
     torch.set_grad_enabled(False)
     while True:
         name, arguments = connection.recv()

@@ -1,0 +1,52 @@
+"""Runs the code that a manifest's `imports` or the flag `--import` names."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+
+from ..errors import ArgumentError
+from ..workers.origin import import_file, import_from_script
+
+
+def import_ops(name: str, folder: Path) -> None:
+    """`name` is a file or a module, either with `:op` to run only what defines that op, or a folder to import from."""
+    source, _, part = name.rpartition(":")
+    if not source or not part.isidentifier():
+        source, part = name, ""
+    is_path = source.endswith(".py") or "/" in source
+    if is_path and (folder / source).is_dir():
+        _add_to_path(folder / source)
+        return
+    if is_path and not (folder / source).is_file():
+        raise ArgumentError(f"there is no {'folder' if source.endswith('/') else 'file'} {folder / source} to import")
+    try:
+        if is_path and part:
+            import_from_script(folder / source, part)
+        elif is_path:
+            import_file(folder / source)
+        else:
+            _add_to_path(folder)
+            _import_module(source, part)
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(source).stem in frame.filename]
+        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        hint = "; move the op to a file of its own, and import that" if part and frames else ""
+        raise ArgumentError(f"importing {name} failed{place}: {type(error).__name__}: {error}{hint}") from None
+
+
+def _add_to_path(folder: Path) -> None:
+    if str(folder.resolve()) not in sys.path:
+        sys.path.append(str(folder.resolve()))
+
+
+def _import_module(module: str, part: str) -> None:
+    if not part:
+        importlib.import_module(module)
+    elif (spec := importlib.util.find_spec(module)) and spec.origin:
+        import_from_script(Path(spec.origin), part, spec.parent or "")
+    else:
+        raise ModuleNotFoundError(f"No module named {module!r}")

@@ -1,0 +1,100 @@
+"""The manifest that a recording writes."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .journal import Sighting
+
+HEADER = "# Written by `autotune record`."
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+# Manifests read 1e5 as a number, so text like it needs quotes.
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]+[eE][-+]?\d+$"), list("-+0123456789.")
+)
+
+
+@dataclass
+class Document:
+    imports: list[str] = field(default_factory=list)
+    rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by op
+
+    @classmethod
+    def of(cls, counted: Iterable[tuple[Sighting, int]], folder: Path) -> Document:
+        """A row for each workload and kind of device. Where dynamic sizes vary, it has those that were called most."""
+        groups: dict[tuple[str, str], list[tuple[Sighting, int]]] = {}
+        for sighting, calls in counted:
+            groups.setdefault((sighting.key, sighting.kind), []).append((sighting, calls))
+        document = cls()
+        for group in groups.values():
+            spellings: Counter[str] = Counter()
+            for sighting, calls in group:
+                spellings[json.dumps(sighting.row)] += calls
+                document._add_imports(_relative(each, folder) for each in sighting.imports)
+            row = json.loads(spellings.most_common(1)[0][0])
+            document.rows.setdefault(sighting.op, []).append(
+                {**row, "calls": spellings.total()} if sighting.takes_calls else row
+            )
+        return document
+
+    def _add_imports(self, imports: Iterable[str]) -> None:
+        # The manifest's own folder is always on the import path.
+        self.imports = [each for each in dict.fromkeys([*self.imports, *imports]) if each != "./"]
+
+    def absorb(self, text: str) -> None:
+        """Add another rank's manifest. Raises ValueError, and changes nothing, if the text is no such thing."""
+        try:
+            other = yaml.safe_load(text)
+            imports = [*other.pop("imports", ())]
+            rows = [(op, {**row}) for op, entry in other.items() for row in entry["workloads"]]
+        except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+            raise ValueError("it is no recording") from error
+        self._add_imports(imports)
+        for op, row in rows:
+            ours = self.rows.setdefault(op, [])
+            same = next((each for each in ours if {**each, "calls": 0} == {**row, "calls": 0}), None)
+            if same is None:
+                ours.append(row)
+            elif "calls" in same:
+                same["calls"] += row.get("calls", 1)
+
+    def text(self, header: str) -> str:
+        lines = [header, *([f"imports: {_flow(self.imports)}"] if self.imports else [])]
+        for op, rows in sorted(self.rows.items()):
+            # In a fixed order, so that two recordings can be compared.
+            ordered = sorted(rows, key=lambda row: (-row.get("calls", 1), _flow(row)))
+            lines += [f"{op}:", "  workloads:", *(f"    - {_flow(row)}" for row in ordered)]
+        return "\n".join(lines) + "\n"
+
+
+def _flow(value: Any) -> str:
+    text = yaml.dump(
+        value, Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=math.inf, allow_unicode=True
+    )
+    return text.strip()
+
+
+def _relative(name: str, folder: Path) -> str:
+    if not os.path.isabs(name):
+        return name
+    # The system resolves `..` after links, so both ends are resolved.
+    relative = os.path.relpath(os.path.realpath(name), folder.resolve())
+    if name.endswith("/"):
+        return f"{relative}/"
+    return relative if ".py" in relative else f"./{relative}"

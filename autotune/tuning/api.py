@@ -52,8 +52,19 @@ def tune(
     The arguments are the flags of `autotune tune`, with `match` for `-k`; they override the manifest's `tuning`.
     A workload that fails has the status `failed`, and raises nothing.
     """
-    started, given = time.monotonic(), locals()
-    flags = {name: given[name] for name in (*Options.IN_MANIFEST, "force")}
+    started = time.monotonic()
+    flags = {
+        "trials": trials,
+        "time_limit": time_limit,
+        "seed": seed,
+        "jobs": jobs,
+        "force": force,
+        "sampler": sampler,
+        "early_stop": early_stop,
+        "warm_start": warm_start,
+        "timeout": timeout,
+        "build_timeout": build_timeout,
+    }
     with Nurseries() as nurseries:
         entries, place, folder, options = prepare(manifest, ops, tags, match, device, threads, cache_dir, flags)
         run = Run(entries, place, folder, options)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import tempfile
+import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +17,14 @@ from ..manifest.loading import Entry
 from ..runtime.dispatch import forget_plans
 from ..search import export_study
 from ..workers.pool import Nurseries
-from .contest import Contest
+from .contest import OUT_OF_TIME, Contest
 from .options import Options
 from .priors import Experience
 from .progress import Progress
 from .results import Result
 from .scheduler import Scheduler
+
+_LEAST_ROUND_SECONDS = 5.0  # about one build
 
 
 def reason_to_skip(entry: Entry, device: Device) -> str | None:
@@ -42,6 +46,9 @@ class Run:
         self.contests: dict[str, Contest] = {}
         self._places: dict[str, list[int]] = {}  # equal workloads are tuned once
         self._to_do: list[Contest] = []
+        self._calls: Counter[str] = Counter()
+        for entry in entries:
+            self._calls[entry.workload.key] += entry.calls * (device.kind in entry.devices)
         for entry in entries:
             try:
                 self.results.append(self._plan(entry))
@@ -57,7 +64,7 @@ class Run:
         if key in self.contests:
             result = replace(self.results[self._places[key][0]], id=entry.id)
         else:
-            contest = Contest(entry, self.device, self.cache_dir, self.options)
+            contest = Contest(replace(entry, calls=self._calls[key]), self.device, self.cache_dir, self.options)
             result = contest.cached() or Result(entry.op.name, entry.id, "planned", config=contest.default)
             self.contests[key] = contest
             if result.status == "planned":
@@ -77,22 +84,40 @@ class Run:
             return
         nurseries.for_building(), nurseries.for_running(self.device.kind)
         deadline = started + (self.options.time_limit or math.inf)
-        experience = Experience(self.cache_dir, self.device)
+        contests = self._to_do
         try:
-            with Progress(len(self._to_do), self.options.trials, deadline, show_progress) as progress:
-
-                def on_result(contest: Contest, result: Result) -> None:
-                    self._record(contest, result)
-                    progress.finish(result)
-
-                Scheduler(self.device, self.options, nurseries, experience, progress, deadline).run(
-                    self._to_do, on_result
-                )
+            while contests:
+                self._search(contests, nurseries, deadline, show_progress)
+                contests = self._cut_short(contests) if deadline - time.monotonic() > _LEAST_ROUND_SECONDS else []
         finally:
             forget_plans()
             for contest in self._to_do:
-                if self.results[self._places[contest.workload.key][0]].status == "planned":
+                if self._result_of(contest).status == "planned":
                     self._record(contest, contest.ended("skipped", "interrupted; its trials are kept for the next run"))
+
+    def _search(self, contests: Sequence[Contest], nurseries: Nurseries, deadline: float, show_progress: bool) -> None:
+        experience = Experience(self.cache_dir, self.device)
+        with Progress(len(contests), self.options.trials, deadline, show_progress) as progress:
+
+            def on_result(contest: Contest, result: Result) -> None:
+                self._record(contest, _after(self._result_of(contest), result))
+                progress.finish(result)
+
+            Scheduler(self.device, self.options, nurseries, experience, progress, deadline).run(contests, on_result)
+
+    def _cut_short(self, contests: Sequence[Contest]) -> list[Contest]:
+        """Those that used up their share of the time go on with what the others have left."""
+        reopened = []
+        for contest in contests:
+            if self._result_of(contest).status == "tuned" and contest.new_trials:
+                again = Contest(contest.entry, self.device, self.cache_dir, replace(self.options, force=False))
+                if again.cached() is None and again.incumbent and again.incumbent.search.get("stop") == OUT_OF_TIME:
+                    self.contests[contest.workload.key] = again
+                    reopened.append(again)
+        return reopened
+
+    def _result_of(self, contest: Contest) -> Result:
+        return self.results[self._places[contest.workload.key][0]]
 
     def _check_cache_dir(self) -> None:
         try:
@@ -113,3 +138,12 @@ class Run:
         for contest in self.contests.values():
             name = f"{contest.op.name}/{contest.entry.id}/{self.device.name}"
             export_study(contest.space, contest.observations(), f"sqlite:///{path.absolute()}", name)
+
+
+def _after(earlier: Result, later: Result) -> Result:
+    """A workload's result over two rounds of one run."""
+    if earlier.status == "planned":
+        return later
+    failures = dict(Counter(earlier.failures) + Counter(later.failures))
+    kept = earlier if later.status in ("skipped", "cached") else later
+    return replace(kept, trials_run=earlier.trials_run + later.trials_run, failures=failures)

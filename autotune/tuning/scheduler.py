@@ -22,6 +22,7 @@ from .options import Options
 from .priors import Experience
 from .progress import Progress
 from .results import Result
+from .shares import TimeShares
 
 _BATCH = 8  # kernels in one compiler run; more saves little, and holds back the first of them
 _HEAD_START = 40  # trials of an op's first workload before the others begin, so that they can learn from it
@@ -34,6 +35,7 @@ class _Lane:
 
     contest: Contest
     lock: Lock
+    admitted: float
     deadline: float
     to_build: list[Config] = field(default_factory=list)
     to_build_alone: list[Config] = field(default_factory=list)
@@ -70,10 +72,14 @@ class Scheduler:
         self.jobs: dict[Worker, _Job] = {}
         self.idle_builders: list[Worker] = []
         self.runner: Worker | None = None
+        self.shares: TimeShares | None = None
         self.on_result: Callable[[Contest, Result], None] = lambda contest, result: None
 
     def run(self, contests: Sequence[Contest], on_result: Callable[[Contest, Result], None]) -> None:
         self.waiting, self.on_result = deque(contests), on_result
+        if self.deadline < math.inf:
+            self.shares = TimeShares(contests, self.device)
+            self.waiting = deque(self.shares.heaviest_first())
         warn_if_busy(self.device, workers=0)
         try:
             while self.waiting or self.lanes:
@@ -105,7 +111,7 @@ class Scheduler:
         width = max(self.builders, 2)
         for _ in range(min(len(self.waiting), 4 * width)):
             if len(self.lanes) >= width:
-                return
+                break
             contest = self.waiting.popleft()
             now = time.monotonic()
             lock = contest.winners.lock(contest.workload, self.device)
@@ -114,9 +120,12 @@ class Scheduler:
             elif self._should_learn_first(contest) or not lock.acquire(wait=False):  # another tuner may have it
                 self.waiting.append(contest)
             else:
-                share = min(width / (len(self.waiting) + len(self.lanes) + 1), 1)
-                self.lanes.append(_Lane(contest, lock, now + share * (self.deadline - now)))
+                self.lanes.append(_Lane(contest, lock, now, self.deadline))
                 self._guarded(self.lanes[-1], self._open)
+        if self.shares:  # they move as times are measured and as other contests finish
+            shares = self.shares.among([*(lane.contest for lane in self.lanes), *self.waiting], width)
+            for lane in self.lanes:
+                lane.deadline = lane.admitted + shares[lane.contest] * (self.deadline - lane.admitted)
 
     def _should_learn_first(self, contest: Contest) -> bool:
         if not self.options.warm_start or self.options.sampler != "model" or self.deadline < math.inf:

@@ -1,0 +1,57 @@
+"""Finds what a function does that no stand-in can observe, before it runs. Bytecode is read, so no source is needed."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FrameType
+
+from .classes import Declined
+
+_UNOBSERVABLE = {
+    "assigns an attribute": ("STORE_ATTR", "DELETE_ATTR"),
+    "assigns a global": ("STORE_GLOBAL", "DELETE_GLOBAL"),
+    "has a `with` or `try` block": ("SETUP_WITH", "SETUP_FINALLY", "PUSH_EXC_INFO"),
+    "has a `match` statement": ("MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"),
+    "imports a module": ("IMPORT_NAME",),
+    "defines a class": ("LOAD_BUILD_CLASS",),
+}
+_REASONS = {opname: reason for reason, opnames in _UNOBSERVABLE.items() for opname in opnames}
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Those of its lambdas and comprehensions too."""
+    yield from (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+@lru_cache(maxsize=1024)
+def check(code: CodeType) -> None:
+    if code.co_flags & inspect.CO_GENERATOR:
+        raise Declined(f"{code.co_name} is a generator")
+    after_none = False
+    for each in _instructions(code):
+        if each.opname in _REASONS:
+            raise Declined(f"{code.co_name} {_REASONS[each.opname]}")
+        if each.opname in ("STORE_DEREF", "DELETE_DEREF") and each.argval in code.co_freevars:
+            raise Declined(f"{code.co_name} assigns a nonlocal")
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval.startswith("__"):
+            raise Declined(f"{code.co_name} reads {each.argval}")
+        if each.opname == "IS_OP" and (not after_none or each.is_jump_target):
+            raise Declined(f"{code.co_name} compares objects with `is`")
+        after_none = each.opname == "LOAD_CONST" and each.argval is None
+
+
+@lru_cache(maxsize=1024)
+def tests_for_none(code: CodeType) -> bool:
+    return any(each.opname == "IS_OP" or each.opname.endswith("_NONE") for each in _instructions(code))
+
+
+def unpacked_count(frame: FrameType) -> int | None:
+    """How many names the frame is assigning to, if it is in the middle of `a, b = value`."""
+    current = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti][-1]
+    return current.argval if current.opname == "UNPACK_SEQUENCE" else None

@@ -1,0 +1,169 @@
+"""Finds the declared fusions in a trace, and proves that computing each one in a single place changes nothing."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.fx import Node
+
+from . import declarations
+from .classes import Declined
+from .declarations import Fusion, Step
+from .trace import IN_PLACE_OPERATORS, Trace, rechecked
+
+_RETURN_NEW_TENSORS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
+
+
+@dataclass
+class Match:
+    fusion: Fusion
+    nodes: list[Node]  # the layer, then each step
+    input: Node
+    site: Node  # where the fused call goes: the first point at which all its operands exist
+    operands: list[Node] = field(default_factory=list)
+    leading: list[Node] = field(default_factory=list)  # operands written first, whose layout the result would take
+
+    @property
+    def layer(self) -> nn.Module:
+        return self.nodes[0].meta["module"]
+
+    @property
+    def lies_within_one_child(self) -> bool:
+        calls = {node.meta["inlined_call"] for node in self.nodes}
+        return len(calls) == 1 and None not in calls
+
+
+def find(trace: Trace) -> tuple[list[Match], dict[nn.Module, str]]:
+    """The matches, and the reason for each layer that begins a pattern but cannot be fused."""
+    matches: list[Match] = []
+    reasons: dict[nn.Module, str] = {}
+    taken: set[Node] = set()
+    longest_first = sorted(declarations.fusions(), key=lambda fusion: -len(fusion.steps))
+    for node in trace.graph.nodes:
+        for fusion in longest_first:
+            if not isinstance(node.meta.get("module"), fusion.layers):
+                continue
+            try:
+                match = _match(trace, node, fusion, taken)
+            except Declined as reason:
+                reasons[node.meta["module"]] = str(reason)
+                continue
+            if match:
+                matches.append(match)
+                taken.update(match.nodes)
+                break
+    return matches, reasons
+
+
+def _match(trace: Trace, layer: Node, fusion: Fusion, taken: set[Node]) -> Match | None:
+    if layer.meta["opaque"]:
+        raise Declined(layer.meta["opaque"])
+    inputs = _operands(layer)
+    if len(inputs) != 1 or not isinstance(inputs[0], Node):
+        return None
+    match = Match(fusion, [layer], inputs[0], site=layer)
+    for step in fusion.steps:
+        value = match.nodes[-1]
+        user = min((user for user in value.users if _spells(user, step)), default=None)
+        if user is None:
+            return None
+        if user in taken:
+            raise Declined(f"the {step.name} after it is fused into another layer")
+        _extend(trace, match, user, step)
+    if match.layer in trace.modules_read:
+        raise Declined("the forward also uses its parameters or buffers")
+    node = layer
+    while node is not match.nodes[-1]:
+        node = node.next
+        if node not in match.nodes:
+            _check_crossing(trace, match, node)
+    return match
+
+
+def _operands(node: Node) -> list[Any]:
+    return [*node.args, *(node.kwargs[name] for name in ("input", "other") if name in node.kwargs)]
+
+
+def _spells(node: Node, step: Step) -> bool:
+    return (type(node.meta["module"]) if node.op == "call_module" else node.target) in step.spellings
+
+
+def _extend(trace: Trace, match: Match, user: Node, step: Step) -> None:
+    value, operands = match.nodes[-1], _operands(user)
+    if user.meta.get("opaque"):
+        raise Declined(f"the {step.name} after it has hooks, or a forward of its own")
+    options = {name for name, option in user.kwargs.items() if (name, option) != ("alpha", 1)}
+    if options - {"input", "other", "inplace"} or (step.binary and len(operands) != 2):
+        raise Declined(f"the {step.name} after it has options")
+    in_place = _writes_in_place(trace, user)
+    if in_place and operands[0] is value:
+        # Later readers see what the step wrote, as in `out.relu_(); return out`.
+        value.replace_all_uses_with(user, delete_user_cb=lambda reader: reader > user)
+    if len(value.users) > 1 or sum(operand is value for operand in operands) != 1:
+        raise Declined(f"the value before the {step.name} is also used elsewhere")
+    if any(isinstance(option, Node) for option in (*operands[1 + step.binary :], user.kwargs.get("inplace"))):
+        raise Declined(f"the {step.name} after it has options")
+    if step.binary:
+        other = operands[operands[0] is value]
+        if not isinstance(other, Node):
+            raise Declined(f"the {step.name} after it takes a constant")
+        if other is operands[0]:
+            if in_place and not (_is_new_tensor(other) and len(other.users) == 1):
+                raise Declined(f"the {step.name} after it overwrites a tensor that may be used elsewhere")
+            match.leading.append(other)
+        match.operands.append(other)
+        match.site = user
+    match.nodes.append(user)
+
+
+def _is_new_tensor(node: Any) -> bool:
+    fusable = tuple(layer for fusion in declarations.fusions() for layer in fusion.layers)
+    known = isinstance(node, Node) and isinstance(node.meta.get("module"), (*_RETURN_NEW_TENSORS, *fusable))
+    return known and not node.meta["opaque"]
+
+
+def _writes_in_place(trace: Trace, node: Node) -> bool:
+    if node.op == "call_module":
+        in_place = bool(getattr(node.meta["module"], "inplace", False))
+        if hasattr(node.meta["module"], "inplace"):
+            trace.guard(f"{'' if in_place else 'not '}{node.target}.inplace", recheck=False)
+        return in_place
+    if node.op == "get_attr" or node.target is rechecked:
+        return False
+    if node.target in (*IN_PLACE_OPERATORS, operator.setitem) or "out" in node.kwargs:
+        return True
+    if inspect.isfunction(node.target):
+        positional = dict(zip(inspect.signature(node.target).parameters, node.args, strict=False))
+        if {**positional, **node.kwargs}.get("inplace"):
+            return True
+    return str(getattr(node.target, "__name__", node.target)).endswith("_")
+
+
+def _check_crossing(trace: Trace, match: Match, node: Node) -> None:
+    """The layer moves down to the site and later steps move up to it, across `node`."""
+    if node.meta.get("opaque"):
+        raise Declined("a module that has hooks or cannot be traced runs in the middle of the pattern")
+    if node > match.site:
+        return
+    if _writes_in_place(trace, node):
+        target = node.args[0] if node.args and "out" not in node.kwargs else None
+        if not (isinstance(target, Node) and _is_new_tensor(target) and target > match.nodes[0]):
+            raise Declined("an in-place operation in the middle of the pattern might change its input")
+    if node.op == "call_module" and node.meta["module"]._buffers:
+        shared = share_buffers(match.layer, node.meta["module"])
+        condition = f"{trace.name_of(share_buffers)}({match.nodes[0].target}, {node.target})"
+        trace.guard(condition if shared else f"not {condition}", recheck=False)
+        if shared:
+            raise Declined("its buffers are updated again in the middle of the pattern")
+
+
+def share_buffers(first: nn.Module, second: nn.Module) -> bool:
+    for buffer in first._buffers.values():
+        for other in second._buffers.values():
+            if buffer is not None and buffer is other:
+                return True
+    return False

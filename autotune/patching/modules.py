@@ -1,0 +1,156 @@
+"""What a traced forward can do with a module: read its attributes, iterate over it and call it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType, MappingProxyType
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import declarations, sandbox
+from .classes import Declined
+from .stand_ins import FunctionStandIn, StandIn
+from .trace import Trace
+
+_SEQUENCES = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether calling it is just its class's forward."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or "forward" in module.__dict__
+    )
+
+
+def is_fused(forward: Any) -> bool:
+    return hasattr(forward, "variants")
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    """A layer of PyTorch's or of ours, which touches nothing but its own tensors and its input."""
+    kind = type(module)
+    if module._modules or isinstance(module, nn.Identity | nn.Sequential):
+        return False
+    built_in = all(each.__module__.startswith("torch.nn.modules.") for each in (kind, kind.forward))
+    return built_in or any(kind.forward is ours.forward for ours in declarations.layers().values())
+
+
+@dataclass
+class Traced:
+    """A real module, and the variable that holds it at run time."""
+
+    trace: Trace
+    module: nn.Module
+    variable: str
+
+    def guard_class(self, recheck: bool = True) -> None:
+        self.trace.guard(f"type({self.variable}) is {self.trace.name_of(type(self.module))}", recheck)
+
+    def method(self, name: str, after: type | None = None) -> Callable[..., Any]:
+        """`after` is the first argument of `super`. A fused forward is passed over for the one that it wraps."""
+        self.guard_class()
+        classes = type(self.module).__mro__
+        for owner in classes[classes.index(after) + 1 if after else 0 :]:
+            if name in vars(owner) and not is_fused(vars(owner)[name]):
+                function = getattr(owner, name)
+                self.trace.guard(f"{self.trace.name_of(owner)}.{name} is {self.trace.name_of(function)}", False)
+                bound = () if isinstance(vars(owner)[name], staticmethod) else (StandIn(self),)
+                return FunctionStandIn(sandbox.call, self.trace, function, *bound)
+        raise TypeError(f"{type(self.module).__name__} has no {name}")
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.method("forward")(*args, **kwargs)
+
+    def attribute(self, name: str) -> Any:
+        trace, module, variable = self.trace, self.module, self.variable
+        kind = type(module)
+        self.guard_class()
+        if kind.__getattr__ is not nn.Module.__getattr__ or kind.__getattribute__ is not object.__getattribute__:
+            raise Declined(f"{kind.__name__} has its own attribute lookup")
+        declared = inspect.getattr_static(kind, name, None)
+        if isinstance(declared, property) and isinstance(declared.fget, FunctionType):
+            return sandbox.call(trace, declared.fget, StandIn(self))
+        if isinstance(declared, FunctionType | staticmethod) and name not in vars(module):
+            trace.guard(f"{name!r} not in {variable}.__dict__")
+            return self.method(name)
+        if hasattr(declared, "__get__") and name not in vars(module):
+            raise Declined(f"it uses the descriptor {name}")
+        if name == "_modules":
+            return MappingProxyType(self.children())
+        if name == "training":
+            training = module.training if trace.assume_training is None else trace.assume_training
+            return sandbox.admit(trace, training, f"{variable}.training")
+        if name in module._modules and name not in vars(module) and not hasattr(kind, name):
+            return self._child(name)
+        value = getattr(module, name, sandbox.MISSING)
+        source = f"getattr({variable}, {name!r}, {trace.name_of(sandbox.MISSING)})"
+        if value is sandbox.MISSING and not trace.opaque_calls:
+            trace.guard(f"not hasattr({variable}, {name!r})")
+            raise AttributeError(f"{kind.__name__} has no attribute {name!r}")
+        if isinstance(value, Tensor):
+            trace.modules_read.add(module)
+        admit = sandbox.admit if name in module._parameters else sandbox.admit_variable
+        return admit(trace, value, source, f"the attribute {name}")
+
+    def _child(self, name: str) -> Any:
+        if self.module._modules[name] is None:
+            self.trace.guard(f"{name!r} in {self.variable}._modules")
+        return sandbox.admit(self.trace, self.module._modules[name], f"{self.variable}._modules.get({name!r})")
+
+    def children(self) -> dict[str, Any]:
+        self.trace.guard(f"tuple({self.variable}._modules) == {tuple(self.module._modules)!r}")
+        return {name: self._child(name) for name in self.module._modules}
+
+    def item(self, key: Any) -> Any:
+        if getattr(type(self.module), "__getitem__", None) not in _SEQUENCES:
+            return self.method("__getitem__")(key)
+        self.guard_class()
+        return tuple(self.children().values())[key]
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A leaf is one node. Anything else is traced through if it can be, and is otherwise an opaque call."""
+        trace, kind = self.trace, type(self.module)
+        plain = f"{trace.name_of(is_plain)}({self.variable})"
+        if not (is_plain(self.module) or trace.assume_no_hooks):
+            trace.guard(f"not {plain}", recheck=False)  # so that the module is traced again when its hooks are gone
+            return self._record(args, kwargs, opaque="it has hooks, or a forward of its own")
+        outer = trace.inlined_call
+        try:
+            with trace.undone_on_error():
+                if kind.__call__ is not nn.Module._wrapped_call_impl or kind._call_impl is not nn.Module._call_impl:
+                    raise Declined("its class has its own __call__")
+                self.guard_class()
+                trace.guard(plain)
+                if _is_leaf(self.module):
+                    trace.guard(f"{trace.name_of(kind)}.forward is {trace.name_of(kind.forward)}", recheck=False)
+                    return self._record(args, kwargs)
+                if _holds_mutable((args, tuple(kwargs.values()))):
+                    raise Declined("it passes a list or a dict to a module")
+                trace.inlined_call = outer or object()
+                return self.forward(*args, **kwargs)
+        except Exception:
+            trace.inlined_call = outer
+            self.guard_class(recheck=False)
+            return self._record(args, kwargs, opaque="it runs code that cannot be traced")
+        finally:
+            trace.inlined_call = outer
+
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], opaque: str | None = None) -> Any:
+        if opaque and _holds_mutable((args, tuple(kwargs.values()))):
+            raise Declined("it passes a list or a dict to a module")  # which might change it, unseen
+        value = self.trace.record("call_module", self.variable, *args, **kwargs)
+        value.node.meta.update(module=self.module, opaque=opaque)
+        self.trace.opaque_calls += opaque is not None
+        return value
+
+
+def _holds_mutable(value: Any) -> bool:
+    return isinstance(value, list | dict) or (type(value) is tuple and any(map(_holds_mutable, value)))

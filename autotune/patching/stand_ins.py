@@ -1,0 +1,110 @@
+"""What a traced forward sees in place of modules, classes and functions, and the built-ins that take them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from .classes import Declined
+
+if TYPE_CHECKING:
+    from .modules import Traced
+
+
+def _traced(stand_in: StandIn) -> Traced:
+    return object.__getattribute__(stand_in, "traced")
+
+
+class Unequal:
+    """Two stand-ins for one thing are different objects, so comparing them would give a wrong answer."""
+
+    def __refuse(self, *_: Any) -> NoReturn:
+        raise Declined("it compares or prints a module or a function")
+
+    __eq__ = __hash__ = __contains__ = __repr__ = __refuse
+
+
+class FunctionStandIn(Unequal):
+    def __init__(self, function: Callable[..., Any], *leading: Any) -> None:
+        self.__function = partial(function, *leading)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__function(*args, **kwargs)
+
+
+class StandIn(Unequal):
+    """Has no attributes of its own that could hide the module's."""
+
+    def __init__(self, traced: Traced) -> None:
+        self.traced = traced
+
+    def __getattribute__(self, name: str) -> Any:
+        return StandIn if name == "__class__" else _traced(self).attribute(name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _traced(self).call(args, kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _traced(self).item(key)
+
+    def __iter__(self) -> Any:
+        return _traced(self).method("__iter__")()
+
+    def __len__(self) -> int:
+        return _traced(self).method("__len__")()
+
+    def __bool__(self) -> bool:
+        traced = _traced(self)
+        traced.guard_class()
+        for name in ("__bool__", "__len__"):
+            if hasattr(type(traced.module), name):
+                return bool(traced.method(name)())
+        return True
+
+
+class ClassStandIn(Unequal):
+    """A module class, which serves only as an argument of `super` and `isinstance`."""
+
+    def __init__(self, module_class: type) -> None:
+        self._class = module_class
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise Declined(f"it uses the class {self._class.__name__}")
+
+    __call__ = __getattr__ = _refuse
+
+
+class _Super:
+    def __init__(self, after: ClassStandIn | None = None, instance: StandIn | None = None) -> None:
+        if after is None or instance is None:
+            frame = sys._getframe(1)
+            self.__after, instance = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+        else:
+            self.__after = after._class
+        self.__traced = _traced(instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return self.__traced.method(name, self.__after)
+
+
+def _getattr(owner: Any, name: str, *default: Any) -> Any:
+    if type(owner) is not StandIn or name.startswith("__"):
+        raise Declined(f"it looks up {name} by name")
+    return getattr(owner, name, *default)
+
+
+def _hasattr(owner: Any, name: str) -> bool:
+    return _getattr(owner, name, NotImplemented) is not NotImplemented
+
+
+def _isinstance(value: Any, classes: Any) -> bool:
+    classes = classes if type(classes) is tuple else (classes,)
+    if type(value) is not StandIn or any(type(each) is not ClassStandIn for each in classes):
+        raise Declined("it tests the type of a value")
+    _traced(value).guard_class()
+    return isinstance(_traced(value).module, tuple(each._class for each in classes))
+
+
+BUILTINS = {"super": _Super, "getattr": _getattr, "hasattr": _hasattr, "isinstance": _isinstance}

@@ -1,0 +1,135 @@
+"""A trace of one forward: a torch.fx graph of its calls, and the conditions under which the graph is that forward."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+
+from . import bytecode
+from .classes import Declined
+
+CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.memory_format)
+IN_PLACE_OPERATORS = tuple(
+    getattr(operator, f"i{name}")
+    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+)
+# None of these is ever None, which a proxy could not stand for.
+_TENSOR_ATTRIBUTES = ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad", "data", "T", "mT")
+
+
+class Trace(fx.proxy.GraphAppendingTracer):
+    """Unlike `torch.fx.Tracer`, this patches nothing global, so it may run while other threads use their modules.
+
+    Guards, and the targets of `get_attr` and `call_module` nodes, are Python expressions over `self`, `args`, `kwargs`
+    and the names in `constants`. A call is *opaque* if it runs code that the trace has not seen.
+    """
+
+    def __init__(self, assume_training: bool | None = None, assume_no_hooks: bool = False) -> None:
+        super().__init__(fx.Graph())
+        self.assume_training, self.assume_no_hooks = assume_training, assume_no_hooks
+        self.guards: dict[str, None] = {}
+        self.constants: dict[str, Any] = {}
+        self.opaque_calls = 0
+        self.inlined_call: object = None  # identifies the call of a direct child that is being traced through
+        self.modules_read: set[torch.nn.Module] = set()  # those whose tensors the forward uses directly
+        self.declined: str | None = None
+        self._names: dict[Any, str] = {}
+
+    def name_of(self, value: Any) -> str:
+        name = self._names.setdefault(id(value), f"c{len(self._names)}")
+        self.constants[name] = value
+        return name
+
+    def variable_for(self, source: str) -> str:
+        return self._names.setdefault((source, self.opaque_calls), f"m{len(self._names)}")
+
+    def guard(self, condition: str, recheck: bool = True) -> None:
+        """Guards are tested on entry. An opaque call could break one later, so those after it are tested again."""
+        self.guards[condition] = None
+        if recheck and self.opaque_calls:
+            self.graph.create_node("call_function", rechecked, (condition,))
+
+    def record(self, kind: str, target: Any, /, *args: Any, **kwargs: Any) -> Value:
+        node = self.graph.create_node(kind, target, self.create_arg(args), self.create_arg(kwargs), name="value")
+        node.meta["inlined_call"] = self.inlined_call
+        return Value(node, self)
+
+    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Value:
+        return self.record(kind, target, *args, **kwargs)
+
+    def create_arg(self, a: Any) -> Any:
+        if type(a) is Value:
+            return a.node
+        if type(a) in CONSTANT_TYPES or a is Ellipsis:
+            return a
+        if type(a) in (tuple, list, fx.immutable_collections.immutable_list):
+            return (tuple if type(a) is tuple else list)(map(self.create_arg, a))
+        if type(a) is dict and all(type(key) in CONSTANT_TYPES for key in a):
+            return {key: self.create_arg(value) for key, value in a.items()}
+        if type(a) is slice:
+            return slice(*self.create_arg((a.start, a.stop, a.step)))
+        raise Declined("it passes on or returns an object that is neither a tensor nor a plain value")
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        nodes, guards, opaque_calls = len(self.graph.nodes), len(self.guards), self.opaque_calls
+        try:
+            yield
+        except Exception:
+            while len(self.graph.nodes) > nodes:
+                self.graph.erase_node(next(iter(reversed(self.graph.nodes))))
+            while len(self.guards) > guards:
+                self.guards.popitem()
+            self.opaque_calls = opaque_calls
+            raise
+
+
+def rechecked(condition: str) -> None:
+    """The target of a node that tests a guard again."""
+
+
+def unpack(values: Any, count: int) -> tuple[Any, ...]:
+    items = tuple(values)
+    if len(items) != count:
+        raise ValueError(f"expected {count} values to unpack, got {len(items)}")
+    return items
+
+
+class Value(fx.Proxy):
+    """A proxy that keeps what `fx.Proxy` loses: in-place operators, and the moment at which an attribute is read."""
+
+    tracer: Trace
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _TENSOR_ATTRIBUTES:
+            return self.tracer.record("call_function", getattr, self, name)
+        if not name.startswith("__") and callable(getattr(torch.Tensor, name, None)):
+            return partial(self.tracer.record, "call_method", name, self)
+        raise Declined(f"it reads .{name} of a computed value")
+
+    def __iter__(self) -> Iterator[Value]:
+        count = bytecode.unpacked_count(sys._getframe(1))
+        if count is None:
+            self._refuse()
+        items = self.tracer.record("call_function", unpack, self, count)
+        return iter([self.tracer.record("call_function", operator.getitem, items, index) for index in range(count)])
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise Declined("its control flow depends on a tensor")
+
+    __bool__ = __len__ = __index__ = __int__ = __float__ = __hash__ = __contains__ = __call__ = __repr__ = _refuse
+
+
+def _recording(function: Callable[..., Any]) -> Callable[..., Value]:
+    return lambda self, *operands: self.tracer.record("call_function", function, self, *operands)
+
+
+for _function in (*IN_PLACE_OPERATORS, operator.setitem):
+    setattr(Value, f"__{_function.__name__}__", _recording(_function))

@@ -1,0 +1,11 @@
+"""Every family's layers and fusions. `autotune.nn` exports the layers, and `autotune.patch` reads the two tables."""
+
+from .batch_norm import fusions as batch_norm_fusions
+from .batch_norm import layers as batch_norm_layers
+from .batch_norm.layers import BatchNorm1d, BatchNorm2d, BatchNorm3d
+
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
+
+# A PyTorch layer, and the subclass that replaces it. That subclass adds no state, since `patch` only changes the class.
+LAYERS = {**batch_norm_layers.LAYERS}
+FUSIONS = (*batch_norm_fusions.FUSIONS,)

@@ -1,0 +1,134 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from helpers import served_by
+from patch_models import SHAPE, ResNet, check_same, with_patched
+from torch import nn
+from torch.nn.utils import parametrize
+
+import autotune
+
+
+class Initialised(nn.BatchNorm2d):
+    def reset_parameters(self):
+        super().reset_parameters()
+        nn.init.constant_(self.weight, 2)
+
+
+@pytest.mark.parametrize("momentum", [0.3, None])
+def test_a_layer_trains_and_evaluates_on_kernels(device, momentum):
+    theirs = nn.BatchNorm2d(4, momentum=momentum, device=device)
+    ours = autotune.nn.BatchNorm2d(4, momentum=momentum, device=device)
+    for training in (True, True, False):
+        x = torch.randn(SHAPE, device=device)
+        result, sources = served_by(lambda: ours.train(training)(x))  # noqa: B023
+        assert sources == {"default": 1}
+        torch.testing.assert_close(result, theirs.train(training)(x))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.usefixtures("without_builds")
+@pytest.mark.parametrize(
+    ("name", "shape"), [("BatchNorm1d", (5, 4)), ("BatchNorm2d", SHAPE), ("BatchNorm3d", (2, 4, 2, 3, 2))]
+)
+@pytest.mark.parametrize("options", [{}, {"affine": False}, {"track_running_stats": False}, {"momentum": 1}])
+def test_options_and_errors_are_those_of_torch(name, shape, options):
+    theirs, ours = with_patched(getattr(nn, name)(4, **options), fuse=False)
+    assert type(ours) is getattr(autotune.nn, name)
+    assert isinstance(ours, type(theirs))
+    assert repr(ours) == repr(theirs)
+    for training in (True, False):
+        check_same(theirs.train(training), ours.train(training), torch.randn(shape))
+    theirs.track_running_stats = ours.track_running_stats = False  # a common way to freeze the statistics
+    check_same(theirs.train(), ours.train(), torch.randn(shape))
+    check_same(theirs.half(), ours.half(), torch.randn(shape).half())
+    with pytest.raises(ValueError, match=r"expected .* input \(got 6D"):
+        ours(torch.ones(2, 4, 1, 1, 1, 1))
+
+
+@pytest.mark.usefixtures("without_builds")
+def test_patch_keeps_objects_hooks_and_state(capsys):
+    model, seen = ResNet(), []
+    model.twin = layer = model.bn1
+    parameters, keys = list(model.parameters()), list(model.state_dict())
+    layer.register_forward_hook(lambda *_: seen.append("hook"))
+    assert autotune.patch(autotune.patch(model)) is model
+    assert model.bn1 is model.twin is layer
+    assert all(old is new for old, new in zip(parameters, model.parameters(), strict=True))
+    assert list(model.state_dict()) == keys
+    assert served_by(lambda: model(torch.randn(SHAPE)))[1] == {"torch": 8}
+    assert seen == ["hook"]
+    assert capsys.readouterr().err == ""
+
+
+def test_state_dicts_load_both_ways():
+    theirs, ours = nn.BatchNorm2d(4), autotune.nn.BatchNorm2d(4)
+    nn.init.normal_(theirs.running_mean)
+    ours.load_state_dict(theirs.state_dict())
+    back = nn.BatchNorm2d(4)
+    back.load_state_dict(ours.state_dict())
+    torch.testing.assert_close(back.state_dict(), theirs.state_dict())
+
+
+def test_other_forwards_are_left_alone(capsys):
+    class Doubling(nn.BatchNorm2d):
+        def forward(self, input):
+            return 2 * super().forward(input)
+
+    replaced = nn.BatchNorm2d(4)
+    replaced.forward = lambda input: input
+    model = nn.Sequential(Doubling(4), replaced, nn.LazyBatchNorm2d(), nn.SyncBatchNorm(4))
+    classes = list(map(type, model))
+    autotune.patch(model, verbose=True)
+    assert list(map(type, model)) == classes
+    assert capsys.readouterr().err.splitlines() == [
+        "autotune.patch: 0 of 2 layers swapped",
+        "  not swapped: 0: its class has its own forward",
+        "  not swapped: 1: its forward was replaced on the instance",
+    ]
+
+
+@pytest.mark.usefixtures("without_builds")
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, Initialised])
+def test_copies_stay_patched(kind):
+    theirs, ours = with_patched(kind(4), fuse=False)
+    for duplicate in (copy.deepcopy(ours), *([] if kind is Initialised else [pickle.loads(pickle.dumps(ours))])):
+        assert isinstance(duplicate, kind)
+        assert isinstance(duplicate, autotune.nn.BatchNorm2d)
+        check_same(copy.deepcopy(theirs), duplicate)
+
+
+@pytest.mark.usefixtures("without_builds")
+def test_a_parametrized_layer():
+    theirs = parametrize.register_parametrization(nn.BatchNorm2d(4), "weight", nn.Softplus())
+    ours = autotune.patch(copy.deepcopy(theirs))
+    assert served_by(lambda: check_same(theirs, ours))[1] == {"torch": 1}
+    parametrize.remove_parametrizations(ours, "weight")
+    assert type(ours) is autotune.nn.BatchNorm2d
+    torch.testing.assert_close(ours.weight, theirs.weight)
+
+
+@pytest.mark.usefixtures("without_builds")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, x: torch.jit.script(model),
+        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.fx.symbolic_trace(model),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: nn.SyncBatchNorm.convert_sync_batchnorm(model),
+    ],
+    ids=["script", "trace", "fx", "export", "sync"],
+)
+def test_torch_can_convert_a_patched_model(convert, fuse):
+    model, patched = with_patched(ResNet().eval(), fuse)
+    check_same(model, convert(patched, torch.zeros(SHAPE)))
+
+
+def test_patch_needs_a_module():
+    with pytest.raises(autotune.ArgumentError, match=r"needs a torch\.nn\.Module, not list"):
+        autotune.patch([nn.BatchNorm2d(4)])

@@ -1,0 +1,205 @@
+"""Forwards that torch.fx alone would get wrong. Each must keep its meaning, fused or not."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from patch_models import SHAPE, Bottleneck, check_same, net, with_patched
+from torch import nn
+
+import autotune
+
+pytestmark = pytest.mark.usefixtures("without_builds")
+SCALE = 1.0
+
+
+def counts(self, x):
+    self.calls += 1
+    return self.relu(self.bn(x)) * self.calls
+
+
+def appends(self, x):
+    self.history.append(1)
+    return self.relu(self.bn(x)) * len(self.history)
+
+
+def without_gradients(self, x):
+    with torch.no_grad():
+        return self.relu(self.bn(x))
+
+
+def draws(self, x):
+    return self.relu(self.bn(x)) * random.Random(len(self.history)).random()
+
+
+def reuses(self, x):
+    out = self.bn(x)
+    return self.relu(out), out
+
+
+def reuses_the_sum(self, x):
+    out = alias = self.bn(x)
+    out += x
+    return self.relu(out), alias
+
+
+def changes_the_input(self, x):
+    out = self.bn(x)
+    x.view(-1).mul_(3)
+    return self.relu(out + x)
+
+
+def changes_the_input_in_a_layer(self, x):
+    return self.relu(self.bn(x) + self.relu_(x))
+
+
+def overwrites_the_residual(self, x):
+    x += self.bn(self.conv(x))
+    return self.relu_(x)
+
+
+def reads_the_statistics(self, x):
+    mean = self.bn.running_mean.view(4, 1, 1)
+    return self.relu(self.bn(x) + x * mean)
+
+
+def reads_a_missing_output(self, x):
+    return self.relu(self.bn(x)) * (2 if self.silent(x) is None else 3)
+
+
+def nothing_if_nonzero(self, x):
+    return None if x.any() else x
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (counts, "counts assigns an attribute"),
+        (appends, "tracing raised"),
+        (without_gradients, "has a `with` or `try` block"),
+        (draws, "it uses random"),
+        (reuses, "before the relu is also used elsewhere"),
+        (reuses_the_sum, "before the relu is also used elsewhere"),
+        (changes_the_input, "an in-place operation in the middle"),
+        (changes_the_input_in_a_layer, "an in-place operation in the middle"),
+        (overwrites_the_residual, "overwrites a tensor"),
+        (reads_the_statistics, "also uses its parameters or buffers"),
+        (reads_a_missing_output, "it tests for None"),
+        (lambda self, x: self.relu(self.bn(x) + self.clears(x)), "runs in the middle of the pattern"),
+        (lambda self, x: self.relu(self.bn(x) + self.bn(x * 2).tanh()), "its buffers are updated again"),
+        (lambda self, x: self.relu(self.bn(x).add(x, alpha=2)), "has options"),
+        (lambda self, x: self.relu(self.bn(x) + 1), "takes a constant"),
+        (lambda self, x: self.relu(self.bn(x)) * isinstance(x, torch.Tensor), "torch.Tensor"),
+        (lambda self, x: self.relu(self.bn(x)) * (x.contiguous() is x), "compares objects with `is`"),
+        (lambda self, x: self.relu(self.bn(x)) * (self.function == F.relu), "compares or prints"),
+        (lambda self, x: self.relu(self.bn(x)) * len(f"{x.shape}"), "depends on a tensor"),
+        (lambda self, x: self.relu(self.bn(x)) * (x.grad is None), "reads .grad"),
+    ],
+)
+def test_what_is_declined_runs_as_written(forward, reason, capsys):
+    clears = net(lambda self, x: x.zero_() if x.any() else x)
+    model = net(forward, calls=0, history=[], function=F.relu, silent=net(nothing_if_nonzero), clears=clears)
+    patched = autotune.patch(copy.deepcopy(model), fuse=True)
+    assert reason in capsys.readouterr().err
+    assert (patched.calls, patched.history) == (0, [])
+    for _ in range(2):
+        assert check_same(model, patched) == {}
+
+
+def test_other_in_place_operators_stay_in_place():
+    def forward(self, x):
+        x *= 2
+        return self.relu(self.bn(x))
+
+    assert check_same(*with_patched(net(forward))) == {"relu": 1}
+
+
+def test_attributes_globals_and_closures_are_read_on_every_call(monkeypatch):
+    shift = 0
+
+    def forward(self, x):
+        return self.relu(self.bn(x)) * self.scale * SCALE + shift + self.offset
+
+    model, patched = with_patched(net(forward, scale=1, offset=torch.zeros(1)))
+    assert check_same(model, patched) == {"relu": 1}
+    model.scale = patched.scale = 2
+    assert check_same(model, patched) == {"relu": 1}
+    model.offset = patched.offset = torch.ones(1)
+    assert check_same(model, patched) == {"relu": 1}
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert check_same(model, patched) == {"relu": 1}
+    shift = 4
+    assert check_same(model, patched) == {"relu": 1}
+    monkeypatch.setattr(type(model), "forward", lambda self, x: -x)
+    assert check_same(model, patched) == {}
+
+
+def test_a_setting_that_keeps_changing_is_traced_a_bounded_number_of_times():
+    model, patched = with_patched(net(lambda self, x, step=0: self.relu(self.bn(x)) * step))
+    x = torch.randn(SHAPE)
+    with pytest.warns(autotune.AutotuneWarning, match="16 different settings"):
+        fused = [bool(check_same(model, patched, x, step)) for step in range(20)]
+    assert fused == [True] * 15 + [False] * 5
+
+
+def test_optional_arguments():
+    def forward(self, x, skip=None, *, flip=False):
+        out = self.bn(-x if flip else x)
+        return self.relu(out if skip is None else out + skip)
+
+    model, patched = with_patched(net(forward))
+    x = torch.randn(SHAPE)
+    assert check_same(model, patched, x, flip=True) == {"relu": 1}
+    assert check_same(model, patched, x, x + 1) == {"add": 1}
+    assert check_same(model, patched, x, None) == {"relu": 1}
+    with pytest.raises(TypeError, match="unexpected keyword argument 'flop'"):
+        patched(x, flop=True)
+
+
+def test_modes_of_the_whole_and_of_parts():
+    def forward(self, x):
+        out = F.dropout(self.relu(self.bn(self.block(x))), 0.5, self.training)
+        return out * 2 if self.training else out
+
+    model, patched = with_patched(net(forward, block=Bottleneck()))
+    for path, training in [("", False), ("", True), ("bn", False), ("block", False), ("", False), ("bn", True)]:
+        for each in (model, patched):
+            each.get_submodule(path).train(training)
+        assert check_same(model, patched) == {"relu": 3, "add": 1}
+
+
+def test_a_feature_that_a_hook_stores_in_the_middle_of_the_forward():
+    def forward(self, x):
+        out = self.relu(self.bn(self.conv(x)))
+        return out if self.feature is None else out + self.feature
+
+    model, patched = with_patched(net(forward, feature=None))
+    for each in (model, patched):
+        each.conv.register_forward_hook(lambda _, __, out, owner=each: setattr(owner, "feature", out))
+    for _ in range(2):
+        assert check_same(model, patched) == {}
+
+
+def test_a_hook_that_changes_the_mode_in_the_middle_of_the_forward_is_an_error():
+    _, patched = with_patched(net(lambda self, x: F.dropout(self.relu(self.bn(self.conv(x))), 0.5, self.training)))
+    patched.conv.register_forward_hook(lambda *_: patched.eval() and None)
+    with pytest.raises(autotune.UnsupportedError, match="in the middle of its fused forward"):
+        patched(torch.randn(SHAPE))
+
+
+@pytest.mark.parametrize(
+    ("name", "replacement", "calls"),
+    [
+        ("relu", nn.GELU(), {}),
+        ("bn1", nn.GroupNorm(2, 4), {"relu": 1, "add": 1}),
+        ("bn1", nn.Identity(), {"relu": 1, "add": 1}),
+        ("downsample", nn.Conv2d(4, 4, 1), {"relu": 2, "add": 1}),
+    ],
+)
+def test_replacing_a_submodule(name, replacement, calls):
+    model, patched = with_patched(Bottleneck())
+    for each in (model, patched):
+        setattr(each, name, copy.deepcopy(replacement))
+    assert check_same(model, patched) == calls

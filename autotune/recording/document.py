@@ -54,8 +54,8 @@ class Document:
         return document
 
     def _add_imports(self, imports: Iterable[str]) -> None:
-        # The manifest's own folder is always on the import path.
-        self.imports = [each for each in dict.fromkeys([*self.imports, *imports]) if each != "./"]
+        # Folders go before the modules that are in them. The manifest's own is always on the import path.
+        self.imports = sorted({*self.imports, *imports} - {"./"}, key=lambda name: (not name.endswith("/"), name))
 
     def absorb(self, text: str) -> None:
         """Add another rank's manifest. Raises ValueError, and changes nothing, if the text is no such thing."""

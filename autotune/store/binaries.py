@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..backends.request import Descriptor
+from ..definition import registry
+from ..versions import version_of
 from ..workload import digest
 from .files import Lock, parse_json, report_unusable, write_atomically, write_json
 
@@ -19,9 +22,7 @@ class Binaries:
         """A library is verified before anyone loads it: loading a truncated one can kill the process."""
         path = self.folder / f"{key}.json"
         try:
-            descriptor = parse_json(path.read_bytes())
-            if descriptor.pop("checksum", None) != digest(descriptor) or descriptor["key"] != key:
-                raise ValueError("it is not the descriptor of this kernel")
+            descriptor = read_descriptor(path)
             path = self.folder / Path(descriptor["library"]).name
             if _library_name(path.read_bytes()) != path.name:
                 raise ValueError("the library is truncated or has been replaced")
@@ -35,13 +36,59 @@ class Binaries:
     def add(self, library: Path, descriptors: Mapping[str, Descriptor]) -> None:
         content = library.read_bytes()
         name = _library_name(content)
-        write_atomically(self.folder / name, content)
-        for key, descriptor in descriptors.items():
-            document = {"key": key, "library": name, **descriptor}
-            write_json(self.folder / f"{key}.json", {**document, "checksum": digest(document)})
+        with self.folder_lock(shared=True):
+            write_atomically(self.folder / name, content)
+            for key, descriptor in descriptors.items():
+                document = {"key": key, "library": name, "versions": build_versions(), **descriptor}
+                document.setdefault("templates", _templates_in_use(op_of(document)))
+                write_json(self.folder / f"{key}.json", {**document, "checksum": digest(document)})
+
+    def copy_in(self, library: Path, descriptor: Path) -> None:
+        """From another cache."""
+        with self.folder_lock(shared=True):
+            if not is_intact(self.folder / library.name):
+                write_atomically(self.folder / library.name, library.read_bytes())
+            write_atomically(self.folder / descriptor.name, descriptor.read_bytes())
 
     def lock(self, key: str) -> Lock:
         return Lock(self.folder.parent / "locks" / f"{key}.lock")
+
+    @contextmanager
+    def folder_lock(self, shared: bool) -> Iterator[None]:
+        """Writers share it and pruning takes it alone, since a library is an orphan until its descriptors exist."""
+        lock = Lock(self.folder.parent / "locks" / "binaries.lock", shared)
+        try:
+            with suppress(OSError):  # some file systems have no locks
+                lock.acquire()
+            yield
+        finally:
+            lock.release()
+
+
+def read_descriptor(path: Path) -> Descriptor:
+    descriptor = parse_json(path.read_bytes())
+    if descriptor.pop("checksum", None) != digest(descriptor) or descriptor.get("key") != path.stem:
+        raise ValueError("it is not the descriptor of this kernel")
+    return descriptor
+
+
+def is_intact(library: Path) -> bool:
+    return library.is_file() and _library_name(library.read_bytes()) == library.name
+
+
+def op_of(descriptor: Descriptor) -> str:
+    """A kernel's symbol starts with its op's name and its key."""
+    return str(descriptor["symbol"]).partition(f"_{descriptor['key'][:12]}")[0]
+
+
+def build_versions() -> list[str]:
+    return [version_of("tilelang"), version_of("apache-tvm-ffi")]
+
+
+def _templates_in_use(op_name: str) -> list[str]:
+    """Hashes among which is that of a kernel just built. A key cannot be undone, and pruning must know them."""
+    op = registry.names().get(op_name)
+    return [template.hash for template in op.templates if "hash" in vars(template)] if op else []
 
 
 def _library_name(content: bytes) -> str:

@@ -5,14 +5,27 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import tempfile
 import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import warn_once
+from ..errors import ArgumentError, warn_once
 
 FORMAT = 1
+
+
+class LaterFormatError(ValueError):
+    """A later release wrote the file, and may still need it."""
+
+
+def require_writable(cache_dir: Path) -> None:
+    try:
+        cache_dir.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache_dir).close()
+    except OSError as error:
+        raise ArgumentError(f"cannot write to the cache folder {cache_dir}: {error.strerror}") from None
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -39,7 +52,8 @@ def parse_json(content: bytes) -> dict[str, Any]:
         raise ValueError("it is not whole JSON") from None
     version = document.pop("format", None) if isinstance(document, dict) else None
     if version != FORMAT:
-        raise ValueError("autotune did not write it" if version is None else f"its format is {version}, not {FORMAT}")
+        kind = LaterFormatError if isinstance(version, int | float) and version > FORMAT else ValueError
+        raise kind("autotune did not write it" if version is None else f"its format is {version}, not {FORMAT}")
     return document
 
 

@@ -42,6 +42,8 @@ class TrialLog:
                     trial.time_us, int | float
                 ):
                     raise ValueError
+                if not isinstance(trial.code, str):
+                    raise TypeError
             except (ValueError, TypeError):
                 report_unusable(self.path, "a line of it is torn or foreign; the other trials are kept")
             else:

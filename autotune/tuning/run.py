@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -12,10 +11,11 @@ from pathlib import Path
 
 from ..backends import BACKENDS
 from ..device import Device
-from ..errors import ArgumentError, CompilerMissingError
+from ..errors import CompilerMissingError
 from ..manifest.loading import Entry
 from ..runtime.dispatch import forget_plans
 from ..search import export_study
+from ..store.files import require_writable
 from ..workers.pool import Nurseries
 from .contest import OUT_OF_TIME, Contest
 from .options import Options
@@ -75,7 +75,7 @@ class Run:
     def execute(self, nurseries: Nurseries, started: float, show_progress: bool) -> None:
         if not self._to_do:
             return
-        self._check_cache_dir()
+        require_writable(self.cache_dir)
         try:
             BACKENDS[self.device.kind].require_compiler()
         except CompilerMissingError as error:
@@ -107,9 +107,11 @@ class Run:
 
     def _cut_short(self, contests: Sequence[Contest]) -> list[Contest]:
         """Those that used up their share of the time go on with what the others have left."""
+        if not any(contest.new_trials for contest in contests):
+            return []
         reopened = []
         for contest in contests:
-            if self._result_of(contest).status == "tuned" and contest.new_trials:
+            if self._result_of(contest).status == "tuned":
                 again = Contest(contest.entry, self.device, self.cache_dir, replace(self.options, force=False))
                 if again.cached() is None and again.incumbent and again.incumbent.search.get("stop") == OUT_OF_TIME:
                     self.contests[contest.workload.key] = again
@@ -118,13 +120,6 @@ class Run:
 
     def _result_of(self, contest: Contest) -> Result:
         return self.results[self._places[contest.workload.key][0]]
-
-    def _check_cache_dir(self) -> None:
-        try:
-            self.cache_dir.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.cache_dir).close()
-        except OSError as error:
-            raise ArgumentError(f"cannot write to the cache folder {self.cache_dir}: {error.strerror}") from None
 
     def _record(self, contest: Contest, result: Result) -> None:
         first, *others = self._places[contest.workload.key]

@@ -58,10 +58,17 @@ class Script:
 
 def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     for node in body:
-        if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
-            yield from node.body
+        if isinstance(node, ast.If | ast.With) and _only_wraps(node):
+            yield from _top_level(node.body)
         else:
             yield node
+
+
+def _only_wraps(node: ast.If | ast.With) -> bool:
+    """Such a block may hold both an op and the training, as `with autotune.record(...):` does."""
+    if isinstance(node, ast.With):
+        return all(item.optional_vars is None for item in node.items)
+    return ast.unparse(node.test) == "__name__ == '__main__'"
 
 
 def _first_line(node: ast.stmt) -> int:

@@ -12,7 +12,7 @@ import torch
 
 from ..errors import AutotuneWarning
 from ..recording import FOLDERS
-from . import bench_job, jobs
+from . import bench_job, jobs, prebuild_job
 from .pool import WORKER_TEMP
 
 _JOBS: dict[str, Callable[..., None]] = {
@@ -20,7 +20,10 @@ _JOBS: dict[str, Callable[..., None]] = {
     "measure": jobs.measure,
     "finals": jobs.finals,
     "bench": bench_job.bench,
+    "prebuild": prebuild_job.prebuild,
+    "verify": jobs.finals,
 }
+_UNLOGGED = ("bench", "prebuild", "verify")  # they are no part of a search, so their failures are not its trials
 
 
 def serve(connection: Connection) -> None:
@@ -33,7 +36,7 @@ def serve(connection: Connection) -> None:
         name, arguments = connection.recv()
         # torch.compile keeps its caches in the temporary folder, and they should outlive this run.
         tempfile.tempdir = os.environ["TMPDIR"] = shared_temp if name == "bench" else os.environ[WORKER_TEMP]
-        report = jobs.Reporter(connection, arguments["task"], logs=name != "bench")
+        report = jobs.Reporter(connection, arguments["task"], logs=name not in _UNLOGGED)
         report.preparing()
         try:
             _JOBS[name](report, **arguments)

@@ -1,44 +1,30 @@
-"""The `autotune` command. PyTorch is imported late, so that `--help` is quick and workers load beside us."""
+"""The commands that make, tune and time manifests, and the list of ops."""
 
 import os
-import signal
 import sys
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from .errors import ArgumentError, AutotuneError, AutotuneWarning, ManifestError, UnsupportedError, suggest
-from .tuning.options import SAMPLERS, Options
-from .workers.pool import Nurseries
-
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    help="An auto-tuner for TileLang kernels.",
-)
+from ..errors import ArgumentError, suggest
+from ..tuning.options import SAMPLERS, Options
+from ..workers.pool import Nurseries
+from .common import FAILED, INTERRUPTED, AsJson, CacheDir, Jobs, Ops, was_interrupted
 
 Manifest = Annotated[Path, typer.Argument(help="A YAML file of workloads.", show_default=False)]
-Ops = Annotated[list[str] | None, typer.Option("--op", help="Only this op; may be repeated.")]
 Tags = Annotated[list[str] | None, typer.Option("--tag", help="Only rows with this tag; may be repeated.")]
 Match = Annotated[str | None, typer.Option("-k", help="Only workloads whose id contains this text.")]
 DeviceName = Annotated[
     str | None, typer.Option("--device", help="cpu, cuda or cuda:N. By default CUDA where there is a card.")
 ]
 Threads = Annotated[int | None, typer.Option(help="CPU threads that kernels use. By default as many as PyTorch.")]
-CacheDir = Annotated[Path | None, typer.Option(help="The cache folder.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="List the workloads, and build and run nothing.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and no table.")]
 
 
-@app.command()
 def tune(
     manifest: Manifest,
     ops: Ops = None,
@@ -56,7 +42,7 @@ def tune(
         float | None, typer.Option(help="Seconds for the whole run; the best so far is kept.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Seeds the sampler.")] = None,
-    jobs: Annotated[int | None, typer.Option(help="Parallel builds. By default about one per core.")] = None,
+    jobs: Jobs = None,
     force: Annotated[
         bool, typer.Option("--force", help="Search afresh. The stored winner stays unless beaten.")
     ] = False,
@@ -74,13 +60,24 @@ def tune(
     export_studies: Annotated[Path | None, typer.Option(help="Also write the studies to this SQLite file.")] = None,
 ) -> None:
     """Search each workload's space, and store the winners."""
-    started, given = time.monotonic(), locals()
-    flags = {name: given[name] for name in (*Options.IN_MANIFEST, "force")}
+    started = time.monotonic()
+    flags = {
+        "trials": trials,
+        "time_limit": time_limit,
+        "seed": seed,
+        "jobs": jobs,
+        "force": force,
+        "sampler": sampler,
+        "early_stop": early_stop,
+        "warm_start": warm_start,
+        "timeout": timeout,
+        "build_timeout": build_timeout,
+    }
     if export_studies:
         _check_database(export_studies)
     with _workers(device, dry_run) as nurseries:
-        from .tuning.api import prepare
-        from .tuning.run import Run
+        from ..tuning.api import prepare
+        from ..tuning.run import Run
 
         run = Run(*prepare(manifest, ops or (), tags or (), match, device, threads, cache_dir, flags))
 
@@ -90,11 +87,10 @@ def tune(
             if export_studies:
                 run.export_studies(export_studies)
 
-        interrupted = _interrupted(work)
+        interrupted = was_interrupted(work)
     _report(run.results, run.device, as_json, interrupted)
 
 
-@app.command()
 def bench(
     manifest: Manifest,
     ops: Ops = None,
@@ -111,18 +107,17 @@ def bench(
 ) -> None:
     """Time each workload's kernel beside PyTorch and torch.compile."""
     with _workers(device, dry_run) as nurseries:
-        from .tuning.api import prepare
-        from .tuning.bench import BASELINES, Bench
+        from ..tuning.api import prepare
+        from ..tuning.bench import BASELINES, Bench
 
         for name in baselines or ():
             if name not in BASELINES:
                 raise ArgumentError(f"unknown baseline {name!r}; {suggest(name, BASELINES)}")
         run = Bench(*prepare(manifest, ops or (), tags or (), match, device, threads, cache_dir, {}))
-        interrupted = not dry_run and _interrupted(lambda: run.execute(nurseries, baselines or BASELINES))
+        interrupted = not dry_run and was_interrupted(lambda: run.execute(nurseries, baselines or BASELINES))
     _report(run.results, run.device, as_json, interrupted)
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
 def record(
     command: Annotated[
         list[str], typer.Argument(help="The program and its arguments, after `--`.", show_default=False)
@@ -130,16 +125,15 @@ def record(
     output: Annotated[Path, typer.Option("--output", "-o", help="The manifest to write.", show_default=False)],
 ) -> None:
     """Run a program, and write the workloads that it calls to a manifest. Nothing is built."""
-    from .recording.command import record_command
+    from ..recording.command import record_command
 
     raise typer.Exit(record_command(command, output))
 
 
-@app.command("ops")
 def list_ops() -> None:
     """List the built-in ops, with their arguments and spaces."""
-    from .definition import registry
-    from .definition.signature import REQUIRED
+    from ..definition import registry
+    from ..definition.signature import REQUIRED
 
     for op in registry.all_ops():
         arguments = (each.name + ("" if each.default is REQUIRED else f"={each.default!r}") for each in op.arguments)
@@ -170,33 +164,8 @@ def _workers(device: str | None, dry_run: bool) -> Iterator[Nurseries]:
         yield nurseries
 
 
-def _interrupted(work: Callable[[], None]) -> bool:
-    try:
-        work()
-    except KeyboardInterrupt:
-        return True
-    return False
-
-
 def _report(results: Sequence[Any], device: Any, as_json: bool, interrupted: bool) -> None:
-    from .tuning.tables import print_json, print_table
+    from ..tuning.tables import print_json, print_table
 
     (print_json if as_json else print_table)(results, device)
     raise typer.Exit(INTERRUPTED if interrupted else FAILED if any(each.status == "failed" for each in results) else 0)
-
-
-def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
-    print(f"warning: {message}" if category is AutotuneWarning else f"{category.__name__}: {message}", file=sys.stderr)
-
-
-def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    warnings.showwarning = _show_warning
-    try:
-        app(prog_name="autotune")
-    except AutotuneError as error:
-        print(error if isinstance(error, ManifestError) else f"error: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT if isinstance(error, ManifestError | ArgumentError | UnsupportedError) else FAILED)
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)

@@ -1,0 +1,41 @@
+"""The `autotune` command. PyTorch is imported late, so that `--help` is quick and workers load beside us."""
+
+import signal
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from ..errors import ArgumentError, AutotuneError, AutotuneWarning, ManifestError, UnsupportedError
+from . import cache, workloads
+from .common import BAD_INPUT, FAILED, INTERRUPTED
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    help="An auto-tuner for TileLang kernels.",
+)
+app.command()(workloads.tune)
+app.command()(workloads.bench)
+app.command(context_settings={"allow_interspersed_args": False})(workloads.record)  # later flags are the program's
+app.command("ops")(workloads.list_ops)
+app.add_typer(cache.app, name="cache")
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+    print(f"warning: {message}" if category is AutotuneWarning else f"{category.__name__}: {message}", file=sys.stderr)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    warnings.showwarning = _show_warning
+    try:
+        app(prog_name="autotune")
+    except AutotuneError as error:
+        print(error if isinstance(error, ManifestError) else f"error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT if isinstance(error, ManifestError | ArgumentError | UnsupportedError) else FAILED)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)

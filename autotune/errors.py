@@ -37,6 +37,10 @@ class CompilerMissingError(BuildError, UnsupportedError):
     """A kernel needs building, and the compiler is not installed."""
 
 
+class GridBarrierError(BuildError, UnsupportedError):
+    """A kernel turned out to have a grid barrier, and those are turned off."""
+
+
 class AutotuneWarning(UserWarning):
     """Something was worked around: a damaged cache file, a missing compiler, a busy card."""
 

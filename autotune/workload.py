@@ -160,6 +160,11 @@ class Workload:
         """What keys and templates see: no run-time scalars, and names in place of dynamic sizes."""
         return replace(self.resized(lambda name, size: Dynamic(name)), scalars={})
 
+    def shapeless(self) -> Workload:
+        """What a generic template sees: of each tensor, only its rank and dtype."""
+        tensors = {name: spec and TensorSpec((None,) * spec.ndim, spec.dtype) for name, spec in self.tensors.items()}
+        return Workload(self.op, tensors, self.statics)
+
     def to_json(self) -> dict[str, Any]:
         tensors = self.symbolic().present
         return json.loads(json.dumps({"op": self.op, "tensors": tensors, "statics": self.statics}, default=_as_json))

@@ -1,4 +1,4 @@
-# Tags: `speed` and `inference` are the sets behind docs/performance.md, and `cpu` is its CPU training row.
+# Tags: `speed`, `channels-last` and `inference` are the sets behind docs/performance.md, and `cpu` is its CPU training row.
 batch_norm:
   workloads:
     - {x_shape: [32, 64], dtypes: [float16], training: true, devices: [cuda], tags: [speed]}
@@ -9,6 +9,14 @@ batch_norm:
     - {x_shape: [128, 512, 7, 7], dtypes: [float16], training: true, devices: [cuda], tags: [speed]}
     - {x_shape: [128, 64, 112, 112], dtypes: [float16], training: true, devices: [cuda], tags: [speed]}
     - {x_shape: [4, 128, 1024, 1024], dtypes: [float16], training: true, devices: [cuda], tags: [speed]}
+
+    - {x_shape: [8, 64, 32, 32], <<: &last {dtypes: [float16], training: true, memory_format: channels_last, devices: [cuda], tags: [channels-last]}}
+    - {x_shape: [4, 128, 32, 32], <<: *last}
+    - {x_shape: [4, 256, 28, 28], <<: *last}
+    - {x_shape: [128, 256, 14, 14], <<: *last}
+    - {x_shape: [128, 512, 7, 7], <<: *last}
+    - {x_shape: [128, 64, 112, 112], <<: *last}
+    - {x_shape: [4, 128, 1024, 1024], <<: *last}
 
     - {x_shape: [5, 64, 112, 112], dtypes: [float32], training: true, devices: [cpu], tags: [cpu]}
 
@@ -38,3 +46,11 @@ batch_norm_backward:
     - {x_shape: [128, 512, 7, 7], dtypes: [float16], training: true, devices: [cuda], tags: [speed]}
     - {x_shape: [128, 64, 112, 112], dtypes: [float16], training: true, devices: [cuda], tags: [speed]}
     - {x_shape: [4, 128, 1024, 1024], dtypes: [float16], training: true, devices: [cuda], tags: [speed]}
+
+    - {x_shape: [8, 64, 32, 32], <<: *last}
+    - {x_shape: [4, 128, 32, 32], <<: *last}
+    - {x_shape: [4, 256, 28, 28], <<: *last}
+    - {x_shape: [128, 256, 14, 14], <<: *last}
+    - {x_shape: [128, 512, 7, 7], <<: *last}
+    - {x_shape: [128, 64, 112, 112], <<: *last}
+    - {x_shape: [4, 128, 1024, 1024], <<: *last}

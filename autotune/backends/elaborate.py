@@ -126,7 +126,7 @@ def _match(
     """The slot of each kernel parameter, by name and else by order; None for an absent optional tensor."""
     op, template = request.op, request.template
     specs = {**request.workload.tensors, **request.outputs}
-    known = [*op.names, *op.output_names, *template.scratch]
+    known = [*op.names, *op.output_names, *template.scratch, *request.sizes]
     if template.arguments is not None:
         if len(template.arguments) < len(names):
             raise DefinitionError(f"{template.name}: arguments= needs an entry for each of {', '.join(names)}")

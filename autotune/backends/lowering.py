@@ -60,6 +60,8 @@ def lower(request: Request) -> Lowered:
         lowered.descriptor.update(_describe_c_call(program, lowered.device_module))
     else:
         _check_shared_memory(lowered)
+        functions = lowered.device_module.functions.values()
+        lowered.descriptor["grid_barrier"] = any(each.attrs.get("use_cooperative_groups") for each in functions)
         # Tensor maps (TMA) and L2 policies are made by functions that libtilelang registers.
         script = lowered.host_module.script()
         lowered.descriptor["needs_tilelang"] = "__tvm_tensormap" in script or "__tvm_cuda_stream" in script

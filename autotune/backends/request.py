@@ -40,14 +40,20 @@ class Request:
         return {name: value for name, value in self.config.items() if name != STRATEGY}
 
     @cached_property
+    def sizes(self) -> Mapping[str, Any]:
+        """What a generic kernel is told at run time."""
+        return self.template.run_time_sizes(self.workload, self.device, self.knobs)
+
+    @cached_property
     def key(self) -> str:
         backend = BACKENDS[self.device.kind]
         inputs = self.template.kernel_inputs(self.workload, self.device, self.knobs)
+        fixed = not (self.op.dynamic or self.template.generic)
         return digest(
             {
                 "template": self.template.hash,
                 "inputs": {**inputs, "device": {**self.device.to_json(), "model": None}},
-                "slots": [self.op.names, self.op.output_names, None if self.op.dynamic else self.outputs],
+                "slots": [self.op.names, self.op.output_names, self.outputs if fixed else None],
                 "options": [backend.FLAGS, backend.PASS_CONFIGS],
                 "versions": [version_of("tilelang"), version_of("apache-tvm-ffi")],
             }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -173,29 +173,35 @@ class Op:
     def _label(self, template: Template, kind: str) -> Config:
         return {STRATEGY: template.name} if len(self.templates_for(kind)) > 1 else {}
 
+    def serving(self, workload: Workload, device: Device, generic: bool = False) -> list[Template]:
+        """The templates that cover a workload: those that are searched, or else the generic ones."""
+        return [each for each in self.templates if bool(each.generic) == generic and each.serves(workload, device)]
+
     def space(self, workload: Workload, device: Device, overrides: Overrides | None = None) -> Space:
         knobs = dict(overrides or {})
         wanted = knobs.pop(STRATEGY, None)
         return Space(
             [
                 template.branch(workload, device, knobs, self._label(template, device.kind))
-                for template in self.templates
-                if (wanted is None or template.name in wanted) and template.serves(workload, device)
+                for template in self.serving(workload, device)
+                if wanted is None or template.name in wanted
             ]
         )
 
+    def default_configs(self, workload: Workload, device: Device, generic: bool = False) -> Iterator[Config]:
+        """One from each template that offers one."""
+        for template in self.serving(workload, device, generic):
+            if (config := template.default_config(workload, device, self._label(template, device.kind))) is not None:
+                yield config
+
     def default_config(self, workload: Workload, device: Device) -> Config | None:
         """None if no template covers the workload."""
-        for template in self.templates:
-            if template.serves(workload, device):
-                config = template.default_config(workload, device, self._label(template, device.kind))
-                if config is not None:
-                    return config
-        return next(iter(self.space(workload, device)), None)
+        config = next(self.default_configs(workload, device), None)
+        return next(iter(self.space(workload, device)), None) if config is None else config
 
     def accepts(self, config: Config, workload: Workload, device: Device) -> bool:
         template = self.template_of(config, device.kind)
-        if template is None or not template.serves(workload, device):
+        if template is None or template.generic or not template.serves(workload, device):
             return False
         return template.accepts(config, workload, device, self._label(template, device.kind))
 

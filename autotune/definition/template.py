@@ -44,6 +44,9 @@ class Template:
         strided: Whether it reads any strides and alignment in place. If not, such tensors are copied first.
         layouts: A callback that gives a `TensorSpec` for each argument or output that it needs in another layout than
             the contiguous one.
+        generic: Makes it a kernel for any shape, which is not searched, and serves misses past the limit on builds.
+            It is built from ranks, dtypes, static arguments and its `default` config. This callback gives its integer
+            parameters and the shapes of its scratch buffers, by name.
         device: `"cuda"` or `"cpu"`; by default both.
         name: The value of the `strategy` knob; by default the kernel's name.
         pass_configs: TileLang's option, added to the kernel's own.
@@ -62,6 +65,7 @@ class Template:
     zeroed: Sequence[str] = ()
     strided: bool = False
     layouts: Callable[..., Mapping[str, TensorSpec]] | None = None
+    generic: Callable[..., Mapping[str, Any]] | None = None
     device: str | None = None
     name: str = ""
     pass_configs: Mapping[str, Any] = field(default_factory=dict)
@@ -124,8 +128,12 @@ class Template:
 
     def kernel_inputs(self, workload: Workload, device: Device, knobs: Config) -> dict[str, Any]:
         """Everything that the kernel may ask for."""
-        facts = {**self._facts(self.view(workload).symbolic(), device), **knobs}
+        view = self.view(workload)
+        facts = {**self._facts(view.shapeless() if self.generic else view.symbolic(), device), **knobs}
         return {**facts, **call_by_name(self.params, facts)} if self.params else facts
+
+    def run_time_sizes(self, workload: Workload, device: Device, knobs: Config) -> Mapping[str, Any]:
+        return call_by_name(self.generic, {**self.facts(workload, device), **knobs}) if self.generic else {}
 
     def branch(self, workload: Workload, device: Device, overrides: Overrides, label: Config) -> Branch:
         """This template's part of the space. `label` is added to each config."""
@@ -174,6 +182,8 @@ class Template:
     def _declared_space(self, workload: Workload, device: Device) -> Mapping[str, Sequence[Any]] | Sequence[Config]:
         if isinstance(self.space, Path):
             return spacefile.knobs_in(self.space, device.kind, self.name)
+        if self.generic:
+            return {}
         declared = evaluate(self.space, self.facts(workload, device))
         if declared is None:
             declared = self._tilelang_configs(workload, device)

@@ -84,7 +84,7 @@ class Stopwatch:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self.restore()
         # Reading leaves L2 full of clean lines, and gives the host time to queue the work before it is due.
-        _evictor(4 * self.device.l2_bytes).sum()
+        _evictor(8 * self.device.l2_bytes).sum()
         start.record()
         work()
         end.record()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,15 +16,18 @@ from ..backends import BACKENDS
 from ..backends.request import Request
 from ..definition.op import Op, as_results
 from ..device import Device, describe
-from ..errors import ArgumentError, BuildError, CompilerMissingError, UnsupportedError, warn_once
+from ..errors import ArgumentError, BuildError, CompilerMissingError, GridBarrierError, UnsupportedError, warn_once
 from ..store.binaries import Binaries
 from ..workload import TensorSpec, Workload
 from . import kernels, recorder, settings
+from .allowance import Allowance
 from .launch import Launch, make_launch
 from .selection import Choice, choices, torch_or_raise
 
 MOST_PLANS = 4096
 """Per op. Plans are small, but a dynamic dimension can make one per size without end."""
+
+_HINT = "`autotune record` and `autotune tune` give each its own"
 
 counts = {"exact": 0, "nearest": 0, "default": 0, "torch": 0}
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
@@ -51,6 +56,7 @@ class Dispatcher:
         self.op = op
         self.on_miss = on_miss
         self.plans: dict[Hashable, Plan] = {}
+        self.allowances: defaultdict[Path, Allowance] = defaultdict(Allowance)  # by cache folder
         _dispatchers.add(self)
 
     def plan(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
@@ -69,7 +75,7 @@ class Dispatcher:
         if isinstance(place, Choice):
             return place
         failure = None
-        for choice in choices(self.op, workload, place, active, self.on_miss or active.on_miss):
+        for choice in self._choices_now(workload, place):
             if choice.source == "torch" or Binaries(active.cache_dir).find(self._request(workload, place, choice).key):
                 return choice
             try:
@@ -87,9 +93,9 @@ class Dispatcher:
         op = self.op
         values = dict(zip(op.names, arguments, strict=True))
         tensors = {name: value for name in op.tensor_names if isinstance(value := values[name], torch.Tensor)}
-        dense = all(tensor.layout == torch.strided for tensor in tensors.values())
+        obstacle = next(filter(None, map(_obstacle, tensors.values())), None)
         specs = {
-            name: TensorSpec.of(tensor, tensor.data_ptr()) if dense else TensorSpec(tensor.shape, tensor.dtype)  # type: ignore[arg-type]
+            name: TensorSpec(tensor.shape, tensor.dtype) if obstacle else TensorSpec.of(tensor, tensor.data_ptr())  # type: ignore[arg-type]
             for name, tensor in tensors.items()
         }
         workload = op.workload({**values, **specs})
@@ -98,8 +104,8 @@ class Dispatcher:
             places = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
             raise ArgumentError(f"{op.name} needs its tensors on one device, but {places or 'it was given none'}")
         try:
-            if not dense:
-                raise UnsupportedError(f"no template of {op.name} covers sparse tensors")
+            if obstacle:
+                raise UnsupportedError(f"no template of {op.name} covers {obstacle}")
             device = describe(devices.pop())
         except UnsupportedError as error:
             return workload, torch_or_raise(settings.current(), str(error))
@@ -110,10 +116,15 @@ class Dispatcher:
     def _request(self, workload: Workload, device: Device, choice: Choice) -> Request:
         return Request(self.op, workload, choice.config or {}, device, self.op.output_specs(workload))
 
+    def _choices_now(self, workload: Workload, device: Device) -> Iterator[Choice]:
+        active = settings.current()
+        refusal = self.allowances[active.cache_dir].refusal(workload, device.kind)
+        return choices(self.op, workload, device, active, self.on_miss or active.on_miss, refusal)
+
     def _choices(self, workload: Workload, device: Device) -> Iterator[Choice]:
         active = settings.current()
         found = False
-        for choice in choices(self.op, workload, device, active, self.on_miss or active.on_miss):
+        for choice in self._choices_now(workload, device):
             found = True
             yield choice
         if not found:
@@ -134,11 +145,15 @@ class Dispatcher:
         failure: BuildError | None = None
         try:
             for choice in self._choices(workload, place):
+                if choice.past_limit:
+                    server = "PyTorch" if choice.source == "torch" else "a kernel for any shape"
+                    warn_once(
+                        f"untuned shapes have reached their limit on builds, so {server} serves further ones; {_HINT}"
+                    )
                 if choice.source == "torch":
                     return self._torch_plan(workload)
-                request = self._request(workload, place, choice)
                 try:
-                    return Plan(choice.source, make_launch(request, kernels.obtain(request, active.cache_dir)))
+                    return self._kernel_plan(workload, place, choice)
                 except BuildError as error:
                     failure = error
         except BuildError as error:  # from tuning on a miss
@@ -148,6 +163,17 @@ class Dispatcher:
         warn_once(f"PyTorch is serving calls in place of a kernel: {failure}")
         return self._torch_plan(workload)
 
+    def _kernel_plan(self, workload: Workload, device: Device, choice: Choice) -> Plan:
+        active, request = settings.current(), self._request(workload, device, choice)
+        if choice.source != "exact" and not choice.past_limit:
+            self.allowances[active.cache_dir].spend(workload, device.kind)
+        kernel = kernels.obtain(request, active.cache_dir)
+        if kernel.descriptor.get("grid_barrier") and not active.allow_grid_barriers:
+            raise GridBarrierError(
+                f"the config {choice.config} of {self.op.name} has a grid barrier, and those are off"
+            )
+        return Plan(choice.source, make_launch(request, kernel))
+
     def _torch_plan(self, workload: Workload) -> Plan:
         op, mutated = self.op, self.op.mutated(workload)
 
@@ -155,7 +181,8 @@ class Dispatcher:
             values = dict(zip(op.names, arguments, strict=True))
             originals = [values[name] for name in mutated]
             # PyTorch may save these for backward; a kernel's later update must not spoil that graph.
-            values.update({name: values[name].data for name in mutated if not values[name].requires_grad})
+            plain = [name for name in mutated if not values[name].requires_grad and not _obstacle(values[name])]
+            values.update({name: values[name].data for name in plain})
             results = as_results(function(values))
             torch.autograd.graph.increment_version(originals)
             return results
@@ -166,6 +193,15 @@ class Dispatcher:
             return tuple(map(_conform, results, op.output_specs(workload).values()))
 
         return Plan("torch", all_outputs, partial(run, op.run_torch))
+
+
+def _obstacle(tensor: torch.Tensor) -> str | None:
+    """What keeps a kernel from reading this tensor, or from giving the derivative that is asked for."""
+    if tensor.layout != torch.strided:
+        return "sparse tensors"
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return "the transforms of torch.func"
+    return "forward-mode derivatives" if torch.autograd.forward_ad._current_level >= 0 else None
 
 
 def _counted(count: Callable[[], None], launch: Launch, *arguments: Any) -> tuple[torch.Tensor | None, ...]:

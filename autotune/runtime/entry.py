@@ -15,6 +15,7 @@ from ..definition.signature import REQUIRED, Argument
 from ..errors import ArgumentError
 from ..workload import FULL_ALIGNMENT
 from . import dispatch, library, settings
+from .autocast import call_with_casts
 from .autograd import differentiable
 from .dispatch import Dispatcher
 from .launch import define
@@ -31,6 +32,10 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
         "_state": settings.state,
         "_is_compiling": torch.compiler.is_compiling,
         "_dispatch_modes": torch._C._len_torch_dispatch_stack,
+        "_is_jit_tracing": torch._C._is_tracing,
+        "_forward_ad": torch.autograd.forward_ad,
+        "_autocast_enabled": torch._C._is_any_autocast_enabled,
+        "_with_casts": functools.partial(call_with_casts, op),
         "_grad_enabled": torch.is_grad_enabled,
         "_threads": torch.get_num_threads,
         "_differentiable": differentiable(op, False),
@@ -57,9 +62,10 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
     public = range(len(op.public_names))
     among_all = [op.output_names.index(name) for name in op.public_names]
     body = [
-        "if _is_compiling() or _dispatch_modes():",
+        "if _is_compiling() or _dispatch_modes() or _is_jit_tracing():",
         f"    _results = {traced}",
         f"    return {_pick(among_all)}",
+        *(["if _autocast_enabled():", f"    return _with_casts(_again, {names})"] if op.autocast != "keep" else []),
         *find_plan,
         "if _plan.through_torch is not None:",
         f"    _results = _plan.through_torch({names})",
@@ -70,7 +76,9 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
         f"_results = _plan.launch({names})",
         f"return {_pick(among_all)}",
     ]
+    define("_again", names, [f"return _entry({', '.join(f'{name}={name}' for name in op.names)})"], namespace)
     entry: Any = functools.update_wrapper(define(op.name, _parameter_source(op), body, namespace), op.reference)
+    namespace["_entry"] = entry
     entry.definition, entry.dispatcher = op, dispatcher
     if on_miss is None:
         entry.tuning = make_entry(op, "tune")
@@ -83,7 +91,7 @@ def _if_present(argument: Argument, expression: str) -> str:
 
 def _key_source(op: Op) -> str:
     """Finer than the workload, and much cheaper. The thread count is part of a CPU's identity."""
-    parts = ["_state.active", "_threads()", *(f"_mode_{name}()" for name in op.modes)]
+    parts = ["_state.active", "_threads()", "_forward_ad._current_level", *(f"_mode_{name}()" for name in op.modes)]
     for argument in op.arguments:
         name = argument.name
         if argument.kind == "tensor":
@@ -121,4 +129,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choic
     except TypeError as error:
         raise ArgumentError(f"{op.name}: {error}") from None
     bound.apply_defaults()
-    return function.dispatcher.explain(tuple(bound.arguments.values()))  # type: ignore[attr-defined]
+    dispatcher: Dispatcher = function.dispatcher  # type: ignore[attr-defined]
+    if op.autocast != "keep" and torch._C._is_any_autocast_enabled():
+        return call_with_casts(op, lambda *cast: dispatcher.explain(cast), *bound.arguments.values())
+    return dispatcher.explain(tuple(bound.arguments.values()))

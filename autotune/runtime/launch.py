@@ -55,6 +55,9 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
     outputs = {name: spec for name, spec in request.outputs.items() if spec is not None}
     given = {**request.workload.present, **outputs}
     specs = template.laid_out(request.workload, given)
+    for param in params:
+        if "shape" in param and param["slot"] in request.sizes:
+            specs[param["slot"]] = TensorSpec(request.sizes[param["slot"]], param["dtype"])
     sizes = _dynamic_sizes(params, specs)
     namespace: dict[str, Any] = {"_kernel": kernel.function, "_torch": torch}
     before: list[str] = []
@@ -64,7 +67,8 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
     for param in params:
         slot = param["slot"]
         if "shape" not in param:
-            passed.append(f"{'float' if 'float' in param['dtype'] else 'int'}({slot})")
+            converted = f"{'float' if 'float' in param['dtype'] else 'int'}({slot})"
+            passed.append(str(request.sizes.get(slot, converted)))
             continue
         shape = tuple(_evaluate(size, sizes) for size in param["shape"])
         spec = specs.setdefault(slot, TensorSpec(shape, param["dtype"]))

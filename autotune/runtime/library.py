@@ -12,6 +12,7 @@ import torch
 from ..definition.op import Op
 from ..errors import UnsupportedError
 from ..workload import TensorSpec
+from .autocast import call_with_casts
 from .autograd import differentiable
 from .launch import Launch
 
@@ -39,6 +40,9 @@ def register(op: Op, run: Launch) -> None:
         operator = _operators[op, flags] = getattr(torch.ops.autotune, name).default
         _library.impl(name, partial(_real, op, run), "CompositeExplicitAutograd")
         _library.impl(name, partial(_with_gradient, op, operator), "Autograd")
+        if op.autocast != "keep":
+            for key in ("AutocastCUDA", "AutocastCPU"):
+                _library.impl(name, partial(call_with_casts, op, operator), key)
         torch.library.register_fake(operator, partial(_fake, op), lib=_library)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from ..definition.op import Op
 from ..definition.tolerance import tightened, tolerances
@@ -25,6 +25,7 @@ class Choice:
     source: str
     config: Config | None
     reason: str
+    past_limit: bool = field(default=False, repr=False)
 
 
 def summarise(workload: Workload) -> str:
@@ -38,9 +39,14 @@ def torch_or_raise(settings: Settings, reason: str) -> Choice:
     return Choice("torch", None, reason)
 
 
-def choices(op: Op, workload: Workload, device: Device, settings: Settings, on_miss: str) -> Iterator[Choice]:
-    """The choice, and then what to try if its kernel cannot be built. Under `tune`, a miss yields nothing."""
-    if not any(template.serves(workload, device) for template in op.templates):
+def choices(
+    op: Op, workload: Workload, device: Device, settings: Settings, on_miss: str, refusal: str | None = None
+) -> Iterator[Choice]:
+    """The choice, and then what to try if its kernel cannot be built. Under `tune`, a miss yields nothing.
+
+    `refusal` says why a miss may not build a kernel of its own.
+    """
+    if not op.serving(workload, device):
         yield torch_or_raise(settings, f"no {device.kind} template covers {summarise(workload)}")
         return
     winners = Winners(settings.cache_dir)
@@ -51,6 +57,8 @@ def choices(op: Op, workload: Workload, device: Device, settings: Settings, on_m
             doubted.add(config_key(winner.config))
         elif stale := winner.staleness(op, device.kind):
             miss = f"the winner of {summarise(workload)} is only a hint, since {stale}"
+        elif not settings.allow_grid_barriers and not winner.has_current_runner_up(op, device.kind):
+            miss = f"the winner of {summarise(workload)} has a grid barrier, and no runner-up that is up to date"
         else:
             yield _exact(winner, settings)
             return
@@ -61,11 +69,15 @@ def choices(op: Op, workload: Workload, device: Device, settings: Settings, on_m
     if on_miss == "torch":
         yield torch_or_raise(settings, f"{miss}; on_miss is 'torch'")
         return
+    if refusal:
+        yield replace(_past_limit(op, workload, device, settings, refusal), past_limit=True)
+        return
     if on_miss == "nearest":
         for _, winner in nearest_winners(winners, workload, device):
-            if config_key(winner.config) not in doubted and op.accepts(winner.config, workload, device):
+            config = _allowed(winner, settings)
+            if config is not None and config_key(config) not in doubted and op.accepts(config, workload, device):
                 shape = next(iter(winner.workload["tensors"].values()))["shape"]
-                yield Choice("nearest", winner.config, f"{miss}; this config won at {shape} on {winner.device['name']}")
+                yield Choice("nearest", config, f"{miss}; this config won at {shape} on {winner.device['name']}")
                 break
     if (default := op.default_config(workload, device)) is not None:
         yield Choice("default", default, f"{miss}; this is the template's default")
@@ -73,11 +85,28 @@ def choices(op: Op, workload: Workload, device: Device, settings: Settings, on_m
         yield torch_or_raise(settings, f"no config is valid for {summarise(workload)}")
 
 
+def _allowed(winner: Winner, settings: Settings) -> Config | None:
+    return winner.config if settings.allow_grid_barriers else winner.runner_up
+
+
+def _past_limit(op: Op, workload: Workload, device: Device, settings: Settings, refusal: str) -> Choice:
+    generic = next(op.default_configs(workload, device, generic=True), None)
+    # On a CPU, TileLang can seldom prove that a loop of unknown length may use several threads.
+    if generic is None or (device.kind == "cpu" and settings.allow_torch):
+        return torch_or_raise(settings, f"{refusal}, which is the limit")
+    return Choice("default", generic, f"{refusal}, so this is its kernel for any shape")
+
+
 def _exact(winner: Winner, settings: Settings) -> Choice:
-    if settings.allow_torch and winner.torch_us is not None and winner.torch_us < winner.time_us:
-        reason = f"PyTorch measured {winner.torch_us:.2f} µs, and the best config {winner.time_us:.2f} µs"
-        return Choice("torch", winner.config, reason)
-    return Choice("exact", winner.config, f"tuned on {winner.tuned_at}: {winner.time_us:.2f} µs")
+    config = _allowed(winner, settings)
+    time_us = next((each["time_us"] for each in winner.finalists if each["config"] == config), winner.time_us)
+    time_us = winner.time_us if config == winner.config else time_us
+    if settings.allow_torch and winner.torch_us is not None and winner.torch_us < time_us:
+        return Choice(
+            "torch", config, f"PyTorch measured {winner.torch_us:.2f} µs, and the best config {time_us:.2f} µs"
+        )
+    rank = "" if config == winner.config else ", the runner-up, since grid barriers are off"
+    return Choice("exact", config, f"tuned on {winner.tuned_at}: {time_us:.2f} µs{rank}")
 
 
 def nearest_winners(winners: Winners, workload: Workload, device: Device) -> list[tuple[float, Winner]]:

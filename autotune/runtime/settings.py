@@ -21,6 +21,7 @@ class Settings:
     cache_dir: Path
     on_miss: str
     allow_torch: bool
+    allow_grid_barriers: bool = True
 
 
 class _State:
@@ -31,8 +32,8 @@ state = _State()
 
 
 @cache
-def _intern(cache_dir: Path, on_miss: str, allow_torch: bool) -> Settings:
-    return Settings(cache_dir, on_miss, allow_torch)
+def _intern(cache_dir: Path, on_miss: str, allow_torch: bool, allow_grid_barriers: bool) -> Settings:
+    return Settings(cache_dir, on_miss, allow_torch, allow_grid_barriers)
 
 
 def _checked_policy(on_miss: str, origin: str) -> str:
@@ -41,19 +42,29 @@ def _checked_policy(on_miss: str, origin: str) -> str:
     return on_miss
 
 
+def _switch_in_environment(name: str) -> bool:
+    if (value := os.environ.get(name) or "1") not in ("0", "1"):
+        raise ArgumentError(f"{name} must be 0 or 1, not {value!r}")
+    return value == "1"
+
+
+def _checked_switch(name: str, value: bool | None, previous: bool) -> bool:
+    if value not in (None, True, False):
+        raise ArgumentError(f"{name} must be True or False, not {value!r}")
+    return previous if value is None else bool(value)
+
+
 def as_folder(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().absolute()
 
 
 def current() -> Settings:
     if state.active is None:
-        allow_torch = os.environ.get("AUTOTUNE_ALLOW_TORCH") or "1"
-        if allow_torch not in ("0", "1"):
-            raise ArgumentError(f"AUTOTUNE_ALLOW_TORCH must be 0 or 1, not {allow_torch!r}")
         state.active = _intern(
             as_folder(os.environ.get("AUTOTUNE_CACHE_DIR") or platformdirs.user_cache_path("tilelang-autotune")),
             _checked_policy(os.environ.get("AUTOTUNE_ON_MISS") or "nearest", "AUTOTUNE_ON_MISS"),
-            allow_torch == "1",
+            _switch_in_environment("AUTOTUNE_ALLOW_TORCH"),
+            _switch_in_environment("AUTOTUNE_ALLOW_GRID_BARRIERS"),
         )
     return state.active
 
@@ -70,7 +81,10 @@ class _Restore:
 
 
 def configure(
-    cache_dir: str | os.PathLike[str] | None = None, on_miss: str | None = None, allow_torch: bool | None = None
+    cache_dir: str | os.PathLike[str] | None = None,
+    on_miss: str | None = None,
+    allow_torch: bool | None = None,
+    allow_grid_barriers: bool | None = None,
 ) -> _Restore:
     """Change settings for the whole process, or in a `with` block until it ends. Those left out stay as they are.
 
@@ -78,17 +92,18 @@ def configure(
         cache_dir: Where winners are read and written.
         on_miss: What serves a workload that has no winner: `nearest`, `default`, `tune`, `torch` or `error`.
         allow_torch: Whether PyTorch may serve a call where it measured faster, or where no kernel can.
+        allow_grid_barriers: Whether to run kernels whose blocks wait for each other, and so need the whole card at
+            once. If not, a workload's runner-up serves it.
 
     >>> with configure(on_miss="error"):
     ...     current().on_miss
     'error'
     """
     previous = current()
-    if allow_torch not in (None, True, False):
-        raise ArgumentError(f"allow_torch must be True or False, not {allow_torch!r}")
     state.active = _intern(
         previous.cache_dir if cache_dir is None else as_folder(cache_dir),
         previous.on_miss if on_miss is None else _checked_policy(on_miss, "on_miss"),
-        previous.allow_torch if allow_torch is None else bool(allow_torch),
+        _checked_switch("allow_torch", allow_torch, previous.allow_torch),
+        _checked_switch("allow_grid_barriers", allow_grid_barriers, previous.allow_grid_barriers),
     )
     return _Restore(previous)

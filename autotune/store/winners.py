@@ -63,6 +63,14 @@ class Winner:
     def key(self) -> str:
         return digest(self.workload)
 
+    def has_current_runner_up(self, op: Op, kind: str) -> bool:
+        config = self.runner_up
+        template = None if config is None else op.template_of(config, kind)
+        return template is not None and any(
+            finalist["config"] == config and finalist.get("template_hash") == template.hash
+            for finalist in self.finalists
+        )
+
     def staleness(self, op: Op, kind: str) -> str | None:
         """Why this winner is only a hint, if it is."""
         template = op.template_of(self.config, kind)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import datetime, timezone
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,9 @@ class Contest:
 
     def open(self) -> None:
         first = [config for config in (self.default, *self.retries) if config is not None]
+        if not self.covered:  # each strategy gets its own best guess, so that a poor first draw cannot rule it out
+            guesses = [config for config in self.op.default_configs(self.workload, self.device) if config in self.space]
+            first += guesses[: max(self.options.trials - len(self.trials) - len(self.retries), 0)]
         if self.options.force and self.incumbent and self._belongs(self.incumbent.config):
             first.append(self.incumbent.config)
         # A finished search only makes up its retries.
@@ -130,7 +134,19 @@ class Contest:
             self.search.tell(trial.config, trial.time_us)
 
     def is_built(self, config: Config) -> bool:
-        return self.binaries.find(Request(self.op, self.workload, config, self.device, self.outputs).key) is not None
+        return self.binaries.find(self._request(config).key) is not None
+
+    def _request(self, config: Config) -> Request:
+        return Request(self.op, self.workload, config, self.device, self.outputs)
+
+    def _has_grid_barrier(self, config: Config) -> bool:
+        """Only its binary tells, so one that is no longer built counts as having none."""
+        found = self.binaries.find(self._request(config).key)
+        return bool(found and found[1].get("grid_barrier"))
+
+    def _describe_finalist(self, config: Config, summary: Summary) -> dict[str, Any]:
+        facts = {"template_hash": self._request(config).template.hash, "grid_barrier": self._has_grid_barrier(config)}
+        return {"config": config, **asdict(summary), **facts}
 
     @property
     def best_us(self) -> float | None:
@@ -141,9 +157,10 @@ class Contest:
         return trial if trial and trial.status != "ok" else None
 
     def finalists(self) -> list[Config]:
-        """The fastest few, the default and the stored winner, less any that has failed."""
+        """The fastest few, the fastest with no grid barrier, the default and the stored winner; none that failed."""
         passed = sorted((each for each in self.trials.values() if each.time_us), key=lambda each: each.time_us or 0)
         configs = [trial.config for trial in passed[:_FINALISTS]]
+        configs += islice((trial.config for trial in passed if not self._has_grid_barrier(trial.config)), 1)
         configs += [trial.config for trial in passed if trial.config == self.default]
         if self.incumbent and not self._failed(self.incumbent.config):
             configs.append(self.incumbent.config)
@@ -159,8 +176,7 @@ class Contest:
                 config, summary = other, defended  # a challenger must be clearly faster
         if self.incumbent and self._absent_by_chance(self.incumbent) and self.incumbent.time_us < summary.time_us:
             return self._result("tuned", self.incumbent)
-        template = self.op.template_of(config, self.device.kind)
-        assert template is not None
+        template = self._request(config).template
         search = {
             "scope": self.scope,
             "budget": self.options.trials,
@@ -181,7 +197,7 @@ class Contest:
             spread=summary.spread,
             torch_us=summaries[TORCH].time_us if TORCH in summaries else None,
             default_us=next((each.time_us for other, each in timed if other == self.default), None),
-            finalists=[{"config": other, **asdict(each)} for other, each in timed],
+            finalists=[self._describe_finalist(*pair) for pair in timed],
             tolerances={name: list(each) for name, each in tolerances(self.op, self.workload).items()},
             reference_hash=self.op.reference_hash,
             search=self.incumbent.search if self.covered and self.incumbent else search,

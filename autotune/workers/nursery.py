@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import traceback
+import warnings
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -67,6 +68,8 @@ def main(control: socket.socket, tuner: int, preload: list[str]) -> None:
         os._exit(0)
 
     signal.signal(signal.SIGTERM, shut_down)
+    # The only other threads are the idle pools of numerical libraries, which are made to survive a fork.
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     try:
         _die_with_parent(signal.SIGTERM, tuner)
         for module in ["autotune.workers.serve", *preload]:

@@ -9,8 +9,9 @@ from tilelang.language.meta import inline
 from autotune import TensorSpec
 
 from ..pieces.halves import as_stored, narrow, widen
-from ..pieces.program import Buffers, alias, program
+from ..pieces.program import Buffers, alias, generic_program, program
 from .formulas import Values, formulas_for, widened
+from .generic_geometry import SHAPE, sized
 from .problem import Problem
 
 
@@ -63,7 +64,7 @@ class Elements:
     @inline
     def sum_channel(self, channel: Any) -> None:
         """Leaves the sums in lane 0. Separate lanes let the compiler vectorise without reordering additions."""
-        whole, rest = divmod(self.problem.plane, self.lanes)
+        whole, rest = self.problem.plane // self.lanes, self.problem.plane % self.lanes
         pivot = T.alloc_var("float32", init=self.pivot(channel))
         self.clear()
         for sample in T.serial(self.problem.samples):
@@ -112,12 +113,49 @@ def _each(count: int, parallel: bool, task: Any) -> None:
             task(outer + inner)
 
 
-def _program(problem: Problem, body: Any, **scratch: TensorSpec) -> Any:
+def _program(problem: Problem, body: Any, sizes: tuple[str, ...] = (), **scratch: TensorSpec) -> Any:
     tensors = {name: as_stored(spec) for name, spec in problem.tensors.items()} | scratch
-    function = program(tensors, problem.scalars, body)
+    function = (
+        generic_program(tensors, problem.scalars, sizes, body) if sizes else program(tensors, problem.scalars, body)
+    )
     if problem.x.itemsize == 2 and platform.machine() == "x86_64":  # converting is arithmetic, not memory traffic
         return function.with_attr("tilelang_compile_flags", ["-mprefer-vector-width=512"])
     return function
+
+
+@T.macro
+def _write_plane(elements: Elements, sample: Any, index: Any, coefficients: Any) -> None:
+    for position in T.serial(elements.problem.plane):
+        elements.write((sample, index, position), coefficients, 0)
+
+
+@T.macro
+def _solve_channel(elements: Elements, index: Any, persistent: bool) -> None:
+    count = elements.formulas.coefficient_count
+    own = _private((count, 1))
+    if elements.problem.reduces:
+        elements.sum_channel(index)
+    elements.solve(0, index, own, 0)
+    if persistent:
+        for sample in T.serial(elements.problem.samples):
+            _write_plane(elements, sample, index, own)
+    else:
+        for row in T.serial(count):
+            elements.buffers["coefficients"][index, row] = own[row, 0]
+
+
+@T.macro
+def _run_group(elements: Elements, first: Any, size: Any) -> None:
+    problem = elements.problem
+    coefficients = _private((elements.formulas.coefficient_count, elements.lanes))
+    if problem.reduces:
+        elements.clear()
+        for sample, lane, position in T.grid(problem.samples, size, problem.plane):
+            elements.add(lane, elements.terms(sample, first + lane, position), elements.pivot(first + lane))
+    for lane in T.serial(size):
+        elements.solve(lane, first + lane, coefficients, lane)
+    for sample, lane, position in T.grid(problem.samples, size, problem.plane):
+        elements.write((sample, first + lane, position), coefficients, lane)
 
 
 def channel(workload: Any, block: int, persistent: bool, parallel: bool) -> Any:
@@ -130,39 +168,23 @@ def channel(workload: Any, block: int, persistent: bool, parallel: bool) -> Any:
     count = formulas_for(problem).coefficient_count
 
     @T.macro
-    def write_plane(elements: Elements, sample: Any, index: Any, coefficients: Any) -> None:
-        for position in T.serial(problem.plane):
-            elements.write((sample, index, position), coefficients, 0)
-
-    @T.macro
-    def solve_channel(buffers: Buffers, index: Any) -> None:
-        elements, own = Elements(problem, buffers, block), _private((count, 1))
-        if problem.reduces:
-            elements.sum_channel(index)
-        elements.solve(0, index, own, 0)
-        if persistent:
-            for sample in T.serial(problem.samples):
-                write_plane(elements, sample, index, own)
-        else:
-            for row in T.serial(count):
-                buffers["coefficients"][index, row] = own[row, 0]
-
-    @T.macro
     def write_row(buffers: Buffers, row: Any) -> None:
         own = _private((count, 1))
         for entry in T.serial(count):
             own[entry, 0] = buffers["coefficients"][row % problem.channels, entry]
-        write_plane(Elements(problem, buffers, 1), row // problem.channels, row % problem.channels, own)
+        _write_plane(Elements(problem, buffers, 1), row // problem.channels, row % problem.channels, own)
 
     def body(buffers: Buffers) -> None:
         _each(
-            problem.channels, parallel and (persistent or problem.reduces), lambda index: solve_channel(buffers, index)
+            problem.channels,
+            parallel and (persistent or problem.reduces),
+            lambda index: _solve_channel(Elements(problem, buffers, block), index, persistent),
         )
         if not persistent:
             _each(problem.samples * problem.channels, parallel, lambda row: write_row(buffers, row))
 
     scratch = {} if persistent else {"coefficients": TensorSpec((problem.channels, count), "float32")}
-    return _program(problem, body, **scratch)
+    return _program(problem, body, (), **scratch)
 
 
 def columns(workload: Any, block: int, parallel: bool) -> Any:
@@ -171,22 +193,26 @@ def columns(workload: Any, block: int, parallel: bool) -> Any:
     block = min(block, problem.channels)
     whole, rest = divmod(problem.channels, block)
 
-    @T.macro
-    def run_group(buffers: Buffers, first: Any, size: int) -> None:
-        elements = Elements(problem, buffers, size)
-        coefficients = _private((elements.formulas.coefficient_count, size))
-        if problem.reduces:
-            elements.clear()
-            for sample, lane, position in T.grid(problem.samples, size, problem.plane):
-                elements.add(lane, elements.terms(sample, first + lane, position), elements.pivot(first + lane))
-        for lane in T.serial(size):
-            elements.solve(lane, first + lane, coefficients, lane)
-        for sample, lane, position in T.grid(problem.samples, size, problem.plane):
-            elements.write((sample, first + lane, position), coefficients, lane)
-
     def body(buffers: Buffers) -> None:
-        _each(whole, parallel, lambda group: run_group(buffers, group * block, block))
+        _each(whole, parallel, lambda group: _run_group(Elements(problem, buffers, block), group * block, block))
         if rest:
-            _each(1, False, lambda _: run_group(buffers, whole * block, rest))
+            _each(1, False, lambda _: _run_group(Elements(problem, buffers, rest), whole * block, rest))
 
     return _program(problem, body)
+
+
+def generic(workload: Any, group: int) -> Any:
+    """`columns` with `group` channels to a task, or if that is 0 `channel`, with sizes given at run time."""
+
+    def body(buffers: Buffers) -> None:
+        problem = sized(Problem.of(workload), buffers, group)
+
+        def run_group(index: Any) -> None:
+            _run_group(Elements(problem, buffers, group), index * group, T.min(group, problem.channels - index * group))
+
+        if group:  # on one thread: TileLang cannot prove that these groups do not overlap
+            _each((problem.channels + group - 1) // group, False, run_group)
+        else:
+            _each(problem.channels, True, lambda index: _solve_channel(Elements(problem, buffers, 16), index, True))
+
+    return _program(Problem.of(workload), body, SHAPE)

@@ -1,5 +1,6 @@
 """The `channel` strategy: a block has one channel, or an equal share of it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ..pieces.program import Buffers
@@ -10,7 +11,10 @@ from .formulas import widened
 from .problem import Problem
 
 
-def place_in_channel(blocks: Blocks, channel: Any, split: Any, thread: Any, tile: Any = 0) -> Place:
+def place_in_channel(
+    blocks: Blocks, channel: Any, split: Any, thread: Any, tile: Any = 0, sample_of: Callable[[Any], Any] | None = None
+) -> Place:
+    """`sample_of` is another way to divide a position by the vectors in a plane."""
     problem = blocks.problem
     per_plane = problem.plane // blocks.width
 
@@ -18,7 +22,10 @@ def place_in_channel(blocks: Blocks, channel: Any, split: Any, thread: Any, tile
         step = tile * blocks.steps + step
         in_span = step * blocks.threads + thread
         position = widened(problem, widened(problem, split) * blocks.span + in_span)
-        vector = (position // per_plane * problem.channels + channel) * per_plane + position % per_plane
+        if sample_of is None:
+            vector = (position // per_plane * problem.channels + channel) * per_plane + position % per_plane
+        else:
+            vector = sample_of(position) * ((problem.channels - 1) * per_plane) + channel * per_plane + position
         return inside(blocks, split, step, in_span), vector
 
     return locate

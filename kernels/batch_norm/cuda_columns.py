@@ -1,7 +1,7 @@
 """The `columns` strategy: a block has a group of adjacent channels, which is one run of memory in each sample.
 
-That allows wide loads in channels-last, or where a plane has 49 elements. A thread stays on one vector's columns and walks down
-the samples, so each lane of its vectors belongs to one channel.
+That allows wide loads in channels-last, or where a plane has 49 elements. A thread stays on one vector's columns and
+walks down the samples, so each lane of its vectors belongs to one channel.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ..pieces.program import Buffers, assign, row_of
+from ..pieces.program import Buffers, assign, at_most, opaque, row_of
 from .cuda_geometry import Blocks, channels_in_vector, column_blocks
 from .cuda_launches import Block, launches
 from .cuda_sums import WARP
@@ -68,7 +68,7 @@ class ColumnBlock(Block):
             assign(table, slot * blocks.threads + self.thread, sums[0])
         T.sync_threads()
         touched = max((start % width + plane - 1) // width + 1 for start in range(0, plane * width, plane))
-        entries = min(blocks.stride, blocks.span) * touched
+        entries = at_most(blocks.span, blocks.stride) * touched
         sums.clear()
         if self.finishes < blocks.group:
             for turn in T.unroll(-(-entries // self.team)):
@@ -80,6 +80,10 @@ class ColumnBlock(Block):
                 if turn % 8 == 7:
                     sums.recentre(0)
         self.reduce_team()
+
+    def revisit(self, done: Any) -> Any:
+        """Backwards, since what was read last is still in L2. Opaque, since TileLang miscompiles `(c - i) // k`."""
+        return opaque(self.blocks.tiles - 2 - done)
 
     def reduce_team(self) -> None:
         self.total.sums.reduce_lanes(self.team)

@@ -13,10 +13,11 @@ WHOLE = 0
 """The `block`, or the `resident` of `columns`, at which one block takes all of a channel."""
 LATE_STEPS = 4
 """Vectors of a residual that a thread loads at once."""
+LONGEST_RUN = 1024
+"""The float32 terms that one thread adds in turn, before rounding shows."""
 
 _BYTES_IN_FLIGHT = 128  # per thread, when it streams
 _MOST_STEPS = 64  # unrolled, so more makes builds slow
-_LONGEST_RUN = 1024  # float32 terms that one thread adds in turn, before rounding shows
 _WIDEST_PLANE = 1024  # of `columns`
 
 
@@ -57,11 +58,14 @@ class Blocks:
         return (self.positions - (self.splits - 1) * self.span) // self.stride
 
     @property
+    def streaming_steps(self) -> int:
+        """The most steps in a tile that is not kept."""
+        tensors = len((*self.problem.operands, *self.problem.late_operands))
+        return min(_BYTES_IN_FLIGHT // (self.width * self.problem.x.itemsize * tensors), 16)
+
+    @property
     def tiles(self) -> int:
-        if self.persistent:
-            return 1
-        step_bytes = self.width * self.problem.x.itemsize * len((*self.problem.operands, *self.problem.late_operands))
-        return ceil_div(self.all_steps, min(_BYTES_IN_FLIGHT // step_bytes, 16))
+        return 1 if self.persistent else ceil_div(self.all_steps, self.streaming_steps)
 
     @property
     def steps(self) -> int:
@@ -102,7 +106,7 @@ def column_blocks(problem: Problem, device: Any, resident: int, threads: int, pe
     width = vector_width(problem, WIDEST_LOAD, columns, problem.channels * problem.plane)
     stride = threads // (columns // width)
     wave = max(device.units * resident // ceil_div(problem.channels, group), 1)
-    waves = ceil_div(problem.samples, wave * max(stride, 1) * _LONGEST_RUN)
+    waves = ceil_div(problem.samples, wave * max(stride, 1) * LONGEST_RUN)
     span = (
         problem.samples
         if resident == WHOLE
@@ -145,7 +149,7 @@ def _sensible(blocks: Blocks, block: int, device: Any, lanes: int) -> bool:
         return block == WHOLE and blocks.room(device) > 0
     if block == WHOLE and blocks.tiles == 1:  # the persistent kernel, with a needless second read
         return False
-    return blocks.all_steps * lanes <= _LONGEST_RUN and blocks.room(device) > 0
+    return blocks.all_steps * lanes <= LONGEST_RUN and blocks.room(device) > 0
 
 
 def channel_valid(workload: Any, device: Any, block: int, threads: int, persistent: bool, vector_bytes: int) -> bool:
@@ -211,7 +215,7 @@ def channels_in_vector(blocks: Blocks) -> int:
 
 def columns_default(workload: Any, device: Any) -> dict[str, Any] | None:
     problem = Problem.of(workload)
-    fewest = ceil_div(96 if problem.plane > 1 else 64, problem.plane * problem.x.itemsize)
+    fewest = ceil_div(128 if problem.plane > 1 else 64, problem.plane * problem.x.itemsize)
     group = min(1 << (fewest - 1).bit_length(), 1 << (problem.channels - 1).bit_length())
     splitting = [(2, False), (1, False)]
     whole = [(WHOLE, True), (WHOLE, False)]

@@ -16,7 +16,6 @@ from ..pieces.program import Buffers, program
 from .cuda_channel import place_in_channel
 from .cuda_geometry import Blocks, grid_blocks
 from .cuda_tile import Channels, Place, Tile
-from .formulas import formulas_for
 from .problem import Problem, ceil_div
 
 _UNSENT = -1
@@ -95,7 +94,7 @@ class TeamMember:
 def grid(workload: Any, device: Any, block: int, threads: int, persistent: bool, resident: int) -> Any:
     problem = Problem.of(workload)
     blocks, teams = grid_blocks(problem, device, block, threads, resident)  # type: ignore[misc]
-    rounds, fields = ceil_div(problem.channels, teams), formulas_for(problem).fields
+    rounds, fields = ceil_div(problem.channels, teams), problem.fields
     shares = blocks.splits > 1
     # Backward prefetches two or three times as much, which would hold up the sums that the team is waiting for.
     early = not problem.backward

@@ -11,10 +11,10 @@ from tilelang.language.meta import inline
 
 from autotune import TensorSpec
 
-from ..pieces.program import Buffers, opaque, program, row_of
+from ..pieces.program import Buffers, program, row_of
 from .cuda_geometry import Blocks
 from .cuda_tile import Channels, Place, Tile
-from .formulas import formulas_for, widened
+from .formulas import widened
 from .problem import ceil_div
 
 _PARTIALS_IN_FLIGHT = 6
@@ -52,6 +52,10 @@ class Block:
         """From the sums of `total` to the coefficients of `held`."""
         raise NotImplementedError
 
+    def revisit(self, done: Any) -> Any:
+        """The tile that the second pass takes after the last one and `done` others."""
+        return done
+
     def leads(self) -> Any:
         last = T.min((self.group + 1) * self.blocks.group, self.blocks.problem.channels)
         return T.And(self.member == 0, self.channel < last)
@@ -68,10 +72,11 @@ class Block:
     def merge_partials(self) -> None:
         self.total.sums.clear()
         channel = T.min(self.channel, self.blocks.problem.channels - 1)
-        turns, fields = ceil_div(self.blocks.splits, self.team), self.total.sums.fields
-        batch = ceil_div(turns, ceil_div(turns, _PARTIALS_IN_FLIGHT))
+        generic, fields = self.blocks.problem.generic, self.total.sums.fields
+        turns = (self.blocks.splits + self.team - 1) // self.team
+        batch = _PARTIALS_IN_FLIGHT // 2 if generic else ceil_div(turns, ceil_div(turns, _PARTIALS_IN_FLIGHT))
         fetched = T.alloc_local((batch, fields), "float32")
-        for first in T.serial(ceil_div(turns, batch)):
+        for first in T.serial((turns + batch - 1) // batch):
             for turn in T.unroll(batch):
                 split = T.min((first * batch + turn) * self.team + self.member, self.blocks.splits - 1)
                 for field in T.vectorized(fields):
@@ -79,7 +84,7 @@ class Block:
             for turn in T.unroll(batch):
                 if (first * batch + turn) * self.team + self.member < self.blocks.splits:
                     self.total.sums.absorb(0, row_of(fetched, turn))
-                    if turns > 4:
+                    if generic or turns > 4:
                         self.total.sums.recentre(0)
         self.reduce_team()
 
@@ -89,49 +94,52 @@ class Block:
         self.solve()
         self.tile.write(self.place(self.blocks.tiles - 1), self.held)
         for done in T.serial(self.blocks.tiles - 1):
-            tile = opaque(self.blocks.tiles - 2 - done)  # backwards, since what was read last is still in L2
+            tile = self.revisit(done)
             self.tile.load(self.place(tile))
             self.tile.write(self.place(tile), self.held)
         if self.blocks.problem.reduces and self.leads() and self.split == 0:
             self.total.record(self.channel)
 
 
-def launches(blocks: Blocks, kind: type[Block], device: Any) -> Any:
-    problem = blocks.problem
-    count, tensors = blocks.groups * blocks.splits, problem.tensors
-    two_launches = blocks.splits > 1 and problem.reduces
+@T.macro
+def launch_blocks(blocks: Blocks, kind: type[Block], device: Any, buffers: Buffers, two_launches: bool) -> None:
     # From Hopper on, the second launch may start early, and load its first tile while the first one ends.
     overlaps = two_launches and int(device.arch.strip("sm_a")) >= 90
     if two_launches:
-        tensors["partials"] = TensorSpec((problem.channels, blocks.splits, formulas_for(problem).fields), "float32")
-
-    @T.macro
-    def body(buffers: Buffers) -> None:
-        if two_launches:
-            with T.Kernel(count, threads=blocks.threads) as index:
-                T.annotate_min_blocks_per_sm(blocks.resident(device))
-                if overlaps:
-                    T.pdl_trigger()
-                first = kind(blocks, buffers, index // blocks.splits, index % blocks.splits, T.get_thread_binding())
-                first.fetch()
-                first.sum_elements()
-                if first.leads():
-                    for field, value in enumerate(first.total.sums[0]):
-                        buffers["partials"][first.channel, first.split, field] = value
-        with T.Kernel(count, threads=blocks.threads) as index:
+        with T.Kernel(_count(blocks), threads=blocks.threads) as index:
             T.annotate_min_blocks_per_sm(blocks.resident(device))
-            # The groups that were read last are still in L2. Reverse after dividing: TileLang miscompiles (c - i) // k.
-            group = blocks.groups - 1 - index // blocks.splits if two_launches else index // blocks.splits
-            block = kind(blocks, buffers, group, index % blocks.splits, T.get_thread_binding())
-            block.fetch()
-            if problem.reduces and not two_launches:
-                block.sum_elements()
-            else:
-                block.tile.load(block.place(blocks.tiles - 1))
             if overlaps:
-                T.pdl_sync()
-            if two_launches:
-                block.merge_partials()
-            block.finish()
+                T.pdl_trigger()
+            first = kind(blocks, buffers, index // blocks.splits, index % blocks.splits, T.get_thread_binding())
+            first.fetch()
+            first.sum_elements()
+            if first.leads():
+                for field, value in enumerate(first.total.sums[0]):
+                    buffers["partials"][first.channel, first.split, field] = value
+    with T.Kernel(_count(blocks), threads=blocks.threads) as index:
+        T.annotate_min_blocks_per_sm(blocks.resident(device))
+        # The groups that were read last are still in L2. Reverse after dividing: TileLang miscompiles (c - i) // k.
+        group = blocks.groups - 1 - index // blocks.splits if two_launches else index // blocks.splits
+        block = kind(blocks, buffers, group, index % blocks.splits, T.get_thread_binding())
+        block.fetch()
+        if blocks.problem.reduces and not two_launches:
+            block.sum_elements()
+        else:
+            block.tile.load(block.place(blocks.tiles - 1))
+        if overlaps:
+            T.pdl_sync()
+        if two_launches:
+            block.merge_partials()
+        block.finish()
 
-    return program(tensors, problem.scalars, body)
+
+def _count(blocks: Blocks) -> Any:
+    return T.cast(blocks.groups * blocks.splits, "int32") if blocks.problem.generic else blocks.groups * blocks.splits
+
+
+def launches(blocks: Blocks, kind: type[Block], device: Any) -> Any:
+    problem, tensors = blocks.problem, blocks.problem.tensors
+    two_launches = blocks.splits > 1 and problem.reduces
+    if two_launches:
+        tensors["partials"] = TensorSpec((problem.channels, blocks.splits, problem.fields), "float32")
+    return program(tensors, problem.scalars, lambda buffers: launch_blocks(blocks, kind, device, buffers, two_launches))

@@ -5,8 +5,8 @@ from typing import Any
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ..pieces.program import assign, row_of
-from .formulas import COUNT, PIVOT, SQUARES, SUM, Forward, Values
+from ..pieces.program import assign, at_most, row_of
+from .formulas import COUNT, PIVOT, SQUARES, SUM, Values
 
 WARP = 32
 
@@ -62,9 +62,9 @@ class Sums:
                     self.values[0, field] += T.shfl_xor(self.values[0, field], 1 << level)
 
     @inline
-    def reduce_block(self, thread: Any, threads: int, busy: int) -> None:
+    def reduce_block(self, thread: Any, threads: int, busy: Any) -> None:
         """Give every thread the block's total. Only the first `busy` threads have anything."""
-        warps = -(-min(busy, threads) // WARP)
+        warps = -(-at_most(busy, threads) // WARP)
         self.reduce_lanes(WARP)
         if threads > WARP:
             by_warp = T.alloc_shared((warps, self.fields), "float32", scope="shared")
@@ -81,7 +81,7 @@ class Sums:
 class Moments(Sums):
     """The forward pass's sums. Each merge first moves them to a pivot near the mean."""
 
-    fields = Forward.fields
+    fields = 4
     additive = (COUNT, SUM, SQUARES)
 
     @inline

@@ -19,7 +19,7 @@ Place = Callable[[Any], tuple[Any, Any]]
 
 def inside(blocks: Blocks, split: Any, step: Any, position: Any) -> Any:
     """Whether a position in a block's span exists. Once steps are unrolled, only the last few test anything."""
-    if blocks.span * blocks.splits == blocks.positions:
+    if not blocks.problem.generic and blocks.span * blocks.splits == blocks.positions:
         return T.Or(step < blocks.full_steps, position < blocks.span)
     return T.Or(step < blocks.full_steps, position < T.min(blocks.span, blocks.positions - split * blocks.span))
 
@@ -93,7 +93,7 @@ class Tile:
         floats = [T.alloc_local((self.width,), "float32") for _ in self.results]
         late = [operand.registers(LATE_STEPS) for operand in self.late]
         for step in T.unroll(self.steps):
-            if self.late:
+            if len(self.late) > 0:
                 self._load_late(place, late, step)
             exists, vector = place(step)
             if exists:

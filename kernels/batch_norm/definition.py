@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -137,8 +138,9 @@ def batch_norm_relu_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """As `batch_norm_backward`, and the residual's gradient if there was one. `out` is the forward pass's result."""
     gated = grad_out.masked_fill(out <= 0, 0)
-    gradients = batch_norm_backward.__wrapped__(gated, x, weight, mean, rstd, training, variance, eps)  # type: ignore[attr-defined]
-    return *gradients, gated if residual else None
+    reference = inspect.unwrap(batch_norm_backward)
+    grad_input, grad_weight, grad_bias = reference(gated, x, weight, mean, rstd, training, variance, eps)
+    return grad_input, grad_weight, grad_bias, gated if residual else None
 
 
 def _relu_gradients(
@@ -155,7 +157,9 @@ def _relu_gradients(
     eps: float,
     shapes: dict[str, Any],
 ) -> dict[str, Tensor]:
-    statistics = (mean, rstd, True, None) if training else (running_mean, None, False, running_var)
+    statistics: tuple[Tensor, Any, bool, Any] = (
+        (mean, rstd, True, None) if training else (running_mean, None, False, running_var)
+    )
     gradients = batch_norm_relu_backward(
         grad_out, input, out, weight, bias, *statistics, eps, shapes["residual"] is not None
     )

@@ -17,7 +17,6 @@ COUNT, PIVOT, SUM, SQUARES = range(4)
 
 
 class Formulas:
-    fields: int  # of the sums
     coefficient_count: int
     parameter_defaults: dict[str, float]
 
@@ -33,6 +32,8 @@ class Formulas:
         ]
 
     def _average(self, total: Any) -> Any:
+        if self.problem.generic:
+            return total / T.cast(self.problem.length, total.dtype)
         if total.dtype == "float32":
             return total * (1 / self.problem.length)
         # The C target prints a float constant with 7 digits, so the count is converted at run time.
@@ -56,6 +57,8 @@ class Formulas:
 
 def widened(problem: Problem, index: Any) -> Any:
     """An index that cannot overflow. TileLang narrows a plain int64 again, and then fails on large constants."""
+    if problem.generic:
+        return T.cast(index, "int64")
     return index if problem.index_dtype == "int32" else opaque(T.cast(index, "int64"))
 
 
@@ -69,7 +72,7 @@ class Forward(Formulas):
     A pivot near the mean keeps the variance from cancelling, and the first sum holds what the pivot is off by.
     """
 
-    fields, coefficient_count = 4, 3
+    coefficient_count = 3
     parameter_defaults = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}  # noqa: RUF012
 
     def _moments(self, sums: Values) -> tuple[Any, Any, Any]:
@@ -92,11 +95,12 @@ class Forward(Formulas):
             return {}
         offset, variance, rstd = self._moments(sums)
         mean, momentum, length = _single(sums[PIVOT] + offset), self.buffers["momentum"], self.problem.length
+        unbias = _single(length) / _single(length - 1) if self.problem.generic else length / (length - 1)
         records = {
             "mean": mean,
             "rstd": rstd,
             "running_mean": (1 - momentum) * parameters[2] + momentum * mean,
-            "running_var": (1 - momentum) * parameters[3] + momentum * (variance * (length / (length - 1))),
+            "running_var": (1 - momentum) * parameters[3] + momentum * (variance * unbias),
         }
         return {name: value for name, value in records.items() if name in self.buffers}
 
@@ -110,7 +114,7 @@ class Forward(Formulas):
 class Backward(Formulas):
     """The sums are those of the gradient, and of the gradient times `x - mean`."""
 
-    fields, coefficient_count = 2, 4
+    coefficient_count = 4
     parameter_defaults = {"mean": 0.0, "weight": 1.0, "rstd": 1.0, "variance": 1.0}  # noqa: RUF012
 
     def _rstd(self, parameters: Values) -> Any:
@@ -139,7 +143,8 @@ class ReluBackward(Backward):
     parameter_defaults = {**Backward.parameter_defaults, "bias": 0.0}  # noqa: RUF012
 
     def _gated(self, operands: Values, mean: Any, scale: Any, bias: Any) -> Values:
-        x, gradient = operands[:2]
+        # Loaded before the choice: g++ 12 miscompiles a conditional load in a short vectorised loop.
+        x, gradient = operands[0], opaque(operands[1])
         out = operands[2] if self.problem.residual else (x - mean) * scale + bias
         return x, T.Select(out <= 0, T.float32(0), gradient)
 

@@ -28,8 +28,9 @@ def like_activations(x: TensorSpec) -> TensorSpec:
     """The layout of the results: channels-last if the strides are in that order, and otherwise contiguous."""
     if x.strides is None or x.ndim not in (4, 5) or x.shape[1] == 1:
         return x.packed()
-    outward = [x.strides[axis] for axis in (1, *range(x.ndim - 1, 1, -1), 0) if x.shape[axis] > 1]
-    return x.channels_last() if all(a < b for a, b in pairwise([0, *outward])) else x.packed()
+    outward = [axis for axis in (1, *range(x.ndim - 1, 1, -1), 0) if x.shape[axis] > 1]
+    nested = all(0 < x.strides[a] * x.shape[a] <= x.strides[b] for a, b in pairwise(outward))
+    return x.channels_last() if nested else x.packed()
 
 
 def layouts(workload: Any) -> dict[str, TensorSpec]:
@@ -87,6 +88,16 @@ class Problem:
     @property
     def results(self) -> tuple[str, ...]:
         return ("grad_input", *["grad_residual"] * self.residual) if self.backward else ("out",)
+
+    @property
+    def fields(self) -> int:
+        """How many sums a channel has."""
+        return 2 if self.backward else 4
+
+    @property
+    def generic(self) -> bool:
+        """Whether its sizes are 64-bit parameters of the kernel."""
+        return not isinstance(self.samples, int)
 
     @property
     def index_dtype(self) -> str:

@@ -8,6 +8,7 @@ import autotune
 from ..spaces import space_file
 from . import cpu_geometry as cpu
 from . import cuda_geometry as cuda
+from . import generic_geometry as generic
 from .problem import layouts, supported
 
 # The kernels guard their own bounds and place their own barriers.
@@ -29,7 +30,7 @@ def _template(device: str, kernel: str, **options: Any) -> autotune.Template:
     return autotune.Template(
         f"{__package__}.{kernel}",
         device=device,
-        space=space_file("batch_norm"),
+        space=None if "generic" in options else space_file("batch_norm"),
         layouts=layouts,
         pass_configs=_CUDA_PASSES if device == "cuda" else _UNGUARDED,
         **options,
@@ -56,6 +57,14 @@ TEMPLATES = (
     _cuda(
         "cuda_grid:grid", covers=cuda.grid_covers, valid=cuda.grid_valid, default=cuda.grid_default, scratch=["mailbox"]
     ),
+    _cuda(
+        "cuda_generic:generic",
+        covers=generic.cuda_covers,
+        default=generic.cuda_default,
+        generic=generic.cuda_sizes,
+        scratch=["partials"],
+    ),
+    _cpu("cpu:generic", covers=supported, default=generic.cpu_default, generic=generic.cpu_sizes),
     _cpu(
         "cpu:channel", covers=supported, valid=cpu.channel_valid, default=cpu.channel_default, scratch=["coefficients"]
     ),

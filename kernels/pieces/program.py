@@ -14,19 +14,53 @@ Buffers = dict[str, Any]
 def program(tensors: Mapping[str, TensorSpec], scalars: Sequence[str], body: Callable[[Buffers], None]) -> Any:
     """`body` is a macro, and gets the parameters by name. Scalars are float32."""
 
-    def declare() -> Buffers:
-        buffers = {name: builder.arg(name, _declared(spec)) for name, spec in tensors.items()}
-        return buffers | {name: builder.arg(name, T.float32()) for name in scalars}
+    def declare(name: str, spec: TensorSpec) -> Any:
+        return (
+            T.StridedTensor(spec.shape, spec.strides, spec.dtype) if spec.strides else T.Tensor(spec.shape, spec.dtype)
+        )
+
+    return _program(tensors, declare, dict.fromkeys(scalars, T.float32), body)
+
+
+def generic_program(
+    tensors: Mapping[str, TensorSpec], scalars: Sequence[str], sizes: Sequence[str], body: Callable[[Buffers], None]
+) -> Any:
+    """Likewise, but of each tensor only the rank and the dtype are fixed. `sizes` are positive int64 parameters."""
+
+    def declare(name: str, spec: TensorSpec) -> Any:
+        shape = [T.dynamic(f"{name}_size{axis}", "int64") for axis in range(spec.ndim)]
+        if spec.ndim == 1:
+            return T.Tensor(shape, spec.dtype)
+        strides = [T.dynamic(f"{name}_stride{axis}", "int64") for axis in range(spec.ndim)]
+        return T.StridedTensor(shape, strides, spec.dtype)
+
+    def run(buffers: Buffers) -> None:
+        # A macro would rename a bare parameter. The mask also spares divisions their tests of sign.
+        body(buffers | {name: buffers[name] & T.int64(2**63 - 1) for name in sizes})
+
+    return _program(tensors, declare, dict.fromkeys(scalars, T.float32) | dict.fromkeys(sizes, T.int64), run)
+
+
+def _program(
+    tensors: Mapping[str, TensorSpec],
+    declare: Callable[[str, TensorSpec], Any],
+    scalars: Mapping[str, Any],
+    body: Callable[[Buffers], None],
+) -> Any:
+    def parameters() -> Buffers:
+        buffers = {name: builder.arg(name, declare(name, spec)) for name, spec in tensors.items()}
+        return buffers | {name: builder.arg(name, dtype()) for name, dtype in scalars.items()}
 
     @T.prim_func
     def main():  # type: ignore[no-untyped-def]
-        body(declare())
+        body(parameters())
 
     return main
 
 
-def _declared(spec: TensorSpec) -> Any:
-    return T.StridedTensor(spec.shape, spec.strides, spec.dtype) if spec.strides else T.Tensor(spec.shape, spec.dtype)
+def at_most(size: Any, limit: int) -> int:
+    """The smaller of the two, or the limit if the size is known only at run time."""
+    return min(size, limit) if isinstance(size, int) else limit
 
 
 def alias(buffer: Any, shape: Sequence[int], dtype: str) -> Any:

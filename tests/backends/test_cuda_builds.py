@@ -9,7 +9,8 @@ pytestmark = pytest.mark.nvcc
 
 
 def kind_of(op, workload, config):
-    return op.name, config["strategy"], config["persistent"], config["block"] == 0, workload.statics["training"]
+    whole = 0 in (config.get("block"), config.get("resident"), config.get("group"))
+    return op.name, config["strategy"], whole and config.get("persistent", "generic"), workload.statics["training"]
 
 
 @pytest.mark.parametrize("card", [A100, H100], ids=lambda card: card.arch)
@@ -19,7 +20,8 @@ def test_every_strategy_builds(card):
     chosen = {}
     for manifest in sorted((ROOT / "manifests" / "conformance").glob("*.yaml")):
         for entry in entries(manifest):
-            for config in entry.op.space(entry.workload, card):
+            generic = entry.op.default_configs(entry.workload, card, generic=True)
+            for config in (*entry.op.space(entry.workload, card), *generic):
                 chosen.setdefault(
                     kind_of(entry.op, entry.workload, config), request_for(entry.op, entry.workload, config, card)
                 )

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import served_by
+from helpers import served_by, workload_of
 from torch.testing import assert_close
 
 import autotune
@@ -29,14 +29,14 @@ def run(function, tensors, gradient, **options):
 
 def assert_like_torch(tensors, gradient=None, function=ops.batch_norm, **options):
     gradient = torch.randn_like(tensors[0]) if gradient is None else gradient
-    exact = [None if tensor is None else tensor.detach().double() for tensor in tensors]
+    # On the CPU, since cuDNN fails on six dimensions, and on a bias with no weight.
+    exact = [None if tensor is None else tensor.detach().cpu().double() for tensor in tensors]
     actual, served = served_by(lambda: run(function, tensors, gradient, **options))
     assert served == {"default": 2}
     assert actual[0].dtype == tensors[0].dtype
     tolerance = TOLERANCE[tensors[0].dtype]
-    assert_close(
-        actual, run(F.batch_norm, exact, gradient, **options), check_dtype=False, rtol=tolerance, atol=tolerance
-    )
+    expected = run(F.batch_norm, exact, gradient.cpu(), **options)
+    assert_close(actual, expected, check_dtype=False, check_device=False, rtol=tolerance, atol=tolerance)
     return actual
 
 
@@ -79,6 +79,35 @@ def test_views_give_right_results(device):
         y = assert_like_torch(tensors, view(torch.randn(SHAPE, device=device)), training=True)[0]
         layout = torch.channels_last if name == "channels_last" else torch.contiguous_format
         assert y.is_contiguous(memory_format=layout)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_channels_last_is_read_in_place(training, device):
+    x, *rest = make(SHAPE, device)
+    x = VIEWS["channels_last"](x)
+    y, _, _, grad_x, *_ = assert_like_torch([x, *rest], torch.randn_like(x), training=training)
+    assert y.stride() == grad_x.stride() == x.stride()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        torch.autograd.grad(ops.batch_norm(x, *rest, training), x, y.detach())
+    assert not {"aten::copy_", "aten::clone"} & {event.name for event in profiler.events()}
+
+
+def test_a_gradient_may_have_another_layout_than_the_input(device):
+    for input_view, gradient_view in (
+        ("channels_last", "transposed"),
+        ("channels_last", "expanded"),
+        ("sliced", "channels_last"),
+    ):
+        x, *rest = make(SHAPE, device)
+        assert_like_torch([VIEWS[input_view](x), *rest], VIEWS[gradient_view](torch.randn_like(x)), training=True)
+
+
+@pytest.mark.parametrize("shape", [SHAPE, (1, 6, 5, 9), (4, 6, 1, 9), (4, 6, 5, 1), (2, 3, 4, 5, 6)], ids=str)
+def test_outputs_have_the_strides_that_torch_gives(shape):
+    last = torch.randn(shape).to(memory_format=torch.channels_last if len(shape) == 4 else torch.channels_last_3d)
+    for x in (last, last.contiguous(), last[:, :2], last[..., ::2], last.contiguous().transpose(2, 3)):
+        declared = ops.batch_norm.definition.output_specs(workload_of(ops.batch_norm, x, None, None, training=True))
+        assert declared["out"].element_strides == F.batch_norm(x, None, None, training=True).stride()
 
 
 def test_the_variance_holds_on_hard_data(device):

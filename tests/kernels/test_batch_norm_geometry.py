@@ -27,12 +27,15 @@ def make_workload(shape, dtype, training, backward):
     shape=st.tuples(SIZES.map(lambda size: size + 1), SIZES, SIZES).filter(lambda s: s[0] * s[1] * s[2] < 2**35),
     dtype=st.sampled_from(["float16", "float32"]),
     training=st.booleans(),
+    channels_last=st.booleans(),
     backward=st.booleans(),
 )
-def test_any_size_has_a_default_and_is_covered(shape, dtype, training, backward):
+def test_any_size_has_a_default_and_is_covered(shape, dtype, training, channels_last, backward):
+    shape = (shape[0] * shape[2], shape[1]) if channels_last else shape
     op, workload = make_workload(shape, dtype, training, backward)
     for device in (A100, H100, choose("cpu")):
         assert op.accepts(op.default_config(workload, device), workload, device)
+    assert op.default_config(workload, H100)["strategy"] != "grid"  # an untuned call never needs the whole card
     for config in op.space(workload, H100, {"strategy": ["grid"]}):
         blocks, teams = cuda_geometry.grid_blocks(
             Problem.of(workload), H100, *map(config.get, ("block", "threads", "resident"))
@@ -49,4 +52,5 @@ def test_every_strategy_lowers_past_two_to_the_31_elements(shape):
         op, workload = make_workload(shape, "float16", training, backward)
         for branch in op.space(workload, device).branches:
             for config in itertools.islice(branch, 1):
-                assert lower(request_for(op, workload, config, device)).descriptor["params"][0]["shape"] == list(shape)
+                params = lower(request_for(op, workload, config, device)).descriptor["params"]
+                assert list(shape) in [param.get("shape") for param in params]

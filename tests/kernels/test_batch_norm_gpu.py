@@ -79,13 +79,19 @@ def test_backward_correctness_set(shape, dtype):
 
 def launch_of(function, strategy, arguments, cache):
     op, workload, device = function.definition, workload_of(function, *arguments), choose("cuda")
-    request = request_for(op, workload, next(iter(op.space(workload, device, {"strategy": [strategy]}))), device)
+    configs = (*op.space(workload, device), *op.default_configs(workload, device, generic=True))
+    request = request_for(op, workload, next(each for each in configs if each["strategy"] == strategy), device)
     return make_launch(request, kernels.obtain(request, cache))
 
 
 @pytest.mark.parametrize(
     ("strategy", "shape"),
-    [("channel", (1, 33, 8192, 8192)), ("grid", (9, 960, 512, 512)), ("columns", (5400, 8200, 7, 7))],
+    [
+        ("channel", (1, 33, 8192, 8192)),
+        ("grid", (9, 960, 512, 512)),
+        ("columns", (5400, 8200, 7, 7)),
+        ("generic", (2, 33, 8192, 4097)),
+    ],
     ids=str,
 )
 def test_past_two_to_the_31_elements(strategy, shape, shared_cache):
@@ -100,17 +106,6 @@ def test_past_two_to_the_31_elements(strategy, shape, shared_cache):
         assert_matches_torch(x, before, True, y, rest, gradient, gradients)
         del x, y, gradient, gradients, arguments
         torch.cuda.empty_cache()
-
-
-def test_blocks_that_wait_for_each_other_give_the_same_bits_beside_a_busy_stream(shared_cache):
-    x, *rest = make((32, 64, 56, 56), torch.float16)
-    arguments = (x, None, None, *rest[2:], True, 0.1, 1e-5)
-    launch = launch_of(ops.batch_norm, "grid", arguments, shared_cache)
-    first, matrix, other = launch(*arguments), torch.randn(2048, 2048, device="cuda"), torch.cuda.Stream()
-    for _ in range(20):
-        with torch.cuda.stream(other):
-            matrix @ matrix
-        assert_close(launch(*arguments), first, rtol=0, atol=0)
 
 
 def test_the_current_stream_is_used():

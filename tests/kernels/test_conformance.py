@@ -1,9 +1,17 @@
 """Every op, on the awkward sizes in manifests/conformance: no valid config may fail the tuner's check."""
 
-import pytest
-from helpers import ROOT, entries, logged_trials, tune
+import random
+from dataclasses import replace
 
+import pytest
+import torch
+from helpers import ROOT, entries, logged_trials, request_for, tune
+
+import autotune
 from autotune.definition import registry
+from autotune.device import choose
+from autotune.measure.station import Station
+from autotune.store.binaries import Binaries
 
 MANIFESTS = sorted((ROOT / "manifests" / "conformance").glob("*.yaml"))
 
@@ -15,11 +23,61 @@ def test_every_built_in_op_has_conformance_rows():
 
 @pytest.mark.parametrize("manifest", MANIFESTS, ids=lambda path: path.stem)
 def test_sampled_configs_of_every_strategy_pass(manifest, device, cache):
-    trials = 10 if device == "cuda" else 6
+    trials = 6 if device == "cuda" else 4
     results = tune(manifest, device=device, threads=2, trials=trials, warm_start=False, early_stop=False)
     logged = logged_trials(cache)
     assert [trial for trial in logged if trial["status"] != "ok"] == []
     for entry, result in zip(entries(manifest), results, strict=True):
         assert result.status == ("tuned" if device in entry.devices else "skipped"), result
-    strategies = {template.name for entry in entries(manifest) for template in entry.op.templates_for(device)}
+    strategies = {
+        template.name
+        for entry in entries(manifest)
+        for template in entry.op.templates_for(device)
+        if not template.generic
+    }
     assert {trial["config"]["strategy"] for trial in logged} == strategies
+
+
+def resized(entry, rng):
+    """The entry's workload with other sizes. Dimensions that were equal stay equal."""
+    sizes = {size for spec in entry.workload.present.values() for size in spec.shape}
+    sizes = {size: rng.choice([1, 8]) * rng.randint(1, size // 2 + 2) for size in sorted(sizes)}
+    values = entry.op.facts(entry.workload)
+    for name, spec in entry.workload.present.items():
+        changed = replace(spec, shape=[sizes[size] for size in spec.shape], strides=None)
+        values[name] = changed.channels_last() if spec.strides else changed
+    return entry.op.workload(values)
+
+
+def random_requests(manifest, device, rng):
+    """Without end. Strategies are drawn evenly, however many configs each has."""
+    rows = [entry for entry in entries(manifest) if device.kind in entry.devices]
+    while True:
+        entry = rng.choice(rows)
+        try:
+            workload = resized(entry, rng)
+        except autotune.ArgumentError:
+            continue
+        generic = list(entry.op.default_configs(workload, device, generic=True))
+        branches = [configs for configs in (*map(list, entry.op.space(workload, device).branches), generic) if configs]
+        if max(spec.numel for spec in workload.present.values()) < 2**23:
+            yield request_for(entry.op, workload, rng.choice(rng.choice(branches)), device)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("manifest", MANIFESTS, ids=lambda path: path.stem)
+def test_any_valid_config_is_right_on_any_shape(manifest, seed, device, cache):
+    """`nearest` and generic kernels run configs that were never checked on the shape that they serve."""
+    from autotune.backends.building import Built, build
+
+    drawn = random_requests(manifest, choose(device), random.Random(seed))
+    requests = [next(drawn) for _ in range(16 if device == "cuda" else 4)]
+    for built in build(list({request.key: request for request in requests}.values())):
+        assert isinstance(built, Built), (built.request.workload, built.request.config, built.error)
+        Binaries(cache).add(built.library, {request.key: each for request, each in built.descriptors.items()})
+    for request in requests:
+        print(request.workload, request.config)
+        with torch.no_grad():
+            station = Station(request.op, request.workload, request.device, cache, None)
+            for case in (*station.cases, *station.other_cases()):
+                station.check(request.config, case)

@@ -1,0 +1,74 @@
+"""Gives an op the behaviour under `torch.autocast` that PyTorch's own ops have."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..definition.op import Op, as_results
+
+_inferred: dict[Any, torch.dtype | None] = {}
+
+
+def call_with_casts(op: Op, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Cast the arguments, and call `function` with autocast off, so that a PyTorch fallback gives the same dtypes."""
+    kind = next((each.device.type for each in arguments if isinstance(each, torch.Tensor)), None)
+    if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) and (dtype := _dtype(op, kind, arguments)):
+        arguments = tuple(
+            value.to(dtype) if _eligible(value) and name not in op.mutates else value
+            for name, value in zip(op.names, arguments, strict=True)
+        )
+    with torch._C._DisableAutocast():
+        return function(*arguments)
+
+
+def _eligible(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64
+
+
+def _dtype(op: Op, kind: str, arguments: Sequence[Any]) -> torch.dtype | None:
+    lower = torch.get_autocast_dtype(kind)
+    if op.autocast != "reference":
+        return lower if op.autocast == "lower" else torch.float32
+    facts = [getattr(value, "dtype", value if isinstance(value, bool | str | None) else 0) for value in arguments]
+    if (key := (op, kind, lower, *facts)) not in _inferred:
+        _inferred[key] = _infer(op, kind, arguments)
+    return _inferred[key]
+
+
+def _infer(op: Op, kind: str, arguments: Sequence[Any]) -> torch.dtype | None:
+    """The dtype that autocast gives the reference's first float result, if it has another one without autocast."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    def plain(value: Any) -> Any:
+        return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat) else value
+
+    layouts = [
+        ([plain(size) for size in value.shape], value.dtype, _eligible(value))
+        if isinstance(value, torch.Tensor)
+        else None
+        for value in arguments
+    ]
+
+    def result_dtype(enabled: bool, floats: torch.dtype | None) -> torch.dtype | None:
+        with _disable_current_modes(), FakeTensorMode(), torch.autocast(kind, torch.get_autocast_dtype(kind), enabled):
+            values = [
+                torch.empty(layout[0], dtype=(layout[2] and floats) or layout[1], device=kind)
+                if layout
+                else plain(value)
+                for layout, value in zip(layouts, arguments, strict=True)
+            ]
+            try:
+                results = as_results(op.reference(**dict(zip(op.names, values, strict=True))))
+            except Exception:  # it refuses these dtypes, or needs real values
+                return None
+            return next((each.dtype for each in results if each is not None and each.is_floating_point()), None)
+
+    # With all floats in float32, an op that is lowered shows; as they are, one that is raised.
+    for floats in (torch.float32, None):
+        if (cast := result_dtype(True, floats)) != result_dtype(False, floats):
+            return cast
+    return None

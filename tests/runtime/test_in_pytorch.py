@@ -1,0 +1,208 @@
+"""Ops under PyTorch's own features. The framework does this work, so users' ops are tested beside batch norm."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import python, served_by
+from product_op import product
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from toy_ops import scaled_sine
+
+import autotune
+from autotune import ops
+
+SHAPE = (4, 6, 5, 9)
+
+
+def make(device, dtype=torch.float32):
+    x = torch.randn(SHAPE, device=device, dtype=dtype, requires_grad=True)
+    mean, variance, weight, bias = (torch.rand(SHAPE[1], device=device) + 0.5 for _ in range(4))
+    return x, mean, variance, weight.requires_grad_(), bias.requires_grad_()
+
+
+def step(function, x, mean, variance, weight, bias):
+    y = function(x, mean, variance, weight, bias, True)
+    return y, *torch.autograd.grad(y.sin().sum(), (x, weight, bias))
+
+
+def assert_step_like_torch(function, tensors):
+    expected = step(F.batch_norm, *copy.deepcopy(tensors))
+    assert_close(step(function, *tensors), expected, rtol=1e-4, atol=1e-4)
+
+
+def whole_numbers(device):
+    """Their products and sums are exact in float16."""
+    return [torch.randint(-3, 4, (4, 4), device=device).float().requires_grad_() for _ in range(2)]
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_autocast_treats_an_op_as_it_treats_its_reference(device, compiled):
+    def model(a, b, x):
+        return product(a, b), product(a.half(), b), scaled_sine(x)
+
+    torch.compiler.reset()
+    a, b = whole_numbers(device)
+    x = torch.randn(8, 16, device=device)
+    with torch.autocast(device, torch.float16):
+        outputs, served = served_by(
+            lambda: (torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model)(a, b, x)
+        )
+        expected = a @ b, a.half() @ b, x.sin() * 2
+        assert autotune.explain(product, a, b.half()).source == "default"
+    assert served == {"default": 3}
+    assert_close(outputs, expected)
+    assert_close(*(torch.autograd.grad((each[0] * each[0].detach()).sum(), (a, b)) for each in (outputs, expected)))
+
+
+@pytest.mark.parametrize(("policy", "dtype"), [("keep", "float16"), ("lower", "bfloat16"), ("float32", "float32")])
+def test_an_op_can_declare_what_autocast_does(policy, dtype):
+    op = autotune.op(*product.definition.templates, name="declared", autocast=policy)(product.__wrapped__)
+    a, b = (each.detach().half() for each in whole_numbers("cpu"))
+    missed = pytest.raises(autotune.NotTunedError, match=rf"a: {dtype}\[4, 4\], b: {dtype}")
+    with torch.autocast("cpu", torch.bfloat16), autotune.configure(on_miss="error"), missed:
+        op(a, b)
+
+
+def test_autocast_leaves_batch_norms_parameters_in_float32(device):
+    tensors = make(device, torch.bfloat16)
+    with torch.autocast(device, torch.bfloat16):
+        expected = step(F.batch_norm, *copy.deepcopy(tensors))
+        assert_close(step(ops.batch_norm, *tensors), expected, rtol=3e-2, atol=5e-2)
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "batch_norm_training", "batch_norm_relu_training"])
+def test_opcheck(name, device):
+    x, mean, variance, weight, bias = make(device)
+    arguments = (x, mean, variance, weight, bias, "training" in name, 0.1, 1e-5)
+    arguments += (torch.randn_like(x, requires_grad=True),) if "relu" in name else ()
+    assert set(torch.library.opcheck(getattr(torch.ops.autotune, name).default, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(mode, device):
+    with mode():
+        tensors = make(device)
+        expected_mean = 0.9 * tensors[1] + 0.1 * tensors[0].mean((0, 2, 3))
+        y = ops.batch_norm(*tensors, True)
+    assert not y.requires_grad
+    assert_close(
+        [y, tensors[1]],
+        [F.batch_norm(tensors[0].detach(), None, None, *(each.detach() for each in tensors[3:]), True), expected_mean],
+    )
+
+
+def test_threads_that_miss_at_once(device, cache):
+    cases = [make(device) for _ in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda tensors: [assert_step_like_torch(ops.batch_norm, tensors) for _ in range(5)], cases))
+    assert len(list(cache.glob("binaries/*.so"))) == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(reentrant, device):
+    gradients = []
+    for function, tensors in zip((ops.batch_norm, F.batch_norm), map(copy.deepcopy, [make(device)] * 2), strict=True):
+        x, mean, variance, weight, bias = tensors
+        layer = partial(function, running_mean=mean, running_var=variance, weight=weight, bias=bias, training=True)
+        checkpoint(lambda x, layer=layer: layer(x).sin(), x, use_reentrant=reentrant).sum().backward()
+        gradients.append([mean, variance, x.grad, weight.grad, bias.grad])
+    assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_jit_trace_records_the_op_and_not_its_result():
+    traced = torch.jit.trace(lambda x: scaled_sine(x, 3.0), torch.randn(8, 16))
+    x = torch.randn(8, 16)
+    assert_close(traced(x), 3 * x.sin())
+
+
+def forward_mode(function, x):
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, torch.ones_like(x))
+        return torch.autograd.forward_ad.unpack_dual(function(dual)).tangent
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [forward_mode, lambda function, x: torch.func.grad(lambda x: function(x).sum())(x)],
+    ids=["jvp", "func"],
+)
+def test_other_kinds_of_derivative_go_to_torch_or_are_refused(derivative):
+    x = torch.randn(8, 16)
+    scaled_sine(x)  # a plan for the plain call must not serve these
+    with pytest.raises(autotune.UnsupportedError, match=r"forward-mode|torch\.func"):
+        derivative(scaled_sine, x)
+    with autotune.configure(allow_torch=True):
+        assert_close(derivative(scaled_sine, x), 2 * x.cos())
+
+
+RANKS = """
+    import json, os, sys, torch, torch.distributed as dist, autotune, copy
+    folder, ranks = sys.argv[1], 8
+    import torch._dynamo  # which DDP imports, here once for all ranks
+    torch.set_num_threads(1)
+    rank = next((rank for rank in range(1, ranks) if os.fork() == 0), 0)
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=ranks)
+    torch.manual_seed(rank)
+    plain = torch.nn.Sequential(torch.nn.Linear(5, 6), torch.nn.BatchNorm1d(6))
+    x, results = torch.randn(7, 5), []
+    for model in (autotune.patch(copy.deepcopy(plain)), plain):
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        for _ in range(2):
+            wrapped(x).sin().sum().backward()
+        results.append([*(each.grad for each in model.parameters()), *model.buffers()])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+    everyone = [None] * ranks
+    dist.all_gather_object(everyone, {**autotune.stats(), "built": "tilelang" in sys.modules})
+    if rank == 0:
+        print(json.dumps(everyone), flush=True)
+    dist.barrier()
+    os._exit(0)
+"""
+
+
+def test_eight_ranks_of_ddp_agree_with_torch_and_build_once(tmp_path):
+    environment = {
+        "AUTOTUNE_CACHE_DIR": str(tmp_path / "cache"),
+        "AUTOTUNE_ALLOW_TORCH": "0",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    ranks = python(RANKS, tmp_path, **environment)
+    assert [rank["default"] for rank in ranks] == [4] * 8
+    assert sum(rank["built"] for rank in ranks) in (1, 2)  # the forward and the backward kernel
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_miss", ["default", "tune"])
+def test_a_miss_during_capture_does_not_break_it(on_miss, cache):
+    x, graph = torch.randn(8, 16, device="cuda"), torch.cuda.CUDAGraph()
+    with autotune.configure(on_miss=on_miss), torch.cuda.graph(graph):
+        y, served = served_by(lambda: scaled_sine(x))
+    x.normal_()
+    graph.replay()
+    assert served == {"exact" if on_miss == "tune" else "default": 1}
+    assert_close(y, 2 * x.sin())
+
+
+@pytest.mark.gpu
+def test_a_training_step_is_captured_with_both_kernels_missing(cache):
+    x = torch.randn(64, 32, 28, 28, device="cuda").to(memory_format=torch.channels_last).requires_grad_()
+    rest = [torch.ones(32, device="cuda", requires_grad=index > 1) for index in range(4)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step(ops.batch_norm, x, *rest)
+    x.detach().normal_()
+    graph.replay()
+    assert_close(captured, step(F.batch_norm, *copy.deepcopy([x, *rest])), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_forward_and_backward_on_a_side_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(2):
+            torch.cuda._sleep(50_000_000)  # a kernel on another stream would read its inputs before they are made
+            assert_step_like_torch(ops.batch_norm, make("cuda"))

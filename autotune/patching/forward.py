@@ -86,7 +86,7 @@ def _fused_class(original: type[Module]) -> type[Module]:
     forward: Any = FunctionType(template.__code__.replace(), names, closure=template.__closure__)
     functools.update_wrapper(forward, original.forward)
     forward.__signature__ = inspect.signature(original.forward)
-    forward.original, forward.variants = original, variants
+    forward.fused, forward.original, forward.variants = forward, original, variants
     return derive(original, _new_fused, forward=forward, __setstate__=restore)
 
 
@@ -110,7 +110,9 @@ def _run(
         result = variant(module, args, kwargs)
         if result is not GUARD_FAILED:
             return result
-    if not torch.compiler.is_compiling():
+    # A trace starts at the class's forward, which is no longer this one if the class was wrapped or subclassed.
+    forward: Any = type(module).forward
+    if not torch.compiler.is_compiling() and is_fused(forward) and forward.variants is variants:
         if len(variants) < MAX_VARIANTS:
             variant = _variant(trace_forward(module, args, kwargs), original)
             variants.append(variant)

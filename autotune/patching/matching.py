@@ -66,10 +66,14 @@ def _match(trace: Trace, layer: Node, fusion: Fusion, taken: set[Node]) -> Match
     if len(inputs) != 1 or not isinstance(inputs[0], Node):
         return None
     match = Match(fusion, [layer], inputs[0], site=layer)
-    for step in fusion.steps:
+    for index, step in enumerate(fusion.steps):
         value = match.nodes[-1]
         user = min((user for user in value.users if _spells(user, step)), default=None)
         if user is None:
+            return None
+        # An in-place step's readers may still hang on its target.
+        readers = (*user.users, *value.users)
+        if not all(any(_spells(reader, then) for reader in readers) for then in fusion.steps[index + 1 : index + 2]):
             return None
         if user in taken:
             raise Declined(f"the {step.name} after it is fused into another layer")

@@ -31,7 +31,8 @@ def is_plain(module: nn.Module) -> bool:
 
 
 def is_fused(forward: Any) -> bool:
-    return hasattr(forward, "variants")
+    """A mere flag would be copied onto a decorator's wrapper by `functools.wraps`."""
+    return getattr(forward, "fused", None) is forward
 
 
 def _is_leaf(module: nn.Module) -> bool:
@@ -58,12 +59,15 @@ class Traced:
         """`after` is the first argument of `super`. A fused forward is passed over for the one that it wraps."""
         self.guard_class()
         classes = type(self.module).__mro__
-        for owner in classes[classes.index(after) + 1 if after else 0 :]:
+        classes = classes[classes.index(after) + 1 if after else 0 :]
+        for owner in classes:
             if name in vars(owner) and not is_fused(vars(owner)[name]):
-                function = getattr(owner, name)
-                self.trace.guard(f"{self.trace.name_of(owner)}.{name} is {self.trace.name_of(function)}", False)
+                for each in (classes[0], owner):
+                    if hasattr(each, name):
+                        found = self.trace.name_of(getattr(each, name))
+                        self.trace.guard(f"{self.trace.name_of(each)}.{name} is {found}", recheck=False)
                 bound = () if isinstance(vars(owner)[name], staticmethod) else (StandIn(self),)
-                return FunctionStandIn(sandbox.call, self.trace, function, *bound)
+                return FunctionStandIn(sandbox.call, self.trace, getattr(owner, name), *bound)
         raise TypeError(f"{type(self.module).__name__} has no {name}")
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -132,8 +136,6 @@ class Traced:
                 if _is_leaf(self.module):
                     trace.guard(f"{trace.name_of(kind)}.forward is {trace.name_of(kind.forward)}", recheck=False)
                     return self._record(args, kwargs)
-                if _holds_mutable((args, tuple(kwargs.values()))):
-                    raise Declined("it passes a list or a dict to a module")
                 trace.inlined_call = outer or object()
                 return self.forward(*args, **kwargs)
         except Exception:
@@ -145,7 +147,7 @@ class Traced:
 
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], opaque: str | None = None) -> Any:
         if opaque and _holds_mutable((args, tuple(kwargs.values()))):
-            raise Declined("it passes a list or a dict to a module")  # which might change it, unseen
+            raise Declined("it passes a list or a dict to a module that might change it")
         value = self.trace.record("call_module", self.variable, *args, **kwargs)
         value.node.meta.update(module=self.module, opaque=opaque)
         self.trace.opaque_calls += opaque is not None

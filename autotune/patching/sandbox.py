@@ -20,7 +20,7 @@ from .stand_ins import BUILTINS, ClassStandIn, FunctionStandIn, StandIn, Unequal
 from .trace import CONSTANT_TYPES, Trace
 
 MISSING = object()
-_NAMESPACES = (torch, torch.nn, torch.nn.functional, torch.fft, torch.linalg, torch.special, math)
+_NAMESPACES = (torch, torch.jit, torch.nn, torch.nn.functional, torch.fft, torch.linalg, torch.special, math)
 _FACTORIES = "arange empty eye full linspace ones rand randint randn randperm tensor zeros"
 _PURE_BUILTINS = "abs all any bool dict enumerate float int iter len list max min next range reversed sum tuple zip"
 
@@ -83,11 +83,13 @@ def _code_stand_in(trace: Trace, value: Any) -> Any:
         return FunctionStandIn(trace.record, "call_function", value)
     if any(value is namespace for namespace in _NAMESPACES):
         return _Namespace(trace, value)
+    if value is torch.jit.is_scripting or value is torch.jit.is_tracing:
+        return FunctionStandIn(lambda: False)  # a fused forward runs in neither
     if inspect.isbuiltin(value) and value.__self__ is math:
         return value
     if isinstance(value, FunctionType) and not (value.__module__ or "").startswith("torch."):
         return FunctionStandIn(call, trace, value)
-    if isinstance(value, type) and issubclass(value, torch.nn.Module):
+    if value is torch.Tensor or (isinstance(value, type) and issubclass(value, torch.nn.Module)):
         return ClassStandIn(value)
     return None
 

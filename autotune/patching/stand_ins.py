@@ -7,7 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from torch import Tensor
+
 from .classes import Declined
+from .trace import Value
 
 if TYPE_CHECKING:
     from .modules import Traced
@@ -65,10 +68,10 @@ class StandIn(Unequal):
 
 
 class ClassStandIn(Unequal):
-    """A module class, which serves only as an argument of `super` and `isinstance`."""
+    """A module class or `Tensor`, which serves only as an argument of `super` and `isinstance`."""
 
-    def __init__(self, module_class: type) -> None:
-        self._class = module_class
+    def __init__(self, real: type) -> None:
+        self._class = real
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise Declined(f"it uses the class {self._class.__name__}")
@@ -101,10 +104,15 @@ def _hasattr(owner: Any, name: str) -> bool:
 
 def _isinstance(value: Any, classes: Any) -> bool:
     classes = classes if type(classes) is tuple else (classes,)
-    if type(value) is not StandIn or any(type(each) is not ClassStandIn for each in classes):
-        raise Declined("it tests the type of a value")
-    _traced(value).guard_class()
-    return isinstance(_traced(value).module, tuple(each._class for each in classes))
+    classes = tuple(each._class if type(each) is ClassStandIn else each for each in classes)
+    if type(value) is StandIn:
+        _traced(value).guard_class()
+        return isinstance(_traced(value).module, classes)
+    if type(value) is not Value:
+        return isinstance(value, classes)
+    if value.node.op != "get_attr":  # only arguments and attributes are known to be tensors
+        raise Declined("it tests the type of a computed value")
+    return issubclass(Tensor, classes)
 
 
 BUILTINS = {"super": _Super, "getattr": _getattr, "hasattr": _hasattr, "isinstance": _isinstance}

@@ -11,7 +11,7 @@ from torch import Tensor
 from autotune.patching.declarations import Fusion, Step
 
 from .definition import batch_norm_relu
-from .layers import LAYERS
+from .layers import LAYERS, begin_batch
 
 RELU = Step(
     "relu",
@@ -21,8 +21,8 @@ ADD = Step("add", spellings=(operator.add, operator.iadd, torch.add, "add", "add
 
 
 def _run(layer: Any, input: Tensor, residual: Tensor | None = None) -> Tensor:
-    mean, variance, training, momentum = layer._begin_batch(input)
-    return batch_norm_relu(input, mean, variance, layer.weight, layer.bias, training, momentum, layer.eps, residual)
+    mean, variance, weight, bias, training, momentum, eps = begin_batch(layer, input)
+    return batch_norm_relu(input, mean, variance, weight, bias, training, momentum, eps, residual)
 
 
 def _adds_elementwise(layer: Any, input: Tensor, residual: Any) -> bool:

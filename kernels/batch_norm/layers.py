@@ -2,46 +2,52 @@
 
 from __future__ import annotations
 
+from types import FunctionType
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.fx import Proxy
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from .definition import batch_norm
 
 
-class _TunedBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
+class _TunedBatchNorm(_BatchNorm):
     """Holds no state of its own, so that a PyTorch layer becomes one of these by a change of class."""
+
+    # TorchScript cannot compile `super()`, and goes by a function's own name.
+    _torch_forward = FunctionType(_BatchNorm.forward.__code__, _BatchNorm.forward.__globals__, "_torch_forward")
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
             if isinstance(input, Proxy):
                 return _record_as_leaf(self, input)
             if not torch.jit.is_tracing():
-                mean, variance, training, momentum = self._begin_batch(input)
-                return batch_norm(input, mean, variance, self.weight, self.bias, training, momentum, self.eps)
-        # A TorchScript program runs without Python, so it cannot call the kernels.
-        mean, variance, training, momentum = self._begin_batch(input)
-        return torch.nn.functional.batch_norm(
-            input, mean, variance, self.weight, self.bias, training, momentum, self.eps
-        )
+                return batch_norm(input, *begin_batch(self, input))
+        return self._torch_forward(input)  # a TorchScript program runs without Python, so it cannot call the kernels
 
-    def _begin_batch(self, input: Tensor) -> tuple[Tensor | None, Tensor | None, bool, float]:
-        """Counts the batch. Gives the running mean and variance, whether to use the batch's own, and its weight."""
-        self._check_input_dim(input)
-        if not self.training:
-            mean, variance = self.running_mean, self.running_var
-            return mean, variance, mean is None and variance is None, 0.0
-        if not self.track_running_stats:
-            return None, None, True, 0.0
-        count = self.num_batches_tracked
-        if count is not None:
-            count.add_(1)
-        momentum = 0.0
-        if self.momentum is not None:
-            momentum = float(self.momentum)
-        elif count is not None:
-            momentum = 1.0 / float(count)
-        return self.running_mean, self.running_var, True, momentum
+
+def begin_batch(layer: Any, input: Tensor) -> tuple[Any, ...]:
+    """Counts the batch as PyTorch's layer does, and gives the arguments of `batch_norm` that follow the input."""
+    layer._check_input_dim(input)
+    try:  # `Module.__getattr__` would take up to a microsecond for each of these
+        parameters, buffers = layer._parameters, layer._buffers
+        weight, bias = parameters["weight"], parameters["bias"]
+        mean, variance, count = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+    except KeyError:  # pruning, parametrizations and replicas keep them elsewhere
+        weight, bias = layer.weight, layer.bias
+        mean, variance, count = layer.running_mean, layer.running_var, layer.num_batches_tracked
+    if not layer.training:
+        return mean, variance, weight, bias, mean is None and variance is None, 0.0, layer.eps
+    if not layer.track_running_stats:
+        return None, None, weight, bias, True, 0.0, layer.eps
+    if count is not None:
+        count.add_(1)
+    momentum = layer.momentum
+    if momentum is None:
+        momentum = 0.0 if count is None else 1.0 / float(count)
+    return mean, variance, weight, bias, True, momentum, layer.eps
 
 
 def _record_as_leaf(layer: torch.nn.Module, input: Proxy) -> Tensor:

@@ -4,17 +4,11 @@ import pickle
 import pytest
 import torch
 from helpers import served_by
-from patch_models import SHAPE, ResNet, check_same, with_patched
+from patch_models import SHAPE, Initialised, ResNet, check_same, with_patched
 from torch import nn
 from torch.nn.utils import parametrize
 
 import autotune
-
-
-class Initialised(nn.BatchNorm2d):
-    def reset_parameters(self):
-        super().reset_parameters()
-        nn.init.constant_(self.weight, 2)
 
 
 @pytest.mark.parametrize("momentum", [0.3, None])
@@ -94,7 +88,7 @@ def test_other_forwards_are_left_alone(capsys):
 @pytest.mark.parametrize("kind", [nn.BatchNorm2d, Initialised])
 def test_copies_stay_patched(kind):
     theirs, ours = with_patched(kind(4), fuse=False)
-    for duplicate in (copy.deepcopy(ours), *([] if kind is Initialised else [pickle.loads(pickle.dumps(ours))])):
+    for duplicate in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         assert isinstance(duplicate, kind)
         assert isinstance(duplicate, autotune.nn.BatchNorm2d)
         check_same(copy.deepcopy(theirs), duplicate)

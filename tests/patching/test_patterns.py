@@ -131,6 +131,20 @@ def test_super_and_properties():
     assert check_same(model, patched) == {"relu": 2, "add": 1}
 
 
+def test_lists_of_features_as_in_densenet():
+    def layer(self, features):
+        features = [features] if isinstance(features, torch.Tensor) or torch.jit.is_scripting() else features
+        return self.relu_(self.bn(sum(features)))
+
+    def block(self, x):
+        features = [self.first(x)]
+        features.append(self.second(features))
+        return torch.cat(features, 1)
+
+    model, patched = with_patched(net(block, first=net(layer), second=net(layer)))
+    assert check_same(model, patched) == {"relu": 2}
+
+
 def test_a_forward_with_no_source():
     assert check_same(*with_patched(net(eval("lambda self, x: F.relu(self.bn(x))", {"F": F})))) == {"relu": 1}
 

@@ -1,6 +1,7 @@
 """Forwards that torch.fx alone would get wrong. Each must keep its meaning, fused or not."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -91,7 +92,7 @@ def nothing_if_nonzero(self, x):
         (lambda self, x: self.relu(self.bn(x) + self.bn(x * 2).tanh()), "its buffers are updated again"),
         (lambda self, x: self.relu(self.bn(x).add(x, alpha=2)), "has options"),
         (lambda self, x: self.relu(self.bn(x) + 1), "takes a constant"),
-        (lambda self, x: self.relu(self.bn(x)) * isinstance(x, torch.Tensor), "torch.Tensor"),
+        (lambda self, x: self.relu(self.bn(x)) * isinstance(x + 1, torch.Tensor), "type of a computed value"),
         (lambda self, x: self.relu(self.bn(x)) * (x.contiguous() is x), "compares objects with `is`"),
         (lambda self, x: self.relu(self.bn(x)) * (self.function == F.relu), "compares or prints"),
         (lambda self, x: self.relu(self.bn(x)) * len(f"{x.shape}"), "depends on a tensor"),
@@ -134,6 +135,20 @@ def test_attributes_globals_and_closures_are_read_on_every_call(monkeypatch):
     assert check_same(model, patched) == {"relu": 1}
     monkeypatch.setattr(type(model), "forward", lambda self, x: -x)
     assert check_same(model, patched) == {}
+
+
+@pytest.mark.parametrize("subclass", [False, True])
+def test_wrapping_a_fused_class(subclass):
+    model, patched = with_patched(net(lambda self, x: self.relu(self.bn(self.block(x))), block=Bottleneck()))
+    for each in (model, patched):
+        kind = type(each.block)
+        shifted = functools.wraps(kind.forward)(lambda self, x, inner=kind.forward: inner(self, x) - 1)
+        if subclass or each is model:
+            each.block.__class__ = type("Shifted", (kind,), {"forward": shifted})
+        else:
+            kind.forward = shifted
+    assert check_same(model, patched)["relu"] >= 1
+    check_same(model.block, patched.block)
 
 
 def test_a_setting_that_keeps_changing_is_traced_a_bounded_number_of_times():

@@ -14,6 +14,12 @@ import autotune
 SHAPE = (2, 4, 6, 6)
 
 
+class Initialised(nn.BatchNorm2d):
+    def reset_parameters(self):
+        super().reset_parameters()
+        nn.init.constant_(self.weight, 2)
+
+
 class Bottleneck(nn.Module):
     """Has the forward of torchvision's."""
 

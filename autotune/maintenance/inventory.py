@@ -47,7 +47,7 @@ class Runnable:
     op: Op
     workload: Workload
     device: Device
-    configs: list[Config]  # the winner, and its runner-up if that is another
+    configs: list[Config]  # the winner, and its runner-up if that is another and is up to date
     inputs: str | None
 
     def key(self, config: Config) -> str:
@@ -91,7 +91,7 @@ def inspect(path: Path, shipped: bool = False) -> Stored:
         place = (path.parent.parent.name, path.parent.name, path.name.partition(".")[0])
         if (device.name, winner.workload["op"], winner.key) != place or winner.device["name"] != device.name:
             raise ValueError("it is the winner of another workload or device")
-        configs = [winner.config, *([winner.runner_up] if winner.runner_up not in (None, winner.config) else [])]
+        runner_up = winner.runner_up
         if not (winner.time_us > 0 and winner.interval_us[1] > 0 and name_of(winner)):
             raise ValueError("its time is no positive number")
     except LaterFormatError as error:
@@ -110,6 +110,9 @@ def inspect(path: Path, shipped: bool = False) -> Stored:
         if workload is None:
             raise ArgumentError("its row now gives another workload")
         inputs = winner.row.get("inputs") if winner.row.get("inputs") in [*op.inputs] else None
+        configs = [winner.config]
+        if runner_up is not None and runner_up != winner.config and winner.has_current_runner_up(op, device.kind):
+            configs.append(runner_up)
         runnable = Runnable(op, workload, device, configs, inputs)
         runnable.key(winner.config)
         if tightened(tolerances(op, workload), winner.tolerances):

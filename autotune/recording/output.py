@@ -7,6 +7,7 @@ import itertools
 import multiprocessing
 import os
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,17 +42,20 @@ class Output:
     def write(self, document: Document) -> Path | None:
         """Gives the name under which an earlier file is kept, if there was one."""
         lock = Lock(self.path.with_name(f".{self.path.name}.lock"))
-        with lock:
-            try:
-                earlier, kept = _read(self.path), None
-                if earlier and not self._absorbed(earlier, document) and earlier != document.text(self.header):
-                    names = (self.path.with_name(f"{self.path.name}.{number}") for number in itertools.count(1))
-                    kept = next(name for name in names if not os.path.lexists(name))
-                    write_atomically(kept, self.path.read_bytes())
-                write_atomically(self.path, document.text(self.header).encode())
-                return kept
-            finally:
+        try:
+            with suppress(OSError):  # some file systems have no locks
+                lock.acquire()
+            earlier, kept = _read(self.path), None
+            if earlier and not self._absorbed(earlier, document) and earlier != document.text(self.header):
+                names = (self.path.with_name(f"{self.path.name}.{number}") for number in itertools.count(1))
+                kept = next(name for name in names if not os.path.lexists(name))
+                write_atomically(kept, self.path.read_bytes())
+            write_atomically(self.path, document.text(self.header).encode())
+            return kept
+        finally:
+            with suppress(OSError):
                 lock.path.unlink()
+            lock.release()
 
     def _absorbed(self, earlier: str, document: Document) -> bool:
         """A recording from this job, or one written while this one ran, is another rank's."""

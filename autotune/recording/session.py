@@ -44,11 +44,14 @@ def recording(path: str | os.PathLike[str], warn: Callable[[str], None]) -> Iter
             try:
                 _finish(folder, output, warn)
             except OSError as error:
-                keeper.kill()
+                _dismiss(keeper)
                 raise AutotuneError(f"cannot write the recording to {output.path}: {error.strerror}") from None
-            # After a second Ctrl-C this is not reached, and the keeper finishes the job.
-            keeper.kill()
-            keeper.communicate()
+            _dismiss(keeper)  # not reached after a second Ctrl-C, so that the keeper finishes the job
+
+
+def _dismiss(keeper: subprocess.Popen[bytes]) -> None:
+    keeper.kill()
+    keeper.communicate()
 
 
 def _finish(folder: Path, output: Output, warn: Callable[[str], None]) -> None:

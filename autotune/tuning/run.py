@@ -30,7 +30,7 @@ _LEAST_ROUND_SECONDS = 5.0  # about one build
 def reason_to_skip(entry: Entry, device: Device) -> str | None:
     if device.kind not in entry.devices:
         return f"its row is for {' and '.join(entry.devices)} only"
-    if not any(template.serves(entry.workload, device) for template in entry.op.templates):
+    if not entry.op.serving(entry.workload, device):
         return f"no {device.kind} template of {entry.op.name} covers it"
     if any(spec.numel == 0 for spec in entry.workload.present.values()) and entry.op.zeros_if_empty:
         return "an input is empty, so there is nothing to compute"

@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 from ..errors import ArgumentError, AutotuneError, AutotuneWarning, ManifestError, UnsupportedError
-from . import cache, workloads
+from . import bench, cache, workloads
 from .common import BAD_INPUT, FAILED, INTERRUPTED
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     help="An auto-tuner for TileLang kernels.",
 )
 app.command()(workloads.tune)
-app.command()(workloads.bench)
+app.command()(bench.bench)
 app.command(context_settings={"allow_interspersed_args": False})(workloads.record)  # later flags are the program's
 app.command("ops")(workloads.list_ops)
 app.add_typer(cache.app, name="cache")

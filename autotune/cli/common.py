@@ -1,10 +1,15 @@
 """The flags and exit statuses that commands share."""
 
-from collections.abc import Callable
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from ..workers.pool import Nurseries
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -12,6 +17,25 @@ Ops = Annotated[list[str] | None, typer.Option("--op", help="Only this op; may b
 CacheDir = Annotated[Path | None, typer.Option(help="The cache folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and no table.")]
 Jobs = Annotated[int | None, typer.Option(help="Parallel builds. By default about one per core.")]
+Manifests = Annotated[list[Path], typer.Argument(help="Files of workloads, or folders of them.", show_default=False)]
+SkipUnknown = Annotated[bool, typer.Option("--skip-unknown", help="Leave out the ops that do not exist here.")]
+Tags = Annotated[list[str] | None, typer.Option("--tag", help="Only rows with this tag; may be repeated.")]
+Match = Annotated[str | None, typer.Option("-k", help="Only workloads whose id contains this text.")]
+DeviceName = Annotated[
+    str | None, typer.Option("--device", help="cpu, cuda or cuda:N. By default CUDA where there is a card.")
+]
+Threads = Annotated[int | None, typer.Option(help="CPU threads that kernels use. By default as many as PyTorch.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="List the workloads, and build and run nothing.")]
+
+
+@contextmanager
+def workers(device: str | None, dry_run: bool) -> Iterator[Nurseries]:
+    """Stdout is kept for the results: an imported file may print."""
+    with Nurseries() as nurseries, redirect_stdout(sys.stderr):
+        if not dry_run and len(os.sched_getaffinity(0)) > 2:  # with cores to spare, they load while we do
+            nurseries.for_building()
+            nurseries.for_running("cuda" if device != "cpu" and os.path.exists("/dev/nvidiactl") else "cpu")
+        yield nurseries
 
 
 def was_interrupted(work: Callable[[], None]) -> bool:

@@ -1,38 +1,43 @@
-"""The commands that make, tune and time manifests, and the list of ops."""
+"""The commands that make and tune manifests, and the list of ops."""
 
 import os
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ..errors import ArgumentError, suggest
+from ..errors import ArgumentError
 from ..tuning.options import SAMPLERS, Options
-from ..workers.pool import Nurseries
-from .common import FAILED, INTERRUPTED, AsJson, CacheDir, Jobs, Ops, was_interrupted
-
-Manifest = Annotated[Path, typer.Argument(help="A YAML file of workloads.", show_default=False)]
-Tags = Annotated[list[str] | None, typer.Option("--tag", help="Only rows with this tag; may be repeated.")]
-Match = Annotated[str | None, typer.Option("-k", help="Only workloads whose id contains this text.")]
-DeviceName = Annotated[
-    str | None, typer.Option("--device", help="cpu, cuda or cuda:N. By default CUDA where there is a card.")
-]
-Threads = Annotated[int | None, typer.Option(help="CPU threads that kernels use. By default as many as PyTorch.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="List the workloads, and build and run nothing.")]
+from .common import (
+    FAILED,
+    INTERRUPTED,
+    AsJson,
+    CacheDir,
+    DeviceName,
+    DryRun,
+    Jobs,
+    Manifests,
+    Match,
+    Ops,
+    SkipUnknown,
+    Tags,
+    Threads,
+    was_interrupted,
+    workers,
+)
 
 
 def tune(
-    manifest: Manifest,
+    manifests: Manifests,
     ops: Ops = None,
     tags: Tags = None,
     match: Match = None,
     device: DeviceName = None,
     threads: Threads = None,
     cache_dir: CacheDir = None,
+    skip_unknown: SkipUnknown = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
     trials: Annotated[
@@ -75,11 +80,11 @@ def tune(
     }
     if export_studies:
         _check_database(export_studies)
-    with _workers(device, dry_run) as nurseries:
+    with workers(device, dry_run) as nurseries:
         from ..tuning.api import prepare
         from ..tuning.run import Run
 
-        run = Run(*prepare(manifest, ops or (), tags or (), match, device, threads, cache_dir, flags))
+        run = Run(*prepare(manifests, ops or (), tags or (), match, device, threads, cache_dir, flags, skip_unknown))
 
         def work() -> None:
             if not dry_run:
@@ -88,33 +93,6 @@ def tune(
                 run.export_studies(export_studies)
 
         interrupted = was_interrupted(work)
-    _report(run.results, run.device, as_json, interrupted)
-
-
-def bench(
-    manifest: Manifest,
-    ops: Ops = None,
-    tags: Tags = None,
-    match: Match = None,
-    device: DeviceName = None,
-    threads: Threads = None,
-    cache_dir: CacheDir = None,
-    dry_run: DryRun = False,
-    as_json: AsJson = False,
-    baselines: Annotated[
-        list[str] | None, typer.Option("--baseline", help="eager or compile. By default both.")
-    ] = None,
-) -> None:
-    """Time each workload's kernel beside PyTorch and torch.compile."""
-    with _workers(device, dry_run) as nurseries:
-        from ..tuning.api import prepare
-        from ..tuning.bench import BASELINES, Bench
-
-        for name in baselines or ():
-            if name not in BASELINES:
-                raise ArgumentError(f"unknown baseline {name!r}; {suggest(name, BASELINES)}")
-        run = Bench(*prepare(manifest, ops or (), tags or (), match, device, threads, cache_dir, {}))
-        interrupted = not dry_run and was_interrupted(lambda: run.execute(nurseries, baselines or BASELINES))
     _report(run.results, run.device, as_json, interrupted)
 
 
@@ -152,16 +130,6 @@ def _check_database(path: Path) -> None:
         with path.open("rb") as file:
             if file.read(6) not in (b"", b"SQLite"):
                 raise ArgumentError(f"{path} exists and is not an SQLite file; name another for the studies")
-
-
-@contextmanager
-def _workers(device: str | None, dry_run: bool) -> Iterator[Nurseries]:
-    """Stdout is kept for the results: an imported file may print."""
-    with Nurseries() as nurseries, redirect_stdout(sys.stderr):
-        if not dry_run and len(os.sched_getaffinity(0)) > 2:  # with cores to spare, they load while we do
-            nurseries.for_building()
-            nurseries.for_running("cuda" if device != "cpu" and os.path.exists("/dev/nvidiactl") else "cpu")
-        yield nurseries
 
 
 def _report(results: Sequence[Any], device: Any, as_json: bool, interrupted: bool) -> None:

@@ -66,7 +66,7 @@ def tune(
         "build_timeout": build_timeout,
     }
     with Nurseries() as nurseries:
-        entries, place, folder, options = prepare(manifest, ops, tags, match, device, threads, cache_dir, flags)
+        entries, place, folder, options = prepare([manifest], ops, tags, match, device, threads, cache_dir, flags)
         run = Run(entries, place, folder, options)
         if not dry_run:
             run.execute(nurseries, started, progress)
@@ -74,7 +74,7 @@ def tune(
 
 
 def prepare(
-    manifest: PathLike,
+    manifests: Sequence[PathLike],
     ops: str | Sequence[str],
     tags: str | Sequence[str],
     match: str | None,
@@ -82,12 +82,13 @@ def prepare(
     threads: int | None,
     cache_dir: PathLike | None,
     flags: dict[str, Any],
+    skip_unknown: bool = False,
 ) -> tuple[list[Entry], Device, Path, Options]:
     """Everything that can be wrong with the input is found here, before any work."""
     check_count("threads", threads, 1)
     Options.merged(flags)
     place = choose(device, threads)
-    loaded = load(Path(manifest), place)
+    loaded = load(Path(manifests[0]), place)
     folder = settings.current().cache_dir if cache_dir is None else settings.as_folder(cache_dir)
     return loaded.select(as_names(ops), as_names(tags), match), place, folder, Options.merged(loaded.tuning, flags)
 

@@ -1,0 +1,1 @@
+"""`autotune bench`: times what serves each workload beside its peers."""

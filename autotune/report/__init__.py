@@ -1,0 +1,1 @@
+"""`autotune report`: one HTML file about the winners and their searches."""

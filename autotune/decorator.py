@@ -37,7 +37,7 @@ def op(
     inputs: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
     baseline: Callable[..., Any] | None = None,
     backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None,
-    cost: Callable[..., tuple[float, float]] | None = None,
+    cost: Callable[..., tuple[float, ...]] | None = None,
     rows: Callable[[dict[str, Any]], Sequence[dict[str, Any]]] | None = None,
 ) -> Callable[[Callable[P, R]], Callable[P, Any]]:
     """Make an op of a PyTorch function, which becomes its signature and its reference.
@@ -59,6 +59,7 @@ def op(
         autocast: What `torch.autocast` does to its floating-point tensors: as it does in the `reference`, `keep` them,
             or cast them to the `lower` precision or to `float32`.
         validate: Raises for arguments that the op rejects.
+            It is called again for each new value of a scalar that it names.
         tolerance: `(rtol, atol)` or one number for both; a mapping of these by output; or a callback.
         reference_dtype: Check against the reference run on floats of this dtype.
         inputs: A generator, or several by name. It gets random tensors, and returns a mapping of the arguments that it
@@ -66,7 +67,8 @@ def op(
         baseline: A faster PyTorch function to race against and to fall back on. It omits hidden outputs.
         backward: Maps `grad_<output>`, arguments, outputs (all real) and `needs` to gradients by argument name.
             What it names is saved; `shapes` gives each tensor argument's shape, or None, and saves nothing.
-        cost: Gives `(bytes, flops)`; by default each tensor moves once.
+        cost: Gives `(bytes, flops)`; by default each tensor moves once. A third number is the bytes that the plain
+            algorithm moves, where that reads a tensor twice.
         rows: Rewrites a manifest row into one or more rows, to supply defaults or other spellings.
     """
     if len(templates) == 1 and callable(templates[0]):

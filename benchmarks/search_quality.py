@@ -14,8 +14,9 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from autotune.search import SAMPLERS, Search
+from autotune.search import Search
 from autotune.space import Branch, Space, config_key
+from autotune.tuning.options import SAMPLERS
 
 BUDGETS = (64, 128)
 BATCH = 8

@@ -13,6 +13,7 @@ cuda:
     threads: [32, 64, 128, 256, 512, 1024]
     persistent: [true, false]
     group: [1, 2, 4, 8, 16, 32, 64, 128, 256] # channels in a block
+    least_steps: [1, 4] # vectors for each thread, before a channel is split further
   grid:
     block: [8192, 12288, 16384, 24576, 32768, 49152, 65536, 90112]
     threads: [128, 256, 512, 1024]

@@ -27,8 +27,8 @@ class Backend(Protocol):
     def context(self, device: Device) -> Any:
         """TileLang's back-end context."""
 
-    def compile(self, kernels: Sequence[Lowered], library: Path) -> None:
-        """Build kernels that share their options into one library."""
+    def compile(self, kernels: Sequence[Lowered], library: Path) -> list[str]:
+        """Build kernels that share their options into one library, and give the source of each."""
 
     def load(self, library: Path, descriptor: Descriptor) -> Callable[..., Any]: ...
 

@@ -55,14 +55,15 @@ def build(
             library = Path(folder, "kernels.so")
             try:
                 with _isolated_tilelang():
-                    BACKENDS[group[0].request.device.kind].compile(group, library)
+                    sources = BACKENDS[group[0].request.device.kind].compile(group, library)
             except Exception as error:
                 if len(group) == 1:
                     yield Failed(group[0].request, _as_build_error(error))
                 else:  # halve the batch until the bad config is alone
                     pending += [group[: len(group) // 2], group[len(group) // 2 :]]
             else:
-                yield Built(library, {kernel.request: kernel.descriptor for kernel in group})
+                pairs = zip(group, sources, strict=True)
+                yield Built(library, {kernel.request: {**kernel.descriptor, "source": text} for kernel, text in pairs})
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def context(device: Device) -> Any:
     return create_backend_context("c", None, "cython")
 
 
-def compile(kernels: Sequence[Lowered], library: Path) -> None:
+def compile(kernels: Sequence[Lowered], library: Path) -> list[str]:
     from tilelang.engine.lower import device_codegen_without_compile
     from tilelang.env import TILELANG_TEMPLATE_PATH
 
@@ -58,6 +58,7 @@ def compile(kernels: Sequence[Lowered], library: Path) -> None:
     _run([host_compiler(), *options, "-c", str(source), "-o", f"{library}.o"])
     linking = [flag for flag in first.flags if flag.startswith(("-l", "-L", "-Wl,"))]
     _run([host_compiler(), "-shared", "-fopenmp", "-Wl,--no-undefined", f"{library}.o", *linking, "-o", str(library)])
+    return sources
 
 
 def _run(command: list[str]) -> None:

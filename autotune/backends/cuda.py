@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import importlib.util
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Sequence
@@ -52,7 +53,7 @@ def context(device: Device) -> Any:
     return create_backend_context({"kind": "cuda", "arch": device.arch}, None, "tvm_ffi")
 
 
-def compile(kernels: Sequence[Lowered], library: Path) -> None:
+def compile(kernels: Sequence[Lowered], library: Path) -> list[str]:
     from tilelang import tvm
     from tilelang.engine.lower import device_codegen, host_codegen
 
@@ -66,8 +67,13 @@ def compile(kernels: Sequence[Lowered], library: Path) -> None:
         hosts[name] = function.without_attr("tirx.is_entry_func")
     with first.passes():
         module = host_codegen(hosts, first.context)
-        module.import_module(device_codegen(merged([kernel.device_module for kernel in kernels]), first.context))
+        device_code = device_codegen(merged([kernel.device_module for kernel in kernels]), first.context)
+    module.import_module(device_code)
     module.export_library(str(library))
+    header, *functions = re.split(r'(?=^extern "C" __global__)', device_code.inspect_source(), flags=re.MULTILINE)
+    return [
+        "".join([header, *(each for each in functions if kernel.descriptor["symbol"] in each)]) for kernel in kernels
+    ]
 
 
 def load(library: Path, descriptor: Descriptor) -> Callable[..., Any]:

@@ -55,7 +55,11 @@ def lower(request: Request) -> Lowered:
     with lowered.passes():
         function = program.function.with_attr("global_symbol", symbol)
         lowered.host_module, lowered.device_module, *_ = lower_to_host_device_ir(function, context)
-    lowered.descriptor = {"symbol": symbol, "params": _describe_parameters(program)}
+    lowered.descriptor = {
+        "symbol": symbol,
+        "template_hash": request.template.hash,
+        "params": _describe_parameters(program),
+    }
     if backend.TAKES_POINTERS:
         lowered.descriptor.update(_describe_c_call(program, lowered.device_module))
     else:

@@ -45,7 +45,7 @@ class Op:
     inputs: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     baseline: Callable[..., Any] | None = None
     backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None
-    cost: Callable[..., tuple[float, float]] | None = None
+    cost: Callable[..., tuple[float, ...]] | None = None
     rows: Callable[[dict[str, Any]], Sequence[dict[str, Any]]] | None = None
 
     def __post_init__(self) -> None:
@@ -147,12 +147,14 @@ class Op:
         specs = (None if result is None else TensorSpec.of(torch.empty_like(result)) for result in results)
         return dict(zip(self.output_names, specs, strict=True))
 
-    def traffic(self, workload: Workload) -> tuple[float, float]:
-        """The bytes that must move and the flops; by default each tensor once, and no flops."""
+    def traffic(self, workload: Workload) -> tuple[float, float, float]:
+        """The bytes that must move, the flops, and the bytes that the plain algorithm moves."""
         if self.cost is not None:
-            return evaluate(self.cost, self.facts(workload))
+            size, flops, *algorithmic = evaluate(self.cost, self.facts(workload))
+            return size, flops, algorithmic[0] if algorithmic else size
         specs = (*workload.present.values(), *self.output_specs(workload).values())
-        return sum(spec.nbytes for spec in specs if spec is not None), 0
+        size = sum(spec.nbytes for spec in specs if spec is not None)
+        return size, 0, size
 
     def run_torch(self, values: Mapping[str, Any]) -> tuple[torch.Tensor | None, ...]:
         """The public outputs, from PyTorch."""

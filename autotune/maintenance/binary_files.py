@@ -36,8 +36,8 @@ def binaries_in(cache_dir: Path) -> list[Binary]:
                 fault = "its library is missing or damaged"
             elif descriptor.get("versions", build_versions()) != build_versions():
                 fault = "built with another TileLang"
-            elif op in ops and (hashes := descriptor.get("templates")):
-                fault = None if any(each.hash in hashes for each in ops[op].templates) else "its template has changed"
+            elif op in ops and all(each.hash != descriptor["template_hash"] for each in ops[op].templates):
+                fault = "its template has changed"
             found.append(Binary(path, op, library, fault=fault))
         except LaterFormatError:
             found.append(Binary(path, later=True))

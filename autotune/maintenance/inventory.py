@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
@@ -146,12 +144,3 @@ def workload_lock(cache_dir: Path, path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def free_rejected_name(path: Path) -> Path:
-    """`<workload>.rejected`. An earlier file of that name moves on to `<workload>.1.rejected`."""
-    rejected = path.with_suffix(".rejected")
-    if rejected.exists():
-        names = (path.with_suffix(f".{number}.rejected") for number in itertools.count(1))
-        os.replace(rejected, next(name for name in names if not name.exists()))
-    return rejected

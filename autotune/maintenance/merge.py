@@ -10,9 +10,9 @@ from ..definition.op import Op
 from ..space import config_key
 from ..store.files import write_atomically
 from ..store.trials import PASSING_FAULTS, Trial, TrialLog
-from ..store.winners import Winner, Winners
+from ..store.winners import Winner, Winners, free_rejected_name
 from ..versions import version_of
-from .inventory import Stored, free_rejected_name, inspect, is_of_our_tilelang, workload_lock
+from .inventory import Stored, inspect, is_of_our_tilelang, workload_lock
 from .reports import Report
 
 

@@ -13,11 +13,11 @@ from ..measure.summary import Summary
 from ..runtime.dispatch import forget_plans
 from ..store.files import write_atomically, write_json
 from ..store.trials import Trial
-from ..store.winners import Winners
+from ..store.winners import Winners, free_rejected_name
 from ..workers.card import warn_if_busy
 from ..workers.pool import Nurseries, Worker
 from .builders import Builders
-from .inventory import Runnable, Stored, free_rejected_name, inspect, stored_winners, workload_lock
+from .inventory import Runnable, Stored, inspect, stored_winners, workload_lock
 from .reports import Report
 from .selection import Selection
 
@@ -131,6 +131,4 @@ class Verification:
             elif not stored.shipped:
                 os.unlink(own)
         forget_plans()
-        if winner == next(winners.find(runnable.workload, runnable.device), None):
-            return "it ships with autotune, and is served until you tune this workload"
         return f"it is no longer served, and is kept as {rejected.name}"

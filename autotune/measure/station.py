@@ -45,7 +45,7 @@ def memory_of(device: Device) -> int:
 class Station:
     def __init__(self, op: Op, workload: Workload, device: Device, cache_dir: Path, inputs: str | None) -> None:
         self.op, self.workload, self.device, self.cache_dir = op, workload, device, cache_dir
-        self.outputs = op.output_specs(workload)
+        self.outputs, self.tolerances = op.output_specs(workload), tolerances(op, workload)
         self.footprint = sum(spec.nbytes for spec in (*workload.present.values(), *self.outputs.values()) if spec)
         if self.footprint > memory_of(device):
             raise MemoryError(
@@ -65,7 +65,7 @@ class Station:
         Allocation(TensorSpec((1,), "float32"), self.device.torch, POISONS[0]).overrun()
         for name, expected in self.cases[0].expected.items():
             sample = expected.reshape(-1)[:8]
-            compare(sample, sample, tolerances(self.op, self.workload)[name])
+            compare(sample, sample, self.tolerances[name])
 
     def activate(self) -> None:
         for name in self.op.modes:
@@ -90,7 +90,8 @@ class Station:
         workload = case.recipe.workload
         launch = partial(make_launch, self.request(config, workload), self.kernel(config))
         poison = POISONS[self.recipes.index(case.recipe) % len(POISONS)]
-        check(self.op, case, launch, tolerances(self.op, workload), self.device.torch, poison)
+        allowed = self.tolerances if workload is self.workload else tolerances(self.op, workload)
+        check(self.op, case, launch, allowed, self.device.torch, poison)
 
     def check_kept_cases(self, config: Config, before_each: Callable[[], None]) -> None:
         if (key := self.request(config).key) not in self.passed:
@@ -101,6 +102,9 @@ class Station:
 
     def sampler(self, config: Config) -> Sampler:
         return self.stopwatch.sampler(make_launch(self.request(config), self.kernel(config)))
+
+    def lone_sampler(self, config: Config) -> Sampler:
+        return self.stopwatch.stream_sampler(make_launch(self.request(config), self.kernel(config)))
 
     def torch_call(self, *arguments: Any) -> Any:
         return self.op.run_torch(dict(zip(self.op.names, arguments, strict=True)))

@@ -77,7 +77,7 @@ class Stopwatch:
         return lambda: self._time_cold(graph.replay) / len(self.sets)
 
     def stream_sampler(self, call: Call) -> Sampler:
-        """For a PyTorch baseline that waits for the device, and so cannot be captured."""
+        """One call on an idle card, with a constant overhead of a few microseconds. It need not be capturable."""
         return lambda: self._time_cold(lambda: call(*self.sets[0]))
 
     def _time_cold(self, work: Callable[[], Any]) -> float:
@@ -165,22 +165,22 @@ def _best_time(work: Callable[[], Any]) -> float:
 
 
 @cache
-def _bytes_per_us() -> float:
+def bytes_per_us() -> float:
     source = torch.rand(1 << 27, device="cuda")
     target = torch.empty_like(source)
     return max(2 * source.nbytes / _best_time(lambda: target.copy_(source)), source.nbytes / _best_time(source.sum))
 
 
 @cache
-def _flops_per_us() -> float:
+def flops_per_us() -> float:
     matrix = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
     return 2 * 4096**3 / _best_time(lambda: matrix @ matrix)
 
 
-def floor_us(device: Device, traffic: tuple[float, float]) -> float | None:
+def floor_us(device: Device, traffic: tuple[float, ...]) -> float | None:
     """The least time that the card's measured ceilings allow. A CPU has none: its data may be in any cache."""
     if device.kind != "cuda":
         return None
-    size, flops = traffic
+    size, flops = traffic[:2]
     compute_bound = flops > 100 * size  # no card does fewer flops per byte, so most ops need no matrix product
-    return max(size / _bytes_per_us(), flops / _flops_per_us() if compute_bound else 0)
+    return max(size / bytes_per_us(), flops / flops_per_us() if compute_bound else 0)

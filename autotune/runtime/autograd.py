@@ -1,9 +1,9 @@
-"""Connects an op's `backward` callback to PyTorch's autograd."""
+"""Connects an op's `backward` callback to PyTorch's autograd. Both directions are generated, to save host time."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from ..definition.calling import call_by_name, parameters_of
 from ..definition.op import Op
 from ..errors import ArgumentError, DefinitionError, UnsupportedError
+from .launch import define
 
 
 @cache
@@ -19,53 +20,94 @@ def differentiable(op: Op, with_hidden: bool) -> Callable[..., tuple[torch.Tenso
 
     What the callback names is what is saved. An argument that the call mutated is passed to it as None.
     """
-    names = (*op.names, *op.output_names)
-    asked = {parameter.name for parameter in parameters_of(op.backward)} if op.backward else set()
-    saved = [
-        index for index, name in enumerate(names) if name in asked and name in (*op.tensor_names, *op.output_names)
-    ]
-    plain = [index for index, name in enumerate(op.names) if name in asked and index not in saved]
-    mutable = [
-        (op.names.index(name), None if condition is None else op.names.index(condition))
-        for name, condition in op.mutates.items()
-    ]
     returned = op.output_names if with_hidden else op.public_names
-    positions = [op.output_names.index(name) for name in returned]
+    asked = [parameter.name for parameter in parameters_of(op.backward)] if op.backward else []
+    saved = [name for name in (*op.tensor_names, *op.output_names) if name in asked]
+    plain = [name for name in op.names if name in asked and name not in saved]
+    shaped = op.tensor_names if "shapes" in asked else ()
+    namespace: dict[str, Any] = {
+        "_refuse_mutation": partial(_refuse_mutation, op),
+        "_missing": partial(_missing, op),
+        "_grad_enabled": torch.is_grad_enabled,
+        "_constant": partial(_Hidden.apply, op.name),
+    }
 
-    def forward(ctx: Any, launch: Callable[..., Any], *arguments: Any) -> tuple[torch.Tensor | None, ...]:
-        values = list(arguments)
-        for index, condition in mutable:
-            if values[index] is not None and (condition is None or values[condition]):
-                if values[index].requires_grad:
-                    raise ArgumentError(
-                        f"{op.name} updates {op.names[index]} in place, so it cannot require a gradient"
-                    )
-                values[index] = None
-        outputs = launch(*arguments)
-        values += outputs
-        ctx.save_for_backward(*[values[index] for index in saved])
-        ctx.plain = [values[index] for index in plain]
-        if "shapes" in asked:
-            ctx.shapes = [getattr(argument, "shape", None) for argument in arguments]
-        if with_hidden:
-            ctx.mark_non_differentiable(*(outputs[op.output_names.index(name)] for name in op.hidden))
-        return tuple([outputs[position] for position in positions])
+    def listed(names: Any) -> str:
+        return "".join(f"{name}, " for name in names)
 
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        if op.backward is None:
-            raise UnsupportedError(f"{op.name} declares no backward, so it cannot be differentiated")
-        needs = {name for name, needed in zip(op.names, ctx.needs_input_grad[1:], strict=False) if needed}
-        offered: dict[str, Any] = {f"grad_{name}": gradient for name, gradient in zip(returned, gradients, strict=True)}
-        offered.update(zip([names[index] for index in (*saved, *plain)], (*ctx.saved_tensors, *ctx.plain), strict=True))
-        if "shapes" in asked:
-            offered["shapes"] = dict(zip(op.names, ctx.shapes, strict=True))
-        result = call_by_name(op.backward, {**offered, "needs": needs})
-        if missing := needs - result.keys():
-            raise DefinitionError(f"the backward of {op.name} gives no gradient for {', '.join(sorted(missing))}")
-        return (None, *[result[name] if name in needs else None for name in op.names])
+    forward = []
+    for name, condition in op.mutates.items():
+        forward += [
+            f"_{name}_changes = {condition or True} and {name} is not None",
+            f"if _{name}_changes and {name}.requires_grad: _refuse_mutation({name!r})",
+        ]
+    kept = (f"None if _{name}_changes else {name}" if name in op.mutates else name for name in saved)
+    shapes = (f"None if {name} is None else {name}.shape" for name in shaped)
+    forward += [
+        f"[{listed(op.output_names)}] = _launch({listed(op.names)})",
+        f"_ctx.save_for_backward({listed(kept)})",
+        f"_ctx.plain = ({listed([*plain, *shapes])})",
+        *([f"_ctx.mark_non_differentiable({listed(op.hidden)})"] if with_hidden else []),
+        f"return ({listed(returned)})",
+    ]
 
-    function = type(
-        op.name, (torch.autograd.Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    offered = {name: name for name in (*saved, *plain)}
+    offered |= {f"grad_{name}": f"_gradients[{index}]" for index, name in enumerate(returned)}
+    offered["shapes"] = f"{{{listed(f'{name!r}: _{name}_shape' for name in shaped)}}}"
+    offered["needs"] = f"{{_name for _name, _wanted in zip({op.names}, _needed[1:]) if _wanted}}"
+    if op.backward is not None and set(asked) <= offered.keys():
+        namespace["_callback"], call = op.backward, listed(f"{name}={offered[name]}" for name in asked)
+    else:  # it has defaults or **keywords, asks for what does not exist, or is absent
+        namespace["_callback"], call = partial(_call_slowly, op), listed(f"{k}={v}" for k, v in offered.items())
+    gradients = (
+        f"_result[{name!r}] if _needed[{index}] else None" if name in op.tensor_names else "None"
+        for index, name in enumerate(op.names, 1)
     )
+    backward = [
+        f"[{listed(saved)}] = _ctx.saved_tensors",
+        f"[{listed([*plain, *(f'_{name}_shape' for name in shaped)])}] = _ctx.plain",
+        *(
+            f"if _grad_enabled() and {name} is not None: {name} = _constant({name}, {listed(saved)} *_gradients)"
+            for name in saved
+            if name in op.hidden
+        ),
+        "_needed = _ctx.needs_input_grad",
+        f"_result = _callback({call})",
+        "try:",
+        f"    return (None, {listed(gradients)})",
+        "except KeyError as _error:",
+        "    raise _missing(_error) from None",
+    ]
+    methods = {
+        "forward": staticmethod(define("_forward", f"_ctx, _launch, {listed(op.names)}", forward, namespace)),
+        "backward": staticmethod(define("_backward", "_ctx, *_gradients", backward, namespace)),
+    }
     # Function.apply is a Python wrapper for functorch, which costs microseconds and whose tensors have no address.
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, type(op.name, (torch.autograd.Function,), methods)).apply  # type: ignore[misc]
+
+
+class _Hidden(torch.autograd.Function):
+    """A hidden output has no gradient, so a second derivative that took it for a constant would be wrong."""
+
+    @staticmethod
+    def forward(ctx: Any, op: str, output: torch.Tensor, *depends_on: Any) -> torch.Tensor:
+        ctx.op = op
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise UnsupportedError(f"the backward of {ctx.op} uses a hidden output, so it has no second derivative")
+
+
+def _refuse_mutation(op: Op, name: str) -> None:
+    raise ArgumentError(f"{op.name} updates {name} in place, so it cannot require a gradient")
+
+
+def _missing(op: Op, error: KeyError) -> DefinitionError:
+    return DefinitionError(f"the backward of {op.name} gives no gradient for {error.args[0]}")
+
+
+def _call_slowly(op: Op, /, **offered: Any) -> Any:
+    if op.backward is None:
+        raise UnsupportedError(f"{op.name} declares no backward, so it cannot be differentiated")
+    return call_by_name(op.backward, offered)

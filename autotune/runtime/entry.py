@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..definition.calling import parameters_of
 from ..definition.modes import MODES
 from ..definition.op import Op
 from ..definition.registry import definition_of
@@ -92,6 +93,7 @@ def _if_present(argument: Argument, expression: str) -> str:
 def _key_source(op: Op) -> str:
     """Finer than the workload, and much cheaper. The thread count is part of a CPU's identity."""
     parts = ["_state.active", "_threads()", "_forward_ad._current_level", *(f"_mode_{name}()" for name in op.modes)]
+    validated = [parameter.name for parameter in parameters_of(op.validate)] if op.validate else []
     for argument in op.arguments:
         name = argument.name
         if argument.kind == "tensor":
@@ -99,9 +101,9 @@ def _key_source(op: Op) -> str:
                 f"({name}.shape, {name}.stride(), {name}.dtype, {name}.device, {name}.data_ptr() % {FULL_ALIGNMENT})"
             )
             parts.append(_if_present(argument, facts))
-        elif argument.kind == "scalar":
+        elif argument.kind == "scalar" and name not in validated:
             parts.append(f"{name}.__class__")  # so that a value of the wrong type takes the slow path
-        elif argument.type in ("bool", "str"):
+        elif argument.type in ("bool", "str", "float"):
             parts.append(name)
         else:
             parts.append(f"(*{name},) if {name}.__class__ is [].__class__ else {name}")

@@ -11,11 +11,8 @@ from ..device import Device
 from ..errors import NotTunedError, UnsupportedError
 from ..space import Config, config_key
 from ..store.winners import Winner, Winners
-from ..workload import Workload, distance
+from ..workload import Workload
 from .settings import Settings
-
-OTHER_DEVICE = 2.0
-"""Added to the distance of a workload that was tuned on another device."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,7 @@ def choices(
         yield replace(_past_limit(op, workload, device, settings, refusal), past_limit=True)
         return
     if on_miss == "nearest":
-        for _, winner in nearest_winners(winners, workload, device):
+        for _, winner in winners.nearest(workload, device):
             config = _allowed(winner, settings)
             if config is not None and config_key(config) not in doubted and op.accepts(config, workload, device):
                 shape = next(iter(winner.workload["tensors"].values()))["shape"]
@@ -107,12 +104,3 @@ def _exact(winner: Winner, settings: Settings) -> Choice:
         )
     rank = "" if config == winner.config else ", the runner-up, since grid barriers are off"
     return Choice("exact", config, f"tuned on {winner.tuned_at}: {time_us:.2f} µs{rank}")
-
-
-def nearest_winners(winners: Winners, workload: Workload, device: Device) -> list[tuple[float, Winner]]:
-    described = workload.to_json()
-    ranked = [
-        (distance(described, winner.workload) + OTHER_DEVICE * (winner.device["name"] != device.name), winner)
-        for winner in winners.of_op(workload.op, device.kind)
-    ]
-    return sorted(ranked, key=lambda pair: pair[0])

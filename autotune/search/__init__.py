@@ -1,7 +1,7 @@
 """Chooses which configs to try, and when to stop."""
 
-from autotune.search.loop import SAMPLERS, Search
+from autotune.search.loop import Search
 from autotune.search.observations import Observation, Prior
 from autotune.search.study import export_study
 
-__all__ = ["SAMPLERS", "Observation", "Prior", "Search", "export_study"]
+__all__ = ["Observation", "Prior", "Search", "export_study"]

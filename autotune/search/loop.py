@@ -13,7 +13,7 @@ from autotune.search.model_sampler import ModelSampler
 from autotune.search.observations import Observation, Prior
 from autotune.search.samplers import ConfigSampler, GridSampler, Knowledge, RandomSampler, TpeSampler
 from autotune.search.study import Parameters, quiet
-from autotune.search.warm_start import VERDICT_RESULTS, WarmStart
+from autotune.search.warm_start import VERDICT_RESULTS, Trust, WarmStart
 from autotune.space import Config, Space, config_key
 
 _SAMPLER_TYPES: dict[str, type[ConfigSampler]] = {
@@ -22,10 +22,10 @@ _SAMPLER_TYPES: dict[str, type[ConfigSampler]] = {
     "random": RandomSampler,
     "grid": GridSampler,
 }
-SAMPLERS = tuple(_SAMPLER_TYPES)
 
 ROUND = 8
 """Configs chosen from one fit of the model. At most two rounds are pending."""
+_ALWAYS_ENUMERATED = 3 * ROUND  # a warm start would save too little
 
 
 class Search:
@@ -55,8 +55,8 @@ class Search:
         early_stop: bool = True,
         reopened: bool = False,
     ) -> None:
-        if sampler not in SAMPLERS:
-            raise ValueError(f"unknown sampler {sampler!r}: choose from {', '.join(SAMPLERS)}")
+        if sampler not in _SAMPLER_TYPES:
+            raise ValueError(f"unknown sampler {sampler!r}: choose from {', '.join(_SAMPLER_TYPES)}")
         self.floor_us: float | None = None
         """A time that no config can beat. The search stops once it is within 2% of it."""
         self._budget = budget
@@ -75,7 +75,9 @@ class Search:
         self._known = Knowledge(candidates, Parameters(space, given), WarmStart(candidates), list(history))
 
         self._given = len(history) + len(opening)
-        self._enumerating = candidates.complete and candidates.untried_count <= budget - self._given
+        self._fits = self._enumerating = candidates.complete and candidates.untried_count <= budget - self._given
+        self._may_learn = sampler == "model" and early_stop and candidates.untried_count > _ALWAYS_ENUMERATED
+        self._seed = seed
         self._sampler = (GridSampler if self._enumerating else _SAMPLER_TYPES[sampler])(self._known, seed)
         self._sampler.planned.extend(opening.values())
         with quiet():
@@ -83,7 +85,12 @@ class Search:
         self.study.add_trials(map(self._known.parameters.finished_trial, history))
 
     def learn_from(self, priors: Sequence[Prior]) -> None:
-        """Replace the priors. Only the model sampler uses them."""
+        """Replace the priors. Only the model sampler uses them; they can spare it the rest of an enumeration."""
+        unstarted = not self._trials and not self._known.results
+        if self._enumerating and self._may_learn and unstarted and any(prior.distance > 0 for prior in priors):
+            planned, self._enumerating = self._sampler.planned, False
+            self._sampler = self.study.sampler = ModelSampler(self._known, self._seed)
+            self._sampler.planned.extend(planned)
         if isinstance(self._sampler, ModelSampler):
             self._known.warm_start.replace(priors)
 
@@ -128,11 +135,11 @@ class Search:
         if self._enumerating or not self._early_stop or not self._sampler.adaptive:
             return self._budget
         results = self._known.results
+        trust = self._known.warm_start.trust(results)
+        if self._fits and trust is Trust.NONE:
+            return self._budget
         converged_at = stopping.trials_to_converge(
-            results,
-            budget=self._budget,
-            start=self._patience_start,
-            trust=self._known.warm_start.trust(results),
+            results, budget=self._budget, start=self._patience_start, trust=trust
         )
         return min(self._budget, max(converged_at, self._given))
 

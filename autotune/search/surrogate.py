@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,11 @@ NOISE = 0.04
 """The share of the targets' variance that is first assumed to have no smooth cause."""
 LOG_BOUNDS = (-9.0, 5.0)
 TUNING_STEPS = 8
+
+
+def load_libraries() -> None:
+    """They take seconds, and are otherwise loaded by the first fit."""
+    importlib.import_module("sklearn.gaussian_process")
 
 
 @functools.cache

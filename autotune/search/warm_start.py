@@ -12,7 +12,7 @@ from autotune.search.candidates import Candidates
 from autotune.search.observations import Observation, Prior, relative_speeds
 from autotune.search.surrogate import Surrogate, informative
 
-MAX_PRIORS = 12
+MAX_PRIORS = 8
 MAX_WINNERS = 4
 MAX_POINTS = 128
 MODEL_POINTS = 12

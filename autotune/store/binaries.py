@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..backends.request import Descriptor
-from ..definition import registry
 from ..versions import version_of
 from ..workload import digest
 from .files import Lock, parse_json, report_unusable, write_atomically, write_json
@@ -33,6 +34,14 @@ class Binaries:
             return None
         return path, descriptor
 
+    def source(self, key: str) -> str | None:
+        """The code that TileLang generated for a kernel that is built."""
+        try:
+            packed = read_descriptor(self.folder / f"{key}.json")["source"]
+            return zlib.decompress(base64.b64decode(packed)).decode() or None
+        except (OSError, ValueError, KeyError, zlib.error):
+            return None
+
     def add(self, library: Path, descriptors: Mapping[str, Descriptor]) -> None:
         content = library.read_bytes()
         name = _library_name(content)
@@ -40,7 +49,7 @@ class Binaries:
             write_atomically(self.folder / name, content)
             for key, descriptor in descriptors.items():
                 document = {"key": key, "library": name, "versions": build_versions(), **descriptor}
-                document.setdefault("templates", _templates_in_use(op_of(document)))
+                document["source"] = base64.b64encode(zlib.compress(descriptor.get("source", "").encode())).decode()
                 write_json(self.folder / f"{key}.json", {**document, "checksum": digest(document)})
 
     def copy_in(self, library: Path, descriptor: Path) -> None:
@@ -83,12 +92,6 @@ def op_of(descriptor: Descriptor) -> str:
 
 def build_versions() -> list[str]:
     return [version_of("tilelang"), version_of("apache-tvm-ffi")]
-
-
-def _templates_in_use(op_name: str) -> list[str]:
-    """Hashes among which is that of a kernel just built. A key cannot be undone, and pruning must know them."""
-    op = registry.names().get(op_name)
-    return [template.hash for template in op.templates if "hash" in vars(template)] if op else []
 
 
 def _library_name(content: bytes) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 import importlib
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,8 +18,13 @@ from ..definition.registry import BUILT_IN
 from ..device import Device
 from ..space import Config
 from ..versions import version_of
-from ..workload import Workload, digest
+from ..workload import Workload, digest, distance
 from .files import Lock, parse_json, report_unusable, write_json
+from .index import Index, outline
+
+OTHER_DEVICE = 2.0
+"""Added to the distance of a workload that was tuned on another device."""
+_SHORTLIST = 64
 
 _JSON_TYPES: dict[str, Any] = {"dict": dict, "Config": dict, "list": list, "str": str, "float": int | float}
 
@@ -98,16 +105,39 @@ class Winners:
 
     def find(self, workload: Workload, device: Device) -> Iterator[Winner]:
         for folder in self.folders:
-            if winner := _read(folder / device.name / workload.op / f"{workload.key}.json"):
+            if winner := self._usable(folder / device.name / workload.op / f"{workload.key}.json"):
                 yield winner
 
-    def of_op(self, op: str, kind: str) -> Iterator[Winner]:
-        """The op's winners on every device of a kind."""
+    def nearest(self, workload: Workload, device: Device) -> list[tuple[float, Winner]]:
+        """The op's closest winners on devices of this kind, with their distances, the closest first."""
+        described = workload.to_json()
+        found = []
         for folder in self.folders:
             with suppress(OSError):
-                for path in sorted(folder.glob(f"*/{op}/*.json")):
-                    if (winner := _read(path)) and winner.device.get("kind") == kind:
-                        yield winner
+                for place in sorted(folder.glob(f"*/{workload.op}")):
+                    for key in self._shortlist(place, described):
+                        if (winner := self._usable(place / f"{key}.json")) and winner.device.get("kind") == device.kind:
+                            elsewhere = OTHER_DEVICE * (winner.device["name"] != device.name)
+                            found.append((distance(described, winner.workload) + elsewhere, winner))
+        return sorted(found, key=lambda pair: pair[0])
+
+    def _shortlist(self, place: Path, described: dict[str, Any]) -> list[str]:
+        keys = sorted(name.removesuffix(".json") for name in os.listdir(place) if name.endswith(".json"))
+        if len(keys) <= _SHORTLIST:
+            return keys
+        index, own = Index(self.cache_dir, place.parent.name, place.name), outline(described)
+        outlines = index.outlines(keys, lambda key: getattr(_read(place / f"{key}.json"), "workload", None))
+        return heapq.nsmallest(_SHORTLIST, outlines, key=lambda key: distance(own, outlines[key]))
+
+    def _usable(self, path: Path) -> Winner | None:
+        """A shipped winner cannot be removed, so a copy among the user's rejected ones rules it out."""
+        winner = _read(path)
+        if winner and not path.is_relative_to(self.folders[0]):
+            own = self.folders[0].joinpath(*path.parts[-3:])
+            with suppress(OSError):  # at the first name that is free
+                if any(name.read_bytes() == path.read_bytes() for name in _rejected_names(own)):
+                    return None
+        return winner
 
     def save(self, workload: Workload, device: Device, winner: Winner) -> None:
         path = self.path(workload, device)
@@ -116,13 +146,24 @@ class Winners:
         write_json(path, asdict(winner))
 
     def set_aside(self, workload: Workload, device: Device) -> None:
-        path = self.path(workload, device)
-        with suppress(FileNotFoundError):
-            os.replace(path, path.with_suffix(".rejected"))
+        if (path := self.path(workload, device)).exists():
+            os.replace(path, free_rejected_name(path))
 
     def lock(self, workload: Workload, device: Device) -> Lock:
         """Held by whoever tunes the workload, so that two tuners never undo each other's winner."""
         return Lock(self.cache_dir / "locks" / f"{device.name}-{workload.key}.lock")
+
+
+def _rejected_names(path: Path) -> Iterator[Path]:
+    return (path.with_suffix(f".{number}.rejected" if number else ".rejected") for number in itertools.count())
+
+
+def free_rejected_name(path: Path) -> Path:
+    """`<workload>.rejected`. An earlier file of that name moves on to `<workload>.1.rejected`."""
+    rejected, free = next(_rejected_names(path)), next(name for name in _rejected_names(path) if not name.exists())
+    if free != rejected:
+        os.replace(rejected, free)
+    return rejected
 
 
 def _read(path: Path) -> Winner | None:

@@ -22,7 +22,7 @@ from ..store.binaries import Binaries
 from ..store.trials import PASSING_FAULTS, Trial
 from ..store.winners import Winner, Winners
 from ..versions import all_versions
-from ..workers.jobs import TORCH
+from ..workers.jobs import ALONE, TORCH
 from ..workers.task import Task
 from ..workload import digest
 from .options import Options
@@ -30,6 +30,16 @@ from .results import Result
 
 _FINALISTS = 5
 OUT_OF_TIME = "time"
+
+
+def _regrets(count: int, summaries: Mapping[Any, Summary]) -> list[float]:
+    """How much slower than the best each finalist is: in a run of its own calls, or alone if that is worse.
+
+    In a model a small kernel follows a different one, and so starts with none of its code or parameters in cache.
+    """
+    in_a_run = [summaries[index].time_us for index in range(count)]
+    alone = [summaries.get((ALONE, index), summaries[index]).time_us for index in range(count)]
+    return [max(run - min(in_a_run), lone - min(alone)) for run, lone in zip(in_a_run, alone, strict=True)]
 
 
 class Contest:
@@ -168,7 +178,8 @@ class Contest:
 
     def crown(self, configs: list[Config], summaries: Mapping[Any, Summary], out_of_time: bool) -> Result:
         timed = [(config, summaries[index]) for index, config in enumerate(configs)]
-        timed.sort(key=lambda pair: pair[1].time_us)
+        regrets = _regrets(len(configs), summaries)
+        timed.sort(key=lambda pair: regrets[configs.index(pair[0])])
         # A default that the manifest's space leaves out is timed for comparison, and wins only if nothing else works.
         config, summary = next((pair for pair in timed if pair[0] in self.space), timed[0])
         for other, defended in timed:

@@ -13,6 +13,8 @@ from typing import Any
 
 from ..device import Device
 from ..errors import warn_once
+from ..search.loop import ROUND
+from ..search.surrogate import load_libraries
 from ..space import Config
 from ..store.files import Lock
 from ..workers.card import warn_if_busy
@@ -42,6 +44,7 @@ class _Lane:
     to_measure: list[Config] = field(default_factory=list)
     in_finals: bool = False
     out_of_time: bool = False
+    was_crowded: bool = False
     rebuilt: list[Config] = field(default_factory=list)
 
 
@@ -89,6 +92,8 @@ class Scheduler:
                     self._guarded(lane, self._advance)
                 self._start_runner()
                 self._start_builders()
+                if self.options.sampler == "model" and self.device.kind == "cuda" and self.jobs:
+                    load_libraries()  # while the first kernels are built, and not when builders wait for a round
                 self.progress.show([lane.contest for lane in self.lanes])
                 if self.jobs or (self.waiting and not self.lanes):
                     wait([worker.connection for worker in self.jobs], _POLL_SECONDS)
@@ -160,9 +165,9 @@ class Scheduler:
             self._cancel(lane)
         elif searching and not contest.pending and not self._cpu_is_timing():
             # A whole round at a time: the model chooses worse with results outstanding, and other lanes fill the gap.
-            if contest.search.stop_reason is None:
-                for config in contest.ask(self.builders * _BATCH, self.experience.priors(contest.workload)):
-                    (lane.to_measure if contest.is_built(config) else lane.to_build).append(config)
+            self._ask(lane)
+            if lane.to_build and self.waiting and self._idle_builders() >= ROUND // 2:  # to end a head start sooner
+                self._ask(lane)
             lane.in_finals = not contest.pending
         if lane.in_finals and not self._busy(lane):
             finalists = contest.finalists()
@@ -177,6 +182,16 @@ class Scheduler:
             elif self.runner not in self.jobs:
                 warn_if_busy(self.device, workers=1)
                 self._start(self._runner(), "finals", lane, finalists)
+
+    def _ask(self, lane: _Lane) -> None:
+        contest = lane.contest
+        if contest.search.stop_reason is None:
+            for config in contest.ask(self.builders * _BATCH, self.experience.priors(contest.workload)):
+                (lane.to_measure if contest.is_built(config) else lane.to_build).append(config)
+
+    def _idle_builders(self) -> int:
+        """Those that would have nothing to build, were each lane to take a round."""
+        return self.builders - sum(max(len(lane.contest.pending), ROUND) for lane in self.lanes if not lane.in_finals)
 
     def _runner(self) -> Worker:
         if self.runner is None or not self.runner.usable():
@@ -247,6 +262,9 @@ class Scheduler:
 
     def _blame(self, job: _Job, blamed: list[int], status: str, message: str) -> None:
         lane, contest = job.lane, job.lane.contest
+        if not blamed and status == "memory" and not lane.was_crowded:
+            lane.was_crowded = True  # other workloads' tensors may be to blame, and a new worker has none
+            return
         if not blamed:
             too_large = f"is too large for {self.device.model}, with the copies that checking needs"
             cause = too_large if status == "memory" else "cannot be prepared"

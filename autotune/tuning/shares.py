@@ -46,7 +46,7 @@ def _measured_us(contest: Contest) -> float | None:
 
 def _estimate_us(contest: Contest, device: Device) -> float:
     try:
-        amounts = contest.op.traffic(contest.workload)
+        amounts = contest.op.traffic(contest.workload)[:2]
         return _LAUNCH_US + max(amount / rate for amount, rate in zip(amounts, _RATES[device.kind], strict=True))
     except Exception:  # from the op's own `cost`; the worker meets it too, and fails this one workload
         return _LAUNCH_US

@@ -24,7 +24,7 @@ from ..store.binaries import Binaries
 from .card import device_lock
 from .task import Task
 
-TORCH = "torch"
+TORCH, ALONE = "torch", "alone"
 _SHORTAGE = re.compile(r"can(no|')t allocate memory|out of memory|bad_alloc|Killed signal|No space left", re.IGNORECASE)
 _PREPARATION_SECONDS = 900.0
 _stations: dict[tuple[str, str | None], Station] = {}
@@ -121,7 +121,7 @@ def build(report: Reporter, task: Task, configs: list[Config]) -> None:
 
 
 @contextmanager
-def station_for(report: Reporter, task: Task) -> Iterator[Station]:
+def station_for(report: Reporter, task: Task, makes_cases: bool = True) -> Iterator[Station]:
     """The workload's station, with the device to ourselves. Stations stay, since searches take turns."""
     op, device = task.load_op(), task.device
     report.step([], None)
@@ -133,10 +133,12 @@ def station_for(report: Reporter, task: Task) -> Iterator[Station]:
         else:
             torch.set_num_threads(device.units)
         key = (task.workload.key, task.inputs)
-        if (station := _stations.pop(key, None)) is None:
-            # Making a station takes many times its tensors: copies for a float64 reference, and its temporaries.
+        station = _stations.pop(key, None)
+        if station is None or makes_cases:
+            # Making a case takes many times its tensors: copies for a float64 reference, and its temporaries.
             needed = 12 * sum(spec.nbytes for spec in task.workload.present.values())
             _release_stations(memory_of(device) // 3 - needed)
+        if station is None:
             station = Station(op, task.workload, device, task.cache_dir, task.inputs)
             report.send("floor", timing.floor_us(device, op.traffic(task.workload)))
         _stations[key] = station
@@ -146,11 +148,10 @@ def station_for(report: Reporter, task: Task) -> Iterator[Station]:
 
 def _release_stations(keep_bytes: int) -> None:
     """Drop those unused for longest."""
-    held = len(_stations)
     while _stations and sum(station.size for station in _stations.values()) > keep_bytes:
         del _stations[next(iter(_stations))]
-    if len(_stations) < held:
-        gc.collect()
+    if torch.cuda.is_initialized() and torch.cuda.memory_allocated() > keep_bytes:
+        gc.collect()  # a station that failed a check lives on in a cycle through the traceback
     if not _stations and torch.cuda.is_initialized():
         timing.release_graph_memory()
 
@@ -160,7 +161,7 @@ def forget_station(task: Task) -> None:
 
 
 def measure(report: Reporter, task: Task, configs: list[Config], best_us: float | None) -> None:
-    with station_for(report, task) as station:
+    with station_for(report, task, makes_cases=False) as station:
         for index, config in enumerate(configs):
             time_us, running = None, partial(report.running, index)
             with report.blaming(station.op, index, config):
@@ -206,5 +207,9 @@ def finals(report: Reporter, task: Task, configs: list[Config]) -> None:
         with report.tolerating(f"PyTorch cannot be timed on {task.workload.op}"):
             samplers[TORCH] = station.baseline_sampler(station.torch_call)
         samples = interleave(samplers, lambda key: report.running(key) if isinstance(key, int) else report.preparing())
-        report.send("finals", {key: Summary.of(values) for key, values in samples.items()})
+        summaries: dict[Any, Summary] = {key: Summary.of(values) for key, values in samples.items()}
+        if len(station.stopwatch.sets) > 1 and len(configs) > 1:
+            lone = {index: station.lone_sampler(config) for index, config in enumerate(configs)}
+            summaries |= {(ALONE, key): Summary.of(each) for key, each in interleave(lone, report.running).items()}
+        report.send("finals", summaries)
         forget_station(task)

@@ -99,6 +99,8 @@ class ColumnBlock(Block):
             assign(self.held.coefficients, lane, row_of(table, self._channel_in_group(lane)))
 
 
-def columns(workload: Any, device: Any, resident: int, threads: int, persistent: bool, group: int) -> Any:
-    blocks = column_blocks(Problem.of(workload), device, resident, threads, persistent, group)
+def columns(
+    workload: Any, device: Any, resident: int, threads: int, persistent: bool, group: int, least_steps: int
+) -> Any:
+    blocks = column_blocks(Problem.of(workload), device, resident, threads, persistent, group, least_steps)
     return launches(blocks, ColumnBlock, device)

@@ -100,19 +100,18 @@ def channel_blocks(problem: Problem, block: int, threads: int, persistent: bool,
     return Blocks(problem, threads, persistent, width, 1, vectors, threads, span, 24)
 
 
-def column_blocks(problem: Problem, device: Any, resident: int, threads: int, persistent: bool, group: int) -> Blocks:
+def column_blocks(
+    problem: Problem, device: Any, resident: int, threads: int, persistent: bool, group: int, least_steps: int = 1
+) -> Blocks:
     """The samples are split so that the blocks fill the card once: each has a merge to pay for."""
     columns = group * problem.plane
     width = vector_width(problem, WIDEST_LOAD, columns, problem.channels * problem.plane)
     stride = threads // (columns // width)
     wave = max(device.units * resident // ceil_div(problem.channels, group), 1)
     waves = ceil_div(problem.samples, wave * max(stride, 1) * LONGEST_RUN)
-    span = (
-        problem.samples
-        if resident == WHOLE
-        else _span(problem.samples, ceil_div(problem.samples, wave * waves), stride or 1)
-    )
-    per_lane = 6 if problem.relu and problem.backward else 5
+    most = max(ceil_div(problem.samples, wave * waves), least_steps * stride)
+    span = problem.samples if resident == WHOLE else _span(problem.samples, most, max(stride, 1))
+    per_lane = 4 if problem.backward and not problem.relu else 5
     return Blocks(problem, threads, persistent, width, group, problem.samples, stride, span, 20 + per_lane * width)
 
 
@@ -186,11 +185,15 @@ def columns_covers(workload: Any) -> bool:
     return supported(workload) and problem.plane <= (_WIDEST_PLANE if awkward else 64)
 
 
-def columns_valid(workload: Any, device: Any, resident: int, threads: int, persistent: bool, group: int) -> bool:
+def columns_valid(
+    workload: Any, device: Any, resident: int, threads: int, persistent: bool, group: int, least_steps: int
+) -> bool:
     problem = Problem.of(workload)
     if not _launchable(resident, threads) or not 1 <= group <= threads or group >= 2 * problem.channels:
         return False
-    blocks = column_blocks(problem, device, resident, threads, persistent, group)
+    blocks = column_blocks(problem, device, resident, threads, persistent, group, least_steps)
+    if least_steps != 1 and blocks == column_blocks(problem, device, resident, threads, persistent, group):
+        return False
     row_bytes = group * problem.plane * problem.x.itemsize
     # Narrow rows waste memory sectors, which pays only to keep a channel in one block.
     narrow = row_bytes < (8 if resident == WHOLE else 32) and 2 * group <= problem.channels
@@ -205,6 +208,8 @@ def columns_valid(workload: Any, device: Any, resident: int, threads: int, persi
         return False  # most of the card would idle for long
     if not problem.reduces:
         return not persistent and (resident == WHOLE) == (blocks.splits == 1)
+    if persistent and resident != WHOLE:  # the blocks wait for each other, so all must be on the card at once
+        return problem.plane == 1 and blocks.splits > 1 and blocks.groups * blocks.splits <= device.units * resident
     return _sensible(blocks, resident, device, 1)
 
 
@@ -215,15 +220,20 @@ def channels_in_vector(blocks: Blocks) -> int:
 
 def columns_default(workload: Any, device: Any) -> dict[str, Any] | None:
     problem = Problem.of(workload)
-    fewest = ceil_div(128 if problem.plane > 1 else 64, problem.plane * problem.x.itemsize)
+    # Wide rows suit the memory, and narrow ones keep the merge short.
+    row_bytes = (
+        128 if problem.plane > 1 else 256 if problem.x.nbytes > 2**24 else 64 if problem.x.nbytes > 2**21 else 32
+    )
+    fewest = ceil_div(row_bytes, problem.plane * problem.x.itemsize)
     group = min(1 << (fewest - 1).bit_length(), 1 << (problem.channels - 1).bit_length())
     splitting = [(2, False), (1, False)]
     whole = [(WHOLE, True), (WHOLE, False)]
     fills_card = problem.channels >= group * device.units // 2 or problem.samples <= 1024
     for resident, persistent in whole + splitting if fills_card else splitting + whole:
         for threads in (256, 512, 128, 64, 32, 1024):
-            if columns_valid(workload, device, resident, threads, persistent, group):
-                return {"resident": resident, "threads": threads, "persistent": persistent, "group": group}
+            config = {"resident": resident, "threads": threads, "persistent": persistent, "group": group}
+            if columns_valid(workload, device, resident, threads, persistent, group, 1):
+                return {**config, "least_steps": 1}
     return None
 
 

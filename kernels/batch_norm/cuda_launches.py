@@ -1,7 +1,8 @@
 """The launches behind the `channel` and `columns` strategies, which differ only in what a thread holds.
 
 A block that has whole channels needs one launch, and reads them once if it is persistent. Otherwise a first launch
-leaves each block's sums in scratch memory, and a second one merges them and writes the result.
+leaves each block's sums in scratch memory, and a second one merges them and writes the result; or, if they are
+persistent, the blocks keep their tiles and wait for each other in between.
 """
 
 from typing import Any
@@ -69,6 +70,12 @@ class Block:
         self.reduce_held()
 
     @inline
+    def publish(self) -> None:
+        if self.leads():
+            for field, value in enumerate(self.total.sums[0]):
+                self.buffers["partials"][self.channel, self.split, field] = value
+
+    @inline
     def merge_partials(self) -> None:
         self.total.sums.clear()
         channel = T.min(self.channel, self.blocks.problem.channels - 1)
@@ -102,7 +109,8 @@ class Block:
 
 
 @T.macro
-def launch_blocks(blocks: Blocks, kind: type[Block], device: Any, buffers: Buffers, two_launches: bool) -> None:
+def launch_blocks(blocks: Blocks, kind: type[Block], device: Any, buffers: Buffers, merges: bool) -> None:
+    two_launches = merges and not blocks.persistent
     # From Hopper on, the second launch may start early, and load its first tile while the first one ends.
     overlaps = two_launches and int(device.arch.strip("sm_a")) >= 90
     if two_launches:
@@ -113,9 +121,7 @@ def launch_blocks(blocks: Blocks, kind: type[Block], device: Any, buffers: Buffe
             first = kind(blocks, buffers, index // blocks.splits, index % blocks.splits, T.get_thread_binding())
             first.fetch()
             first.sum_elements()
-            if first.leads():
-                for field, value in enumerate(first.total.sums[0]):
-                    buffers["partials"][first.channel, first.split, field] = value
+            first.publish()
     with T.Kernel(_count(blocks), threads=blocks.threads) as index:
         T.annotate_min_blocks_per_sm(blocks.resident(device))
         # The groups that were read last are still in L2. Reverse after dividing: TileLang miscompiles (c - i) // k.
@@ -128,7 +134,10 @@ def launch_blocks(blocks: Blocks, kind: type[Block], device: Any, buffers: Buffe
             block.tile.load(block.place(blocks.tiles - 1))
         if overlaps:
             T.pdl_sync()
-        if two_launches:
+        if merges and not two_launches:
+            block.publish()
+            T.sync_grid()
+        if merges:
             block.merge_partials()
         block.finish()
 
@@ -139,7 +148,7 @@ def _count(blocks: Blocks) -> Any:
 
 def launches(blocks: Blocks, kind: type[Block], device: Any) -> Any:
     problem, tensors = blocks.problem, blocks.problem.tensors
-    two_launches = blocks.splits > 1 and problem.reduces
-    if two_launches:
+    merges = blocks.splits > 1 and problem.reduces
+    if merges:
         tensors["partials"] = TensorSpec((problem.channels, blocks.splits, problem.fields), "float32")
-    return program(tensors, problem.scalars, lambda buffers: launch_blocks(blocks, kind, device, buffers, two_launches))
+    return program(tensors, problem.scalars, lambda buffers: launch_blocks(blocks, kind, device, buffers, merges))

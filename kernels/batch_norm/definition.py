@@ -16,10 +16,12 @@ from .problem import Problem, like_activations
 from .templates import TEMPLATES
 
 
-def _cost(workload: Any) -> tuple[int, int]:
+def _cost(workload: Any) -> tuple[int, int, int]:
     problem = Problem.of(workload)
     tensors = len((*problem.operands, *problem.late_operands, *problem.results))
-    return tensors * problem.x.nbytes, (8 if problem.backward else 5) * problem.x.numel
+    read_twice = len(problem.operands) if problem.training else 0
+    flops = (8 if problem.backward else 5) * problem.x.numel
+    return tensors * problem.x.nbytes, flops, (tensors + read_twice) * problem.x.nbytes
 
 
 _op = partial(

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.nvcc
 
 def kind_of(op, workload, config):
     whole = 0 in (config.get("block"), config.get("resident"), config.get("group"))
-    return op.name, config["strategy"], whole and config.get("persistent", "generic"), workload.statics["training"]
+    return config["strategy"], whole, config.get("persistent"), "backward" in op.name and workload.statics["training"]
 
 
 @pytest.mark.parametrize("card", [A100, H100], ids=lambda card: card.arch)
@@ -19,7 +19,7 @@ def test_every_strategy_builds(card):
 
     chosen = {}
     for manifest in sorted((ROOT / "manifests" / "conformance").glob("*.yaml")):
-        for entry in entries(manifest):
+        for entry in entries(manifest)[:: 1 if card is A100 else -1]:  # from the other end, other ops are chosen
             generic = entry.op.default_configs(entry.workload, card, generic=True)
             for config in (*entry.op.space(entry.workload, card), *generic):
                 chosen.setdefault(

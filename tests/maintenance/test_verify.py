@@ -59,7 +59,7 @@ def test_a_runner_up_that_crashes_is_struck_and_its_winner_stays(stocked):
     assert len(json.loads(stocked.winner("accumulate").with_suffix(".rejected").read_text())["finalists"]) == 2
 
 
-def test_a_wrong_shipped_winner_is_noted_in_the_users_cache_and_the_report_says_what_serves(stocked, shipped):
+def test_a_wrong_shipped_winner_is_noted_in_the_users_cache_and_no_longer_served(stocked, shipped):
     stocked.edit("accumulate", config={"fault": "one_wrong_element"}, finalists=[])
     own = stocked.winner("accumulate")
     theirs = shipped.joinpath(*own.parts[-3:])
@@ -68,5 +68,6 @@ def test_a_wrong_shipped_winner_is_noted_in_the_users_cache_and_the_report_says_
     (report,) = stocked.json("verify", "--op", "accumulate", status=1)["workloads"]
     assert (report["status"], report["shipped"]) == ("wrong", True)
     assert own.with_suffix(".rejected").read_bytes() == theirs.read_bytes()
-    source = autotune.explain(registry.find("accumulate").function, *torch.ones(2, 1000)).source
-    assert ("no longer served" in report["reason"]) == (source != "exact")
+    assert "no longer served" in report["reason"]
+    for size in (1000, 2000):  # nor lent to a neighbour
+        assert autotune.explain(registry.find("accumulate").function, *torch.ones(2, size)).source == "default"

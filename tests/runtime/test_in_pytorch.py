@@ -206,3 +206,25 @@ def test_forward_and_backward_on_a_side_stream():
         for _ in range(2):
             torch.cuda._sleep(50_000_000)  # a kernel on another stream would read its inputs before they are made
             assert_step_like_torch(ops.batch_norm, make("cuda"))
+
+
+def test_a_second_derivative_is_right_or_refused():
+    def second(function, x):
+        (first,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        return torch.autograd.grad((first * x).sum(), x)[0]
+
+    @autotune.op(
+        *scaled_sine.definition.templates,
+        outputs=["out", "slope"],
+        hidden=["slope"],
+        backward=lambda grad_out, x, slope: {"x": grad_out * slope},
+    )
+    def sine_and_slope(x):
+        return x.sin(), x.cos()
+
+    x = torch.randn(8, 16, requires_grad=True)
+    assert_close(second(scaled_sine, x), 2 * (x.cos() - x * x.sin()))
+    with autotune.configure(on_miss="torch", allow_torch=True):
+        operator = torch.ops.autotune.sine_and_slope  # PyTorch's forward, under our backward
+        with pytest.raises(autotune.UnsupportedError, match="uses a hidden output"):
+            second(lambda x: operator(x)[0], x)

@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
-from autotune.search import SAMPLERS, Observation, Prior, Search
+from autotune.search import Observation, Prior, Search
 from autotune.space import Branch, Space, config_key
+from autotune.tuning.options import SAMPLERS
 
 every_sampler = pytest.mark.parametrize("sampler", SAMPLERS)
 GRID = Space([Branch({"x": range(1, 21), "y": range(1, 21)}, lambda config: config["x"] + config["y"] <= 30)])
@@ -151,6 +152,14 @@ def test_priors_with_foreign_configs_do_no_harm(run):
     assert all(result.config in MIXED for result in run(search, erratic))
 
 
+@pytest.mark.parametrize(("related", "trials"), [(1, 16), (-1, 50)], ids=["alike", "opposite"])
+def test_a_space_that_fits_is_enumerated_unless_its_priors_prove_right(related, trials, run):
+    search = Search(Space([Branch({"x": range(50)})]), budget=64)
+    search.learn_from([Prior([Observation({"x": x}, 60.0 + related * x) for x in range(50)], 1)])
+    seen = run(search, lambda config: 60.0 + config["x"])
+    assert (len(seen), min(result.time_us for result in seen)) == (trials, 60)
+
+
 def test_misuse_is_named():
     with pytest.raises(ValueError, match="choose from model, tpe, random, grid"):
         Search(GRID, budget=8, sampler="best")
@@ -164,7 +173,6 @@ import sys
 from autotune.search import Observation, Prior, Search
 from autotune.space import Branch, Space
 search = Search(Space([Branch({"x": range(50)})]), budget=64)
-search.learn_from([Prior([Observation({"x": x}, 1.0 + x) for x in range(50)], 1)])
 for config in search.ask(64):
     search.tell(config, 1.0)
 print(search.stop_reason, "sklearn" in sys.modules, "scipy" in sys.modules)

@@ -1,0 +1,114 @@
+"""Records and tunes examples/resnet50, then times a training step beside eager PyTorch and torch.compile. Needs a GPU.
+
+It also compares the patched model's gradients and its loss curve with the unpatched model's.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import autotune
+
+EXAMPLE = Path(__file__).absolute().parents[1] / "examples" / "resnet50"
+sys.path.append(str(EXAMPLE))
+import train  # noqa: E402
+
+BATCH, PROFILED_STEPS, LOSS_STEPS = 128, 3, 50
+
+
+def record_and_tune(flags: list[str], cache_dir: Path) -> dict:
+    manifest, command = cache_dir / "model.yaml", [sys.executable, "-m", "autotune"]
+    cache_dir.mkdir(parents=True, exist_ok=True)
+    start = time.monotonic()
+    script = [sys.executable, EXAMPLE / "train.py", "--steps", "1", *flags]
+    subprocess.run([*command, "record", "-o", manifest, "--", *script], check=True, stdout=sys.stderr)
+    recorded = time.monotonic()
+    tuned = json.loads(subprocess.check_output([*command, "tune", manifest, "--cache-dir", cache_dir, "--json"]))
+    return {
+        "record_s": round(recorded - start, 1),
+        "tune_s": round(time.monotonic() - recorded, 1),
+        "workloads": len(tuned["workloads"]),
+        "trials": sum(each["trials_run"] for each in tuned["workloads"]),
+    }
+
+
+def stepper(model, batch):
+    return partial(train.step, model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), *batch)
+
+
+def step_times(step) -> dict:
+    """Kernel time is the sum of all that runs on the card, and wall time the median of five runs of five steps."""
+    for _ in range(4):
+        step()
+    walls = []
+    for _ in range(5):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(5):
+            step()
+        torch.cuda.synchronize()
+        walls.append((time.perf_counter() - start) / 5)
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(PROFILED_STEPS):
+            step()
+        torch.cuda.synchronize()
+    on_card = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    kernel_us = sum(event.time_range.elapsed_us() for event in on_card) / PROFILED_STEPS
+    return {"kernel_ms": round(kernel_us / 1e3, 2), "wall_ms": round(1e3 * statistics.median(walls), 2)}
+
+
+def gradients(model, images, labels) -> torch.Tensor:
+    with torch.autocast("cuda", torch.bfloat16):  # which leaves float64 alone
+        loss = torch.nn.functional.cross_entropy(model(images), labels)
+    return torch.cat([each.flatten().double() for each in torch.autograd.grad(loss, list(model.parameters()))])
+
+
+def accuracy(makers, batch) -> dict:
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False):  # one step does not repay a search
+        exact = gradients(makers["eager"]().double(), batch[0].double(), batch[1])
+    results = {}
+    for name in ("eager", "patched"):
+        distance = (gradients(makers[name](), *batch) - exact).norm() / exact.norm()
+        step = stepper(makers[name](), batch)
+        losses = [round(float(step()), 3) for _ in range(LOSS_STEPS)]
+        results[name] = {"gradient_distance": round(float(distance), 4), "every_fifth_loss": losses[4::5]}
+    return results
+
+
+def main(channels_last: bool, fuse: bool, compiled: bool, cache_dir: Path) -> None:
+    flags = ["--channels-last"] * channels_last + ["--no-fuse"] * (not fuse)
+    print(json.dumps({"channels_last": channels_last, "fuse": fuse, **record_and_tune(flags, cache_dir)}), flush=True)
+    autotune.configure(cache_dir, on_miss="error", allow_torch=False)
+    torch.backends.cudnn.benchmark = True
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    makers = {
+        "eager": lambda: train.make_model(layout),
+        "patched": lambda: autotune.patch(train.make_model(layout), fuse=fuse, verbose=False),
+    }
+    batch = train.make_batch(BATCH, layout)
+    print(json.dumps({name: step_times(stepper(make(), batch)) for name, make in makers.items()}), flush=True)
+    print(json.dumps({**accuracy(makers, batch), "served_by": autotune.stats()}), flush=True)
+    if compiled:
+        model = torch.compile(train.make_model(layout), dynamic=False, fullgraph=True)
+        print(json.dumps({"compile": step_times(stepper(model, batch))}))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--channels-last", action="store_true")
+    parser.add_argument("--no-fuse", action="store_true")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes a minute")
+    parser.add_argument("--cache-dir", type=Path, help="by default an empty one")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (arguments.cache_dir or Path(temporary)).absolute()
+        main(arguments.channels_last, not arguments.no_fuse, not arguments.no_compile, folder)

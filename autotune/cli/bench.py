@@ -1,11 +1,11 @@
 """`autotune bench`."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from ..errors import ArgumentError, suggest
+from ..errors import ArgumentError, suggest, warn_once
 from .common import (
     FAILED,
     INTERRUPTED,
@@ -38,22 +38,47 @@ def bench(
     baselines: Annotated[
         list[str] | None, typer.Option("--baseline", help="eager or compile. By default both.")
     ] = None,
+    outputs: Annotated[
+        list[Path] | None, typer.Option("--output", "-o", help="Also write a .json, .csv or .md file; may be repeated.")
+    ] = None,
+    earlier: Annotated[
+        Path | None, typer.Option("--compare", help="An earlier run's JSON. Exit 1 on a slowdown beyond noise.")
+    ] = None,
 ) -> None:
-    """Time each workload's kernel beside PyTorch and torch.compile."""
+    """Time each workload's kernel beside its default config, PyTorch and torch.compile."""
     with workers(device, dry_run) as nurseries:
+        from ..benchmark import comparison, files, terminal
+        from ..benchmark.document import Document
+        from ..benchmark.results import BASELINES
+        from ..benchmark.run import Bench
         from ..tuning.api import prepare
-        from ..tuning.bench import BASELINES, Bench
+        from ..versions import all_versions
 
         for name in baselines or ():
             if name not in BASELINES:
                 raise ArgumentError(f"unknown baseline {name!r}; {suggest(name, BASELINES)}")
+        for path in outputs or ():
+            files.check_output(path, list(files.FORMATS), manifests)
         run = Bench(*prepare(manifests, ops or (), tags or (), match, device, threads, cache_dir, {}, skip_unknown))
-        interrupted = not dry_run and was_interrupted(lambda: run.execute(nurseries, baselines or BASELINES))
-    _report(run.results, run.device, as_json, interrupted)
+        planned = Document(run.device, all_versions(), None, run.results)
+        old = earlier and comparison.read_comparable(earlier, planned)
+        chosen = [name for name in BASELINES if not baselines or name in baselines]
+        interrupted = not dry_run and was_interrupted(lambda: run.execute(nurseries, chosen))
 
-
-def _report(results: Sequence[Any], device: Any, as_json: bool, interrupted: bool) -> None:
-    from ..tuning.tables import print_json, print_table
-
-    (print_json if as_json else print_table)(results, device)
-    raise typer.Exit(INTERRUPTED if interrupted else FAILED if any(each.status == "failed" for each in results) else 0)
+    document = Document(run.device, all_versions(), run.ceilings, run.results)
+    changes = comparison.compare(old, document) if old and not dry_run else []
+    failed = any(each.status == "failed" for each in run.results) or any(each.fails for each in changes)
+    verdicts = comparison.describe_changes(changes) if changes else []
+    if as_json:
+        print(files.as_json(document, changes), end="")
+        for line in verdicts:
+            typer.echo(line, err=True)
+    else:
+        terminal.print_table(document, verdicts)
+    for path in outputs if outputs and not dry_run else ():
+        # The times that a failed run was compared with, or that a cut-short one has not repeated, are still needed.
+        if path.exists() and (interrupted or (failed and earlier and path.samefile(earlier))):
+            path = path.with_suffix(f".new{path.suffix}")
+            warn_once(f"the earlier results are kept; these are in {path}")
+        files.write_text(path, files.FORMATS[path.suffix.lower()](document, changes))
+    raise typer.Exit(INTERRUPTED if interrupted else FAILED if failed else 0)

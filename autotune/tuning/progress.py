@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
+from ..benchmark.text import printable
 from .results import Result
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _REFRESH_SECONDS, _LINE_SECONDS = 0.25, 10.0
 
 class Progress:
     def __init__(self, workloads: int, trials: int, deadline: float, enabled: bool) -> None:
-        self.console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False)
+        self.console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False, emoji=False)
         self.workloads, self.trials, self.deadline = workloads, trials, deadline
         self.finished: list[Result] = []
         self.started = self.shown = time.monotonic()
@@ -45,7 +46,7 @@ class Progress:
         self.finished.append(result)
         outcome = result.reason or (f"{result.time_us:.2f} µs" if result.time_us else "")
         self.console.print(
-            f"[{len(self.finished)}/{self.workloads}] {result.op} {result.id}: {result.status}, {outcome}",
+            f"[{len(self.finished)}/{self.workloads}] {result.op} {printable(result.id)}: {result.status}, {outcome}",
             soft_wrap=True,
         )
 
@@ -64,7 +65,7 @@ class Progress:
             left = min((now - self.started) / done * to_do, max(self.deadline - now, 0))
             text += f", about {timedelta(seconds=round(left))} left"
         if leader := next((each for each in running if each.best_us), None):
-            text += f"; best so far {leader.best_us:.2f} µs for {leader.entry.id}"
+            text += f"; best so far {leader.best_us:.2f} µs for {printable(leader.entry.id)}"
         if self.console.is_terminal:
             self.bar.update(self.row, description=text, completed=done, total=done + to_do, refresh=True)
         else:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..backends.request import Request
+from ..benchmark.ceilings import measure_ceilings
 from ..definition.op import Op
 from ..measure.station import interleave
 from ..measure.summary import Summary
@@ -18,21 +19,31 @@ from .jobs import Reporter, forget_station, passes_every_case, station_for
 from .task import Task
 
 
-def bench(report: Reporter, task: Task, configs: list[Config], baselines: Sequence[str]) -> None:
-    op, (config,) = task.load_op(), configs
-    report.step([], task.build_timeout)
-    kernels.obtain(Request(op, task.workload, config, task.device, op.output_specs(task.workload)), task.cache_dir)
+def bench(report: Reporter, task: Task, configs: list[Config], baselines: Sequence[str], with_ceilings: bool) -> None:
+    """`configs` are the one that serves the workload and, if it is to be timed too, the default."""
+    op = task.load_op()
+    for index, config in enumerate(configs):
+        report.step([index], task.build_timeout)
+        kernels.obtain(Request(op, task.workload, config, task.device, op.output_specs(task.workload)), task.cache_dir)
     with station_for(report, task) as station, settings.configure(task.cache_dir, "nearest", allow_torch=False):
-        if not passes_every_case(report, station, configs):
+        if not passes_every_case(report, station, configs[:1]):
             return
         # Through the public function, so that dispatch is part of what is measured.
         calls: dict[str, Call] = {"ours": _positional(op, op.function)}
         samplers = {"ours": station.stopwatch.sampler(calls["ours"])}
+        for default in configs[1:]:
+            with report.blaming(op, 1, default):
+                station.check(default, station.cases[0])  # it serves no call, so only the timed inputs matter
+                samplers["default"] = station.sampler(default)
+            if "default" not in samplers:
+                return
+        report.preparing()
         for name in baselines:
             with report.tolerating(f"the {name} baseline of {op.name} cannot be timed"):
                 call = _compiled(op, station.stopwatch.sets[0]) if name == "compile" else _eager(op)
                 samplers[name], calls[name] = station.baseline_sampler(call), call
-        samples = interleave(samplers, lambda name: report.preparing())
+        samples = interleave(samplers, lambda name: report.running(1) if name == "default" else report.preparing())
+        report.preparing()
         host = {
             name: round(station.stopwatch.host_time(call), 2)
             for name, call in calls.items()
@@ -40,6 +51,9 @@ def bench(report: Reporter, task: Task, configs: list[Config], baselines: Sequen
         }
         report.send("bench", ({name: Summary.of(values) for name, values in samples.items()}, host))
         forget_station(task)
+        if with_ceilings:  # last, since a matrix product heats the device
+            with report.tolerating(f"the ceilings of {task.device.model} cannot be measured"):
+                report.send("ceilings", measure_ceilings(task.device))
 
 
 def _positional(op: Op, function: Call) -> Call:

@@ -1,0 +1,130 @@
+"""A benchmark over a list of entries: what serves each workload, timed beside its peers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from ..device import Device
+from ..errors import ArgumentError, warn_once
+from ..maintenance.builders import Builders
+from ..maintenance.inventory import Runnable
+from ..manifest.loading import Entry
+from ..runtime.selection import choices
+from ..runtime.settings import Settings
+from ..tuning.options import Options
+from ..tuning.progress import Progress
+from ..tuning.run import reason_to_skip
+from ..workers.card import warn_if_busy
+from ..workers.pool import Nurseries, Worker
+from ..workers.task import Task
+from .ceilings import Ceilings
+from .results import BenchResult
+from .text import printable
+
+
+@dataclass
+class _Row:
+    result: BenchResult
+    runnable: Runnable  # its configs are the one that serves, and the default if that is another
+    traffic: tuple[float, float, float]
+    serves_default: bool
+
+
+class Bench:
+    """Always times our kernel, as under `allow_torch=False`. An untuned workload gets the `nearest` policy.
+
+    `results` is complete at any moment, so an interrupted run can still report.
+    """
+
+    def __init__(self, entries: Sequence[Entry], device: Device, cache_dir: Path, options: Options) -> None:
+        self.device, self.cache_dir, self.options = device, cache_dir, options
+        self.ceilings: Ceilings | None = None
+        self.worker: Worker | None = None
+        self._rows: list[_Row] = []
+        self.results = [self._plan(entry) for entry in entries]
+
+    def _plan(self, entry: Entry) -> BenchResult:
+        op, workload = entry.op, entry.workload
+        result = BenchResult(op.name, entry.id, "planned", key=workload.key)
+        try:
+            if reason := reason_to_skip(entry, self.device):
+                result.status, result.reason = "skipped", reason
+                return result
+            settings = Settings(self.cache_dir, "nearest", allow_torch=False)
+            choice = next(choices(op, workload, self.device, settings, settings.on_miss))
+            result.source, result.config = choice.source, choice.config
+            default = op.default_config(workload, self.device)
+            configs = [choice.config or {}] + ([] if default is None or default == choice.config else [default])
+            runnable = Runnable(op, workload, self.device, configs, entry.inputs)
+            for config in configs:
+                runnable.key(config)  # a template that cannot be keyed fails its own row, and not the builders
+            self._rows.append(_Row(result, runnable, op.traffic(workload), default == choice.config))
+        except Exception as error:  # from the op's own callbacks
+            result.status, result.reason = "failed", f"{type(error).__name__}: {error}"
+        return result
+
+    def execute(self, nurseries: Nurseries, baselines: Sequence[str], with_ceilings: bool = True) -> None:
+        warn_if_busy(self.device, workers=int(self.worker is not None))
+        progress = Progress(len(self._rows), 1, math.inf, enabled=True)
+        try:
+            self._build(nurseries)
+            for row in self._rows:
+                while row.result.status == "planned":  # twice if the default config fails
+                    self._measure(row, nurseries, baselines, with_ceilings and self.ceilings is None)
+                progress.finish(row.result)
+        finally:
+            for row in self._rows:
+                row.result.set_rates(row.traffic, self.ceilings)
+                if row.result.status == "planned":
+                    row.result.status, row.result.reason = "skipped", "interrupted"
+
+    def _build(self, nurseries: Nurseries) -> None:
+        """All at once and in parallel, so that no compiler runs between timings."""
+        builders = Builders(self.cache_dir, nurseries, self.options.jobs)
+        with suppress(ArgumentError):  # the cache is read-only, so the worker builds for itself
+            builders.build([row.runnable for row in self._rows])
+        for row in self._rows:
+            causes = [builders.outcomes.get(row.runnable.key(config)) for config in row.runnable.configs]
+            if cause := next(filter(None, causes), None):
+                _blame(row, causes.index(cause), cause)
+
+    def _measure(self, row: _Row, nurseries: Nurseries, baselines: Sequence[str], with_ceilings: bool) -> None:
+        if self.worker is None or not self.worker.usable():
+            self.worker = nurseries.for_running(self.device.kind).fork()
+        worker, runnable = self.worker, row.runnable
+        task = Task.of(runnable.op, runnable.workload, self.device, self.cache_dir, runnable.inputs, self.options)
+        worker.start("bench", task=task, configs=runnable.configs, baselines=baselines, with_ceilings=with_ceilings)
+        while True:
+            wait([worker.connection], 0.5)
+            for kind, content in worker.events():
+                if kind == "warning":
+                    warn_once(content)
+                elif kind == "ceilings":
+                    self.ceilings = content
+                elif kind == "trial":
+                    _blame(row, content[0], content[1].message)
+                elif kind == "bench":
+                    summaries, host = content
+                    row.result.set_times(
+                        summaries | ({"default": summaries["ours"]} if row.serves_default else {}), host
+                    )
+                elif kind in ("done", "lost"):
+                    if kind == "lost" and row.result.status == "planned":
+                        _blame(row, min(worker.blamed, default=0), content[1])
+                    if worker.alive and content is not True:
+                        worker.end()
+                    return
+
+
+def _blame(row: _Row, index: int, cause: str) -> None:
+    """A fault of the default config costs the row only that column."""
+    if index == 0:
+        row.result.status, row.result.reason = "failed", cause
+    else:
+        del row.runnable.configs[1:]
+        warn_once(f"the default config of {row.result.op} {printable(row.result.id)} cannot be timed: {cause}")

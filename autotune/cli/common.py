@@ -9,15 +9,26 @@ from typing import Annotated
 
 import typer
 
+from ..manifest.sources import read_ahead
 from ..workers.pool import Nurseries
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def _parsed(manifests: list[Path] | None) -> list[Path] | None:
+    """Now, so that a file over a limit is refused before PyTorch loads and workers start."""
+    if manifests:
+        read_ahead([Path(each) for each in manifests])
+    return manifests
+
 
 Ops = Annotated[list[str] | None, typer.Option("--op", help="Only this op; may be repeated.")]
 CacheDir = Annotated[Path | None, typer.Option(help="The cache folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and no table.")]
 Jobs = Annotated[int | None, typer.Option(help="Parallel builds. By default about one per core.")]
-Manifests = Annotated[list[Path], typer.Argument(help="Files of workloads, or folders of them.", show_default=False)]
+Manifests = Annotated[
+    list[Path], typer.Argument(help="Files of workloads, or folders of them.", show_default=False, callback=_parsed)
+]
 SkipUnknown = Annotated[bool, typer.Option("--skip-unknown", help="Leave out the ops that do not exist here.")]
 Tags = Annotated[list[str] | None, typer.Option("--tag", help="Only rows with this tag; may be repeated.")]
 Match = Annotated[str | None, typer.Option("-k", help="Only workloads whose id contains this text.")]

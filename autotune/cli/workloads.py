@@ -1,8 +1,11 @@
 """The commands that make and tune manifests, and the list of ops."""
 
+import json
 import os
+import sys
 import time
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -108,11 +111,25 @@ def record(
     raise typer.Exit(record_command(command, output))
 
 
-def list_ops() -> None:
-    """List the built-in ops, with their arguments and spaces."""
+def list_ops(
+    imports: Annotated[
+        list[str] | None,
+        typer.Option("--import", help="A file or module that defines ops; this runs its code. May be repeated."),
+    ] = None,
+    schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema of their manifests instead.")] = False,
+) -> None:
+    """List the ops, with their arguments and spaces."""
     from ..definition import registry
     from ..definition.signature import REQUIRED
+    from ..manifest.imports import import_ops
+    from ..manifest.schema import manifest_schema
 
+    with redirect_stdout(sys.stderr):  # an imported file may print
+        for name in imports or ():
+            import_ops(name, Path())
+    if schema:
+        print(json.dumps(manifest_schema(registry.all_ops()), indent=2))
+        return
     for op in registry.all_ops():
         arguments = (each.name + ("" if each.default is REQUIRED else f"={each.default!r}") for each in op.arguments)
         print(f"{op.name}({', '.join(arguments)})" + "".join(f", also {alias}" for alias in op.aliases))

@@ -24,6 +24,7 @@ class Argument:
     optional: bool
     default: Any
     keyword_only: bool
+    needs_list: bool = False  # as `list[int]` does, and `int | list[int]` does not
 
     def normalise(self, value: Any) -> Any:
         """One spelling for equal values, so that `1` and `True` or a list and a tuple share a key."""
@@ -59,7 +60,8 @@ def read_arguments(reference: Callable[..., Any], scalars: Collection[str]) -> t
             raise DefinitionError(f"{reference.__name__}: the run-time scalar {name} must be a float, int or bool")
         optional = parameter.default is None or "None" in annotation or "Optional" in annotation
         keyword_only = parameter.kind is parameter.KEYWORD_ONLY
-        arguments.append(Argument(name, kind, type_name, optional, parameter.default, keyword_only))
+        needs_list = _needs_list(annotation, parameter.default)
+        arguments.append(Argument(name, kind, type_name, optional, parameter.default, keyword_only, needs_list))
     if not any(argument.kind == "tensor" for argument in arguments):
         raise DefinitionError(f"{reference.__name__} takes no tensor, so its device cannot be told")
     return tuple(arguments)
@@ -76,6 +78,11 @@ def _type_name(annotation: str, default: Any, scalar: bool) -> str | None:
     suffix = "[]" if words & {"list", "tuple", "List", "Tuple", "Sequence"} else ""
     names = {"Tensor": "Tensor", "float": "float", "int": "int", "bool": "bool", "str": "str", "dtype": "ScalarType"}
     return next((name + suffix for word, name in names.items() if word in words), None)
+
+
+def _needs_list(annotation: str, default: Any) -> bool:
+    rest, lists = re.subn(r"\b(list|tuple|List|Tuple|Sequence)\b(\[[^\]]*\])?", "", annotation)
+    return lists > 0 and not re.search(r"\b(int|float|bool|str)\b", rest) and not isinstance(default, int | float | str)
 
 
 def count_results(reference: Callable[..., Any]) -> int:

@@ -1,9 +1,10 @@
-"""Turns a manifest row into workloads, and a workload back into a row."""
+"""Turns a manifest row with no sweep into workloads, and a workload back into a row."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,55 +12,55 @@ import torch
 
 from ..definition.op import Op
 from ..definition.signature import REQUIRED, Argument
-from ..device import KINDS
 from ..errors import ArgumentError, ManifestError, suggest
-from ..workload import FULL_ALIGNMENT, TensorSpec, Workload, dtype_name
-from ..yamlfile import Section, as_list
+from ..workload import FULL_ALIGNMENT, TensorSpec, Workload, channels_last_strides
+from ..yamlvalues import Mistakes, Section, is_none, shown, whole
+from . import spellings
+from .settings import Settings, own_keys, read_settings
+from .sweeps import SIZES
 
-_ROW_KEYS = ("label", "tags", "dtypes", "dtype", "devices", "memory_format", "calls", "inputs")
-_RESERVED = ("sweep", "direction", "requires_grad")
-_TENSOR_KEYS = ("shape", "dtype", "strides", "align")
-_SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
-_COMMON_DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
-_MEMORY_FORMATS = ("contiguous", "channels_last")
+TENSOR_KEYS = ("shape", "dtype", "strides", "align")
+ALIGNMENTS = (1, 2, 4, 8, 16)
 
 
-@dataclass(frozen=True)
-class Row:
-    name: str
+@dataclass
+class Call:
+    """One of a row's workloads. `completed` is the row as the op's `rows` callback made it."""
+
     workload: Workload
-    tags: tuple[str, ...]
-    devices: tuple[str, ...]
-    inputs: str | None
-    calls: int
+    dtype: str
+    completed: dict[str, Any]
+    varied: list[str]  # the static arguments by which it differs from the others that the callback made
 
 
-def read_row(op: Op, section: Section) -> Iterator[Row]:
+@dataclass
+class Row:
+    settings: Settings
+    given: dict[str, Any]  # the keys that describe the call, parsed
+    calls: list[Call]
+
+
+def read_row(op: Op, section: Section) -> Row:
     """A workload for each dtype, and for each row that the op makes of it."""
-    settings = _settings(op, section)
-    for key in _RESERVED:
-        if key in settings:
-            raise section.error(key, f"the key {key} is reserved, and this version does not support it")
-    tags = tuple(str(tag) for tag in as_list(settings.get("tags")))
-    devices = tuple(_one_of(section, "devices", kind, KINDS) for kind in as_list(settings.get("devices"))) or KINDS
-    inputs = settings.get("inputs") and _one_of(section, "inputs", section["inputs"], tuple(op.inputs) or ("typical",))
-    _one_of(section, "memory_format", settings.get("memory_format") or "contiguous", _MEMORY_FORMATS)
-    if not _is_count(calls := settings.get("calls", 1)):
-        raise section.error("calls", f"calls must be a whole number, not {calls!r}")
-    label = section.spelling.get("label", settings["label"]) if settings.get("label") is not None else None
-    for parts, workload in _expand(op, section):
-        try:
-            op.output_specs(workload)
-        except (ValueError, RuntimeError) as error:
-            raise _rejected(section, error) from None
-        yield Row("-".join([label or parts[0], *parts[1:]]), workload, tags, devices, inputs, calls)
+    mistakes = Mistakes()
+    settings = read_settings(op, section, mistakes)
+    given = _parse(op, section, mistakes)
+    calls = []
+    for dtype in settings.dtypes:
+        variants = _completed(op, {**given, "dtypes": dtype}, section, mistakes)
+        for variant in variants:
+            _check_keys(op, variant, section, mistakes)
+        mistakes.raise_any()
+        for variant in variants:
+            workload = _workload(op, variant, section, settings)
+            varied = [key for key in workload.statics if any(each.get(key) != variant.get(key) for each in variants)]
+            calls.append(Call(workload, dtype, variant, varied))
+    return Row(settings, given, calls)
 
 
 def workloads_of(op: Op, row: Mapping[str, Any]) -> list[Workload]:
     """The workloads of a row that comes from no file. The op's reference is not run."""
-    section = Section(Path("row"), 1)
-    section.update(row)
-    return [workload for _, workload in _expand(op, section)]
+    return [call.workload for call in read_row(op, Section(Path("row"), 1).with_values({**row})).calls]
 
 
 def as_row(workload: Workload) -> dict[str, Any]:
@@ -76,130 +77,116 @@ def _written(value: Any) -> Any:
     return str(value) if isinstance(value, torch.dtype) else value
 
 
-def _settings(op: Op, section: Section) -> dict[str, Any]:
-    """The keys that are about the row itself. An op's argument of the same name comes first."""
-    taken = set(op.names) - set(op.tensor_names)
-    return {key: value for key, value in section.items() if key in (*_ROW_KEYS, *_RESERVED) and key not in taken}
-
-
-def _expand(op: Op, section: Section) -> Iterator[tuple[list[str], Workload]]:
-    """Each workload, after the parts of its name."""
-    settings = _settings(op, section)
-    if "dtype" in settings and "dtypes" in settings:
-        raise section.error("dtype", "give dtypes or dtype, not both")
-    given = {key: section[key] if key in op.names else _parse(section, key) for key in section if key not in settings}
-    shapes = [value for key, value in given.items() if key.endswith("_shape") and isinstance(value, tuple)]
-    name = "-".join("x".join(map(str, shape)) or "scalar" for shape in shapes) or op.name
-    dtypes_key = "dtype" if "dtype" in settings else "dtypes"
-    for dtype in [_dtype(section, dtypes_key, each) for each in as_list(settings.get(dtypes_key))] or ["float32"]:
-        row = {**given, "dtypes": dtype}
-        variants = op.rows(row) if op.rows else [row]
-        for variant in variants:
-            workload = _workload(op, variant, section)
-            varied = [
-                _name_of(key, value)
-                for key, value in variant.items()
-                if key in workload.statics and any(other.get(key) != value for other in variants)
-            ]
-            yield [name, dtype, *varied], workload
-
-
-def _name_of(key: str, value: Any) -> str:
-    return key if value is True else f"no-{key}" if value is False else f"{key}-{value}"
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and 0 <= value < 2**63
-
-
-def _one_of(section: Section, key: str, value: Any, known: tuple[str, ...]) -> str:
-    if value not in known:
-        raise section.error(key, f"{key} cannot be {value!r}; {suggest(value, known)}")
-    return value
-
-
-def _dtype(section: Section, key: str, value: Any) -> str:
-    name = dtype_name(str(value).lower())
-    dtype = vars(torch).get(_SHORT_DTYPES.get(name, name))
-    if not isinstance(dtype, torch.dtype):
-        raise section.error(key, f"unknown dtype {value!r}; {suggest(name, _COMMON_DTYPES)}")
-    return dtype_name(dtype)
-
-
-def _parse(section: Section, key: str) -> Any:
-    value = section[key]
-    if value is not None and key.endswith(("_shape", "_strides")):
-        if not isinstance(value, list) or not all(map(_is_count, value)):
-            raise section.error(
-                key, f"{key} must be a list of whole numbers, none negative, such as [8, 64]; not {value!r}"
-            )
-        return tuple(value)
-    return _dtype(section, key, value) if value is not None and key.endswith("_dtype") else value
-
-
-def _workload(op: Op, row: dict[str, Any], section: Section) -> Workload:
-    known = [*op.names, *op.modes, *(f"{name}_{key}" for name in op.tensor_names for key in _TENSOR_KEYS)]
-    for key in row:
-        if key not in known and key != "dtypes":
-            # The op may have renamed it, so look for the key as it was typed.
-            typed = next(
-                (each for each in section if each == key or each.partition("_")[2] == key.partition("_")[2] != ""), key
-            )
-            typed = key if key in section else typed
-            prefix = typed.partition("_")[0]
-            spellings = [*known, *_ROW_KEYS, *([f"{prefix}_{each}" for each in _TENSOR_KEYS] if typed != key else [])]
-            hint = suggest(typed, set(spellings) - set(op.tensor_names))
-            raise section.error(typed, f"unknown key {typed!r} for {op.name}; {hint}")
-    values: dict[str, Any] = {name: bool(row.get(name, False)) for name in op.modes}
+@cache
+def call_keys(op: Op) -> dict[str, Argument | None]:
+    """Each key that describes a call, in the order of the signature, and the argument that it is about."""
+    keys: dict[str, Argument | None] = {}
     for argument in op.arguments:
-        values[argument.name] = (_tensor if argument.kind == "tensor" else _plain)(argument, row, section)
+        keys[argument.name] = argument
+        for key in TENSOR_KEYS if argument.kind == "tensor" else ():
+            keys.setdefault(f"{argument.name}_{key}", argument)
+    return keys | dict.fromkeys(op.modes)
+
+
+def other_keys(op: Op) -> Sequence[str] | None:
+    """The further keys that the op's `rows` callback takes, or None if it does not say."""
+    return getattr(op.rows, "other_keys", None) if op.rows else ()
+
+
+def rejected(section: Section, error: Exception) -> ManifestError:
+    return section.error(next((key for key in section if key.endswith("_shape")), None), " ".join(str(error).split()))
+
+
+def _parse(op: Op, section: Section, mistakes: Mistakes) -> dict[str, Any]:
+    given, own, known = {}, own_keys(op), call_keys(op)
+    for key, value in section.items():
+        argument = known.get(key)
+        is_plain = argument is not None and argument.kind != "tensor"
+        takes_none = key.endswith("_shape") or key not in known or (argument and argument.optional and key in op.names)
+        if key in own or (value is None and not takes_none):
+            continue
+        try:
+            if argument is not None and is_plain:
+                given[key] = spellings.argument_value(argument, value)
+            elif is_none(value):
+                given[key] = None
+            elif key in op.modes:
+                given[key] = spellings.flag(key, value)
+            elif key.endswith(SIZES):
+                given[key] = spellings.sizes(key, value)
+            elif key.endswith("_dtype"):
+                given[key] = spellings.dtype(value)
+            else:
+                given[key] = whole(value) if key.endswith("_align") else spellings.free_value(value)
+        except ValueError as error:
+            mistakes.add(section.error(key, str(error)))
+    return given
+
+
+def _completed(op: Op, row: dict[str, Any], section: Section, mistakes: Mistakes) -> Sequence[dict[str, Any]]:
+    try:
+        return op.rows(row) if op.rows else [row]
+    except ArgumentError as error:
+        mistakes.add(rejected(section, error))
+    except Exception as error:  # the op's own code, at a row that it did not expect
+        if not mistakes:
+            mistakes.add(section.error(None, f"{op.name} cannot read this row: {type(error).__name__}: {error}"))
+    return []
+
+
+def _check_keys(op: Op, row: dict[str, Any], section: Section, mistakes: Mistakes) -> None:
+    known = call_keys(op)
+    for key in row.keys() - known.keys() - {"dtypes"}:
+        written = _as_written(key, section)
+        choices = {*known, *own_keys(op), *(other_keys(op) or ())} - {*op.tensor_names, written}
+        hint = "put a space after the colon" if ":" in key else suggest(written.lower(), choices)
+        if hint.startswith("known"):
+            hint = f"remove it, or if it is a swept size name it in a shape; `autotune ops` lists {op.name}'s arguments"
+        mistakes.add(section.error(written, f"unknown key {written!r} for {op.name}; {hint}"))
+
+
+def _as_written(key: str, section: Section) -> str:
+    """The op may have renamed the key's tensor."""
+    ending = key.partition("_")[2]
+    return key if key in section else next((each for each in section if each.partition("_")[2] == ending != ""), key)
+
+
+def _workload(op: Op, row: dict[str, Any], section: Section, settings: Settings) -> Workload:
+    values: dict[str, Any] = {name: bool(row.get(name, False)) for name in op.modes}
+    mistakes = Mistakes()
+    for argument in op.arguments:
+        try:
+            if argument.kind == "tensor":
+                values[argument.name] = _tensor(argument, row, section, settings.memory_format == "channels_last")
+            elif (value := row.get(argument.name, argument.default)) is REQUIRED:
+                raise section.error(None, f"the row needs {argument.name}")
+            else:
+                values[argument.name] = value
+        except ManifestError as error:
+            mistakes.add(error)
+    mistakes.raise_any()
     try:
         return op.workload(values)
     except (ValueError, RuntimeError) as error:
-        raise _rejected(section, error) from None
+        raise rejected(section, error) from None
 
 
-def _rejected(section: Section, error: Exception) -> ManifestError:
-    return section.error(next((key for key in section if key.endswith("_shape")), None), str(error))
-
-
-def _plain(argument: Argument, row: dict[str, Any], section: Section) -> Any:
-    value = row.get(argument.name, argument.default)
-    if value is REQUIRED:
-        raise section.error(None, f"the row needs {argument.name}")
-    kind = (argument.type or "").removesuffix("[]")
-
-    def with_dtypes(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return tuple(map(with_dtypes, value))
-        if isinstance(value, str) and (kind == "ScalarType" or (kind != "str" and value.startswith("torch."))):
-            return getattr(torch, _dtype(section, argument.name, value))
-        return value
-
-    try:
-        return argument.normalise(with_dtypes(value))
-    except ArgumentError as error:
-        raise section.error(argument.name, str(error)) from None
-
-
-def _tensor(argument: Argument, row: dict[str, Any], section: Section) -> TensorSpec | None:
+def _tensor(argument: Argument, row: dict[str, Any], section: Section, channels_last: bool) -> TensorSpec | None:
     name = argument.name
     if row.get(name) is not None:
         raise section.error(name, f"{name} is a tensor; give its shape as {name}_shape")
-    shape, dtype, strides, align = (row.get(f"{name}_{key}") for key in _TENSOR_KEYS)
+    shape, strides, align = row.get(f"{name}_shape"), row.get(f"{name}_strides"), row.get(f"{name}_align")
     if shape is None or name in row:
         if argument.optional:
             return None
         raise section.error(None, f"the row needs {name}_shape")
     if strides is not None and len(strides) != len(shape):
-        raise section.error(f"{name}_strides", f"{len(strides)} strides for a shape of {len(shape)} dimensions")
-    channels_last = section.get("memory_format") == "channels_last" and "memory_format" not in row  # the op's own
+        cause = f"{len(strides)} strides for a shape of {len(shape)} dimensions; give one for each"
+        raise section.error(_as_written(f"{name}_strides", section), cause)
     if strides is None and channels_last and len(shape) in (4, 5):
-        layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
-        strides = torch.empty(shape, device="meta", memory_format=layout).stride()
-    spec = TensorSpec(shape, dtype or row["dtypes"], strides, FULL_ALIGNMENT if align is None else align)
-    if spec.align not in (1, 2, 4, 8, 16) or spec.align < spec.itemsize:
-        raise section.error(
-            f"{name}_align", f"an alignment is a power of two from {spec.itemsize} to 16 bytes, not {align!r}"
-        )
+        strides = channels_last_strides(shape)
+    spec = TensorSpec(shape, row.get(f"{name}_dtype") or row["dtypes"], strides, align or FULL_ALIGNMENT)
+    if align is not None and (type(align) is not int or align not in ALIGNMENTS or align < spec.itemsize):
+        cause = f"an alignment is a power of two from {spec.itemsize} to 16 bytes, not {shown(align)}"
+        raise section.error(_as_written(f"{name}_align", section), cause)
     return spec

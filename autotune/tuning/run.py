@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from ..backends import BACKENDS
 from ..device import Device
-from ..errors import CompilerMissingError
+from ..errors import CompilerMissingError, ManifestError
 from ..manifest.loading import Entry
 from ..runtime.dispatch import forget_plans
 from ..search import export_study
 from ..store.files import require_writable
+from ..store.winners import Winners
 from ..workers.pool import Nurseries
+from ..workload import Workload
 from .contest import OUT_OF_TIME, Contest
 from .options import Options
 from .priors import Experience
@@ -25,12 +28,13 @@ from .results import Result
 from .scheduler import Scheduler
 
 _LEAST_ROUND_SECONDS = 5.0  # about one build
+_MOST_OPENED_AT_ONCE = 1000  # a contest takes a millisecond to open, so a larger run opens its own when it starts
 
 
 def reason_to_skip(entry: Entry, device: Device) -> str | None:
     if device.kind not in entry.devices:
         return f"its row is for {' and '.join(entry.devices)} only"
-    if not entry.op.serving(entry.workload, device):
+    if not any(not each.generic and each.serves(entry.workload, device) for each in entry.op.templates):
         return f"no {device.kind} template of {entry.op.name} covers it"
     if any(spec.numel == 0 for spec in entry.workload.present.values()) and entry.op.zeros_if_empty:
         return "an input is empty, so there is nothing to compute"
@@ -43,64 +47,85 @@ class Run:
     def __init__(self, entries: Sequence[Entry], device: Device, cache_dir: Path, options: Options) -> None:
         self.device, self.cache_dir, self.options = device, cache_dir, options
         self.results: list[Result] = []
-        self.contests: dict[str, Contest] = {}
-        self._places: dict[str, list[int]] = {}  # equal workloads are tuned once
-        self._to_do: list[Contest] = []
+        self._entries: dict[str, Entry] = {}  # equal workloads are tuned once
+        self._places: dict[str, list[int]] = {}
+        self._contests: dict[str, Contest] = {}
+        self._is_large = len(entries) > _MOST_OPENED_AT_ONCE
+        self._stored: dict[str, set[str]] = {}
         self._calls: Counter[str] = Counter()
         for entry in entries:
-            self._calls[entry.workload.key] += entry.calls * (device.kind in entry.devices)
+            if device.kind in entry.devices:
+                self._calls[entry.workload.key] += entry.calls
         for entry in entries:
-            try:
-                self.results.append(self._plan(entry))
-            except Exception as error:  # from the op's own callbacks
-                self.results.append(
-                    Result(entry.op.name, entry.id, "failed", reason=f"{type(error).__name__}: {error}")
-                )
+            self.results.append(_guarded(self._plan, entry))
 
     def _plan(self, entry: Entry) -> Result:
         if reason := reason_to_skip(entry, self.device):
             return Result(entry.op.name, entry.id, "skipped", reason=reason)
         key = entry.workload.key
-        if key in self.contests:
+        if key in self._entries:
             result = replace(self.results[self._places[key][0]], id=entry.id)
+        elif self._is_large and key not in self._stored_keys(entry.workload):
+            result = Result(entry.op.name, entry.id, "planned")
         else:
-            contest = Contest(replace(entry, calls=self._calls[key]), self.device, self.cache_dir, self.options)
-            result = contest.cached() or Result(entry.op.name, entry.id, "planned", config=contest.default)
-            self.contests[key] = contest
-            if result.status == "planned":
-                self._to_do.append(contest)
+            result = self._open(entry)
+        self._entries.setdefault(key, entry)
         self._places.setdefault(key, []).append(len(self.results))
         return result
 
+    def _stored_keys(self, workload: Workload) -> set[str]:
+        if workload.op not in self._stored:
+            places = (folder / self.device.name / workload.op for folder in Winners(self.cache_dir).folders)
+            self._stored[workload.op] = {path.stem for place in places for path in place.glob("*.json")}
+        return self._stored[workload.op]
+
+    def _open(self, entry: Entry) -> Result:
+        key, options = entry.workload.key, replace(self.options, **entry.tuning)
+        contest = Contest(replace(entry, calls=self._calls[key]), self.device, self.cache_dir, options)
+        result = contest.cached() or Result(entry.op.name, entry.id, "planned", config=contest.default)
+        self._contests[key] = contest
+        return result
+
+    @cached_property
+    def contests(self) -> dict[str, Contest]:
+        """By workload key, in the manifest's order."""
+        for key, entry in self._entries.items():
+            if key not in self._contests:
+                self._record(key, _guarded(self._open, entry))
+        return {key: self._contests[key] for key in self._entries if key in self._contests}
+
     def execute(self, nurseries: Nurseries, started: float, show_progress: bool) -> None:
-        if not self._to_do:
+        to_do = [contest for contest in self.contests.values() if self._result_of(contest).status == "planned"]
+        if not to_do:
             return
         require_writable(self.cache_dir)
         try:
             BACKENDS[self.device.kind].require_compiler()
         except CompilerMissingError as error:
-            for contest in self._to_do:
-                self._record(contest, contest.ended("failed", str(error)))
+            for contest in to_do:
+                self._record(contest.workload.key, contest.ended("failed", str(error)))
             return
         nurseries.for_building(), nurseries.for_running(self.device.kind)
         deadline = started + (self.options.time_limit or math.inf)
-        contests = self._to_do
+        contests = to_do
         try:
             while contests:
                 self._search(contests, nurseries, deadline, show_progress)
                 contests = self._cut_short(contests) if deadline - time.monotonic() > _LEAST_ROUND_SECONDS else []
         finally:
             forget_plans()
-            for contest in self._to_do:
+            for contest in to_do:
                 if self._result_of(contest).status == "planned":
-                    self._record(contest, contest.ended("skipped", "interrupted; its trials are kept for the next run"))
+                    reason = "interrupted; its trials are kept for the next run"
+                    self._record(contest.workload.key, contest.ended("skipped", reason))
 
     def _search(self, contests: Sequence[Contest], nurseries: Nurseries, deadline: float, show_progress: bool) -> None:
         experience = Experience(self.cache_dir, self.device)
-        with Progress(len(contests), self.options.trials, deadline, show_progress) as progress:
+        trials = max(contest.options.trials for contest in contests)
+        with Progress(len(contests), trials, deadline, show_progress) as progress:
 
             def on_result(contest: Contest, result: Result) -> None:
-                self._record(contest, _after(self._result_of(contest), result))
+                self._record(contest.workload.key, _after(self._result_of(contest), result))
                 progress.finish(result)
 
             Scheduler(self.device, self.options, nurseries, experience, progress, deadline).run(contests, on_result)
@@ -112,7 +137,7 @@ class Run:
         reopened = []
         for contest in contests:
             if self._result_of(contest).status == "tuned":
-                again = Contest(contest.entry, self.device, self.cache_dir, replace(self.options, force=False))
+                again = Contest(contest.entry, self.device, self.cache_dir, replace(contest.options, force=False))
                 if again.cached() is None and again.incumbent and again.incumbent.search.get("stop") == OUT_OF_TIME:
                     self.contests[contest.workload.key] = again
                     reopened.append(again)
@@ -121,8 +146,8 @@ class Run:
     def _result_of(self, contest: Contest) -> Result:
         return self.results[self._places[contest.workload.key][0]]
 
-    def _record(self, contest: Contest, result: Result) -> None:
-        first, *others = self._places[contest.workload.key]
+    def _record(self, key: str, result: Result) -> None:
+        first, *others = self._places[key]
         self.results[first] = result
         for place in others:
             status = "cached" if result.status == "tuned" else result.status
@@ -133,6 +158,15 @@ class Run:
         for contest in self.contests.values():
             name = f"{contest.op.name}/{contest.entry.id}/{self.device.name}"
             export_study(contest.space, contest.observations(), f"sqlite:///{path.absolute()}", name)
+
+
+def _guarded(plan: Callable[[Entry], Result], entry: Entry) -> Result:
+    try:
+        return plan(entry)
+    except ManifestError:  # in a search-space file, which is bad input
+        raise
+    except Exception as error:  # from the op's own callbacks
+        return Result(entry.op.name, entry.id, "failed", reason=f"{type(error).__name__}: {error}")
 
 
 def _after(earlier: Result, later: Result) -> Result:

@@ -1,52 +1,27 @@
-"""Results as a table or as JSON."""
+"""The results of tuning, as a table or as JSON."""
 
 from __future__ import annotations
 
 import json
-import statistics
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
+from ..benchmark.text import describe_config, printable
 from ..device import Device
 from ..versions import all_versions
-from .results import BenchResult, Result
+from .results import Result
 
-
-def geometric_means(results: Sequence[Result]) -> dict[str, float]:
-    """Of each op's speed-ups."""
-    speedups: dict[str, list[float]] = {}
-    for result in results:
-        if isinstance(result, BenchResult) and result.speedup:
-            speedups.setdefault(result.op, []).append(result.speedup)
-    return {op: round(statistics.geometric_mean(values), 3) for op, values in speedups.items()}
+_MOST_DRAWN_ROWS = 200  # Rich folds cells to the terminal's width, but takes about a millisecond for each row
+_NUMERIC = ("trials", "µs", "torch µs", "speed-up")
 
 
 def print_json(results: Sequence[Result], device: Device) -> None:
-    document = {"device": device.to_json(), "versions": all_versions(), "workloads": list(map(asdict, results))}
-    means = geometric_means(results)
-    print(json.dumps({**document, "geometric_means": means} if means else document, indent=2))
-
-
-def _number(value: float | None, suffix: str = "") -> str:
-    return "" if value is None else f"{value:,.{2 if value < 100 else 0}f}{suffix}"
-
-
-def _cells(result: Result) -> dict[str, str]:
-    config = " ".join(f"{name}={value}" for name, value in (result.config or {}).items()).removeprefix("strategy=")
-    names = {"op": result.op, "workload": result.id}
-    times = {"µs": _number(result.time_us), "torch µs": _number(result.torch_us)}
-    if isinstance(result, BenchResult):
-        status = result.source if result.status == "measured" else result.status
-        times |= {"compile µs": _number(result.compile_us), "speed-up": _number(result.speedup, "x")}
-        return {**names, "source": status or "", **times, "host µs": _number(result.host_us), "config": config}
-    failed = sum(result.failures.values())
-    trials = f"{result.trials_run}" + (f" ({failed} failed)" if failed else "")
-    times["speed-up"] = _number(result.torch_us / result.time_us if result.torch_us and result.time_us else None, "x")
-    return {**names, "status": result.status, "trials": trials, **times, "config": config}
+    document = {"device": device.to_json(), "versions": all_versions(), "workloads": list(map(vars, results))}
+    print(json.dumps(document, indent=2))
 
 
 def print_table(results: Sequence[Result], device: Device) -> None:
@@ -57,22 +32,52 @@ def print_table(results: Sequence[Result], device: Device) -> None:
     columns = [
         name for name in rows[0] if any(row[name] for row in rows) and (name != "config" or console.width >= 140)
     ]
-    units = "multiprocessors" if device.kind == "cuda" else "threads"
-    table = Table(
-        title=f"{device.model}, {device.units} {units}", title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False
-    )
+    title = f"{device.model}, {device.units} {'multiprocessors' if device.kind == 'cuda' else 'threads'}"
+    if len(rows) <= _MOST_DRAWN_ROWS:
+        console.print(_drawn(title, columns, rows))
+    else:
+        print(title, "", *_padded(columns, rows), "", sep="\n")
+    for result in results:
+        name = f"{result.op} {printable(result.id)}"
+        if result.reason:
+            print(f"{name} {result.status}: {result.reason}")
+        elif result.status in ("tuned", "cached") and result.torch_us and result.torch_us < (result.time_us or 0):
+            print(f"{name}: PyTorch is faster, and serves it unless allow_torch is off")
+
+
+def _number(value: float | None, suffix: str = "") -> str:
+    return "" if value is None else f"{value:,.{2 if value < 100 else 0}f}{suffix}"
+
+
+def _cells(result: Result) -> dict[str, str]:
+    failed = sum(result.failures.values())
+    return {
+        "op": result.op,
+        "workload": printable(result.id),
+        "status": result.status,
+        "trials": f"{result.trials_run}" + (f" ({failed} failed)" if failed else ""),
+        "µs": _number(result.time_us),
+        "torch µs": _number(result.torch_us),
+        "speed-up": _number(result.torch_us / result.time_us if result.torch_us and result.time_us else None, "x"),
+        "config": describe_config(result.config),
+    }
+
+
+def _drawn(title: str, columns: list[str], rows: list[dict[str, str]]) -> Table:
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     for name in columns:
-        numeric = name.endswith("µs") or name in ("trials", "speed-up")
-        table.add_column(name, justify="right" if numeric else "left", overflow="fold")
+        table.add_column(name, justify="right" if name in _NUMERIC else "left", overflow="fold")
     for row in rows:
         table.add_row(*(row[name] for name in columns))
-    console.print(table)
-    for op, mean in geometric_means(results).items():
-        console.print(f"{op}: a geometric mean of {mean:.2f}x the faster baseline")
-    for result in results:
-        if result.reason:
-            console.print(f"{result.op} {result.id} {result.status}: {result.reason}", soft_wrap=True)
-        elif result.status in ("tuned", "cached") and result.torch_us and result.torch_us < (result.time_us or 0):
-            console.print(
-                f"{result.op} {result.id}: PyTorch is faster, and serves it unless allow_torch is off", soft_wrap=True
-            )
+    return table
+
+
+def _padded(columns: list[str], rows: list[dict[str, str]]) -> list[str]:
+    padded = []
+    for name in columns:
+        cells = [name, *(row[name] for row in rows)]
+        widths = list(map(cell_len, cells))
+        widest = max(widths)
+        gaps = (" " * (widest - width) for width in widths)
+        padded.append([gap + cell if name in _NUMERIC else cell + gap for cell, gap in zip(cells, gaps, strict=True)])
+    return ["   ".join(line).rstrip() for line in zip(*padded, strict=True)]

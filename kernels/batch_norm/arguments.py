@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from autotune import ArgumentError, TensorSpec
@@ -9,6 +10,8 @@ from autotune import ArgumentError, TensorSpec
 from .problem import per_channel
 
 Spec = TensorSpec | None
+Rows = Callable[[dict[str, Any]], list[dict[str, Any]]]
+_X_KEYS = ("x_shape", "x_dtype", "x_strides", "x_align")
 
 
 def _check_channels(x: TensorSpec, **tensors: Spec) -> None:
@@ -85,8 +88,21 @@ def _both_modes(row: dict[str, Any]) -> list[dict[str, Any]]:
     return [row] if "training" in row else [{**row, "training": mode} for mode in (True, False)]
 
 
+def _also_takes(*keys: str) -> Callable[[Rows], Rows]:
+    """Tells the JSON Schema, and the hints for a misspelt key, what a row may hold beside the op's arguments."""
+
+    def mark(rows: Rows) -> Rows:
+        vars(rows)["other_keys"] = keys
+        return rows
+
+    return mark
+
+
+@_also_takes(*_X_KEYS)
 def forward_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
     """Rows call the input `x`, as TileOPs does."""
+    if both := next((key for key in _X_KEYS if key in row and f"input{key[1:]}" in row), None):
+        raise ArgumentError(f"{both} and input{both[1:]} are the same; remove one")
     row = {f"input{key[1:]}" if key.startswith("x_") else key: value for key, value in row.items()}
     return _both_modes(_complete(row, "input", ("running_mean", "running_var", "weight", "bias")))
 
@@ -95,6 +111,7 @@ def _like(row: dict[str, Any], source: str, name: str) -> dict[str, Any]:
     return {f"{name}_{key}": row[f"{source}_{key}"] for key in ("shape", "dtype") if f"{source}_{key}" in row}
 
 
+@_also_takes(*_X_KEYS, "residual")
 def relu_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
     """`residual: true` stands for a tensor like the input."""
     if not isinstance(row.get("residual"), bool):
@@ -103,10 +120,12 @@ def relu_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
     return [_like(each, "input", "residual") | each if row["residual"] else each for each in forward_rows(rest)]
 
 
+@_also_takes()
 def relu_backward_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
     return backward_rows(_complete(_like(row, "x", "out") | row, "x", ("bias",)))
 
 
+@_also_takes()
 def backward_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
     shared = _like(row, "x", "grad_out")
     rows = []

@@ -12,12 +12,6 @@ from autotune.manifest.rows import as_row
 HEAD = "batch_norm:\n  workloads:\n"
 
 
-def load(folder, text):
-    path = folder / "m.yaml"
-    path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return entries(path)
-
-
 @pytest.mark.parametrize(
     ("text", "line", "cause"),
     [
@@ -48,9 +42,35 @@ def load(folder, text):
         (HEAD + "    - {x_shape: [8, 4], x_align: 3}\n", 3, "an alignment is a power of two"),
         (HEAD + "    - {x_shape: [8, 4], inputs: typicl}\n", 3, "did you mean 'typical'"),
         (HEAD + "    - {x_shape: [8, 4], devices: [gpu]}\n", 3, "devices cannot be 'gpu'"),
-        (HEAD + "    - {x_shape: [8, 4], sweep: {N: [1]}}\n", 3, "sweep is reserved"),
+        (HEAD + "    - {x_shape: [8, 4], sweep: {N: [1]}}\n", 3, "unknown key 'N' .* name it in a shape"),
+        (HEAD + "    - {x_shape: [N, 4]}\n", 3, "to sweep N, add"),
+        (HEAD + "    - {x_shape: [N, C], sweep: {N: [2]}}\n", 3, "names 'C', which sweep gives no size"),
+        (HEAD + "    - x_shape: [N, 4]\n      sweep:\n        N: []\n", 5, "the sweep of N has no values"),
+        (HEAD + "    - {x_shape: [8, 4], sweep: [N]}\n", 3, "sweep must map keys to lists"),
+        (HEAD + "    - x_shape: [8, 4]\n      sweep: {x_shape: [[2, 2]]}\n", 4, "both swept and set on line 3"),
+        (HEAD + "    - x_shape: [8, 4]\n      sweep:\n        training: [no, maybe]\n", 5, "training must be bool"),
+        (HEAD + "    - {x_shape: [8, 4], direction: backwards}\n", 3, "did you mean 'backward'"),
+        (HEAD + "    - {x_shape: [8, 4], requires_grad: [weight]}\n", 3, "needs `direction: backward`"),
+        (HEAD + "    - {x_shape: [8, 4], direction: both, requires_grad: wieght}\n", 3, "did you mean 'weight'"),
+        (HEAD + "    - {x_shape: [8, 4], direction: both, requires_grad: no}\n", 3, "needs a gradient"),
+        (HEAD + "    - {x_shape: [8, 4], input_shape: [8, 5]}\n", 3, "x_shape and input_shape are the same"),
+        (HEAD + "    - {x_shape: [8, 4], dtype: half, dtypes: [half]}\n", 3, "give dtypes or dtype, not both"),
+        (HEAD + "    - {x_shape: [8, 1,024]}\n", 3, "no leading zeros and no commas inside"),
+        (HEAD + "    - {x_shape: [4294967296, 4294967296]}\n", 3, "more elements than a tensor can hold"),
+        (HEAD + "    - {x_shape: (8, 4, label: a}\n", 3, "is never closed"),
+        (HEAD + "    - {x_shape: [8, 4], training:true}\n", 3, "space after the colon"),
+        (HEAD + "    - {x_shape: [8, 4], label: [a]}\n", 3, "put it in quotes"),
+        (HEAD + "    - {x_shape: [8, 4], <<: *nothing}\n", 3, "needs a complete &nothing"),
+        (HEAD + "    - {x_shape: [8, 4], <<: 3}\n", 3, "merges mappings only"),
+        (HEAD + "    - {x_shape: !!python/name:os.getcwd [8, 4]}\n", 3, "has no meaning here"),
+        (HEAD + "    - {x_shape: [8, 4]}\n  dtypes: [half]\n", 4, "dtypes belongs in a row"),
+        (HEAD + "    - {x_shape: [8, 4]}\n---\n" + HEAD, 5, "a second document"),
+        (HEAD + "    - {label: \x07}\n", 3, "control character U.0007"),
+        ("batch_norm:\n  - {x_shape: [8, 4]}\n", 1, "needs `workloads:`"),
+        ("batch_norm:\nworkloads:\n  - {x_shape: [8, 4]}\n", 2, "belongs under an op's name"),
+        ("```yaml\n" + HEAD, 1, "Markdown's fence"),
         (HEAD + "    - {label: lost}\n", 3, "the row needs .*_shape"),
-        (HEAD + "    - [8, 4]\n", 2, "each workload must be a mapping"),
+        (HEAD + "    - [8, 4]\n", 3, "each workload must be a mapping"),
         (HEAD + "    - {x_shape: [8, 4}\n", 3, "broken YAML"),
         (HEAD + "\t- {x_shape: [8, 4]}\n", 3, "a tab; use spaces"),
         (HEAD + "    - x_shape: [8, 4]\n      x_shape: [8, 5]\n", 4, "repeats line 3"),
@@ -69,23 +89,36 @@ def load(folder, text):
         (HEAD.encode() + b"    - {label: caf\xe9}\n", 3, "not text in UTF-8"),
     ],
 )
-def test_a_mistake_is_reported_with_its_file_line_and_cause(tmp_path, text, line, cause):
+def test_a_mistake_is_reported_with_its_file_line_and_cause(load, text, line, cause):
     with pytest.raises(autotune.ManifestError, match=rf"m\.yaml:{line}: .*{cause}"):
-        load(tmp_path, text)
+        load(text)
 
 
-def test_all_mistakes_come_at_once(tmp_path):
+def test_all_mistakes_come_at_once(load):
     with pytest.raises(autotune.ManifestError) as caught:
-        load(tmp_path, HEAD + "    - {x_shape: [-1]}\n    - {x_shape: [8, 4], dtypes: [f]}\nnope: {}\n")
+        load(HEAD + "    - {x_shape: [-1]}\n    - {x_shape: [8, 4], dtypes: [f]}\nnope: {}\n")
     assert [line.split(":")[1] for line in str(caught.value).splitlines()] == ["3", "4", "5"]
 
 
-def test_a_tileops_entry_stands_for_both_modes(tmp_path):
+def test_the_mistakes_of_one_row_come_at_once_too(load):
+    row = "    - x_shape: [8, -4]\n      dtypes: [a, b]\n      trainig: no\n      calls: 1\n      calls: 2\n"
+    with pytest.raises(autotune.ManifestError) as caught:
+        load(HEAD + row + "      eps: small\n")
+    assert [line.split(":")[1] for line in str(caught.value).splitlines()] == ["3", "4", "4", "5", "7", "8"]
+
+
+def test_a_flood_of_mistakes_is_cut_short(load):
+    with pytest.raises(autotune.ManifestError) as caught:
+        load(HEAD + "    - {x_shape: [-1]}\n" * 150)
+    assert str(caught.value).splitlines()[100:] == ["and 50 more"]
+
+
+def test_a_tileops_entry_stands_for_both_modes(load):
     text = (
         "BatchNormFwdOp:\n  signature: {inputs: {x: any}}\n  roofline: {flops: 1}\n  workloads:\n"
         "    - {x_shape: [8, 64, 32, 32], dtypes: [float16, bfloat16], label: no}\n"
     )
-    loaded = load(tmp_path, text)
+    loaded = load(text)
     assert [entry.id for entry in loaded] == [
         f"no-{dtype}-{mode}" for dtype in ("float16", "bfloat16") for mode in ("training", "no-training")
     ]
@@ -95,10 +128,8 @@ def test_a_tileops_entry_stands_for_both_modes(tmp_path):
     assert loaded[0].workload.key == call.key
 
 
-def test_channels_last_and_scalars(tmp_path):
-    (entry,) = load(
-        tmp_path, HEAD + "    - {x_shape: [2, 3, 4, 5], memory_format: channels_last, training: true, eps: 1e-3}\n"
-    )
+def test_channels_last_and_scalars(load):
+    (entry,) = load(HEAD + "    - {x_shape: [2, 3, 4, 5], memory_format: channels_last, training: true, eps: 1e-3}\n")
     assert (entry.workload["input"].strides, entry.workload["eps"]) == ((60, 1, 15, 3), 1e-3)
 
 
@@ -111,18 +142,14 @@ def test_channels_last_and_scalars(tmp_path):
     training=st.booleans(),
     data=st.data(),
 )
-def test_every_call_can_be_written_as_a_row_with_the_same_key(
-    tmp_path_factory, shape, dtype, offset, affine, training, data
-):
+def test_every_call_can_be_written_as_a_row_with_the_same_key(load, shape, dtype, offset, affine, training, data):
     strides = data.draw(st.lists(st.integers(0, 30), min_size=len(shape), max_size=len(shape)))
     x, vector = torch.empty(1000, dtype=dtype).as_strided(shape, strides, offset), torch.empty(shape[1])
     for workload in (
         workload_of(ops.batch_norm, x, vector, vector, vector if affine else None, training=training),
         workload_of(ops.batch_norm_backward, x.contiguous(), x, vector if affine else None, vector, vector, training),
     ):
-        (entry,) = load(
-            tmp_path_factory.getbasetemp(), yaml.safe_dump({workload.op: {"workloads": [as_row(workload)]}})
-        )
+        (entry,) = load(yaml.safe_dump({workload.op: {"workloads": [as_row(workload)]}}))
         assert entry.workload.key == workload.key
 
 

@@ -1,0 +1,92 @@
+"""Everything that one row of a file stands for: its sweep, dtypes, devices and directions, crossed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..definition.op import Op
+from ..device import KINDS
+from ..errors import ArgumentError, ManifestError
+from ..workload import Workload
+from ..yamlvalues import Mistakes, Section
+from . import ids, sweeps
+from .gradients import backward_workloads
+from .rows import Call, Row, read_row, rejected
+
+_MOST_FAILURES = 5  # of one sweep: the rest would say the same
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A workload, and what its manifest says about tuning it."""
+
+    op: Op
+    id: str
+    workload: Workload
+    overrides: dict[str, list[Any]] = field(default_factory=dict)
+    tags: tuple[str, ...] = ()
+    devices: tuple[str, ...] = KINDS
+    inputs: str | None = None
+    calls: int = 1
+    tuning: dict[str, Any] = field(default_factory=dict)  # the options in which its manifest differs from the run
+
+
+def read_entries(op: Op, section: Section, mistakes: Mistakes) -> list[Entry]:
+    entries: list[Entry] = []
+    failures = 0
+    with mistakes.collecting(section, None):
+        for single, swept in sweeps.expand(section, op.names):
+            try:
+                entries += _entries(op, single, swept)
+            except ManifestError as error:
+                mistakes.add(error)
+                if (failures := failures + 1) == _MOST_FAILURES:
+                    break
+    return entries
+
+
+def _entries(op: Op, section: Section, swept: dict[str, Any]) -> Iterator[Entry]:
+    row = read_row(op, section)
+    settings = row.settings
+    names_device = len(settings.devices) > 1 or bool(swept.keys() & {"devices", "device"})
+    for call in row.calls:
+        try:
+            op.output_specs(call.workload)
+        except (ValueError, RuntimeError) as error:
+            raise rejected(section, error) from None
+        name = ids.id_of(op, row, call, swept)
+        passes = [] if settings.direction == "backward" else [(op, name, call.workload)]
+        if settings.direction != "forward":
+            passes += _backward(op, section, row, call, name)
+        for called, name, workload in passes:
+            inputs = settings.inputs if called is op or settings.inputs in called.inputs else None
+            for kind in settings.devices or [""]:
+                unique = f"{name}-{kind}" if kind and names_device else name
+                devices = (kind,) if kind else KINDS
+                yield Entry(called, unique, workload, {}, settings.tags, devices, inputs, settings.calls)
+
+
+def _backward(op: Op, section: Section, row: Row, call: Call, name: str) -> list[tuple[Op, str, Workload]]:
+    named = row.settings.requires_grad
+    needs = None if named is None else [_argument_called(each, row, call) for each in named]
+    try:
+        calls = backward_workloads(op, call.workload, needs)
+    except ArgumentError as error:
+        cause = " ".join(str(error).split())
+        raise section.error("requires_grad" if "requires_grad" in cause else "direction", cause) from None
+    if not calls and row.settings.direction == "backward":
+        raise section.error("direction", f"the backward of {op.name} calls no tuned op; use `direction: forward`")
+    return [
+        (called, ids.backward_id(name, op, calls, index, needs or ()), workload)
+        for index, (called, workload) in enumerate(calls)
+    ]
+
+
+def _argument_called(name: str, row: Row, call: Call) -> str:
+    """A row may call a tensor by another name, which the op's `rows` callback has changed."""
+    shape = row.given.get(f"{name}_shape")
+    if name in call.workload.tensors or shape is None:
+        return name
+    return next((each for each in call.workload.tensors if call.completed.get(f"{each}_shape") is shape), name)

@@ -1,0 +1,99 @@
+import pytest
+from helpers import tune
+
+import autotune
+from autotune.tuning import run as runs
+from autotune.tuning.api import prepare
+
+ROW = "batch_norm: {workloads: [{x_shape: [%d, 4], training: true, tags: [%s]}]}\n"
+
+
+def ids(*arguments, **options):
+    return [each.id for each in tune(*arguments, dry_run=True, **options)]
+
+
+def planned(paths, **flags):
+    return runs.Run(*prepare(paths, (), (), None, "cpu", None, None, {"trials": None, "jobs": None, **flags}))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "清单 é"
+    (folder / "inner").mkdir(parents=True)
+    (folder / "b.YML").write_text(ROW % (3, "later"))
+    (folder / "a.yaml").write_text(ROW % (2, "first"))
+    (folder / "empty.json").write_text("{}")
+    for name in ("._a.yaml", "notes.txt", "manifest.schema.json", "inner/c.yaml"):
+        (folder / name).write_text("not: a manifest")
+    return folder
+
+
+def test_a_folder_is_its_manifests_by_name_and_a_file_is_read_once(folder):
+    assert ids(folder) == ["2x4-float32", "3x4-float32"]
+    assert ids([folder / "b.YML", str(folder)]) == ["3x4-float32", "2x4-float32"]
+
+
+def test_selection_spans_the_files_and_explains_an_unknown_tag(folder):
+    assert ids(folder, tags="later") == ids(folder, match="3x4") == ["3x4-float32"]
+    with pytest.raises(autotune.ArgumentError, match="no row has the tag 'latr'; did you mean 'later'"):
+        ids(folder, tags="latr")
+    with pytest.warns(autotune.AutotuneWarning, match="no row has the tag 'frist'"):
+        assert ids(folder, tags=["later", "frist"]) == ["3x4-float32"]
+
+
+def test_op_selects_the_backward_workloads_of_forward_rows(tmp_path):
+    (tmp_path / "m.yaml").write_text("batch_norm: {workloads: [{x_shape: 2x4, training: true, direction: both}]}")
+    assert [each.op for each in tune(tmp_path, ops="BatchNormBwdOp", dry_run=True)] == ["batch_norm_backward"]
+
+
+def test_the_mistakes_of_all_files_come_at_once(folder):
+    (folder / "a.yaml").write_text("batch_norm: [")
+    (folder / "b.YML").write_text("\n" + ROW % (-1, "a"))
+    (folder / "bare").mkdir()
+    with pytest.raises(autotune.ManifestError) as caught:
+        ids([folder, folder / "bare", folder / "gone.yaml"])
+    causes = ["broken YAML", "b.YML:2: x_shape must", "bare: the folder has no", "gone.yaml: cannot be read"]
+    assert all(cause in line for cause, line in zip(causes, str(caught.value).splitlines(), strict=True))
+
+
+def test_equal_workloads_of_two_files_are_one_search(folder):
+    (folder / "c.yaml").write_text(ROW % (2, "again"))
+    run = planned([folder])
+    assert [each.id for each in run.results] == ["2x4-float32", "3x4-float32", "2x4-float32-2"]
+    assert [contest.entry.calls for contest in run.contests.values()] == [2, 1]
+
+
+def test_each_files_tuning_holds_for_its_own_rows_unless_a_flag_overrules_it(folder):
+    (folder / "a.yaml").write_text("tuning: {trials: '5', jobs: 2}\n" + ROW % (2, "a"))
+    run = planned([folder])
+    assert ([each.options.trials for each in run.contests.values()], run.options.jobs) == ([5, 64], 2)
+    assert [each.options.trials for each in planned([folder], trials=7).contests.values()] == [7, 7]
+
+
+def test_files_that_disagree_about_the_whole_run_need_a_flag(folder):
+    (folder / "a.yaml").write_text("tuning: {jobs: 2}\n" + ROW % (2, "a"))
+    (folder / "b.YML").write_text("tuning: {jobs: 3}\n")
+    with pytest.raises(autotune.ManifestError, match=r"b.YML:1: jobs is 3, but 2 at .*a.yaml:1; .*--jobs"):
+        planned([folder])
+    assert planned([folder], jobs=1).options.jobs == 1
+
+
+def test_one_files_imports_serve_all_but_two_ops_cannot_share_a_name(tmp_path):
+    source = "import autotune\n@autotune.op(autotune.Template('unused:kernel'))\ndef twin(x):\n    return x * %d\n"
+    for number in (1, 2):
+        (tmp_path / f"ops{number}.py").write_text(source % number)
+    (tmp_path / "a.yaml").write_text("twin: {workloads: [{x_shape: [4]}]}")
+    (tmp_path / "b.yaml").write_text("imports: ops2.py")
+    assert ids(tmp_path) == ["4-float32"]
+    (tmp_path / "a.yaml").write_text("imports: ops1.py\ntwin: {workloads: [{x_shape: [4]}]}")
+    with pytest.raises(autotune.ManifestError, match=r"a\.yaml:2: a later manifest imports another op called twin"):
+        ids(tmp_path)
+
+
+def test_a_large_run_opens_its_searches_late_and_they_are_the_same(folder, monkeypatch):
+    eager = planned([folder])
+    monkeypatch.setattr(runs, "_MOST_OPENED_AT_ONCE", 1)
+    late = planned([folder])
+    assert [(each.status, each.config) for each in late.results] == [("planned", None)] * 2
+    assert list(late.contests) == list(eager.contests)
+    assert late.results == eager.results

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ class Document:
 
     @property
     def hardware(self) -> str:
-        return describe_hardware(self.device)
+        return describe_hardware(self.device.to_json())
 
     @property
     def software(self) -> str:
@@ -36,7 +37,7 @@ class Document:
             "device": self.device.to_json(),
             "versions": self.versions,
             "ceilings": self.ceilings and asdict(self.ceilings),
-            "workloads": list(map(asdict, self.results)),
+            "workloads": list(map(vars, self.results)),
             "geometric_means": {op: each["speedup"] for op, each in means.items() if "speedup" in each},
             "geometric_means_by_baseline": {
                 op: {name.removeprefix("speedup_"): mean for name, mean in each.items() if name != "speedup"}
@@ -45,8 +46,8 @@ class Document:
             },
         }
 
-    def counterparts(self, results: list[BenchResult]) -> list[BenchResult | None]:
-        """Its measured row for each of these: the same workload under any label, or the same id if it has no keys."""
+    def counterparts(self, results: Sequence[Any]) -> list[BenchResult | None]:
+        """Its measured row for each `op`, `id` and `key`: the same workload under any label, or else the same id."""
         measured = [row for row in self.results if row.status == "measured"]
         by_id = {(row.op, row.id, row.key): row for row in measured}
         by_key = {row.key: row for row in reversed(measured) if row.key}
@@ -56,10 +57,9 @@ class Document:
         ]
 
 
-def describe_hardware(device: Device) -> str:
-    return f"{device.model}, {device.units} {'multiprocessor' if device.kind == 'cuda' else 'thread'}" + (
-        "s" if device.units != 1 else ""
-    )
+def describe_hardware(device: Mapping[str, Any]) -> str:
+    unit = "multiprocessor" if device["kind"] == "cuda" else "thread"
+    return f"{device['model']}, {device['units']} {unit}{'' if device['units'] == 1 else 's'}"
 
 
 def read_document(path: Path) -> Document:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from pathlib import Path
 
 from ..device import Device
-from ..errors import ArgumentError, warn_once
+from ..errors import ArgumentError, ManifestError, warn_once
 from ..maintenance.builders import Builders
 from ..maintenance.inventory import Runnable
 from ..manifest.loading import Entry
@@ -33,6 +33,7 @@ class _Row:
     runnable: Runnable  # its configs are the one that serves, and the default if that is another
     traffic: tuple[float, float, float]
     serves_default: bool
+    options: Options
 
 
 class Bench:
@@ -42,53 +43,59 @@ class Bench:
     """
 
     def __init__(self, entries: Sequence[Entry], device: Device, cache_dir: Path, options: Options) -> None:
-        self.device, self.cache_dir, self.options = device, cache_dir, options
+        self.entries, self.device, self.cache_dir, self.options = entries, device, cache_dir, options
         self.ceilings: Ceilings | None = None
         self.worker: Worker | None = None
-        self._rows: list[_Row] = []
         self.results = [self._plan(entry) for entry in entries]
 
     def _plan(self, entry: Entry) -> BenchResult:
-        op, workload = entry.op, entry.workload
-        result = BenchResult(op.name, entry.id, "planned", key=workload.key)
-        try:
+        result = BenchResult(entry.op.name, entry.id, "planned", key=entry.workload.key)
+        with _failing(result):
             if reason := reason_to_skip(entry, self.device):
                 result.status, result.reason = "skipped", reason
-                return result
-            settings = Settings(self.cache_dir, "nearest", allow_torch=False)
-            choice = next(choices(op, workload, self.device, settings, settings.on_miss))
-            result.source, result.config = choice.source, choice.config
-            default = op.default_config(workload, self.device)
-            configs = [choice.config or {}] + ([] if default is None or default == choice.config else [default])
-            runnable = Runnable(op, workload, self.device, configs, entry.inputs)
-            for config in configs:
-                runnable.key(config)  # a template that cannot be keyed fails its own row, and not the builders
-            self._rows.append(_Row(result, runnable, op.traffic(workload), default == choice.config))
-        except Exception as error:  # from the op's own callbacks
-            result.status, result.reason = "failed", f"{type(error).__name__}: {error}"
+            else:
+                settings = Settings(self.cache_dir, "nearest", allow_torch=False)
+                choice = next(choices(entry.op, entry.workload, self.device, settings, settings.on_miss))
+                result.source, result.config = choice.source, choice.config
         return result
+
+    def _open_rows(self) -> Iterator[_Row]:
+        for entry, result in zip(self.entries, self.results, strict=True):
+            if result.status == "planned" and result.config is not None:
+                with _failing(result):
+                    op, workload = entry.op, entry.workload
+                    default = op.default_config(workload, self.device)
+                    configs = [result.config] + ([] if default is None or default == result.config else [default])
+                    runnable = Runnable(op, workload, self.device, configs, entry.inputs)
+                    for config in configs:
+                        runnable.key(config)  # a template that cannot be keyed fails its row, and not the builders
+                    options = replace(self.options, **entry.tuning)
+                    yield _Row(result, runnable, op.traffic(workload), default == result.config, options)
 
     def execute(self, nurseries: Nurseries, baselines: Sequence[str], with_ceilings: bool = True) -> None:
         warn_if_busy(self.device, workers=int(self.worker is not None))
-        progress = Progress(len(self._rows), 1, math.inf, enabled=True)
+        rows: list[_Row] = []
         try:
-            self._build(nurseries)
-            for row in self._rows:
+            rows += self._open_rows()
+            progress = Progress(len(rows), 1, math.inf, enabled=True)
+            self._build(rows, nurseries)
+            for row in rows:
                 while row.result.status == "planned":  # twice if the default config fails
                     self._measure(row, nurseries, baselines, with_ceilings and self.ceilings is None)
                 progress.finish(row.result)
         finally:
-            for row in self._rows:
+            for row in rows:
                 row.result.set_rates(row.traffic, self.ceilings)
-                if row.result.status == "planned":
-                    row.result.status, row.result.reason = "skipped", "interrupted"
+            for result in self.results:
+                if result.status == "planned":
+                    result.status, result.reason = "skipped", "interrupted"
 
-    def _build(self, nurseries: Nurseries) -> None:
+    def _build(self, rows: list[_Row], nurseries: Nurseries) -> None:
         """All at once and in parallel, so that no compiler runs between timings."""
         builders = Builders(self.cache_dir, nurseries, self.options.jobs)
         with suppress(ArgumentError):  # the cache is read-only, so the worker builds for itself
-            builders.build([row.runnable for row in self._rows])
-        for row in self._rows:
+            builders.build([row.runnable for row in rows])
+        for row in rows:
             causes = [builders.outcomes.get(row.runnable.key(config)) for config in row.runnable.configs]
             if cause := next(filter(None, causes), None):
                 _blame(row, causes.index(cause), cause)
@@ -97,7 +104,7 @@ class Bench:
         if self.worker is None or not self.worker.usable():
             self.worker = nurseries.for_running(self.device.kind).fork()
         worker, runnable = self.worker, row.runnable
-        task = Task.of(runnable.op, runnable.workload, self.device, self.cache_dir, runnable.inputs, self.options)
+        task = Task.of(runnable.op, runnable.workload, self.device, self.cache_dir, runnable.inputs, row.options)
         worker.start("bench", task=task, configs=runnable.configs, baselines=baselines, with_ceilings=with_ceilings)
         while True:
             wait([worker.connection], 0.5)
@@ -119,6 +126,17 @@ class Bench:
                     if worker.alive and content is not True:
                         worker.end()
                     return
+
+
+@contextmanager
+def _failing(result: BenchResult) -> Iterator[None]:
+    """An error from an op's own callbacks fails only that row."""
+    try:
+        yield
+    except ManifestError:  # in a search-space file, which is bad input
+        raise
+    except Exception as error:
+        result.status, result.reason = "failed", f"{type(error).__name__}: {error}"
 
 
 def _blame(row: _Row, index: int, cause: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich import box
 from rich.cells import cell_len
@@ -16,6 +16,7 @@ from .document import Document
 from .text import printable
 
 _UNLIMITED = 1000
+_MOST_DRAWN_ROWS = 1000  # Rich takes milliseconds for each
 _PAIRS = (
     ("workload", "source"),
     ("µs", "spread"),
@@ -53,11 +54,23 @@ def print_table(document: Document, last_lines: Sequence[str] = ()) -> None:
     columns = [[name] for name in names] if wide else [pair for pair in pairs if pair]
     console.print(printable(document.hardware), style="bold")
     console.print(document.software, style="dim")
-    console.print(_table(parts, columns, wide), new_line_start=True)
+    if len(document.results) > _MOST_DRAWN_ROWS:
+        wide = True
+        print("", *_padded(parts, dict(zip(names, widths, strict=True))), sep="\n")
+    else:
+        console.print(_table(parts, columns, wide), new_line_start=True)
     legend = [] if wide or "µs" not in names else ["Times are in µs. A gain is our speed-up over the time above it."]
     console.print()
     for line in (*legend, *notes(document), *last_lines):
-        console.print("\n  ".join(map(printable, line.split("\n"))), soft_wrap=True)  # a compiler's error has several
+        print("\n  ".join(map(printable, line.split("\n"))))  # a compiler's error has several
+
+
+def _padded(parts: list[tuple[str, list[Cells]]], widths: dict[str, int]) -> Iterator[str]:
+    for op, rows in parts:
+        yield printable(op)
+        for row in ({name: name for name in widths}, *rows):
+            gaps = {name: " " * (width - cell_len(row[name])) for name, width in widths.items()}
+            yield "  ".join(row[name] + gap if name in TEXT_COLUMNS else gap + row[name] for name, gap in gaps.items())
 
 
 def _table(parts: list[tuple[str, list[Cells]]], columns: list[list[str]], wide: bool) -> Table:

@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 from ..errors import ArgumentError, AutotuneError, AutotuneWarning, ManifestError, UnsupportedError
-from . import bench, cache, workloads
+from . import bench, cache, report, workloads
 from .common import BAD_INPUT, FAILED, INTERRUPTED
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(workloads.tune)
 app.command()(bench.bench)
+app.command()(report.report)
 app.command(context_settings={"allow_interspersed_args": False})(workloads.record)  # later flags are the program's
 app.command("ops")(workloads.list_ops)
 app.add_typer(cache.app, name="cache")

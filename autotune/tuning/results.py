@@ -1,4 +1,4 @@
-"""What `tune` and `bench` report for each workload."""
+"""What `tune` reports for each workload, and `bench` builds on."""
 
 from __future__ import annotations
 
@@ -26,15 +26,3 @@ class Result:
     default_us: float | None = None
     failures: dict[str, int] = field(default_factory=dict)
     reason: str | None = None
-
-
-@dataclass
-class BenchResult(Result):
-    """`source` is what served the call, and `speedup` is over the faster baseline. Host times are for CUDA only."""
-
-    source: str | None = None
-    compile_us: float | None = None
-    speedup: float | None = None
-    floor_us: float | None = None
-    host_us: float | None = None
-    torch_host_us: float | None = None

@@ -104,3 +104,9 @@ def test_a_bad_document_names_its_fault(edit, cause, measured, document, tmp_pat
     path.write_text(edit(files.as_json(document(measured("a", 1.0)), [])))
     with pytest.raises(ArgumentError, match=f"old.json.*{cause}"):
         read_document(path)
+
+
+def test_a_very_long_table_is_still_aligned(measured, document, capsys):
+    print_table(document(*(measured("批" * (size % 3) + str(size), size) for size in range(1, 1002))))
+    rows = [line for line in capsys.readouterr().out.splitlines() if "exact" in line]
+    assert (len(rows), len(set(map(cell_len, rows)))) == (1001, 1)

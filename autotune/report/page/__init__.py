@@ -1,0 +1,1 @@
+"""The files that make up the page."""

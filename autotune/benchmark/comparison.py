@@ -35,6 +35,7 @@ class Change:
     time_us: float | None = None
     limit_us: float | None = None  # the longest time that would still be noise
     peer_drift: float | None = None  # the time of the baseline that moved least, over its old time
+    config_changed: bool = False
 
     @property
     def fails(self) -> bool:
@@ -68,6 +69,10 @@ def compare(old: Document, new: Document) -> list[Change]:
     return changes + [Change(row.op, row.id, "absent", row.time_us) for row in absent]
 
 
+def slower_rows(old: Document, new: Document) -> set[tuple[str, str]]:
+    return {(change.op, change.id) for change in compare(old, new) if change.verdict == "slower"}
+
+
 def _change(before: BenchResult, now: BenchResult, noise: _Noise, same_peers: bool) -> Change:
     old_us, new_us = before.time_us or 0.0, now.time_us or 0.0
     peers = ((before.torch_us, now.torch_us), (before.compile_us, now.compile_us))
@@ -80,7 +85,8 @@ def _change(before: BenchResult, now: BenchResult, noise: _Noise, same_peers: bo
     limit_us = old_us * slower_machine * margin + noise.microseconds
     faster = new_us * margin + noise.microseconds < old_us * faster_machine
     verdict = "slower" if new_us > limit_us else "faster" if faster else "same"
-    return Change(now.op, now.id, verdict, old_us, new_us, round(limit_us, 4), drift and round(drift, 3))
+    drift = drift and round(drift, 3)
+    return Change(now.op, now.id, verdict, old_us, new_us, round(limit_us, 4), drift, before.config != now.config)
 
 
 def _uncertainty(result: BenchResult) -> float:
@@ -111,5 +117,6 @@ def describe_changes(changes: list[Change]) -> list[str]:
         elif change.verdict in ("slower", "faster"):
             limit = f"; noise explains up to {change.limit_us:.2f} µs" if change.fails else ""
             peers = f"; PyTorch took {change.peer_drift:.2f} times its old time" if change.peer_drift else ""
-            lines.append(f"{name} went from {change.old_us:.2f} to {change.time_us:.2f} µs{limit}{peers}")
+            config = " with another config" if change.config_changed else ""
+            lines.append(f"{name} went from {change.old_us:.2f} to {change.time_us:.2f} µs{config}{limit}{peers}")
     return lines

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
@@ -19,10 +19,12 @@ from ..runtime.settings import Settings
 from ..tuning.options import Options
 from ..tuning.progress import Progress
 from ..tuning.run import reason_to_skip
+from ..versions import all_versions
 from ..workers.card import warn_if_busy
 from ..workers.pool import Nurseries, Worker
 from ..workers.task import Task
 from .ceilings import Ceilings
+from .document import Document
 from .results import BenchResult
 from .text import printable
 
@@ -46,7 +48,12 @@ class Bench:
         self.entries, self.device, self.cache_dir, self.options = entries, device, cache_dir, options
         self.ceilings: Ceilings | None = None
         self.worker: Worker | None = None
+        self._rows: list[_Row] = []
         self.results = [self._plan(entry) for entry in entries]
+
+    @property
+    def document(self) -> Document:
+        return Document(self.device, all_versions(), self.ceilings, self.results)
 
     def _plan(self, entry: Entry) -> BenchResult:
         result = BenchResult(entry.op.name, entry.id, "planned", key=entry.workload.key)
@@ -74,7 +81,7 @@ class Bench:
 
     def execute(self, nurseries: Nurseries, baselines: Sequence[str], with_ceilings: bool = True) -> None:
         warn_if_busy(self.device, workers=int(self.worker is not None))
-        rows: list[_Row] = []
+        rows = self._rows
         try:
             rows += self._open_rows()
             progress = Progress(len(rows), 1, math.inf, enabled=True)
@@ -89,6 +96,21 @@ class Bench:
             for result in self.results:
                 if result.status == "planned":
                     result.status, result.reason = "skipped", "interrupted"
+
+    def repeat(self, names: Collection[tuple[str, str]], nurseries: Nurseries, baselines: Sequence[str]) -> None:
+        """Time the rows of these ops and ids again in a new process. Each keeps the run in which it was faster."""
+        if self.worker and self.worker.alive:
+            self.worker.end()
+        progress = Progress(len(names), 1, math.inf, enabled=True)
+        for row in self._rows:
+            if (row.result.op, row.result.id) in names:
+                again = replace(row, result=replace(row.result, status="planned"))
+                while again.result.status == "planned":
+                    self._measure(again, nurseries, baselines, with_ceilings=False)
+                again.result.set_rates(row.traffic, self.ceilings)
+                progress.finish(again.result)
+                if again.result.reason or (again.result.time_us or 0) < (row.result.time_us or 0):
+                    vars(row.result).update(vars(again.result))
 
     def _build(self, rows: list[_Row], nurseries: Nurseries) -> None:
         """All at once and in parallel, so that no compiler runs between timings."""

@@ -23,6 +23,8 @@ from .common import (
     workers,
 )
 
+_RETIMINGS = 2  # a real slowdown shows in every process, and bad luck seldom does
+
 
 def bench(
     manifests: Manifests,
@@ -48,11 +50,9 @@ def bench(
     """Time each workload's kernel beside its default config, PyTorch and torch.compile."""
     with workers(device, dry_run) as nurseries:
         from ..benchmark import comparison, files, terminal
-        from ..benchmark.document import Document
         from ..benchmark.results import BASELINES
         from ..benchmark.run import Bench
         from ..tuning.api import prepare
-        from ..versions import all_versions
 
         for name in baselines or ():
             if name not in BASELINES:
@@ -60,12 +60,19 @@ def bench(
         for path in outputs or ():
             files.check_output(path, list(files.FORMATS), manifests)
         run = Bench(*prepare(manifests, ops or (), tags or (), match, device, threads, cache_dir, {}, skip_unknown))
-        planned = Document(run.device, all_versions(), None, run.results)
-        old = earlier and comparison.read_comparable(earlier, planned)
+        old = earlier and comparison.read_comparable(earlier, run.document)
         chosen = [name for name in BASELINES if not baselines or name in baselines]
-        interrupted = not dry_run and was_interrupted(lambda: run.execute(nurseries, chosen))
 
-    document = Document(run.device, all_versions(), run.ceilings, run.results)
+        def work() -> None:
+            run.execute(nurseries, chosen)
+            for _ in range(_RETIMINGS):
+                if old and (slower := comparison.slower_rows(old, run.document)):
+                    typer.echo(f"{len(slower)} workload(s) seem slower, and are timed again", err=True)
+                    run.repeat(slower, nurseries, chosen)
+
+        interrupted = not dry_run and was_interrupted(work)
+
+    document = run.document
     changes = comparison.compare(old, document) if old and not dry_run else []
     failed = any(each.status == "failed" for each in run.results) or any(each.fails for each in changes)
     verdicts = comparison.describe_changes(changes) if changes else []

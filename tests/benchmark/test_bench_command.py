@@ -97,6 +97,7 @@ def test_a_slowdown_exits_1_and_keeps_what_it_was_compared_with(run, project):
         done = project.bench("--op", "scaled_sine", "--compare", project.old, "-o", project.old)
     assert done.exit_code == 1
     assert "slower: scaled_sine 1024-float32" in done.stdout
+    assert done.stderr.count("1024-float32: measured") == 3
     assert project.old.read_text() == before
     assert json.loads((project.folder / "old.new.json").read_text())["comparison"][0]["verdict"] == "slower"
 

@@ -38,7 +38,7 @@ def test_another_pytorch_says_nothing_about_the_machine(measured, document):
 def test_rows_are_matched_by_workload(measured, document):
     old = document(*(measured(name, 10) for name in ("renamed", "resized", "uncovered", "unselected")))
     new = document(
-        replace(measured("renamed", 20), id="label"),
+        replace(measured("renamed", 20), id="label", config={"block": 16}),
         replace(measured("resized", 20), key="larger"),
         BenchResult("add", "uncovered", "skipped", key="add uncovered", reason="no template covers it"),
     )
@@ -51,6 +51,7 @@ def test_rows_are_matched_by_workload(measured, document):
         ("unselected", "absent", False),
     ]
     assert "1 slower, 1 no longer measured, 1 new, 2 not in this run" in describe_changes(changes)[0]
+    assert "from 10.00 to 20.00 µs with another config" in describe_changes(changes)[1]
 
 
 def test_rows_without_keys_are_matched_by_id(measured, document):

@@ -69,11 +69,25 @@ def compile(kernels: Sequence[Lowered], library: Path) -> list[str]:
         module = host_codegen(hosts, first.context)
         device_code = device_codegen(merged([kernel.device_module for kernel in kernels]), first.context)
     module.import_module(device_code)
-    module.export_library(str(library))
+    module.export_library(str(library), fpack_imports=_embed_device_code)
     header, *functions = re.split(r'(?=^extern "C" __global__)', device_code.inspect_source(), flags=re.MULTILINE)
     return [
         "".join([header, *(each for each in functions if kernel.descriptor["symbol"] in each)]) for kernel in kernels
     ]
+
+
+def _embed_device_code(module: Any, is_system_library: bool, prefix: str, folder: str) -> str:
+    """TVM writes it as a list of numbers, on which g++ spends over a second. As one string it costs nothing."""
+    from tilelang import tvm
+
+    source = tvm.get_global_func("runtime.ModulePackImportsToC")(module, is_system_library, prefix)
+
+    def as_string(match: re.Match[str]) -> str:
+        return '[] = "' + "".join(match[1].split()).replace(",", "").replace("0x", "\\x") + '";'
+
+    path = Path(folder, "device_code.c")
+    path.write_text(re.sub(r"\[\d+\] = \{([^}]*)\};", as_string, source))
+    return str(path)
 
 
 def load(library: Path, descriptor: Descriptor) -> Callable[..., Any]:

@@ -133,9 +133,10 @@ class Scheduler:
                 lane.deadline = lane.admitted + shares[lane.contest] * (self.deadline - lane.admitted)
 
     def _should_learn_first(self, contest: Contest) -> bool:
-        if not self.options.warm_start or self.options.sampler != "model" or self.deadline < math.inf:
+        options = contest.options
+        if not options.warm_start or options.sampler != "model" or self.deadline < math.inf:
             return False
-        if contest.space.combinations <= self.options.trials:
+        if contest.space.combinations <= options.trials:
             return False
         if not any(lane.contest.op is contest.op and not lane.in_finals for lane in self.lanes):
             return False
@@ -219,8 +220,9 @@ class Scheduler:
                     # Small batches cost more in all, so they are only for builders that would otherwise idle.
                     queued = sum(len(each.to_build) for each in self.lanes)
                     batches = max(len(lane.to_build) * free // queued, math.ceil(len(lane.to_build) / _BATCH))
-                    size = math.ceil(len(lane.to_build) / batches)
-                    configs, lane.to_build = lane.to_build[:size], lane.to_build[size:]
+                    # Dealt like cards, since neighbouring configs are alike, and the slow ones should not share a batch.
+                    configs = lane.to_build[::batches]
+                    del lane.to_build[::batches]
                 else:
                     break
                 self.idle_builders = [worker for worker in self.idle_builders if worker.usable()]

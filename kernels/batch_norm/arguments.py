@@ -39,10 +39,13 @@ def check_forward(
     weight: Spec,
     bias: Spec,
     training: bool,
+    eps: float,
     residual: Spec = None,
 ) -> None:
     _check_channels(input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     _check_alike(input, residual=residual)
+    if eps < 0 or (training and eps == 0):
+        raise ArgumentError(f"eps must be {'positive in training' if training else 'zero or more'}, not {eps}")
     if (running_mean is None) != (running_var is None):
         raise ArgumentError("running_mean and running_var must either both be None or neither be None")
     if not training and running_mean is None:

@@ -235,6 +235,13 @@ def test_what_torch_rejects(index, value, training, message, device):
         ops.batch_norm(*tensors, training=training)
 
 
+def test_a_bad_eps_is_refused_on_a_warm_call_too():
+    tensors = make(SHAPE, "cpu")
+    ops.batch_norm(*tensors, training=True)
+    with pytest.raises(autotune.ArgumentError, match=r"eps must be positive in training, not 0\.0"):
+        ops.batch_norm(*tensors, training=True, eps=0.0)
+
+
 def test_inference_needs_running_statistics():
     with pytest.raises(autotune.ArgumentError, match="must be defined in evaluation mode"):
         ops.batch_norm(torch.ones(2, 3), None, None)

@@ -152,7 +152,7 @@ def test_priors_with_foreign_configs_do_no_harm(run):
     assert all(result.config in MIXED for result in run(search, erratic))
 
 
-@pytest.mark.parametrize(("related", "trials"), [(1, 16), (-1, 50)], ids=["alike", "opposite"])
+@pytest.mark.parametrize(("related", "trials"), [(1, 12), (-1, 50)], ids=["alike", "opposite"])
 def test_a_space_that_fits_is_enumerated_unless_its_priors_prove_right(related, trials, run):
     search = Search(Space([Branch({"x": range(50)})]), budget=64)
     search.learn_from([Prior([Observation({"x": x}, 60.0 + related * x) for x in range(50)], 1)])

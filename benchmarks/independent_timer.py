@@ -52,6 +52,8 @@ def main(manifest: Path, cache_dir: Path) -> None:
             ratios.append(own / min(times))
             print(f"{entry.op.name} {entry.id:28} tuner {winner.time_us:8.2f} µs, profiler {own:8.2f} µs,", end=" ")
             print(f"best finalist {min(times):8.2f} µs ({ratios[-1]:.3f})", flush=True)
+            if ratios[-1] > 1.03:
+                print(f"  the winner is {winner.config}, and that finalist {configs[times.index(min(times))]}")
     print(
         json.dumps(
             {"workloads": len(ratios), "mean_ratio": statistics.geometric_mean(ratios), "worst_ratio": max(ratios)}

@@ -20,16 +20,17 @@ SHAPES = [
 ]  # fmt: skip
 
 
-def run_tilelang(count: int) -> None:
-    """Prints each workload's winner, and the clock when it was found."""
+def run_tilelang(count: int, progress: int) -> None:
+    """Prints each workload's winner, and the clock when it was found. `progress` is a descriptor to report to."""
     import rms_norm
     from tilelang.autotuner import AutoTuner
 
-    found = []
+    found, start = [], time.time()
     for height, width in SHAPES[:count]:
         tuner = AutoTuner.from_kernel(_with_sizes(height, width), rms_norm.CONFIGS)
         result = tuner.set_compile_args(out_idx=[-1]).set_profile_args(ref_prog=rms_norm.reference).run()
         found.append({"config": result.config, "at": time.time()})
+        os.write(progress, f"TileLang: {len(found)} tuned after {time.time() - start:.0f} s\n".encode())
     print("\n" + json.dumps(found))
 
 
@@ -42,11 +43,17 @@ def _with_sizes(height, width):
     return kernel
 
 
-def timed(command: list, folder: Path) -> tuple[float, str]:
+def timed(command: list, folder: Path, keep: tuple[int, ...] = ()) -> tuple[float, str]:
     environment = os.environ | {"TILELANG_CACHE_DIR": str(folder / "tilelang")}
     start = time.time()
     done = subprocess.run(
-        [sys.executable, *command], capture_output=True, text=True, cwd=folder, env=environment, check=False
+        [sys.executable, *command],
+        capture_output=True,
+        text=True,
+        cwd=folder,
+        env=environment,
+        check=False,
+        pass_fds=keep,
     )
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stdout[-2000:]}\n{done.stderr[-2000:]}")
@@ -71,7 +78,9 @@ def main(count: int, folder: Path) -> None:
     print(f"ours, ten workloads: {ten_s:.1f} s, trials {[each['trials_run'] for each in ten]}", flush=True)
     if not count:
         return
-    start, output = timed([Path(__file__).absolute(), "--run-tilelang", str(count)], folder)
+    progress = os.dup(sys.stdout.fileno())
+    command = [Path(__file__).absolute(), "--run-tilelang", str(count), str(progress)]
+    start, output = timed(command, folder, (progress,))
     theirs = json.loads(next(line for line in reversed(output.splitlines()) if line.startswith("[{")))
     one_s = theirs[0]["at"] - start
     # Start-up is paid once, so the scaling is from the workloads after the first where there are any.
@@ -112,10 +121,10 @@ def main(count: int, folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tilelang-workloads", type=int, default=3, choices=range(len(SHAPES) + 1))
-    parser.add_argument("--run-tilelang", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--run-tilelang", type=int, nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.run_tilelang:
-        run_tilelang(arguments.run_tilelang)
+        run_tilelang(*arguments.run_tilelang)
     else:
         with tempfile.TemporaryDirectory() as temporary:
             main(arguments.tilelang_workloads, Path(temporary))

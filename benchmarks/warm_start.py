@@ -16,6 +16,7 @@ from autotune.manifest.loading import load
 
 def main(manifest: Path, folder: Path) -> None:
     cold = autotune.tune(manifest, cache_dir=folder / "cold", warm_start=False, progress=False)
+    print(f"cold: {sum(each.trials_run for each in cold)} trials", flush=True)
     shutil.copytree(folder / "cold" / "binaries", folder / "warm" / "binaries")  # saves builds, and teaches nothing
     warm = autotune.tune(manifest, cache_dir=folder / "warm", progress=False)
     device, ratios = choose(None), []

@@ -26,6 +26,6 @@ def test_every_strategy_builds(card):
                     kind_of(entry.op, entry.workload, config), request_for(entry.op, entry.workload, config, card)
                 )
     built_in = [op for op in registry.all_ops() if op.reference.__module__.startswith(registry.BUILT_IN)]
-    assert {kind[1] for kind in chosen} == {template.name for op in built_in for template in op.templates_for("cuda")}
+    assert {kind[0] for kind in chosen} == {template.name for op in built_in for template in op.templates_for("cuda")}
     outcomes = [each if not isinstance(each, Built) else len(each.descriptors) for each in build(list(chosen.values()))]
     assert outcomes == [len(chosen)]  # one library holds them all

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..measure.summary import Summary
 from ..measure.timing import Call
 from ..runtime import kernels, settings
 from ..space import Config
+from .card import watching_cores
 from .jobs import Reporter, forget_station, passes_every_case, station_for
 from .task import Task
 
@@ -42,7 +44,8 @@ def bench(report: Reporter, task: Task, configs: list[Config], baselines: Sequen
             with report.tolerating(f"the {name} baseline of {op.name} cannot be timed"):
                 call = _compiled(op, station.stopwatch.sets[0]) if name == "compile" else _eager(op)
                 samplers[name], calls[name] = station.baseline_sampler(call), call
-        samples = interleave(samplers, lambda name: report.running(1) if name == "default" else report.preparing())
+        with watching_cores(task.device, partial(report.send, "warning")):
+            samples = interleave(samplers, lambda name: report.running(1) if name == "default" else report.preparing())
         report.preparing()
         host = {
             name: round(station.stopwatch.host_time(call), 2)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -10,6 +12,9 @@ import torch
 from ..device import Device
 from ..errors import warn_once
 from ..store.files import Lock
+
+_THREADS = Path("/proc/self/task")
+_MOST_WAITING = 0.25  # of the time that the threads ran
 
 
 def device_lock(device: Device, shared: bool = False) -> Lock:
@@ -40,3 +45,29 @@ def foreign_processes(device: Device, workers: int) -> int:
 def warn_if_busy(device: Device, workers: int) -> None:
     if device.kind == "cuda" and foreign_processes(device, workers):
         warn_once(f"another process is using {device.torch} ({device.model}); times taken meanwhile may be wrong")
+
+
+@contextmanager
+def watching_cores(device: Device, warn: Callable[[str], None]) -> Iterator[None]:
+    """A parallel kernel waits for its slowest thread, so one that has no core turns microseconds into milliseconds."""
+    if device.kind != "cpu":
+        yield
+        return
+    before = _ran_and_waited()
+    yield
+    ran, waited = (now - then for now, then in zip(_ran_and_waited(), before, strict=True))
+    if waited > _MOST_WAITING * ran > 0:
+        warn(
+            "threads waited for a core while they were timed, so the times may be far too long; stop other work or "
+            "lower --threads, and repeat the run (`tune` needs --force)"
+        )
+
+
+def _ran_and_waited() -> tuple[int, int]:
+    """In nanoseconds, over this process's threads. Zeros where Linux keeps no such count."""
+    ran = waited = 0
+    for path in _THREADS.glob("*/schedstat"):
+        with suppress(OSError, ValueError):  # the thread has ended
+            running, waiting, *_ = map(int, path.read_text().split())
+            ran, waited = ran + running, waited + waiting
+    return ran, waited

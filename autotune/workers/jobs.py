@@ -21,7 +21,7 @@ from ..measure.station import Station, interleave, memory_of, quick_time
 from ..measure.summary import Summary
 from ..space import Config
 from ..store.binaries import Binaries
-from .card import device_lock
+from .card import device_lock, watching_cores
 from .task import Task
 
 TORCH, ALONE = "torch", "alone"
@@ -206,7 +206,10 @@ def finals(report: Reporter, task: Task, configs: list[Config]) -> None:
         report.preparing()
         with report.tolerating(f"PyTorch cannot be timed on {task.workload.op}"):
             samplers[TORCH] = station.baseline_sampler(station.torch_call)
-        samples = interleave(samplers, lambda key: report.running(key) if isinstance(key, int) else report.preparing())
+        with watching_cores(task.device, partial(report.send, "warning")):
+            samples = interleave(
+                samplers, lambda key: report.running(key) if isinstance(key, int) else report.preparing()
+            )
         summaries: dict[Any, Summary] = {key: Summary.of(values) for key, values in samples.items()}
         if len(station.stopwatch.sets) > 1 and len(configs) > 1:
             lone = {index: station.lone_sampler(config) for index, config in enumerate(configs)}

@@ -59,6 +59,7 @@ def _describe(record: Record, cache_dir: Path) -> dict[str, Any]:
     return {
         "op": printable(record.op),
         "id": printable(record.id),
+        "key": record.key,
         "status": stored.status if stored else "untuned",
         "notes": notes,
         "time": _positive(timed and timed.time_us),

@@ -61,11 +61,13 @@ function showFigures(gains) {
     swatch.style.background = range[index];
     legend.push(element("span", swatch, `over ${baseline}`));
   });
+  // Rows of one workload share a search.
+  const searches = [...new Map(shown.map((each) => [each.key ?? each, each])).values()];
   byId("legend").replaceChildren(...legend);
   byId("tiles").replaceChildren(
     ...means,
     tile("Workloads", shown.length.toLocaleString("en"), `${shown.filter((each) => each.winner).length} with a winner`),
-    tile("Trials", sum(shown.map((each) => each.trials)).toLocaleString("en"), `${sum(shown.map(failedTrials)).toLocaleString("en")} failed`),
+    tile("Trials", sum(searches.map((each) => each.trials)).toLocaleString("en"), `${sum(searches.map(failedTrials)).toLocaleString("en")} failed`),
   );
   const stale = shown.filter((each) => each.status === "stale").length;
   const notices = [

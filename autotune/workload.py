@@ -101,7 +101,7 @@ class TensorSpec:
 
     def packed(self) -> TensorSpec:
         """The contiguous, aligned tensor of this shape and dtype."""
-        return TensorSpec(self.shape, self.dtype)
+        return self if self.strides is None and self.align == FULL_ALIGNMENT else TensorSpec(self.shape, self.dtype)
 
     def channels_last(self) -> TensorSpec:
         """The dense, aligned tensor of this shape and dtype whose second dimension is the innermost."""
@@ -166,7 +166,7 @@ class Workload:
         return Workload(self.op, tensors, self.statics)
 
     def to_json(self) -> dict[str, Any]:
-        tensors = self.symbolic().present
+        tensors = (self.symbolic() if self.dynamic else self).present
         return json.loads(json.dumps({"op": self.op, "tensors": tensors, "statics": self.statics}, default=_as_json))
 
     @cached_property

@@ -1,6 +1,6 @@
-"""The wall time and peak memory of `autotune tune --dry-run` on large manifests, and on ones over a limit.
+"""The wall time and peak memory of a dry run on large manifests, and on ones over a limit.
 
-Usage: python benchmarks/large_manifest.py [--workloads 10000] [--device cpu]
+Usage: python benchmarks/large_manifest.py [--workloads 10000] [--device cpu] [--command bench]
 """
 
 import argparse
@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 HEAD = "batch_norm:\n  workloads:\n"
+SWIGLU = Path(__file__).resolve().parents[1] / "examples" / "swiglu.py"
 
 
 def manifests(count: int) -> Iterator[tuple[str, str]]:
@@ -25,6 +26,9 @@ def manifests(count: int) -> Iterator[tuple[str, str]]:
     yield f"{side**2:,} rows", HEAD + "".join(rows)
     yield f"a sweep of {side**2:,}", swept.format("forward", sizes, sizes)
     yield f"a sweep of {side * (side // 2) * 2:,}, half backward", swept.format("both", sizes, sizes[: side // 2])
+    own = f"imports: ['{SWIGLU}']\nswiglu:\n  workloads:\n    - {{gate_shape: [N, C], up_shape: [N, C], sweep: %s}}\n"
+    yield "1 row of swiglu", own % "{N: 2, C: 2}"
+    yield f"a sweep of {side**2:,} of swiglu", own % f"{{N: {sizes}, C: {sizes}}}"
     yield "over: file size", HEAD + rows[0] * 300_000
     yield "over: values", HEAD + rows[0] * 100_000
     yield "over: nesting", "a: " + "[" * 1_000_000
@@ -37,6 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", type=int, default=10_000)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--command", choices=["tune", "bench"], default="tune")
     arguments = parser.parse_args()
     print(f"{'manifest':34} {'exit':>4} {'wall s':>7} {'CPU s':>6} {'peak MB':>8}")
     with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +52,7 @@ def main() -> None:
         for name, path in paths.items():
             flags = ["--dry-run", "--device", arguments.device, "--cache-dir", folder]
             started = time.perf_counter()
-            command = [sys.executable, "-m", "autotune", "tune", str(path), *flags]
+            command = [sys.executable, "-m", "autotune", arguments.command, str(path), *flags]
             with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
                 _, status, usage = os.wait4(process.pid, 0)
             wall, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime

@@ -24,7 +24,7 @@ def _speedups(values: Mapping[str, float | None]) -> Cells:
 def cells_of(result: BenchResult) -> Cells:
     return {
         "workload": printable(result.id),
-        "source": result.status if result.reason else result.source or "",
+        "source": result.status if result.reason else result.source or result.status,
         "µs": number(result.time_us),
         "spread": percent(result.spread),
         "default µs": number(result.default_us),

@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError, AutotuneError
+from ..manifest.sources import files_of
 from ..store.files import write_atomically
+from ..yamlvalues import Mistakes
 from .cells import TEXT_COLUMNS, notes, sections, used_columns
 from .comparison import Change, describe_changes
 from .document import Document
@@ -83,7 +85,7 @@ def check_output(path: Path, suffixes: Sequence[str], inputs: Sequence[Path]) ->
     if os.path.isdir(path) or not folder.is_dir() or not os.access(folder, os.W_OK):
         cause = "it is a folder" if os.path.isdir(path) else f"{folder} is no writable folder"
         raise ArgumentError(f"cannot write {path}: {cause}")
-    if path.resolve() in [each.resolve() for each in inputs]:
+    if path.resolve() in [each.resolve() for each in files_of(inputs, Mistakes())]:
         raise ArgumentError(f"{path} is an input of this command; name another file for the output")
 
 

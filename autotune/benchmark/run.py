@@ -14,8 +14,10 @@ from ..errors import ArgumentError, ManifestError, warn_once
 from ..maintenance.builders import Builders
 from ..maintenance.inventory import Runnable
 from ..manifest.loading import Entry
+from ..manifest.sources import LARGE_RUN
 from ..runtime.selection import choices
 from ..runtime.settings import Settings
+from ..space import Config
 from ..tuning.options import Options
 from ..tuning.progress import Progress
 from ..tuning.run import reason_to_skip
@@ -60,24 +62,29 @@ class Bench:
         with _failing(result):
             if reason := reason_to_skip(entry, self.device):
                 result.status, result.reason = "skipped", reason
-            else:
-                settings = Settings(self.cache_dir, "nearest", allow_torch=False)
-                choice = next(choices(entry.op, entry.workload, self.device, settings, settings.on_miss))
-                result.source, result.config = choice.source, choice.config
+            elif len(self.entries) <= LARGE_RUN:
+                self._choose(entry, result)
         return result
+
+    def _choose(self, entry: Entry, result: BenchResult) -> Config:
+        if result.config is None:
+            settings = Settings(self.cache_dir, "nearest", allow_torch=False)
+            choice = next(choices(entry.op, entry.workload, self.device, settings, settings.on_miss))
+            result.source, result.config = choice.source, choice.config
+        return result.config or {}
 
     def _open_rows(self) -> Iterator[_Row]:
         for entry, result in zip(self.entries, self.results, strict=True):
-            if result.status == "planned" and result.config is not None:
+            if result.status == "planned":
                 with _failing(result):
-                    op, workload = entry.op, entry.workload
+                    op, workload, chosen = entry.op, entry.workload, self._choose(entry, result)
                     default = op.default_config(workload, self.device)
-                    configs = [result.config] + ([] if default is None or default == result.config else [default])
+                    configs = [chosen] + ([] if default is None or default == chosen else [default])
                     runnable = Runnable(op, workload, self.device, configs, entry.inputs)
                     for config in configs:
                         runnable.key(config)  # a template that cannot be keyed fails its row, and not the builders
                     options = replace(self.options, **entry.tuning)
-                    yield _Row(result, runnable, op.traffic(workload), default == result.config, options)
+                    yield _Row(result, runnable, op.traffic(workload), default == chosen, options)
 
     def execute(self, nurseries: Nurseries, baselines: Sequence[str], with_ceilings: bool = True) -> None:
         warn_if_busy(self.device, workers=int(self.worker is not None))

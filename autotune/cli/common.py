@@ -1,5 +1,6 @@
 """The flags and exit statuses that commands share."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from ..workers.pool import Nurseries
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
-def _parsed(manifests: list[Path] | None) -> list[Path] | None:
+def parsed(manifests: list[Path] | None) -> list[Path] | None:
     """Now, so that a file over a limit is refused before PyTorch loads and workers start."""
     if manifests:
         read_ahead([Path(each) for each in manifests])
@@ -27,7 +28,7 @@ CacheDir = Annotated[Path | None, typer.Option(help="The cache folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and no table.")]
 Jobs = Annotated[int | None, typer.Option(help="Parallel builds. By default about one per core.")]
 Manifests = Annotated[
-    list[Path], typer.Argument(help="Files of workloads, or folders of them.", show_default=False, callback=_parsed)
+    list[Path], typer.Argument(help="Files of workloads, or folders of them.", show_default=False, callback=parsed)
 ]
 SkipUnknown = Annotated[bool, typer.Option("--skip-unknown", help="Leave out the ops that do not exist here.")]
 Tags = Annotated[list[str] | None, typer.Option("--tag", help="Only rows with this tag; may be repeated.")]
@@ -46,7 +47,13 @@ def workers(device: str | None, dry_run: bool) -> Iterator[Nurseries]:
         if not dry_run and len(os.sched_getaffinity(0)) > 2:  # with cores to spare, they load while we do
             nurseries.for_building()
             nurseries.for_running("cuda" if device != "cpu" and os.path.exists("/dev/nvidiactl") else "cpu")
-        yield nurseries
+        thresholds = gc.get_threshold()
+        if dry_run:  # it makes many objects and little garbage, and looking for cycles takes a tenth of its time
+            gc.set_threshold(100_000)
+        try:
+            yield nurseries
+        finally:
+            gc.set_threshold(*thresholds)
 
 
 def was_interrupted(work: Callable[[], None]) -> bool:

@@ -9,12 +9,13 @@ import typer
 
 from ..errors import ArgumentError
 from .cache import Devices, Imports
-from .common import CacheDir, Match, Ops, SkipUnknown, Tags
+from .common import CacheDir, Match, Ops, SkipUnknown, Tags, parsed
 
 
 def report(
     manifests: Annotated[
-        list[Path] | None, typer.Argument(help="Only their workloads. By default the whole cache.", show_default=False)
+        list[Path] | None,
+        typer.Argument(help="Only their workloads. By default the whole cache.", show_default=False, callback=parsed),
     ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("report.html"),
     results: Annotated[

@@ -29,6 +29,8 @@ class Argument:
     def normalise(self, value: Any) -> Any:
         """One spelling for equal values, so that `1` and `True` or a list and a tuple share a key."""
         if isinstance(value, list | tuple):
+            if self.kind == "scalar":
+                raise ArgumentError(f"{self.name} must be one {self.type}, not {list(value)!r}")
             return tuple(map(self.normalise, value))
         if isinstance(value, torch.dtype) or (value is None and (self.optional or self.kind == "static")):
             return value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..definition.op import Op
@@ -15,7 +15,7 @@ from ..tuning.options import Options
 from ..yamlfile import Document
 from ..yamlvalues import Items, Mistakes, Section, as_list, shown, whole
 from . import overrides, tileops
-from .entries import Entry, read_entries
+from .entries import Entry, Rehearsals, read_entries
 from .settings import ROW_KEYS
 
 OWN_KEYS = ("imports", "tuning")
@@ -33,6 +33,7 @@ class Reader:
     skip_unknown: bool
     mistakes: Mistakes
     left_out: list[str]
+    rehearsals: Rehearsals = field(default_factory=Rehearsals)
 
     def tuning(self, root: Section) -> dict[str, Any]:
         section, options = root.get("tuning"), {}
@@ -103,7 +104,7 @@ class Reader:
             elif not self.wanted or op in self.wanted or _has_direction(row):
                 with self.mistakes.collecting(row, None):
                     for plain in tileops.plain_rows(signature, row):
-                        yield from read_entries(op, plain, self.mistakes)
+                        yield from read_entries(op, plain, self.mistakes, self.rehearsals)
 
     def _check_keys(self, op: Op, entry: Section) -> None:
         """TileOPs' files have other keys, so only one of ours, misspelt or misplaced, is a mistake."""

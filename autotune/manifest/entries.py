@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +15,10 @@ from ..yamlvalues import Mistakes, Section
 from . import ids, sweeps
 from .gradients import backward_workloads
 from .rows import Call, Row, read_row, rejected
+from .sources import LARGE_RUN
 
 _MOST_FAILURES = 5  # of one sweep: the rest would say the same
+_SAMPLE_STRIDE = 53  # a prime, so that it does not keep step with a sweep
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,22 @@ class Entry:
     tuning: dict[str, Any] = field(default_factory=dict)  # the options in which its manifest differs from the run
 
 
-def read_entries(op: Op, section: Section, mistakes: Mistakes) -> list[Entry]:
+class Rehearsals(Counter[Op]):
+    """Runs references on meta tensors to find the rows that they reject. That is slow, so a large run is sampled."""
+
+    def check(self, op: Op, workload: Workload) -> None:
+        self[op] += 1
+        if isinstance(op.outputs, Mapping) or self[op] <= LARGE_RUN or self[op] % _SAMPLE_STRIDE == 0:
+            op.output_specs(workload)
+
+
+def read_entries(op: Op, section: Section, mistakes: Mistakes, rehearsals: Rehearsals) -> list[Entry]:
     entries: list[Entry] = []
     failures = 0
     with mistakes.collecting(section, None):
         for single, swept in sweeps.expand(section, op.names):
             try:
-                entries += _entries(op, single, swept)
+                entries += _entries(op, single, swept, rehearsals)
             except ManifestError as error:
                 mistakes.add(error)
                 if (failures := failures + 1) == _MOST_FAILURES:
@@ -47,14 +59,14 @@ def read_entries(op: Op, section: Section, mistakes: Mistakes) -> list[Entry]:
     return entries
 
 
-def _entries(op: Op, section: Section, swept: dict[str, Any]) -> Iterator[Entry]:
+def _entries(op: Op, section: Section, swept: dict[str, Any], rehearsals: Rehearsals) -> Iterator[Entry]:
     row = read_row(op, section)
     settings = row.settings
     names_device = len(settings.devices) > 1 or bool(swept.keys() & {"devices", "device"})
     for call in row.calls:
         try:
-            op.output_specs(call.workload)
-        except (ValueError, RuntimeError) as error:
+            rehearsals.check(op, call.workload)
+        except (ValueError, RuntimeError, TypeError) as error:
             raise rejected(section, error) from None
         name = ids.id_of(op, row, call, swept)
         passes = [] if settings.direction == "backward" else [(op, name, call.workload)]

@@ -140,7 +140,9 @@ def _check_keys(op: Op, row: dict[str, Any], section: Section, mistakes: Mistake
         written = _as_written(key, section)
         choices = {*known, *own_keys(op), *(other_keys(op) or ())} - {*op.tensor_names, written}
         hint = "put a space after the colon" if ":" in key else suggest(written.lower(), choices)
-        if hint.startswith("known"):
+        if hint.startswith("known") and written in section and section[written] is None:
+            hint = "remove it, or if it continues a list put that in brackets, as in `dtypes: [fp16, bf16]`"
+        elif hint.startswith("known"):
             hint = f"remove it, or if it is a swept size name it in a shape; `autotune ops` lists {op.name}'s arguments"
         mistakes.add(section.error(written, f"unknown key {written!r} for {op.name}; {hint}"))
 
@@ -167,7 +169,7 @@ def _workload(op: Op, row: dict[str, Any], section: Section, settings: Settings)
     mistakes.raise_any()
     try:
         return op.workload(values)
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, TypeError) as error:
         raise rejected(section, error) from None
 
 

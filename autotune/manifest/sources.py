@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +16,9 @@ from ..yamlvalues import Mistakes, Section, as_list
 from . import sweeps
 
 MOST_WORKLOADS = 100_000
+LARGE_RUN = 1000  # above this many workloads, what takes a millisecond for each waits until the run starts
 _SUFFIXES = (".yaml", ".yml", ".json")
+_RESULTS = re.compile(rb'\{\s*"device":\s*\{[^{}]*\},\s*"versions":')  # how the JSON of `tune` and `bench` starts
 
 
 @dataclass
@@ -38,9 +42,10 @@ def read(paths: Sequence[Path]) -> Sources:
     if ready := _read_ahead.pop(tuple(paths), None):
         return ready
     sources, room = Sources(), MOST_WORKLOADS
-    for path in _files(paths, sources.mistakes):
+    for path in files_of(paths, sources.mistakes):
         try:
             sources.documents.append(yamlfile.read(path, sources.mistakes))
+            _lift_ops(sources.documents[-1].root)
             room = _room_after(sources.documents[-1].root, room)
         except ManifestError as error:
             sources.mistakes.add(error)
@@ -51,7 +56,7 @@ def read(paths: Sequence[Path]) -> Sources:
     return sources
 
 
-def _files(paths: Sequence[Path], mistakes: Mistakes) -> list[Path]:
+def files_of(paths: Sequence[Path], mistakes: Mistakes) -> list[Path]:
     files: dict[str, Path] = {}
     for path in paths:
         try:
@@ -68,7 +73,22 @@ def _files(paths: Sequence[Path], mistakes: Mistakes) -> list[Path]:
 
 def _is_manifest(path: Path) -> bool:
     name = path.name.lower()
-    return name.endswith(_SUFFIXES) and not name.startswith(".") and not name.endswith("schema.json") and path.is_file()
+    if not name.endswith(_SUFFIXES) or name.startswith(".") or name.endswith("schema.json") or not path.is_file():
+        return False
+    if name.endswith(".json"):
+        with suppress(OSError), path.open("rb") as file:  # an unreadable file is reported when it is parsed
+            start = file.read(4096)
+            return bool(start) and not _RESULTS.match(start)  # `--json > results.json` makes the file first
+    return True
+
+
+def _lift_ops(root: Section) -> None:
+    """TileOPs' single `ops_manifest.yaml` has its entries under `ops`."""
+    ops = root.get("ops")
+    if isinstance(ops, Section) and "workloads" not in ops and not (ops.keys() & root.keys()):
+        del root["ops"]
+        root.update(ops)
+        root.lines = root.lines | ops.lines
 
 
 def _room_after(root: Section, room: int) -> int:

@@ -63,6 +63,8 @@ def one_of(key: str, value: Any, known: Sequence[str]) -> str:
     if value in known:
         return str(value)
     word = _folded(value).replace("-", "_")
+    if word == "gpu" and "cuda" in known:  # whose nearest spelling is `cpu`
+        return "cuda"
     if word not in known:
         raise ArgumentError(f"{key} cannot be {shown(value)}; {suggest(word, known)}")
     return word

@@ -14,6 +14,7 @@ from ..backends import BACKENDS
 from ..device import Device
 from ..errors import CompilerMissingError, ManifestError
 from ..manifest.loading import Entry
+from ..manifest.sources import LARGE_RUN
 from ..runtime.dispatch import forget_plans
 from ..search import export_study
 from ..store.files import require_writable
@@ -28,7 +29,6 @@ from .results import Result
 from .scheduler import Scheduler
 
 _LEAST_ROUND_SECONDS = 5.0  # about one build
-_MOST_OPENED_AT_ONCE = 1000  # a contest takes a millisecond to open, so a larger run opens its own when it starts
 
 
 def reason_to_skip(entry: Entry, device: Device) -> str | None:
@@ -50,7 +50,7 @@ class Run:
         self._entries: dict[str, Entry] = {}  # equal workloads are tuned once
         self._places: dict[str, list[int]] = {}
         self._contests: dict[str, Contest] = {}
-        self._is_large = len(entries) > _MOST_OPENED_AT_ONCE
+        self._is_large = len(entries) > LARGE_RUN
         self._stored: dict[str, set[str]] = {}
         self._calls: Counter[str] = Counter()
         for entry in entries:

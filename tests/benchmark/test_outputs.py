@@ -10,6 +10,7 @@ from autotune import ArgumentError
 from autotune.benchmark import files
 from autotune.benchmark.document import read_document
 from autotune.benchmark.terminal import print_table
+from autotune.manifest import sources
 
 LABELS = [
     "=1+1", "-2", "@SUM(A1)", " +x", "a|b", "[bold]x[/red]", ":smile:", "<b>&amp;", "*a* _b_ `c` ~~d~~", "[x](y)",
@@ -85,6 +86,16 @@ def test_a_bad_output_is_refused(name, cause, tmp_path):
     (tmp_path / "m.json").write_text("{}")
     with pytest.raises(ArgumentError, match=cause):
         files.check_output(tmp_path / name, list(files.FORMATS), [tmp_path / "m.json"])
+
+
+def test_results_may_lie_among_manifests_but_not_replace_one(tmp_path, document, measured):
+    (tmp_path / "m.json").write_text("{}")
+    (tmp_path / "results.json").write_text(files.as_json(document(measured("a", 1.0)), []))
+    (tmp_path / "redirected.json").touch()
+    assert [each.root.path.name for each in sources.read([tmp_path]).documents] == ["m.json"]
+    files.check_output(tmp_path / "results.json", list(files.FORMATS), [tmp_path])
+    with pytest.raises(ArgumentError, match="is an input"):
+        files.check_output(tmp_path / "m.json", list(files.FORMATS), [tmp_path])
 
 
 @pytest.mark.parametrize(

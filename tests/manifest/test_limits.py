@@ -35,11 +35,11 @@ def test_the_command_refuses_before_it_imports_pytorch(tmp_path):
         import json, sys
         from autotune.cli import main
         statuses = []
-        for sys.argv[1] in ("tune", "bench"):
+        for sys.argv[1] in ("tune", "bench", "report"):
             try:
                 main()
             except SystemExit as stop:
                 statuses.append(stop.code)
         print(json.dumps([statuses, "torch" in sys.modules]))
     """
-    assert python(code, "", tmp_path) == [[2, 2], False]
+    assert python(code, "", tmp_path) == [[2, 2, 2], False]

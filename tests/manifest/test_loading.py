@@ -41,7 +41,7 @@ HEAD = "batch_norm:\n  workloads:\n"
         (HEAD + "    - {x_shape: [8, 4], x_strides: [1]}\n", 3, "1 strides for a shape of 2"),
         (HEAD + "    - {x_shape: [8, 4], x_align: 3}\n", 3, "an alignment is a power of two"),
         (HEAD + "    - {x_shape: [8, 4], inputs: typicl}\n", 3, "did you mean 'typical'"),
-        (HEAD + "    - {x_shape: [8, 4], devices: [gpu]}\n", 3, "devices cannot be 'gpu'"),
+        (HEAD + "    - {x_shape: [8, 4], devices: [tpu]}\n", 3, "devices cannot be 'tpu'"),
         (HEAD + "    - {x_shape: [8, 4], sweep: {N: [1]}}\n", 3, "unknown key 'N' .* name it in a shape"),
         (HEAD + "    - {x_shape: [N, 4]}\n", 3, "to sweep N, add"),
         (HEAD + "    - {x_shape: [N, C], sweep: {N: [2]}}\n", 3, "names 'C', which sweep gives no size"),

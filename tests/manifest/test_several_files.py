@@ -2,6 +2,8 @@ import pytest
 from helpers import tune
 
 import autotune
+from autotune.benchmark import run as benches
+from autotune.manifest import entries
 from autotune.tuning import run as runs
 from autotune.tuning.api import prepare
 
@@ -92,8 +94,31 @@ def test_one_files_imports_serve_all_but_two_ops_cannot_share_a_name(tmp_path):
 
 def test_a_large_run_opens_its_searches_late_and_they_are_the_same(folder, monkeypatch):
     eager = planned([folder])
-    monkeypatch.setattr(runs, "_MOST_OPENED_AT_ONCE", 1)
+    monkeypatch.setattr(runs, "LARGE_RUN", 1)
     late = planned([folder])
     assert [(each.status, each.config) for each in late.results] == [("planned", None)] * 2
     assert list(late.contests) == list(eager.contests)
     assert late.results == eager.results
+
+
+def test_a_large_benchmark_chooses_its_configs_late_and_they_are_the_same(folder, monkeypatch):
+    inputs = prepare([folder], (), (), None, "cpu", None, None, {})
+    eager = benches.Bench(*inputs)
+    monkeypatch.setattr(benches, "LARGE_RUN", 1)
+    late = benches.Bench(*inputs)
+    assert [(each.status, each.config) for each in late.results] == [("planned", None)] * 2
+    assert [row.result for row in late._open_rows()] == eager.results
+
+
+def test_a_row_that_a_large_run_does_not_rehearse_fails_alone(tmp_path, monkeypatch):
+    @autotune.op(autotune.Template(lambda x: None))
+    def folded(x):
+        return x.view(2, -1)
+
+    (tmp_path / "m.yaml").write_text("folded: {workloads: [{x_shape: [4]}, {x_shape: [5]}]}")
+    with pytest.raises(autotune.ManifestError, match="its reference rejects"):
+        planned([tmp_path])
+    monkeypatch.setattr(entries, "LARGE_RUN", 1)
+    good, bad = planned([tmp_path]).results
+    assert (good.status, bad.status) == ("planned", "failed")
+    assert "its reference rejects" in bad.reason

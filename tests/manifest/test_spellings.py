@@ -147,3 +147,15 @@ def test_any_row_loads_or_is_refused_with_its_place(load, row):
         assert all("m.yaml:" in line for line in str(error).splitlines())  # noqa: PT017 - either outcome is right
     else:
         assert len(set(lines)) == len(lines) > 0
+
+
+def test_gpu_means_cuda(rows):
+    assert rows("{x_shape: [8, 4], training: true, device: GPU}")[0].devices == ("cuda",)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"), [("eps: [1]", "eps must be one float, not .1"), ("dtypes: fp16, bf16", "'bf16'.* in brackets")]
+)
+def test_a_list_in_the_wrong_place_is_explained(rows, keys, cause):
+    with pytest.raises(autotune.ManifestError, match=rf"m\.yaml:3: .*{cause}"):
+        rows(f"{{x_shape: [8, 4], {keys}}}")

@@ -1,3 +1,5 @@
+import textwrap
+
 import pytest
 from helpers import tune
 from torch import Tensor
@@ -47,6 +49,12 @@ def test_an_op_that_we_lack_is_an_error_unless_it_is_left_out(tmp_path):
         skipping = tune(tmp_path, dry_run=True, skip_unknown=True)
     assert [each.id for each in skipping] == ["head-float16-training", "head-float16-no-training"]
     assert tune(tmp_path, dry_run=True, ops="batch_norm_backward") == skipping
+
+
+def test_entries_may_stand_under_ops(load):
+    assert load("ops:\n" + textwrap.indent(BY_SIGNATURE, "  ")) == load(BY_SIGNATURE)
+    with pytest.raises(autotune.ManifestError, match=":3: unknown op 'MagicNormFwdOp'"):
+        load("ops:\n" + textwrap.indent(FLAT, "  "))
 
 
 def test_a_misspelt_key_of_ours_is_not_skipped_as_an_op(tmp_path):

@@ -10,6 +10,8 @@ from ..space import Config
 
 def printable(text: str) -> str:
     """Control characters are spelt out, so that a label can neither drive a terminal nor start a new row."""
+    if text.isprintable():
+        return text
     return "".join(ascii(each)[1:-1] if _is_control(each) else each for each in text)
 
 

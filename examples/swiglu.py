@@ -28,6 +28,7 @@ def swiglu_kernel(gate, block, threads):
             "block": [512, 2048, 8192],
             "threads": [128, 256, 512] if device.kind == "cuda" else [128],
         },
+        covers=lambda gate, up: (gate.shape, gate.dtype) == (up.shape, up.dtype),
         valid=lambda block, threads: block >= 2 * threads,
         default={"block": 2048, "threads": 128},
     )

@@ -220,7 +220,7 @@ class Scheduler:
                     # Small batches cost more in all, so they are only for builders that would otherwise idle.
                     queued = sum(len(each.to_build) for each in self.lanes)
                     batches = max(len(lane.to_build) * free // queued, math.ceil(len(lane.to_build) / _BATCH))
-                    # Dealt like cards, since neighbouring configs are alike, and the slow ones should not share a batch.
+                    # Dealt like cards, since neighbours are alike, and the slow ones should not share a batch.
                     configs = lane.to_build[::batches]
                     del lane.to_build[::batches]
                 else:

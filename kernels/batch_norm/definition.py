@@ -51,7 +51,7 @@ _GRADIENTS = {
 
 
 @_backward_op(
-    aliases=["BatchNormBwdOp"],
+    aliases=["BatchNormBwdOp", "batchnorm_bwd"],
     outputs=_GRADIENTS,
     inputs=checking.BACKWARD_INPUTS,
     baseline=baselines.backward,
@@ -100,7 +100,7 @@ def _gradients(
 
 
 @_forward_op(
-    aliases=["BatchNormFwdOp"],
+    aliases=["BatchNormFwdOp", "batchnorm_fwd"],
     baseline=torch.nn.functional.batch_norm,
     backward=_gradients,
     rows=arguments.forward_rows,

@@ -140,13 +140,11 @@ VALUES = st.sampled_from(["both", "N", "", 0, 2, [2, 3], ["N", 3], {"N": [2]}, {
 @given(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=2))
 def test_any_row_loads_or_is_refused_with_its_place(load, row):
     try:
-        lines = [
-            entry.id for entry in load(yaml.safe_dump({"batch_norm_relu": {"workloads": [{"x_shape": "2x3", **row}]}}))
-        ]
+        loaded = load(yaml.safe_dump({"batch_norm_relu": {"workloads": [{"x_shape": "2x3", **row}]}}))
     except autotune.ManifestError as error:
         assert all("m.yaml:" in line for line in str(error).splitlines())  # noqa: PT017 - either outcome is right
     else:
-        assert len(set(lines)) == len(lines) > 0
+        assert len({(entry.op.name, entry.id) for entry in loaded}) == len(loaded) > 0
 
 
 def test_gpu_means_cuda(rows):

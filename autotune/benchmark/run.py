@@ -6,7 +6,6 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from multiprocessing.connection import wait
 from pathlib import Path
 
 from ..device import Device
@@ -135,26 +134,18 @@ class Bench:
         worker, runnable = self.worker, row.runnable
         task = Task.of(runnable.op, runnable.workload, self.device, self.cache_dir, runnable.inputs, row.options)
         worker.start("bench", task=task, configs=runnable.configs, baselines=baselines, with_ceilings=with_ceilings)
-        while True:
-            wait([worker.connection], 0.5)
-            for kind, content in worker.events():
-                if kind == "warning":
-                    warn_once(content)
-                elif kind == "ceilings":
-                    self.ceilings = content
-                elif kind == "trial":
-                    _blame(row, content[0], content[1].message)
-                elif kind == "bench":
-                    summaries, host = content
-                    row.result.set_times(
-                        summaries | ({"default": summaries["ours"]} if row.serves_default else {}), host
-                    )
-                elif kind in ("done", "lost"):
-                    if kind == "lost" and row.result.status == "planned":
-                        _blame(row, min(worker.blamed, default=0), content[1])
-                    if worker.alive and content is not True:
-                        worker.end()
-                    return
+        for kind, content in worker.follow():
+            if kind == "warning":
+                warn_once(content)
+            elif kind == "ceilings":
+                self.ceilings = content
+            elif kind == "trial":
+                _blame(row, content[0], content[1].message)
+            elif kind == "bench":
+                summaries, host = content
+                row.result.set_times(summaries | ({"default": summaries["ours"]} if row.serves_default else {}), host)
+            elif kind == "lost" and row.result.status == "planned":
+                _blame(row, min(worker.blamed, default=0), content[1])
 
 
 @contextmanager

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import asdict, replace
-from multiprocessing.connection import wait
 from pathlib import Path
 
 from ..device import choose
@@ -67,23 +66,18 @@ class Verification:
         worker, summary = self._workers[place], None
         failures: dict[int | None, Trial] = {}
         worker.start("verify", task=task, configs=runnable.configs)
-        while True:
-            wait([worker.connection], 0.5)
-            for kind, content in worker.events():
-                if kind == "warning":
-                    warn_once(content)
-                elif kind == "trial":
-                    failures[content[0]] = content[1]
-                elif kind == "finals":
-                    summary = content[0]
-                elif kind in ("done", "lost"):
-                    if kind == "lost":
-                        index = next(iter(worker.blamed), None)
-                        config = runnable.configs[index or 0]
-                        failures[index] = task.trial(runnable.op, config, content[0], message=content[1])
-                    if worker.alive and content is not True:
-                        worker.end()
-                    return summary, failures
+        for kind, content in worker.follow():
+            if kind == "warning":
+                warn_once(content)
+            elif kind == "trial":
+                failures[content[0]] = content[1]
+            elif kind == "finals":
+                summary = content[0]
+            elif kind == "lost":
+                index = next(iter(worker.blamed), None)
+                config = runnable.configs[index or 0]
+                failures[index] = task.trial(runnable.op, config, content[0], message=content[1])
+        return summary, failures
 
     def _judge(
         self,

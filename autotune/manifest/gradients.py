@@ -79,7 +79,7 @@ class _Listener(TorchDispatchMode):
         return False  # nothing is compiled here, and importing Dynamo to say so takes over a second
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = next((op for (op, _), operator in library._operators.items() if operator is func), None)
+        op = library.op_behind(func)
         if op is None:
             return func(*args, **(kwargs or {}))
         values = {name: _described(value) for name, value in zip(op.names, args, strict=True)}

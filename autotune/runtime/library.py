@@ -46,6 +46,11 @@ def register(op: Op, run: Launch) -> None:
         torch.library.register_fake(operator, partial(_fake, op), lib=_library)
 
 
+def op_behind(operator: Any) -> Op | None:
+    """None for an operator that is not ours."""
+    return next((op for (op, _), ours in _operators.items() if ours is operator), None)
+
+
 def traced_call(op: Op, namespace: dict[str, Any]) -> str:
     """An expression that gives all outputs through the operator. Dynamo must be able to read it."""
     conditions = _conditions(op)

@@ -96,11 +96,12 @@ def _past_limit(op: Op, workload: Workload, device: Device, settings: Settings, 
 
 def _exact(winner: Winner, settings: Settings) -> Choice:
     config = _allowed(winner, settings)
-    time_us = next((each["time_us"] for each in winner.finalists if each["config"] == config), winner.time_us)
-    time_us = winner.time_us if config == winner.config else time_us
+    time_us, rank = winner.time_us, ""
+    if config != winner.config:
+        time_us = next(each["time_us"] for each in winner.finalists if each["config"] == config)
+        rank = ", the runner-up, since grid barriers are off"
     if settings.allow_torch and winner.torch_us is not None and winner.torch_us < time_us:
         return Choice(
             "torch", config, f"PyTorch measured {winner.torch_us:.2f} µs, and the best config {time_us:.2f} µs"
         )
-    rank = "" if config == winner.config else ", the runner-up, since grid barriers are off"
     return Choice("exact", config, f"tuned on {winner.tuned_at}: {time_us:.2f} µs{rank}")

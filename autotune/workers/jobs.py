@@ -95,29 +95,35 @@ def classify(error: BaseException) -> tuple[str, str]:
     return "error", f"{type(error).__name__}: {message[:1000]}"
 
 
-def build(report: Reporter, task: Task, configs: list[Config]) -> None:
+def build_and_store(report: Reporter, task: Task, requests: list[Request]) -> Iterator[tuple[int, Exception | None]]:
+    """The index of each request as it is stored, or with its error. All are for `task`'s kind of device."""
     from ..backends import building
 
-    op = task.load_op()
-    outputs = op.output_specs(task.workload)
-    indices = {Request(op, task.workload, config, task.device, outputs): index for index, config in enumerate(configs)}
-
-    def on_step(requests: Sequence[Request]) -> None:
-        report.step([indices[request] for request in requests], task.build_timeout)
+    def on_step(suspects: Sequence[Request]) -> None:
+        report.step([requests.index(request) for request in suspects], task.build_timeout)
 
     report.step([], None)
     # A compiler would disturb any tuner that is timing this CPU.
     with device_lock(task.device, shared=True) if task.device.kind == "cpu" else nullcontext():
-        for result in building.build(list(indices), on_step):
+        for result in building.build(requests, on_step):
             if isinstance(result, building.Failed):
-                status, message = classify(result.error)
-                status = "memory" if status == "memory" else "build"
-                report.trial(op, indices[result.request], result.request.config, status, message=message)
+                yield requests.index(result.request), result.error
             else:
                 descriptors = {request.key: descriptor for request, descriptor in result.descriptors.items()}
                 Binaries(task.cache_dir).add(result.library, descriptors)
-                for request in result.descriptors:
-                    report.send("built", indices[request])
+                yield from ((requests.index(request), None) for request in result.descriptors)
+
+
+def build(report: Reporter, task: Task, configs: list[Config]) -> None:
+    op = task.load_op()
+    outputs = op.output_specs(task.workload)
+    requests = [Request(op, task.workload, config, task.device, outputs) for config in configs]
+    for index, error in build_and_store(report, task, requests):
+        if error is None:
+            report.send("built", index)
+        else:
+            status, message = classify(error)
+            report.trial(op, index, configs[index], "memory" if status == "memory" else "build", message=message)
 
 
 @contextmanager

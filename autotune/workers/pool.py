@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from ..errors import AutotuneError
@@ -106,6 +106,18 @@ class Worker:
         if self.alive and self.deadline is not None and time.monotonic() > self.deadline:
             self.end()
             yield "lost", ("timeout", f"did not finish within {self.limit:g} s")
+
+    def follow(self) -> Iterator[tuple[str, Any]]:
+        """Waits for the events of the job, up to its last. A worker that is no longer sound is ended."""
+        while True:
+            wait([self.connection], 0.5)
+            for kind, content in self.events():
+                last = kind in ("done", "lost")
+                if last and self.alive and content is not True:
+                    self.end()
+                yield kind, content
+                if last:
+                    return
 
     def end(self) -> int:
         self.alive = False

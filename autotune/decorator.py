@@ -39,6 +39,8 @@ def op(
     backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None,
     cost: Callable[..., tuple[float, ...]] | None = None,
     rows: Callable[[dict[str, Any]], Sequence[dict[str, Any]]] | None = None,
+    route: Callable[..., tuple[Callable[..., Any], dict[str, Any]] | None] | None = None,
+    variant: str | None = None,
 ) -> Callable[[Callable[P, R]], Callable[P, Any]]:
     """Make an op of a PyTorch function, which becomes its signature and its reference.
 
@@ -70,6 +72,9 @@ def op(
         cost: Gives `(bytes, flops)`; by default each tensor moves once. A third number is the bytes that the plain
             algorithm moves, where that reads a tensor twice.
         rows: Rewrites a manifest row into one or more rows, to supply defaults or other spellings.
+        route: Sees each call's real arguments first. It returns None, or the function that is to serve the call and
+            its arguments by name. Its parameters that the reference lacks need defaults, and join the op's signature.
+        variant: Tells apart ops of one name that compute different things. It is part of every key.
     """
     if len(templates) == 1 and callable(templates[0]):
         raise DefinitionError("@autotune.op needs a template: @autotune.op(autotune.Template(kernel, space={...}))")
@@ -100,6 +105,8 @@ def op(
             backward=backward,
             cost=cost,
             rows=rows,
+            route=route,
+            variant=variant,
         )
         registry.register(definition)
         definition.function = make_entry(definition)

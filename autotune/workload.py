@@ -138,6 +138,7 @@ class Workload:
     statics: Mapping[str, Any] = field(default_factory=dict)
     scalars: Mapping[str, Any] = field(default_factory=dict, compare=False)
     dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    variant: str | None = None
 
     def __getitem__(self, name: str) -> Any:
         return {**self.tensors, **self.statics, **self.scalars}[name]
@@ -163,11 +164,12 @@ class Workload:
     def shapeless(self) -> Workload:
         """What a generic template sees: of each tensor, only its rank and dtype."""
         tensors = {name: spec and TensorSpec((None,) * spec.ndim, spec.dtype) for name, spec in self.tensors.items()}
-        return Workload(self.op, tensors, self.statics)
+        return Workload(self.op, tensors, self.statics, variant=self.variant)
 
     def to_json(self) -> dict[str, Any]:
         tensors = (self.symbolic() if self.dynamic else self).present
-        return json.loads(json.dumps({"op": self.op, "tensors": tensors, "statics": self.statics}, default=_as_json))
+        described = {"op": self.op, "tensors": tensors, "statics": self.statics}
+        return json.loads(json.dumps(described | ({"variant": self.variant} if self.variant else {}), default=_as_json))
 
     @cached_property
     def key(self) -> str:

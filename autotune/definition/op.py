@@ -15,7 +15,7 @@ from ..errors import ArgumentError, DefinitionError, suggest
 from ..space import Config, Space
 from ..workload import TensorSpec, Workload
 from . import fingerprint, modes
-from .calling import call_by_name, evaluate
+from .calling import call_by_name, evaluate, parameters_of
 from .signature import Argument, count_results, read_arguments
 from .template import Overrides, Template
 
@@ -47,6 +47,8 @@ class Op:
     backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None
     cost: Callable[..., tuple[float, ...]] | None = None
     rows: Callable[[dict[str, Any]], Sequence[dict[str, Any]]] | None = None
+    route: Callable[..., tuple[Callable[..., Any], dict[str, Any]] | None] | None = None
+    variant: str | None = None
 
     def __post_init__(self) -> None:
         self.arguments: tuple[Argument, ...] = read_arguments(self.reference, self.scalars)
@@ -88,7 +90,12 @@ class Op:
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.reference)
+        """What callers see: the reference's parameters, and those that only `route` takes."""
+        own = inspect.signature(self.reference)
+        extra = [each for each in parameters_of(self.route) if each.name not in self.names] if self.route else []
+        if needy := [each.name for each in extra if each.default is each.empty]:
+            raise DefinitionError(f"{self.name}: route asks for {needy[0]!r}, which is no argument and has no default")
+        return own.replace(parameters=sorted([*own.parameters.values(), *extra], key=lambda each: each.kind))
 
     def workload(self, values: Mapping[str, Any]) -> Workload:
         """The workload of a call, given each argument's value, with a `TensorSpec` for each tensor."""
@@ -101,7 +108,7 @@ class Op:
                 raise ArgumentError(f"{self.name}: {argument.name} must be a tensor, not {type(value).__name__}")
             groups[argument.kind][argument.name] = value
         groups["static"].update({name: bool(values.get(name, modes.MODES[name].read())) for name in self.modes})
-        workload = Workload(self.name, groups["tensor"], groups["static"], groups["scalar"], self.dynamic)
+        workload = Workload(self.name, groups["tensor"], groups["static"], groups["scalar"], self.dynamic, self.variant)
         self._check_dynamic_sizes(workload)
         if self.validate is not None:
             call_by_name(self.validate, self.facts(workload))

@@ -41,6 +41,8 @@ class Template:
             Needed only where neither their names nor their order tell.
         scratch: Parameters of the `prim_func` that are per-call scratch buffers.
         zeroed: Outputs and scratch buffers that must start as zeros.
+        raises: For a CPU kernel that finds bad data: an exception by the name of a zeroed, one-element scratch buffer.
+            It is raised after the call if the kernel has set that element.
         strided: Whether it reads any strides and alignment in place. If not, such tensors are copied first.
         layouts: A callback that gives a `TensorSpec` for each argument or output that it needs in another layout than
             the contiguous one.
@@ -63,6 +65,7 @@ class Template:
     arguments: Sequence[str] | None = None
     scratch: Sequence[str] = ()
     zeroed: Sequence[str] = ()
+    raises: Mapping[str, Exception] = field(default_factory=dict)
     strided: bool = False
     layouts: Callable[..., Mapping[str, TensorSpec]] | None = None
     generic: Callable[..., Mapping[str, Any]] | None = None
@@ -75,6 +78,9 @@ class Template:
         if self.device not in (None, *KINDS):
             raise DefinitionError(f"a template's device is 'cuda' or 'cpu', not {self.device!r}")
         self.scratch, self.zeroed, self.compile_flags = map(as_names, (self.scratch, self.zeroed, self.compile_flags))
+        if self.raises and self.device != "cpu":
+            raise DefinitionError("raises= would wait for the card: set device='cpu', and use T.device_assert on CUDA")
+        self.scratch, self.zeroed = (*self.scratch, *self.raises), (*self.zeroed, *self.raises)
         if isinstance(self.kernel, str):
             if ":" not in self.kernel:
                 raise DefinitionError(f"name a kernel as 'package.module:name', not {self.kernel!r}")

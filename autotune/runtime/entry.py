@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..definition.calling import parameters_of
+from ..definition.calling import call_by_name, parameters_of
 from ..definition.modes import MODES
 from ..definition.op import Op
 from ..definition.registry import definition_of
@@ -41,7 +41,8 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
         "_threads": torch.get_num_threads,
         "_differentiable": differentiable(op, False),
         **{f"_mode_{name}": MODES[name].read for name in op.modes},
-        **{f"_default_{argument.name}": argument.default for argument in op.arguments},
+        "_route": op.route,
+        **{f"_default_{name}": parameter.default for name, parameter in op.signature.parameters.items()},
     }
     names = ", ".join(op.names)
     find_plan = [
@@ -63,6 +64,7 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
     public = range(len(op.public_names))
     among_all = [op.output_names.index(name) for name in op.public_names]
     body = [
+        *_routing(op, on_miss),
         "if _is_compiling() or _dispatch_modes() or _is_jit_tracing():",
         f"    _results = {traced}",
         f"    return {_pick(among_all)}",
@@ -80,10 +82,19 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
     define("_again", names, [f"return _entry({', '.join(f'{name}={name}' for name in op.names)})"], namespace)
     entry: Any = functools.update_wrapper(define(op.name, _parameter_source(op), body, namespace), op.reference)
     namespace["_entry"] = entry
-    entry.definition, entry.dispatcher = op, dispatcher
+    entry.definition, entry.dispatcher, entry.__signature__ = op, dispatcher, op.signature
+    entry.__name__ = op.name
     if on_miss is None:
         entry.tuning = make_entry(op, "tune")
     return entry
+
+
+def _routing(op: Op, on_miss: str | None) -> list[str]:
+    if op.route is None:
+        return []
+    arguments = ", ".join(f"{each.name}={each.name}" for each in parameters_of(op.route))
+    function = "getattr(_routed[0], 'tuning', _routed[0])" if on_miss else "_routed[0]"
+    return [f"_routed = _route({arguments})", "if _routed is not None:", f"    return {function}(**_routed[1])"]
 
 
 def _if_present(argument: Argument, expression: str) -> str:
@@ -112,10 +123,10 @@ def _key_source(op: Op) -> str:
 
 def _parameter_source(op: Op) -> str:
     parts: list[str] = []
-    for argument in op.arguments:
-        if argument.keyword_only and "*" not in parts:
+    for name, parameter in op.signature.parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parts:
             parts.append("*")
-        parts.append(argument.name + ("" if argument.default is REQUIRED else f"=_default_{argument.name}"))
+        parts.append(name + ("" if parameter.default is REQUIRED else f"=_default_{name}"))
     return ", ".join(parts)
 
 
@@ -131,7 +142,13 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choic
     except TypeError as error:
         raise ArgumentError(f"{op.name}: {error}") from None
     bound.apply_defaults()
+    if op.route is not None and (routed := call_by_name(op.route, bound.arguments)) is not None:
+        if hasattr(routed[0], "definition"):
+            return explain(routed[0], **routed[1])
+        # Any other function wraps this op, and is given the arguments with which it will call it.
+        bound.arguments.update(routed[1])
+    arguments = [bound.arguments[name] for name in op.names]
     dispatcher: Dispatcher = function.dispatcher  # type: ignore[attr-defined]
     if op.autocast != "keep" and torch._C._is_any_autocast_enabled():
-        return call_with_casts(op, lambda *cast: dispatcher.explain(cast), *bound.arguments.values())
-    return dispatcher.explain(tuple(bound.arguments.values()))
+        return call_with_casts(op, lambda *cast: dispatcher.explain(cast), *arguments)
+    return dispatcher.explain(arguments)

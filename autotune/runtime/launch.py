@@ -5,6 +5,7 @@ It is generated so that a warm call does no lookups and takes no branches.
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -92,6 +93,9 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
     if mutated := op.mutated(request.workload):
         namespace["_bump"] = torch._C._increment_version
         after.append(f"_bump(({', '.join(mutated)},))")
+    for slot, error in template.raises.items():
+        namespace[f"_error_{slot}"] = partial(copy.copy, error)  # each raise has its own traceback
+        after.append(f"if _{slot}_buffer.item(): raise _error_{slot}()")
     results = "".join(f"{name if name in outputs else None}, " for name in op.output_names)
     body = [*before, f"_kernel({', '.join(passed)})", *after, f"return ({results})"]
     launch = define("_launch", ", ".join(op.names), body, namespace)

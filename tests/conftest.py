@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -26,7 +27,8 @@ def device(request):
 @pytest.fixture(scope="session")
 def shared_cache(tmp_path_factory):
     """Holds no winners, only binaries, so that tests of untuned calls share their builds."""
-    return tmp_path_factory.mktemp("shared-cache")
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-cache"
 
 
 @pytest.fixture(autouse=True)

@@ -5,25 +5,12 @@ from typing import Any
 
 import autotune
 
+from ..passes import PASS_CONFIGS
 from ..spaces import space_file
 from . import cpu_geometry as cpu
 from . import cuda_geometry as cuda
 from . import generic_geometry as generic
 from .problem import layouts, supported
-
-# The kernels guard their own bounds and place their own barriers.
-_UNGUARDED = {
-    "tl.disable_safe_memory_legalize": True,
-    "tl.disable_buffer_init_check": True,
-    "arith.z3_rlimit": 1,  # the solver otherwise takes most of a build, to prove nothing that they need
-}
-_CUDA_PASSES = {
-    **_UNGUARDED,
-    "tl.disable_thread_storage_sync": True,
-    "tl.disable_shared_memory_reuse": True,
-    "tl.disable_warp_specialized": True,
-    "tl.disable_loop_unswitching": True,
-}
 
 
 def _template(device: str, kernel: str, **options: Any) -> autotune.Template:
@@ -32,7 +19,7 @@ def _template(device: str, kernel: str, **options: Any) -> autotune.Template:
         device=device,
         space=None if "generic" in options else space_file("batch_norm"),
         layouts=layouts,
-        pass_configs=_CUDA_PASSES if device == "cuda" else _UNGUARDED,
+        pass_configs=PASS_CONFIGS[device],
         **options,
     )
 

@@ -3,29 +3,30 @@
 import pytest
 from helpers import A100, H100, ROOT, entries, request_for
 
-from autotune.definition import registry
-
 pytestmark = pytest.mark.nvcc
 
 
-def kind_of(op, workload, config):
+def kind_of(request):
+    """Configs of one kind take the same paths through a template."""
+    config, statics = request.config, request.workload.statics
     whole = 0 in (config.get("block"), config.get("resident"), config.get("group"))
-    return config["strategy"], whole, config.get("persistent"), "backward" in op.name and workload.statics["training"]
+    reduces = "backward" in request.op.name and statics.get("training")
+    return request.template.kernel, whole, config.get("persistent"), reduces
 
 
 @pytest.mark.parametrize("card", [A100, H100], ids=lambda card: card.arch)
-def test_every_strategy_builds(card):
+@pytest.mark.parametrize(
+    "manifest", sorted((ROOT / "manifests" / "conformance").glob("*.yaml")), ids=lambda path: path.stem
+)
+def test_every_strategy_builds(manifest, card):
     from autotune.backends.building import Built, build
 
-    chosen = {}
-    for manifest in sorted((ROOT / "manifests" / "conformance").glob("*.yaml")):
-        for entry in entries(manifest)[:: 1 if card is A100 else -1]:  # from the other end, other ops are chosen
-            generic = entry.op.default_configs(entry.workload, card, generic=True)
-            for config in (*entry.op.space(entry.workload, card), *generic):
-                chosen.setdefault(
-                    kind_of(entry.op, entry.workload, config), request_for(entry.op, entry.workload, config, card)
-                )
-    built_in = [op for op in registry.all_ops() if op.reference.__module__.startswith(registry.BUILT_IN)]
-    assert {kind[0] for kind in chosen} == {template.name for op in built_in for template in op.templates_for("cuda")}
-    outcomes = [each if not isinstance(each, Built) else len(each.descriptors) for each in build(list(chosen.values()))]
+    chosen, rows = {}, entries(manifest)
+    for entry in rows[:: 1 if card is A100 else -1]:  # from the other end, other ops are chosen
+        generic = entry.op.default_configs(entry.workload, card, generic=True)
+        for config in (*entry.op.space(entry.workload, card), *generic):
+            request = request_for(entry.op, entry.workload, config, card)
+            chosen.setdefault(kind_of(request), request)
+    assert {kind[0] for kind in chosen} == {each.kernel for entry in rows for each in entry.op.templates_for("cuda")}
+    outcomes = [len(each.descriptors) if isinstance(each, Built) else each.error for each in build([*chosen.values()])]
     assert outcomes == [len(chosen)]  # one library holds them all

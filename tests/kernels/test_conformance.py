@@ -1,10 +1,12 @@
 """Every op, on the awkward sizes in manifests/conformance: no valid config may fail the tuner's check."""
 
+import importlib
 import random
 from dataclasses import replace
 
 import pytest
 import torch
+from conformance import check_all
 from helpers import ROOT, entries, logged_trials, request_for, tune
 
 import autotune
@@ -22,6 +24,12 @@ def test_every_built_in_op_has_conformance_rows():
 
 
 @pytest.mark.parametrize("manifest", MANIFESTS, ids=lambda path: path.stem)
+def test_drawn_calls_give_pytorchs_results_and_gradients(manifest, device):
+    calls = importlib.import_module(f"calls.{manifest.stem}").draw(random.Random(0), device)
+    assert check_all(calls, device) >= {entry.op.name for entry in entries(manifest)}
+
+
+@pytest.mark.parametrize("manifest", MANIFESTS, ids=lambda path: path.stem)
 def test_sampled_configs_of_every_strategy_pass(manifest, device, cache):
     trials = 6 if device == "cuda" else 4
     results = tune(manifest, device=device, threads=2, trials=trials, warm_start=False, early_stop=False)
@@ -29,13 +37,9 @@ def test_sampled_configs_of_every_strategy_pass(manifest, device, cache):
     assert [trial for trial in logged if trial["status"] != "ok"] == []
     for entry, result in zip(entries(manifest), results, strict=True):
         assert result.status == ("tuned" if device in entry.devices else "skipped"), result
-    strategies = {
-        template.name
-        for entry in entries(manifest)
-        for template in entry.op.templates_for(device)
-        if not template.generic
-    }
-    assert {trial["config"]["strategy"] for trial in logged} == strategies
+    choices = [entry.op.templates_for(device) for entry in entries(manifest)]
+    strategies = {each.name for templates in choices if len(templates) > 1 for each in templates if not each.generic}
+    assert {trial["config"].get("strategy") for trial in logged} - {None} == strategies
 
 
 def resized(entry, rng):
@@ -45,7 +49,7 @@ def resized(entry, rng):
     values = entry.op.facts(entry.workload)
     for name, spec in entry.workload.present.items():
         changed = replace(spec, shape=[sizes[size] for size in spec.shape], strides=None)
-        values[name] = changed.channels_last() if spec.strides else changed
+        values[name] = changed.channels_last() if spec.strides and spec.ndim > 2 else changed
     return entry.op.workload(values)
 
 
@@ -60,7 +64,7 @@ def random_requests(manifest, device, rng):
             continue
         generic = list(entry.op.default_configs(workload, device, generic=True))
         branches = [configs for configs in (*map(list, entry.op.space(workload, device).branches), generic) if configs]
-        if max(spec.numel for spec in workload.present.values()) < 2**23:
+        if branches and max(spec.numel for spec in workload.present.values()) < 2**23:
             yield request_for(entry.op, workload, rng.choice(rng.choice(branches)), device)
 
 

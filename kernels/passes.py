@@ -1,0 +1,16 @@
+"""TileLang's options for the built-in kernels, by device kind."""
+
+# The kernels guard their own bounds and place their own barriers.
+_UNGUARDED = {
+    "tl.disable_safe_memory_legalize": True,
+    "tl.disable_buffer_init_check": True,
+    "arith.z3_rlimit": 1,  # the solver otherwise takes most of a build, to prove nothing that they need
+}
+_CUDA_PASSES = {
+    **_UNGUARDED,
+    "tl.disable_thread_storage_sync": True,
+    "tl.disable_shared_memory_reuse": True,
+    "tl.disable_warp_specialized": True,
+    "tl.disable_loop_unswitching": True,
+}
+PASS_CONFIGS = {"cuda": _CUDA_PASSES, "cpu": _UNGUARDED}

@@ -1,0 +1,1 @@
+"""A module for each op family, named as its conformance manifest is."""

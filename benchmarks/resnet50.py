@@ -5,6 +5,7 @@ It also compares the patched model's gradients and its loss curve with the unpat
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -62,8 +63,16 @@ def step_times(step) -> dict:
             step()
         torch.cuda.synchronize()
     on_card = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    kernel_us = sum(event.time_range.elapsed_us() for event in on_card) / PROFILED_STEPS
-    return {"kernel_ms": round(kernel_us / 1e3, 2), "wall_ms": round(1e3 * statistics.median(walls), 2)}
+
+    def kernel_ms(pattern: str) -> float:
+        total_us = sum(event.time_range.elapsed_us() for event in on_card if re.search(pattern, event.name))
+        return round(total_us / PROFILED_STEPS / 1e3, 2)
+
+    return {
+        "kernel_ms": kernel_ms(""),
+        "of_which_batch_norm": kernel_ms("batch_?norm|bn_"),
+        "wall_ms": round(1e3 * statistics.median(walls), 2),
+    }
 
 
 def gradients(model, images, labels) -> torch.Tensor:

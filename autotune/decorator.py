@@ -68,7 +68,7 @@ def op(
             replaces. The first makes the data that is timed, and the others make hard cases.
         baseline: A faster PyTorch function to race against and to fall back on. It omits hidden outputs.
         backward: Maps `grad_<output>`, arguments, outputs (all real) and `needs` to gradients by argument name.
-            What it names is saved; `shapes` gives each tensor argument's shape, or None, and saves nothing.
+            What it names is saved; `shapes` and `strides` give each tensor argument's, or None, and save nothing.
         cost: Gives `(bytes, flops)`; by default each tensor moves once. A third number is the bytes that the plain
             algorithm moves, where that reads a tensor twice.
         rows: Rewrites a manifest row into one or more rows, to supply defaults or other spellings.

@@ -25,6 +25,7 @@ def backward_workloads(op: Op, forward: Workload, requires_grad: Collection[str]
     saved = {each.name: specs[each.name] for each in parameters_of(op.backward) if each.name in specs}
     saved |= {f"grad_{name}": outputs[name] for name in op.public_names}
     offered = {
+        "strides": {name: (spec := forward.tensors.get(name)) and spec.element_strides for name in op.names},
         **forward.statics,
         **forward.scalars,
         **{name: spec and _stand_in(spec) for name, spec in saved.items()},

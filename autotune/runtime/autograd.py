@@ -13,6 +13,8 @@ from ..definition.op import Op
 from ..errors import ArgumentError, DefinitionError, UnsupportedError
 from .launch import define
 
+_FACTS = {"shapes": "shape", "strides": "stride()"}  # what a callback may know of a tensor without saving it
+
 
 @cache
 def differentiable(op: Op, with_hidden: bool) -> Callable[..., tuple[torch.Tensor | None, ...]]:
@@ -24,7 +26,8 @@ def differentiable(op: Op, with_hidden: bool) -> Callable[..., tuple[torch.Tenso
     asked = [parameter.name for parameter in parameters_of(op.backward)] if op.backward else []
     saved = [name for name in (*op.tensor_names, *op.output_names) if name in asked]
     plain = [name for name in op.names if name in asked and name not in saved]
-    shaped = op.tensor_names if "shapes" in asked else ()
+    facts = {fact: read for fact, read in _FACTS.items() if fact in asked and fact not in op.names}
+    noted = [(name, fact) for fact in facts for name in op.tensor_names]
     namespace: dict[str, Any] = {
         "_refuse_mutation": partial(_refuse_mutation, op),
         "_missing": partial(_missing, op),
@@ -42,18 +45,18 @@ def differentiable(op: Op, with_hidden: bool) -> Callable[..., tuple[torch.Tenso
             f"if _{name}_changes and {name}.requires_grad: _refuse_mutation({name!r})",
         ]
     kept = (f"None if _{name}_changes else {name}" if name in op.mutates else name for name in saved)
-    shapes = (f"None if {name} is None else {name}.shape" for name in shaped)
+    notes = (f"None if {name} is None else {name}.{facts[fact]}" for name, fact in noted)
     forward += [
         f"[{listed(op.output_names)}] = _launch({listed(op.names)})",
         f"_ctx.save_for_backward({listed(kept)})",
-        f"_ctx.plain = ({listed([*plain, *shapes])})",
+        f"_ctx.plain = ({listed([*plain, *notes])})",
         *([f"_ctx.mark_non_differentiable({listed(op.hidden)})"] if with_hidden else []),
         f"return ({listed(returned)})",
     ]
 
     offered = {name: name for name in (*saved, *plain)}
     offered |= {f"grad_{name}": f"_gradients[{index}]" for index, name in enumerate(returned)}
-    offered["shapes"] = f"{{{listed(f'{name!r}: _{name}_shape' for name in shaped)}}}"
+    offered |= {fact: f"{{{listed(f'{name!r}: _{name}_{fact}' for name in op.tensor_names)}}}" for fact in facts}
     offered["needs"] = f"{{_name for _name, _wanted in zip({op.names}, _needed[1:]) if _wanted}}"
     if op.backward is not None and set(asked) <= offered.keys():
         namespace["_callback"], call = op.backward, listed(f"{name}={offered[name]}" for name in asked)
@@ -65,7 +68,7 @@ def differentiable(op: Op, with_hidden: bool) -> Callable[..., tuple[torch.Tenso
     )
     backward = [
         f"[{listed(saved)}] = _ctx.saved_tensors",
-        f"[{listed([*plain, *(f'_{name}_shape' for name in shaped)])}] = _ctx.plain",
+        f"[{listed([*plain, *(f'_{name}_{fact}' for name, fact in noted)])}] = _ctx.plain",
         *(
             f"if _grad_enabled() and {name} is not None: {name} = _constant({name}, {listed(saved)} *_gradients)"
             for name in saved

@@ -36,6 +36,7 @@ def op(
     reference_dtype: torch.dtype | None = None,
     inputs: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
     baseline: Callable[..., Any] | None = None,
+    baseline_inputs: Callable[..., Mapping[str, Any]] | None = None,
     backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None,
     cost: Callable[..., tuple[float, ...]] | None = None,
     rows: Callable[[dict[str, Any]], Sequence[dict[str, Any]]] | None = None,
@@ -67,6 +68,8 @@ def op(
         inputs: A generator, or several by name. It gets random tensors, and returns a mapping of the arguments that it
             replaces. The first makes the data that is timed, and the others make hard cases.
         baseline: A faster PyTorch function to race against and to fall back on. It omits hidden outputs.
+        baseline_inputs: For an argument that PyTorch would keep in another form. It gets the real arguments, and
+            returns those that it replaces. `autotune bench` runs it before it times the baseline.
         backward: Maps `grad_<output>`, arguments, outputs (all real) and `needs` to gradients by argument name.
             What it names is saved; `shapes` and `strides` give each tensor argument's, or None, and save nothing.
         cost: Gives `(bytes, flops)`; by default each tensor moves once. A third number is the bytes that the plain
@@ -102,6 +105,7 @@ def op(
             reference_dtype=reference_dtype,
             inputs={"typical": inputs} if callable(inputs) else inputs or {},
             baseline=baseline,
+            baseline_inputs=baseline_inputs,
             backward=backward,
             cost=cost,
             rows=rows,

@@ -44,6 +44,7 @@ class Op:
     reference_dtype: torch.dtype | None = None
     inputs: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     baseline: Callable[..., Any] | None = None
+    baseline_inputs: Callable[..., Mapping[str, Any]] | None = None
     backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None
     cost: Callable[..., tuple[float, ...]] | None = None
     rows: Callable[[dict[str, Any]], Sequence[dict[str, Any]]] | None = None

@@ -10,6 +10,7 @@ import torch
 
 from ..backends.request import Request
 from ..benchmark.ceilings import measure_ceilings
+from ..definition.calling import call_by_name
 from ..definition.op import Op
 from ..measure.station import interleave
 from ..measure.summary import Summary
@@ -42,7 +43,8 @@ def bench(report: Reporter, task: Task, configs: list[Config], baselines: Sequen
         report.preparing()
         for name in baselines:
             with report.tolerating(f"the {name} baseline of {op.name} cannot be timed"):
-                call = _compiled(op, station.stopwatch.sets[0]) if name == "compile" else _eager(op)
+                call = _on_own_inputs(op, _compiled(op) if name == "compile" else _eager(op), station.stopwatch.sets)
+                call(*station.stopwatch.sets[0])  # compiles it
                 samplers[name], calls[name] = station.baseline_sampler(call), call
         with watching_cores(task.device, partial(report.send, "warning")):
             samples = interleave(samplers, lambda name: report.running(1) if name == "default" else report.preparing())
@@ -69,9 +71,18 @@ def _eager(op: Op) -> Call:
     return _positional(op, op.baseline or op.reference)
 
 
-def _compiled(op: Op, example: Sequence[Any]) -> Call:
+def _compiled(op: Op) -> Call:
     """At its best: one graph, static shapes, and nothing left of the previous row, which would turn it dynamic."""
     torch.compiler.reset()
-    compiled = torch.compile(_eager(op), dynamic=False, fullgraph=True)
-    compiled(*example)
-    return compiled
+    return torch.compile(_eager(op), dynamic=False, fullgraph=True)
+
+
+def _on_own_inputs(op: Op, call: Call, sets: Sequence[Sequence[Any]]) -> Call:
+    """PyTorch is not charged for converting an argument that it would have kept in its own form."""
+    if op.baseline_inputs is None:
+        return call
+    first, converted = op.names.index(op.tensor_names[0]), {}
+    for arguments in sets:
+        values = dict(zip(op.names, arguments, strict=True))
+        converted[id(arguments[first])] = tuple({**values, **call_by_name(op.baseline_inputs, values)}.values())
+    return lambda *arguments: call(*converted[id(arguments[first])])

@@ -205,7 +205,7 @@ def generic(workload: Any, group: int) -> Any:
     """`columns` with `group` channels to a task, or if that is 0 `channel`, with sizes given at run time."""
 
     def body(buffers: Buffers) -> None:
-        problem = sized(Problem.of(workload), buffers, group)
+        problem = sized(Problem.of(workload), buffers, 1 if group else 0)
 
         def run_group(index: Any) -> None:
             _run_group(Elements(problem, buffers, group), index * group, T.min(group, problem.channels - index * group))

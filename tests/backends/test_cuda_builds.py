@@ -11,7 +11,7 @@ def kind_of(request):
     config, statics = request.config, request.workload.statics
     whole = 0 in (config.get("block"), config.get("resident"), config.get("group"))
     reduces = "backward" in request.op.name and statics.get("training")
-    return request.template.kernel, whole, config.get("persistent"), reduces
+    return request.template.kernel, whole, config.get("persistent"), config.get("short"), reduces
 
 
 @pytest.mark.parametrize("card", [A100, H100], ids=lambda card: card.arch)

@@ -5,15 +5,12 @@ import random
 from dataclasses import replace
 
 import pytest
-import torch
-from conformance import check_all
+from conformance import check_all, check_requests
 from helpers import ROOT, entries, logged_trials, request_for, tune
 
 import autotune
 from autotune.definition import registry
 from autotune.device import choose
-from autotune.measure.station import Station
-from autotune.store.binaries import Binaries
 
 MANIFESTS = sorted((ROOT / "manifests" / "conformance").glob("*.yaml"))
 
@@ -72,16 +69,5 @@ def random_requests(manifest, device, rng):
 @pytest.mark.parametrize("manifest", MANIFESTS, ids=lambda path: path.stem)
 def test_any_valid_config_is_right_on_any_shape(manifest, seed, device, cache):
     """`nearest` and generic kernels run configs that were never checked on the shape that they serve."""
-    from autotune.backends.building import Built, build
-
     drawn = random_requests(manifest, choose(device), random.Random(seed))
-    requests = [next(drawn) for _ in range(16 if device == "cuda" else 4)]
-    for built in build(list({request.key: request for request in requests}.values())):
-        assert isinstance(built, Built), (built.request.workload, built.request.config, built.error)
-        Binaries(cache).add(built.library, {request.key: each for request, each in built.descriptors.items()})
-    for request in requests:
-        print(request.workload, request.config)
-        with torch.no_grad():
-            station = Station(request.op, request.workload, request.device, cache, None)
-            for case in (*station.cases, *station.other_cases()):
-                station.check(request.config, case)
+    check_requests([next(drawn) for _ in range(16 if device == "cuda" else 4)], cache)

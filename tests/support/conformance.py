@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import autotune
 from autotune.device import choose
 from autotune.manifest.loading import load
+from autotune.measure.station import Station
 from autotune.runtime import settings
 from autotune.store.binaries import Binaries
 
@@ -88,24 +89,40 @@ def any_layout(values, rng):
     return laid_out(values, rng.choice(LAYOUTS), rng)
 
 
+def build_together(requests, cache):
+    from autotune.backends.building import Built, build
+
+    binaries = Binaries(cache)
+    if missing := {request.key: request for request in requests if binaries.find(request.key) is None}:
+        for built in build(list(missing.values())):
+            assert isinstance(built, Built), (built.request.workload, built.request.config, built.error)
+            binaries.add(built.library, {request.key: each for request, each in built.descriptors.items()})
+
+
+def check_requests(requests, cache):
+    """Puts each config through the tuner's check, on every case."""
+    build_together(requests, cache)
+    for request in requests:
+        print(request.workload, request.config)
+        with torch.no_grad():
+            station = Station(request.op, request.workload, request.device, cache, None)
+            for case in (*station.cases, *station.other_cases()):
+                station.check(request.config, case)
+
+
 def prebuild(work, device):
     """Builds the default kernels that `work()` will need in one batch, which is several times quicker.
 
     `work` is run once with PyTorch serving. Returns the names of the ops that it called.
     """
-    from autotune.backends.building import Built, build
-
-    place, binaries = choose(device), Binaries(settings.current().cache_dir)
+    place = choose(device)
     with tempfile.TemporaryDirectory() as folder:
         with autotune.record(manifest := Path(folder, "calls.yaml")):
             work()
         entries = load(manifest, place).entries
     configs = [(entry, entry.op.default_config(entry.workload, place)) for entry in entries]
     requests = [request_for(entry.op, entry.workload, config, place) for entry, config in configs if config is not None]
-    if missing := {request.key: request for request in requests if binaries.find(request.key) is None}:
-        for built in build(list(missing.values())):
-            assert isinstance(built, Built), (built.request.workload, built.request.config, built.error)
-            binaries.add(built.library, {request.key: each for request, each in built.descriptors.items()})
+    build_together(requests, settings.current().cache_dir)
     return {entry.op.name for entry in entries}
 
 

@@ -54,7 +54,9 @@ class ModelSampler(ConfigSampler):
     def _guided(self) -> bool:
         """Whether to follow the priors' model: yes until the results speak against it."""
         results, warm_start = self.known.results, self.known.warm_start
-        return warm_start.has_model and (len(results) < VERDICT_RESULTS or warm_start.trust(results) is not Trust.NONE)
+        if not warm_start.has_model:
+            return False
+        return len(results) < VERDICT_RESULTS or warm_start.trust(results) in (Trust.PARTIAL, Trust.FULL)
 
     def _cover_branches(self) -> Iterator[int]:
         """A look at each branch, however small, and whatever the priors think of it."""

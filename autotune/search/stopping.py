@@ -11,7 +11,12 @@ from autotune.search.warm_start import Trust
 FLOOR_MARGIN = 1.02
 PROGRESS = 1.02
 """A smaller gain than this may be timing noise, and does not renew the patience."""
-LEAST_AND_PATIENCE = {Trust.NONE: (6.0, 4.0), Trust.PARTIAL: (2.0, 1.25), Trust.FULL: (1.5, 0.75)}
+LEAST_AND_PATIENCE = {
+    Trust.NONE: (6.0, 4.0),
+    Trust.WINNERS: (3.0, 2.0),
+    Trust.PARTIAL: (2.0, 1.25),
+    Trust.FULL: (1.5, 0.75),
+}
 """In eighths of the budget: the fewest trials, and the trials since the last progress."""
 
 

@@ -31,6 +31,7 @@ class Trust(enum.Enum):
     """How well the priors have predicted this workload's results."""
 
     NONE = enum.auto()
+    WINNERS = enum.auto()  # their model is wrong, but one of their winners is good
     PARTIAL = enum.auto()
     FULL = enum.auto()
 
@@ -94,7 +95,9 @@ class WarmStart:
         agrees = correlation >= GOOD_CORRELATION or np.std(expected - speeds) <= GOOD_ERROR
         if agrees and winner_speed >= GOOD_WINNER:
             return Trust.FULL
-        return Trust.PARTIAL if agrees or correlation >= USEFUL_CORRELATION else Trust.NONE
+        if agrees or correlation >= USEFUL_CORRELATION:
+            return Trust.PARTIAL
+        return Trust.WINNERS if winner_speed >= GOOD_WINNER else Trust.NONE
 
     def _map_winners(self) -> list[int]:
         nearest = self.priors[:MAX_WINNERS]

@@ -160,6 +160,15 @@ def test_a_space_that_fits_is_enumerated_unless_its_priors_prove_right(related, 
     assert (len(seen), min(result.time_us for result in seen)) == (trials, 60)
 
 
+@pytest.mark.parametrize(("winner_us", "trials"), [(10.0, 24), (20.0, 48)], ids=["good", "poor"])
+def test_priors_that_predict_nothing_shorten_a_search_only_if_their_winner_is_good(winner_us, trials, run):
+    times = {x: (10.0, 30.0)[x % 2] for x in range(200)} | {100: winner_us}
+    opposite = {x: 40.0 - time for x, time in times.items()} | {100: 9.0}
+    search = Search(Space([Branch({"x": range(200)})]), budget=64, first=[{"x": 0}])
+    search.learn_from([Prior([Observation({"x": x}, time) for x, time in opposite.items()], 1)])
+    assert len(run(search, lambda config: times[config["x"]])) == trials
+
+
 def test_misuse_is_named():
     with pytest.raises(ValueError, match="choose from model, tpe, random, grid"):
         Search(GRID, budget=8, sampler="best")

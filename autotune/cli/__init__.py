@@ -1,5 +1,6 @@
 """The `autotune` command. PyTorch is imported late, so that `--help` is quick and workers load beside us."""
 
+import gc
 import signal
 import sys
 import warnings
@@ -40,3 +41,5 @@ def main() -> None:
         sys.exit(BAD_INPUT if isinstance(error, ManifestError | ArgumentError | UnsupportedError) else FAILED)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+    finally:
+        gc.freeze()  # spares the exit a search for cycles through all of PyTorch

@@ -48,8 +48,7 @@ def workers(device: str | None, dry_run: bool) -> Iterator[Nurseries]:
             nurseries.for_building()
             nurseries.for_running("cuda" if device != "cpu" and os.path.exists("/dev/nvidiactl") else "cpu")
         thresholds = gc.get_threshold()
-        if dry_run:  # it makes many objects and little garbage, and looking for cycles takes a tenth of its time
-            gc.set_threshold(100_000)
+        gc.set_threshold(100_000)  # imports and manifests make many objects and little garbage
         try:
             yield nurseries
         finally:

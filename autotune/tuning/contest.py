@@ -50,7 +50,6 @@ class Contest:
         self.op, self.workload = entry.op, entry.workload
         self.task = Task.of(self.op, self.workload, device, cache_dir, entry.inputs, options)
         self.winners, self.binaries = Winners(cache_dir), Binaries(cache_dir)
-        self.outputs = self.op.output_specs(self.workload)
         self.space = self.op.space(self.workload, device, entry.overrides)
         self.default = self.op.default_config(self.workload, device)
         branches = [(branch.knobs, branch.listed) for branch in self.space.branches]
@@ -147,7 +146,7 @@ class Contest:
         return self.binaries.find(self._request(config).key) is not None
 
     def _request(self, config: Config) -> Request:
-        return Request(self.op, self.workload, config, self.device, self.outputs)
+        return self.task.request(self.op, config)
 
     def _has_grid_barrier(self, config: Config) -> bool:
         """Only its binary tells, so one that is no longer built counts as having none."""

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ..backends.request import Request
 from ..benchmark.ceilings import measure_ceilings
 from ..definition.calling import call_by_name
 from ..definition.op import Op
@@ -27,7 +26,7 @@ def bench(report: Reporter, task: Task, configs: list[Config], baselines: Sequen
     op = task.load_op()
     for index, config in enumerate(configs):
         report.step([index], task.build_timeout)
-        kernels.obtain(Request(op, task.workload, config, task.device, op.output_specs(task.workload)), task.cache_dir)
+        kernels.obtain(task.request(op, config), task.cache_dir)
     with station_for(report, task) as station, settings.configure(task.cache_dir, "nearest", allow_torch=False):
         if not passes_every_case(report, station, configs[:1]):
             return

@@ -116,8 +116,7 @@ def build_and_store(report: Reporter, task: Task, requests: list[Request]) -> It
 
 def build(report: Reporter, task: Task, configs: list[Config]) -> None:
     op = task.load_op()
-    outputs = op.output_specs(task.workload)
-    requests = [Request(op, task.workload, config, task.device, outputs) for config in configs]
+    requests = [task.request(op, config) for config in configs]
     for index, error in build_and_store(report, task, requests):
         if error is None:
             report.send("built", index)

@@ -7,6 +7,7 @@ It also ends every worker, with the compilers that it started, when the tuner go
 from __future__ import annotations
 
 import ctypes
+import gc
 import importlib
 import os
 import shutil
@@ -72,8 +73,11 @@ def main(control: socket.socket, tuner: int, preload: list[str]) -> None:
     warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     try:
         _die_with_parent(signal.SIGTERM, tuner)
+        gc.disable()  # imports make no garbage
         for module in ["autotune.workers.serve", *preload]:
             importlib.import_module(module)
+        gc.freeze()  # or each worker's collector would copy every page that it inherits
+        gc.enable()
         while True:
             name, descriptors, _, _ = socket.recv_fds(control, 64, 1)
             if not name:

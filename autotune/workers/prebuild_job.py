@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ..backends.request import Request
 from ..space import Config
 from .jobs import Reporter, build_and_store, classify
 from .task import Task
@@ -13,7 +12,6 @@ def prebuild(report: Reporter, task: Task, kernels: list[tuple[Task, Config]]) -
     requests = []
     for index, (each, config) in enumerate(kernels):
         report.step([index], task.build_timeout)
-        op = each.load_op()
-        requests.append(Request(op, each.workload, config, each.device, op.output_specs(each.workload)))
+        requests.append(each.request(each.load_op(), config))
     for index, error in build_and_store(report, task, requests):
         report.send("outcome", (index, None if error is None else classify(error)[1]))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from ..backends.request import Request
 from ..definition.op import Op
 from ..definition.tolerance import tolerances
 from ..device import Device
@@ -15,7 +16,7 @@ from ..space import Config
 from ..store.trials import Trial, TrialLog
 from ..tuning.options import Options
 from ..versions import version_of
-from ..workload import Workload, digest
+from ..workload import TensorSpec, Workload, digest
 from .origin import Origin
 
 
@@ -23,6 +24,7 @@ from .origin import Origin
 class Task:
     origin: Origin
     workload: Workload
+    outputs: Mapping[str, TensorSpec | None]  # to infer them again, each builder might import much of PyTorch
     device: Device
     cache_dir: Path
     inputs: str | None
@@ -36,9 +38,8 @@ class Task:
         cls, op: Op, workload: Workload, device: Device, cache_dir: Path, inputs: str | None, options: Options
     ) -> Task:
         codes, check = codes_of(op, device), digest([op.reference_hash, tolerances(op, workload)])
-        return cls(
-            Origin.of(op), workload, device, cache_dir, inputs, codes, check, options.timeout, options.build_timeout
-        )
+        outputs, limits = op.output_specs(workload), (options.timeout, options.build_timeout)
+        return cls(Origin.of(op), workload, outputs, device, cache_dir, inputs, codes, check, *limits)
 
     @property
     def log(self) -> TrialLog:
@@ -52,6 +53,9 @@ class Task:
                 "it has been edited since, or depends on a value that changes"
             )
         return op
+
+    def request(self, op: Op, config: Config) -> Request:
+        return Request(op, self.workload, config, self.device, self.outputs)
 
     def trial(self, op: Op, config: Config, status: str, time_us: float | None = None, message: str = "") -> Trial:
         return Trial(config, status, time_us, message, self.code_of(op, config), self.check)

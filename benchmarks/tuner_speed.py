@@ -30,7 +30,7 @@ def run_tilelang(count: int, progress: int) -> None:
         tuner = AutoTuner.from_kernel(_with_sizes(height, width), rms_norm.CONFIGS)
         result = tuner.set_compile_args(out_idx=[-1]).set_profile_args(ref_prog=rms_norm.reference).run()
         found.append({"config": result.config, "at": time.time()})
-        os.write(progress, f"TileLang: {len(found)} tuned after {time.time() - start:.0f} s\n".encode())
+        os.write(progress, f"TileLang: {height}x{width} after {time.time() - start:.1f} s, {result.config}\n".encode())
     print("\n" + json.dumps(found))
 
 
@@ -76,6 +76,7 @@ def main(count: int, folder: Path) -> None:
     print(f"ours, whole space: {whole_s:.1f} s, {whole['trials_run']} trials, failures {whole['failures']}", flush=True)
     ten_s, ten = run_ours(manifest, folder / "ten")
     print(f"ours, ten workloads: {ten_s:.1f} s, trials {[each['trials_run'] for each in ten]}", flush=True)
+    print("our winners:", [(each["config"], each["time_us"]) for each in (whole, *ten)], flush=True)
     if not count:
         return
     progress = os.dup(sys.stdout.fileno())

@@ -1,6 +1,6 @@
 """What a workload loses by not being tuned: `nearest`, the default and the generic kernel against its own winner.
 
-The cache folder holds the winners of other shapes. It is not changed; the manifest is tuned in a copy.
+The cache folder is not changed; the manifest is tuned in a copy. Shapes that it already holds have no `nearest`.
 """
 
 import argparse
@@ -20,15 +20,14 @@ from autotune.runtime.settings import Settings
 
 
 def main(manifest: Path, cache_dir: Path, copy: Path) -> None:
-    shutil.copytree(cache_dir, copy, ignore=shutil.ignore_patterns("binaries", "locks"))
+    shutil.copytree(cache_dir, copy, ignore=shutil.ignore_patterns("locks"))
     device, shares = choose(None), {}
     results = autotune.tune(manifest, cache_dir=copy, progress=False)
     for entry, result in zip(load(manifest, device).entries, results, strict=True):
         op, workload = entry.op, entry.workload
         nearest = next(choices(op, workload, device, Settings(cache_dir, "nearest", allow_torch=False), "nearest"))
-        if nearest.source == "exact":
-            raise SystemExit(f"{entry.id} is already tuned in {cache_dir}")
-        configs = {"tuned": result.config, "nearest": nearest.config, "default": op.default_config(workload, device)}
+        configs = {"tuned": result.config, "default": op.default_config(workload, device)}
+        configs |= {} if nearest.source == "exact" else {"nearest": nearest.config}
         configs |= dict(zip(["generic"], op.default_configs(workload, device, generic=True), strict=False))
         times = retime(entry, device, {name: (config, copy) for name, config in configs.items()})
         own = {name: round(times["tuned"] / time, 3) for name, time in times.items() if name != "tuned"}

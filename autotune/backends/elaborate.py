@@ -10,6 +10,7 @@ from typing import Any
 import tilelang.language as T
 from tilelang import tvm
 from tilelang.jit import JITImpl, JITKernel
+from tvm.script.ir_builder import IRBuilder
 
 from ..definition.calling import call_by_name
 from ..definition.template import as_names
@@ -55,6 +56,7 @@ def elaborate(request: Request) -> Program:
     if "**" not in asked and (unused := sorted(knobs.keys() - asked)):
         raise DefinitionError(f"the template {template.name} takes no knob {unused[0]!r}; {suggest(unused[0], asked)}")
 
+    _name_apart(made)
     attrs = made.attrs or {}
     out_idx = attrs.get("tilelang_out_idx") or getattr(options, "out_idx", None) or []
     names = [made.buffer_map[param].name if param in made.buffer_map else param.name for param in made.params]
@@ -79,6 +81,17 @@ def elaborate(request: Request) -> Program:
         {str(getattr(name, "value", name)): value for name, value in pass_configs.items()},
         [*map(str, flags), *template.compile_flags],
     )
+
+
+def _name_apart(function: Any) -> None:
+    """Parameters are found by name, and TileLang renames one after any variable that holds it or an alias of it."""
+    taken = set()
+    for position, param in enumerate(function.params):
+        parameter = function.buffer_map.get(param, param)
+        name = parameter.name if parameter.name not in taken else f"{parameter.name}_{position}"
+        if name != parameter.name or name != getattr(parameter, "data", parameter).name:
+            IRBuilder.name(name, parameter)
+        taken.add(name)
 
 
 def _parameter_names(function: Any) -> set[str]:

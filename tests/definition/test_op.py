@@ -1,6 +1,7 @@
 """What an op can declare, and the errors for declaring it wrongly."""
 
 import pytest
+import tilelang.language as T
 import torch
 from helpers import logged_trials, python, served_by, tune, workload_of, write_manifest
 from torch.testing import assert_close
@@ -55,6 +56,26 @@ def test_a_users_op_has_a_gradient_in_eager_and_compiled_code(device):
         y, served = served_by(lambda function=function: function(x, 3.0))
         assert served == {"default": 1}
         assert_close([y, *torch.autograd.grad(y.sum(), x)], [3 * x.sin(), 3 * x.cos()])
+
+
+@pytest.mark.parametrize("view", [lambda buffer: buffer, lambda buffer: T.Tensor((4,), "float32", buffer.data)])
+def test_buffers_that_tilelang_has_renamed_alike_stay_apart(view):
+    def kernel(x):
+        @T.prim_func
+        def main(x: T.Tensor((4,), "float32"), out0: T.Tensor((4,), "float32"), out1: T.Tensor((4,), "float32")):
+            with T.Kernel(1):
+                for i in T.serial(4):
+                    for target, factor in ((view(out0), 2), (view(out1), 3)):
+                        target[i] = x[i] * factor
+
+        return main
+
+    @autotune.op(Template(kernel, space={}))
+    def multiples(x) -> tuple[torch.Tensor, torch.Tensor]:
+        return 2 * x, 3 * x
+
+    x = torch.randn(4)
+    assert_close(multiples(x), (2 * x, 3 * x))
 
 
 def test_a_value_of_the_wrong_type_is_named():

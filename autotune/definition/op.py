@@ -60,7 +60,6 @@ class Op:
         numbered = ("out",) if count == 1 else tuple(f"out{index}" for index in range(count))
         self.output_names = numbered if self.outputs is None else tuple(self.outputs)
         self.public_names = tuple(name for name in self.output_names if name not in self.hidden)
-        self.reference_hash = fingerprint.of_object([self.reference, dict(self.inputs)])
         self._check_declaration()
 
     def _check_declaration(self) -> None:
@@ -88,6 +87,11 @@ class Op:
             names = [template.name for template in self.templates_for(kind)]
             if len(set(names)) < len(names):
                 raise DefinitionError(f"{self.name}: two {kind} templates share a name; set name= on one")
+
+    @cached_property
+    def reference_hash(self) -> str:
+        """On first use: only tuning needs it, and it would take most of the time to import an op."""
+        return fingerprint.of_object([self.reference, dict(self.inputs)])
 
     @cached_property
     def signature(self) -> inspect.Signature:

@@ -6,6 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from autotune_kernels.pointwise.fuse import fuse
+
     from . import nn, ops
     from .decorator import op
     from .definition.template import Template
@@ -40,6 +42,7 @@ __all__ = [
     "UnsupportedError",
     "configure",
     "explain",
+    "fuse",
     "nn",
     "op",
     "ops",
@@ -69,7 +72,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'autotune' has no attribute {name!r}")
     if name in ("nn", "ops"):
         return importlib.import_module(f".{name}", __name__)
-    value = globals()[name] = getattr(importlib.import_module(f".{_HOMES.get(name, 'errors')}", __name__), name)
+    home = "autotune_kernels.pointwise.fuse" if name == "fuse" else f".{_HOMES.get(name, 'errors')}"
+    value = globals()[name] = getattr(importlib.import_module(home, __name__), name)
     return value
 
 

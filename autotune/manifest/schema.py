@@ -34,6 +34,18 @@ _TUNING = {
 
 def manifest_schema(ops: Sequence[Op]) -> Schema:
     """Other top-level keys are allowed: they may be imported ops, or hold anchors."""
+    definitions = _shared()
+
+    def shared(name: str, schema: Schema) -> Schema:
+        """Ops of one family repeat each other, so a part goes by the first op that has it."""
+        name = next((known for known, each in definitions.items() if each == schema), name)
+        definitions[name] = schema
+        return _ref(name)
+
+    for op in ops:
+        definitions[f"op.{op.name}"] = _entry(
+            op, shared(f"space.{op.name}", _space(op)), shared(f"row.{op.name}", _row(op))
+        )
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "autotune manifest",
@@ -43,11 +55,7 @@ def manifest_schema(ops: Sequence[Op]) -> Schema:
             "tuning": _closed({key: _option(key) for key in Options.IN_MANIFEST}),
             **{name: _ref(f"op.{op.name}") for op in ops for name in (op.name, *op.aliases)},
         },
-        "definitions": {
-            **_shared(),
-            **{f"op.{op.name}": _entry(op) for op in ops},
-            **{f"row.{op.name}": _row(op) for op in ops},
-        },
+        "definitions": definitions,
     }
 
 
@@ -101,14 +109,14 @@ def _shared() -> Schema:
     }
 
 
-def _entry(op: Op) -> Schema:
+def _entry(op: Op, space: Schema, row: Schema) -> Schema:
     return {
         "description": (op.reference.__doc__ or op.name).strip().splitlines()[0],
         "type": ["object", "null"],
-        "properties": {"space": _space(op), "workloads": {}},
+        "properties": {"space": space, "workloads": {}},
         # TileOPs' signature may declare further keys for the rows.
         "if": {"required": ["signature"], "properties": {"signature": {"required": ["forall"]}}},
-        "else": {"properties": {"workloads": _some(_ref(f"row.{op.name}"))}},
+        "else": {"properties": {"workloads": _some(row)}},
     }
 
 

@@ -9,23 +9,27 @@ from tvm.tirx.script import builder
 from autotune import TensorSpec
 
 Buffers = dict[str, Any]
+Scalars = Sequence[str] | Mapping[str, Any]
+"""The names of float32 parameters, or each parameter's type."""
 
 
-def program(tensors: Mapping[str, TensorSpec], scalars: Sequence[str], body: Callable[[Buffers], None]) -> Any:
-    """`body` is a macro, and gets the parameters by name. Scalars are float32."""
+def program(tensors: Mapping[str, TensorSpec], scalars: Scalars, body: Callable[[Buffers], None]) -> Any:
+    """`body` is a macro, and gets the parameters by name."""
 
     def declare(name: str, spec: TensorSpec) -> Any:
-        return (
-            T.StridedTensor(spec.shape, spec.strides, spec.dtype) if spec.strides else T.Tensor(spec.shape, spec.dtype)
-        )
+        if not spec.strides:
+            return T.Tensor(spec.shape, spec.dtype)
+        # TileLang warns of each constant stride of 0.
+        strides = [stride or T.dynamic(f"{name}_stride{axis}") for axis, stride in enumerate(spec.strides)]
+        return T.StridedTensor(spec.shape, strides, spec.dtype)
 
-    return _program(tensors, declare, dict.fromkeys(scalars, T.float32), body)
+    return _program(tensors, declare, _typed(scalars), body)
 
 
 def generic_program(
-    tensors: Mapping[str, TensorSpec], scalars: Sequence[str], sizes: Sequence[str], body: Callable[[Buffers], None]
+    tensors: Mapping[str, TensorSpec], scalars: Scalars, sizes: Sequence[str], body: Callable[[Buffers], None]
 ) -> Any:
-    """Likewise, but of each tensor only the rank and the dtype are fixed. `sizes` are positive int64 parameters."""
+    """Likewise, but of each tensor only the rank and the dtype are fixed. `sizes` are int64, and not negative."""
 
     def declare(name: str, spec: TensorSpec) -> Any:
         shape = [T.dynamic(f"{name}_size{axis}", "int64") for axis in range(spec.ndim)]
@@ -38,7 +42,11 @@ def generic_program(
         # A macro would rename a bare parameter. The mask also spares divisions their tests of sign.
         body(buffers | {name: buffers[name] & T.int64(2**63 - 1) for name in sizes})
 
-    return _program(tensors, declare, dict.fromkeys(scalars, T.float32) | dict.fromkeys(sizes, T.int64), run)
+    return _program(tensors, declare, _typed(scalars) | dict.fromkeys(sizes, T.int64), run)
+
+
+def _typed(scalars: Scalars) -> dict[str, Any]:
+    return dict(scalars) if isinstance(scalars, Mapping) else dict.fromkeys(scalars, T.float32)
 
 
 def _program(

@@ -1,0 +1,37 @@
+"""Calls that no kernel sees as they are: those being traced, and those with `out=` or `inplace=True`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from autotune import ArgumentError
+
+Route = tuple[Callable[..., Any], dict[str, Any]] | None
+
+
+def into(out: torch.Tensor, op: Callable[..., torch.Tensor], /, **arguments: Any) -> torch.Tensor:
+    """Kernels write new tensors, so this costs a copy."""
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in (out, *arguments.values())):
+        raise ArgumentError(f"{op.__name__}: out= has no gradient, but an argument requires one")
+    result = op(**arguments)
+    if out.device != result.device or not torch.can_cast(result.dtype, out.dtype):
+        raise ArgumentError(
+            f"{op.__name__}: out is {out.dtype} on {out.device}, and cannot take {result.dtype} on {result.device}"
+        )
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+
+def _in_place(op: Callable[..., torch.Tensor], keeps_input: bool, /, input: torch.Tensor) -> torch.Tensor:
+    saved = keeps_input and input.requires_grad and torch.is_grad_enabled()
+    return input.copy_(op(input.clone() if saved else input))
+
+
+def to_out(op: Callable[..., torch.Tensor], out: torch.Tensor, **arguments: Any) -> Route:
+    return partial(into, out, op), arguments
+
+
+def in_place(op: Callable[..., torch.Tensor], keeps_input: bool, input: torch.Tensor) -> Route:
+    """`keeps_input`: the gradient reads the input, which is about to be overwritten."""
+    return partial(_in_place, op, keeps_input), {"input": input}

@@ -1,0 +1,213 @@
+"""`autotune.fuse`."""
+
+import math
+import sys
+import textwrap
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conformance import Call
+from helpers import ROOT, cli, entries, python, served_by, tune, workload_of, write_manifest
+from torch.testing import assert_close
+
+import autotune
+from autotune import ops
+
+LIMIT = 6
+
+
+def hardswish(x):
+    return x * torch.clamp(x + 3, 0, 6) / 6
+
+
+def gelu(x):
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def gated(x, gate, slope: float = 0.1, shift=2):
+    return torch.where((x > 0) & ~(gate < -1), x, slope * x) * F.sigmoid(gate) - shift
+
+
+def kinked(x, y):
+    return (
+        torch.maximum(x, y).clamp(min=y * y - 3).clamp(max=2.5) + x.minimum(-y).abs() + x.floor() + 2**x + y.abs() ** x
+    )
+
+
+def unused(x, y, z):
+    return (1 / (x.exp() + 1)).where(y != 0, -x)
+
+
+def compared(x, y):
+    return (x >= y) | x.isnan()
+
+
+def capped(x):
+    return x.clamp(max=LIMIT)
+
+
+def scaled_cap(x):
+    return 2 * capped(x)
+
+
+def fused_call(function, *arguments, **options):
+    return Call(autotune.fuse(function), function, arguments, options, {}, {"rtol": 1e-4, "atol": 1e-4})
+
+
+def test_results_and_gradients_are_those_of_the_function(device):
+    def floats(*shape, requires_grad=True):
+        """Halves, so that ties and kinks are met."""
+        return (torch.randint(-8, 9, shape, device=device) / 2).requires_grad_(requires_grad)
+
+    integers = torch.randint(-3, 3, (5, 33), device=device)
+    calls = [
+        fused_call(hardswish, floats(5, 33)),
+        fused_call(hardswish, integers),
+        fused_call(gelu, floats(33, 5).t()),
+        fused_call(gated, floats(5, 33), floats(33), slope=0.3, shift=-1.5),
+        fused_call(gated, floats(5, 1), floats(33, requires_grad=False)),
+        fused_call(kinked, floats(5, 33), floats(5, 33)),
+        fused_call(unused, floats(5, 33), floats(33), floats(7, 2)),
+        fused_call(compared, floats(5, 33), integers),
+        fused_call(lambda x, scale: x * scale + x * x - 1, floats(5, 33), 2.5),
+        fused_call(lambda x, n: (x * n + 1) ** 2, integers.to(torch.int8), 50),
+        fused_call(hardswish, floats(0, 3)),
+    ]
+    for call in calls:
+        call.check()
+
+
+def test_one_kernel_each_way_and_scalars_build_nothing(device, cache):
+    fused, (x, gate) = autotune.fuse(gated), torch.randn(2, 8, 64, device=device, dtype=torch.float16)
+    for slope in (0.1, 0.7):
+        result, sources = served_by(lambda slope=slope: fused(x.requires_grad_(), gate, slope))
+        assert_close(result, gated(x.float(), gate.float(), slope).half())
+        assert sources == served_by(lambda result=result: result.backward(gate))[1] == {"default": 1}
+    assert len(list(cache.glob("binaries/*.json"))) == 2
+
+
+def test_built_in_ops_and_fused_functions_can_be_called_inside():
+    inner = autotune.fuse(hardswish)
+    outer = autotune.fuse(lambda x: ops.add(ops.relu(inner(x)), ops.round(x, decimals=1), alpha=2))
+    x = torch.randn(100)
+    result, sources = served_by(lambda: outer(x))
+    assert_close(result, hardswish(x).relu() + 2 * x.round(decimals=1))
+    assert sources == {"default": 1}
+
+
+def test_a_long_chain_of_shared_steps_builds():
+    def logistic(x):
+        for _ in range(40):
+            x = 2.5 * x * (1 - x)
+        return x
+
+    x = torch.rand(100, requires_grad=True)
+    fused_call(logistic, x).check()
+
+
+def _in_place(x):
+    x += 1
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.sum(), r"sum cannot be fused, at .*test_fuse\.py:\d+"),
+        (lambda x: torch.softmax(x, 0), "softmax cannot be fused"),
+        (lambda x: F.layer_norm(x, (3,)), "layer_norm cannot be fused"),
+        (lambda x: x @ x, "matmul"),
+        (lambda x: x % 2, "remainder"),
+        (lambda x: x[0], "indexing"),
+        (lambda x: x / x.shape[0], "shape cannot"),
+        (lambda x: x if x > 0 else -x, "a branch on an argument's value"),
+        (lambda x, a=1.0: x * math.exp(a), "Python number"),
+        (lambda x: torch.ones(3) * x, "a tensor that is not one of its arguments"),
+        (lambda x: x.relu_(), "relu_ cannot"),
+        (lambda x: F.relu(x, inplace=True), "relu in place"),
+        (_in_place, "add in place"),
+        (lambda x: torch.div(x, 2, rounding_mode="floor"), "rounding_mode"),
+        (lambda x: x * 1j, "type complex"),
+        (lambda x: (x, x), "one tensor made from its arguments, not a tuple"),
+    ],
+)
+def test_what_cannot_be_fused_is_named(function, message):
+    with pytest.raises(autotune.UnsupportedError, match=message):
+        autotune.fuse(function)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda *xs: xs[0], lambda x, mode="a": x, lambda x, y=None: x, lambda out: out, torch.exp]
+)
+def test_a_signature_that_cannot_be_fused(function):
+    with pytest.raises(autotune.DefinitionError, match=r"xs|mode|y must|'out'|in a lambda"):
+        autotune.fuse(function)
+
+
+def test_the_key_follows_the_function_and_its_constants():
+    def scaled_by(factor):
+        return lambda x: x * factor
+
+    functions = [scaled_by(2.0), scaled_by(2.0), scaled_by(2.5), lambda x: x + 2.0]
+    keys = [workload_of(autotune.fuse(each, name="scaled"), torch.ones(3)).key for each in functions]
+    assert keys[0] == keys[1]
+    assert len(set(keys)) == 3
+
+
+def test_a_constant_that_changes_later_is_followed(monkeypatch):
+    fused, x = autotune.fuse(scaled_cap), torch.arange(9.0, requires_grad=True)
+    for limit in (6, 3, 6):
+        monkeypatch.setitem(globals(), "LIMIT", limit)
+        Call(fused, scaled_cap, (x,)).check()
+
+
+def test_names():
+    assert [autotune.fuse(each).__name__ for each in (gelu, hardswish)] == ["gelu", "fused_hardswish"]
+    assert autotune.fuse(name="mine")(gelu).__name__ == "mine"
+
+
+def test_under_torch_compile(device):
+    fused, x, gate = (
+        autotune.fuse(gated),
+        *(torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 33), 33)),
+    )
+    compiled = torch.compile(lambda x, gate: fused(x, gate, 0.3), fullgraph=True, backend="aot_eager")
+    Call(compiled, lambda x, gate: gated(x, gate, 0.3), (x, gate)).check()
+
+
+def test_pytorch_serves_float64_with_its_own_gradient():
+    with autotune.configure(allow_torch=True):
+        assert torch.autograd.gradcheck(autotune.fuse(gelu), torch.randn(5, dtype=torch.float64, requires_grad=True))
+
+
+def test_it_is_named_in_a_manifest_and_tuned_both_ways(tmp_path, cache, device):
+    row = {"x_shape": [64, 130], "direction": "both"}
+    manifest = write_manifest(tmp_path, "fused_hardswish", row, imports=[ROOT / "examples" / "fused_hardswish.py"])
+    results = tune(manifest, trials=2, device=device)
+    assert [(each.op, each.status) for each in results] == [
+        ("fused_hardswish", "tuned"),
+        ("fused_hardswish_backward", "tuned"),
+    ]
+    x, gradient = torch.randn(64, 130, device=device, requires_grad=True), torch.randn(64, 130, device=device)
+    fused = entries(manifest)[0].op.function
+    assert served_by(lambda: fused(x).backward(gradient))[1] == {"exact": 2}
+
+
+def test_a_script_is_recorded_and_tuned_and_an_edit_retires_its_winners(tmp_path, cache):
+    script, manifest = tmp_path / "train.py", tmp_path / "model.yaml"
+    source = textwrap.dedent("""
+        import json, torch, autotune
+        SLOPE = 0.1
+        leaky = autotune.fuse(lambda x, bias: torch.where(x > bias, x, x * SLOPE) + bias)
+        x, bias = torch.randn(8, 40, requires_grad=True), torch.randn(40, requires_grad=True)
+        leaky(x, bias).backward(torch.ones(8, 40))
+        print(json.dumps(autotune.stats()["exact"]))
+    """)
+    script.write_text(source)
+    assert cli("record", "-o", manifest, "--", sys.executable, script).returncode == 0
+    assert [each.status for each in tune(manifest, trials=1)] == ["tuned"] * 3
+    environment = {"AUTOTUNE_CACHE_DIR": str(cache), "AUTOTUNE_ALLOW_TORCH": "0"}
+    assert python(script, **environment) == 3
+    script.write_text(source.replace("0.1", "0.2"))
+    assert python(script, **environment) == 1  # the sum

@@ -1,0 +1,1 @@
+"""Fake quantization: per tensor and per channel, fixed and learnable."""

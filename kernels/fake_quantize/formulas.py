@@ -1,0 +1,132 @@
+"""One element's arithmetic. It rounds as PyTorch's kernel for the same op does on the same kind of device.
+
+A *level* is an element on the quantized scale, rounded but not yet clamped.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tilelang.language as T
+
+from ..pieces.program import Buffers
+from .problem import Problem
+
+Parameters = Sequence[Any]
+"""A channel's scale, its reciprocal, and its zero point."""
+
+# In C, since TileLang would reassociate it. Kernels are compiled in batches, hence the guard.
+HELPERS = """
+#ifndef FAKE_QUANTIZE_HELPERS
+#define FAKE_QUANTIZE_HELPERS
+#ifdef __CUDACC__
+#define FQ static __device__ __forceinline__ float
+#else
+#include <math.h>
+#define FQ static inline __attribute__((always_inline)) float
+#endif
+extern "C" {
+FQ fq_reciprocal(float scale) { return 1.0f / scale; }
+FQ fq_round(float value) { return rintf(value); }
+FQ fq_truncate(float value) { return truncf(value); }
+FQ fq_clamp(float level, int low, int high) {  // NaN goes to the low end
+  level = level > low ? level : low;
+  return level < high ? level : high;
+}
+FQ fq_round_then_shift(float x, float inverse, float zero) { return rintf(x * inverse) + zero; }
+FQ fq_shift_then_round(float x, float inverse, float zero) {  // adding 0 turns -0 into 0, as an integer would
+#if defined(__CUDACC__) || defined(__FP_FAST_FMAF)
+  return rintf(fmaf(x, inverse, zero)) + 0.0f;
+#else
+  return rintf(x * inverse + zero) + 0.0f;
+#endif
+}
+// Where PyTorch takes a level through an int64, one that does not fit can come out with the other sign.
+FQ fq_saturated_then_shifted(float level, float zero) {
+  bool wraps = zero > 0.0f ? level >= 0x1p63f : zero < 0.0f && !(level > -0x1p63f);
+  return wraps ? -zero * 0x1p63f : level;
+}
+FQ fq_through_int64(float level) {
+#ifdef __x86_64__
+  return level < 0x1p63f ? level : -0x1p63f;
+#else
+  return level;
+#endif
+}
+FQ fq_value(float clamped, float zero, float scale) { return (clamped - zero) * scale; }
+FQ fq_wide_value(float clamped, float zero, float scale) { return ((double)clamped - zero) * scale; }
+FQ fq_slope(float x, float level, float clamped, float scale, float inverse, float zero) {
+  return level == clamped ? ((clamped - zero) * scale - x) * inverse : clamped - zero;
+}
+}
+#undef FQ
+#endif
+"""
+
+
+def _call(helper: str, *arguments: Any) -> Any:
+    return T.call_pure_extern("float32", f"fq_{helper}", *arguments)
+
+
+class Formulas:
+    """`widen` turns an element as it is stored into float32, given its tensor's dtype."""
+
+    def __init__(self, problem: Problem, buffers: Buffers, kind: str, widen: Callable[[Any, str], Any]) -> None:
+        self.problem, self.buffers, self.on_cpu, self.widen = problem, buffers, kind == "cpu", widen
+        self.tensors, self.statics = problem.workload.tensors, problem.workload.statics
+        self.per_channel = "axis" in self.statics
+
+    @property
+    def float_zero_point(self) -> bool:
+        """Whether the zero point keeps its fraction."""
+        return self.per_channel and not self.problem.learnable and self.tensors["zero_point"].dtype != "int32"
+
+    def _read(self, name: str, channel: Any) -> Any:
+        if name not in self.tensors:
+            return self.buffers[name]
+        buffer, spec = self.buffers[name], self.tensors[name]
+        stored = buffer[(channel,) * len(buffer.shape)]  # one with several dimensions has a single element
+        return self.widen(stored, spec.dtype) if spec.dtype in ("float16", "bfloat16") else T.cast(stored, "float32")
+
+    def zero_point(self, channel: Any) -> Any:
+        given = self._read("zero_point", channel)
+        if not self.problem.learnable:
+            return given if self.per_channel else _call("truncate", given)
+        if self.problem.forward or self.per_channel:
+            return self.clamp(_call("round", given))
+        return _call("truncate", self.clamp(given + 0.5))  # PyTorch's, although its forward pass rounds to even
+
+    def parameters(self, channel: Any) -> Parameters:
+        scale = self._read("scale", channel)
+        return scale, _call("reciprocal", scale), self.zero_point(channel)
+
+    def level(self, x: Any, parameters: Parameters) -> Any:
+        _, inverse, zero = parameters
+        shifts_first = self.float_zero_point or (self.on_cpu and self.problem.reduces)
+        level = _call("shift_then_round" if shifts_first else "round_then_shift", x, inverse, zero)
+        if self.on_cpu:
+            return _call("through_int64", level) if self.per_channel or self.problem.reduces else level
+        adds_integers = self.per_channel and self.problem.forward and not self.float_zero_point
+        return _call("saturated_then_shifted", level, zero) if adds_integers else level
+
+    def clamp(self, level: Any) -> Any:
+        # As integers: the C target prints a float with only 7 digits.
+        low, high = (T.int32(self.statics[name]) for name in ("quant_min", "quant_max"))
+        return _call("clamp", level, low, high)
+
+    def value(self, clamped: Any, parameters: Parameters) -> Any:
+        scale, _, zero = parameters
+        return _call("wide_value" if self.on_cpu and self.float_zero_point else "value", clamped, zero, scale)
+
+    def terms(self, x: Any, gradient: Any, level: Any, clamped: Any, parameters: Parameters) -> tuple[Any, Any]:
+        """What an element adds to its channel's two sums."""
+        slope = _call("slope", x, level, clamped, *parameters)
+        return gradient * slope, T.Select(level == clamped, T.float32(0), gradient)
+
+    def gradients(self, channel: Any, sums: Sequence[Any]) -> dict[str, Any]:
+        factor = self.buffers["grad_factor"]
+        return {"grad_scale": sums[0] * factor, "grad_zero_point": -sums[1] * self._read("scale", channel) * factor}
+
+
+def gated(gradient: Any, inside: Any) -> Any:
+    """A product, as in PyTorch: a gradient that is NaN or infinite shows even where the element was clamped."""
+    return gradient * T.Select(inside, T.float32(1), T.float32(0))

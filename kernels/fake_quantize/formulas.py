@@ -8,7 +8,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..pieces.program import Buffers
+from ..pieces.program import Buffers, opaque
 from .problem import Problem
 
 Parameters = Sequence[Any]
@@ -28,10 +28,20 @@ extern "C" {
 FQ fq_reciprocal(float scale) { return 1.0f / scale; }
 FQ fq_round(float value) { return rintf(value); }
 FQ fq_truncate(float value) { return truncf(value); }
-FQ fq_clamp(float level, int low, int high) {  // NaN goes to the low end
+// Clamping sends NaN to the low end.
+#ifdef __CUDACC__
+FQ fq_bound(int bound) { return bound; }
+FQ fq_clamp(float level, float low, float high) { return fminf(fmaxf(level, low), high); }
+#else
+FQ fq_bound(int bound) {  // given constants, g++ would make branches of a clamp, and then masks of the branches
+  volatile float hidden = bound;
+  return hidden;
+}
+FQ fq_clamp(float level, float low, float high) {
   level = level > low ? level : low;
   return level < high ? level : high;
 }
+#endif
 FQ fq_round_then_shift(float x, float inverse, float zero) { return rintf(x * inverse) + zero; }
 FQ fq_shift_then_round(float x, float inverse, float zero) {  // adding 0 turns -0 into 0, as an integer would
 #if defined(__CUDACC__) || defined(__FP_FAST_FMAF)
@@ -74,6 +84,8 @@ class Formulas:
         self.problem, self.buffers, self.on_cpu, self.widen = problem, buffers, kind == "cpu", widen
         self.tensors, self.statics = problem.workload.tensors, problem.workload.statics
         self.per_channel = "axis" in self.statics
+        limits = [self.statics[name] for name in ("quant_min", "quant_max") if name in self.statics]
+        self.bounds = [opaque(_call("bound", T.int32(limit))) for limit in limits]
 
     @property
     def float_zero_point(self) -> bool:
@@ -109,9 +121,7 @@ class Formulas:
         return _call("saturated_then_shifted", level, zero) if adds_integers else level
 
     def clamp(self, level: Any) -> Any:
-        # As integers: the C target prints a float with only 7 digits.
-        low, high = (T.int32(self.statics[name]) for name in ("quant_min", "quant_max"))
-        return _call("clamp", level, low, high)
+        return _call("clamp", level, *self.bounds)
 
     def value(self, clamped: Any, parameters: Parameters) -> Any:
         scale, _, zero = parameters

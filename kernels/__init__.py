@@ -2,10 +2,26 @@
 
 from .batch_norm.definition import batch_norm, batch_norm_backward, batch_norm_relu
 from .batch_norm.op_classes import BatchNormBwdOp, BatchNormFwdOp
+from .fake_quantize.fixed import fake_quantize_per_channel_affine, fake_quantize_per_tensor_affine
+from .fake_quantize.learnable import (
+    fake_quantize_learnable_per_channel_affine,
+    fake_quantize_learnable_per_tensor_affine,
+)
 from .pointwise import op_classes, unary
 from .pointwise.add import add
 
-__all__ = ["BatchNormBwdOp", "BatchNormFwdOp", "add", "batch_norm", "batch_norm_backward", "batch_norm_relu"]
+__all__ = [
+    "BatchNormBwdOp",
+    "BatchNormFwdOp",
+    "add",
+    "batch_norm",
+    "batch_norm_backward",
+    "batch_norm_relu",
+    "fake_quantize_learnable_per_channel_affine",
+    "fake_quantize_learnable_per_tensor_affine",
+    "fake_quantize_per_channel_affine",
+    "fake_quantize_per_tensor_affine",
+]
 
 _GENERATED = {**unary.OPS, **op_classes.CLASSES}
 globals().update(_GENERATED)

@@ -69,8 +69,9 @@ class Tile:
 def _launch(
     problem: Problem, buffers: Buffers, width: int, straddles: bool, threads: int, steps: int, count: Any, turns: int
 ) -> None:
-    # A tile that lies in one channel needs its parameters once.
+    # A thread needs one set of parameters if the tile lies in one channel, or if each step skips whole periods.
     uniform = problem.one_channel or (not problem.generic and problem.inner % (threads * steps * width) == 0)
+    periodic = not problem.generic and threads * width % problem.period == 0
     with T.Kernel(count, threads=threads) as index:
         T.import_source(HELPERS)
         thread = T.get_thread_binding()
@@ -79,12 +80,12 @@ def _launch(
             start = (T.cast(turn, problem.index_dtype) * count + index) * (threads * steps)
             for step in T.unroll(steps):
                 tile.load(step, start + step * threads + thread)
-            if problem.forward and uniform:
-                lanes.fetch(start * width)
+            if problem.forward and (uniform or periodic):
+                lanes.fetch((start if uniform else thread) * width)
             for step in T.unroll(steps):
                 vector = start + step * threads + thread
                 if problem.forward:
-                    if not uniform:
+                    if not (uniform or periodic):
                         lanes.fetch(vector * width)
                     tile.quantize(step, vector, lanes)
                     if not problem.learnable:

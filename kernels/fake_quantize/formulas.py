@@ -12,7 +12,7 @@ from ..pieces.program import Buffers, opaque
 from .problem import Problem
 
 Parameters = Sequence[Any]
-"""A channel's scale, its reciprocal, and its zero point."""
+"""A channel's scale, its zero point, and the scale's reciprocal: last, since nvcc moves no load across a division."""
 
 # In C, since TileLang would reassociate it. Kernels are compiled in batches, hence the guard.
 HELPERS = """
@@ -52,8 +52,9 @@ FQ fq_shift_then_round(float x, float inverse, float zero) {  // adding 0 turns 
 }
 // Where PyTorch takes a level through an int64, one that does not fit can come out with the other sign.
 FQ fq_saturated_then_shifted(float level, float zero) {
-  bool wraps = zero > 0.0f ? level >= 0x1p63f : zero < 0.0f && !(level > -0x1p63f);
-  return wraps ? -zero * 0x1p63f : level;
+  float direction = (zero > 0.0f) - (zero < 0.0f);
+  level = fmaxf(level, -0x1p63f);
+  return level * direction >= 0x1p63f ? -level : level;
 }
 FQ fq_through_int64(float level) {
 #ifdef __x86_64__
@@ -64,7 +65,7 @@ FQ fq_through_int64(float level) {
 }
 FQ fq_value(float clamped, float zero, float scale) { return (clamped - zero) * scale; }
 FQ fq_wide_value(float clamped, float zero, float scale) { return ((double)clamped - zero) * scale; }
-FQ fq_slope(float x, float level, float clamped, float scale, float inverse, float zero) {
+FQ fq_slope(float x, float level, float clamped, float scale, float zero, float inverse) {
   return level == clamped ? ((clamped - zero) * scale - x) * inverse : clamped - zero;
 }
 }
@@ -109,10 +110,10 @@ class Formulas:
 
     def parameters(self, channel: Any) -> Parameters:
         scale = self._read("scale", channel)
-        return scale, _call("reciprocal", scale), self.zero_point(channel)
+        return scale, self.zero_point(channel), _call("reciprocal", scale)
 
     def level(self, x: Any, parameters: Parameters) -> Any:
-        _, inverse, zero = parameters
+        _, zero, inverse = parameters
         shifts_first = self.float_zero_point or (self.on_cpu and self.problem.reduces)
         level = _call("shift_then_round" if shifts_first else "round_then_shift", x, inverse, zero)
         if self.on_cpu:
@@ -124,7 +125,7 @@ class Formulas:
         return _call("clamp", level, *self.bounds)
 
     def value(self, clamped: Any, parameters: Parameters) -> Any:
-        scale, _, zero = parameters
+        scale, zero, _ = parameters
         return _call("wide_value" if self.on_cpu and self.float_zero_point else "value", clamped, zero, scale)
 
     def terms(self, x: Any, gradient: Any, level: Any, clamped: Any, parameters: Parameters) -> tuple[Any, Any]:

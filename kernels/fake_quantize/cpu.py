@@ -14,7 +14,7 @@ from autotune import TensorSpec
 from ..pieces.halves import as_stored, narrow, widen
 from ..pieces.program import Buffers, alias, generic_program, opaque, program
 from .cpu_geometry import piece_length, task_count
-from .formulas import HELPERS, Formulas, Parameters, gated
+from .formulas import HELPERS, Formulas, Parameters, gated, scaled_gradients
 from .problem import SIZES, Problem, ceil_div, kernel_scalars, kernel_tensors
 
 _GENERIC_PIECE = 256
@@ -162,7 +162,7 @@ class Task:
         else:
             for byte in T.serial(ceil_div(size, 8)):
                 self.words[byte] = _spread(self.mask[first_byte + byte])
-        for place in T.serial(size):
+        for place in T.serial(T.cast(size, problem.index_dtype)):
             self._element(piece * self.length + place, place)
         if problem.forward and not problem.learnable:
             for place in T.serial(-size % 8):
@@ -175,8 +175,8 @@ class Task:
         """`count` pieces from `first` on. Unless they are `whole`, the last one ends with the tensor."""
         if self.has_parameters:
             self.channels.begin()
-        for turn in T.serial(count):
-            piece = first + T.cast(turn, self.problem.index_dtype)
+        for turn in T.serial(T.cast(count, self.problem.index_dtype)):
+            piece = first + turn
             left = self.problem.numel - piece * self.length
             self._piece(piece, self.length if whole else opaque(T.min(left, self.length)))
         if self.has_parameters:
@@ -189,9 +189,10 @@ def _run(problem: Problem, buffers: Buffers, length: int, tasks: int) -> None:
     share, fields = problem.numel // (length * tasks) if tasks else 0, 2 * problem.channels
     partials = alias(buffers["partials"], ((tasks + 1) * fields,), "float64") if problem.reduces else None
     if tasks:
-        with T.Kernel(tasks) as index:
+        # TileLang's proof of independence multiplies the loops' extents in their own dtype, hence the casts of each.
+        with T.Kernel(T.cast(tasks, problem.index_dtype)) as task:
             T.import_source(HELPERS)
-            task, totals = T.cast(index, problem.index_dtype), _private(fields, "float64") if problem.reduces else None
+            totals = _private(fields, "float64") if problem.reduces else None
             Task(problem, buffers, length, totals).run(task * share, share, True)
             if problem.reduces:
                 for field in T.serial(fields):
@@ -207,7 +208,7 @@ def _run(problem: Problem, buffers: Buffers, length: int, tasks: int) -> None:
         if problem.generic or rest > 0:
             Task(problem, buffers, length, partials).run(tasks * share, rest, False)
         if problem.reduces:
-            _record(formulas, partials)
+            _record(problem, buffers, partials)
         if "bad_zero_point" in buffers and not formulas.float_zero_point:
             for channel in T.serial(problem.channels):
                 if formulas.clamp(formulas.zero_point(channel)) != formulas.zero_point(channel):
@@ -215,16 +216,12 @@ def _run(problem: Problem, buffers: Buffers, length: int, tasks: int) -> None:
 
 
 @T.macro
-def _record(formulas: Formulas, totals: Any) -> None:
-    dtypes = _dtypes(formulas.problem.workload)
-    for channel in T.serial(formulas.problem.channels):
+def _record(problem: Problem, buffers: Buffers, totals: Any) -> None:
+    tensors = kernel_tensors(problem.workload)
+    for channel in T.serial(problem.channels):
         sums = (T.cast(totals[2 * channel], "float32"), T.cast(totals[2 * channel + 1], "float32"))
-        for name, value in formulas.gradients(channel, sums).items():
-            _store(formulas.buffers[name], channel, value, dtypes[name])
-
-
-def _dtypes(workload: Any) -> dict[str, str]:
-    return {name: spec.dtype for name, spec in kernel_tensors(workload).items()}
+        for name, value in scaled_gradients(buffers, sums).items():
+            _store(buffers[name], channel, value, tensors[name].dtype)
 
 
 def _tensors(workload: Any, partials: int | None) -> dict[str, TensorSpec]:

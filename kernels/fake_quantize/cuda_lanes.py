@@ -27,7 +27,7 @@ class Lanes:
 
     @inline
     def fetch(self, element: Any) -> None:
-        """For the vector that starts at `element`, which may be past the end. Later lanes count on, and do not divide."""
+        """For the vector that starts at `element`, which may be past the end. Only its first lane divides."""
         problem = self.problem
         if self.rows == 1:
             self.fetch_channel(0 if problem.one_channel else element // problem.inner % problem.channels)

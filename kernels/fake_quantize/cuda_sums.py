@@ -16,7 +16,7 @@ from ..pieces.program import Buffers, alias, at_most, generic_program, program
 from ..pieces.vectors import Vectors
 from .cuda_geometry import GENERIC_STEPS, GENERIC_THREADS, GENERIC_TURNS, WARP, Blocks, blocks_of
 from .cuda_lanes import Lanes
-from .formulas import HELPERS, Formulas, gated
+from .formulas import HELPERS, gated, scaled_gradients
 from .problem import SIZES, Problem, ceil_div, kernel_scalars, kernel_tensors
 
 _MERGED_AT_ONCE = 4
@@ -55,9 +55,9 @@ def _vectors(blocks: Blocks, buffers: Buffers) -> list[Vectors]:
 
 
 @T.macro
-def _record(formulas: Formulas, channel: Any, sums: Sums) -> None:
-    for name, value in formulas.gradients(channel, sums[0]).items():
-        formulas.buffers[name][channel] = T.cast(value, formulas.buffers[name].dtype)
+def _record(buffers: Buffers, channel: Any, sums: Sums) -> None:
+    for name, value in scaled_gradients(buffers, sums[0]).items():
+        buffers[name][channel] = T.cast(value, buffers[name].dtype)
 
 
 @T.macro
@@ -70,7 +70,7 @@ def _sum_planes(blocks: Blocks, buffers: Buffers, partials: Any, index: Any, thr
     sums.reduce_block(thread, blocks.threads, blocks.threads)
     if thread == 0:
         if partials is None:
-            _record(lanes.formulas, channel, sums)
+            _record(buffers, channel, sums)
         else:
             for field in T.unroll(2):
                 partials[index, field] = sums.values[0, field]
@@ -116,7 +116,6 @@ def _merge(blocks: Blocks, buffers: Buffers, partials: Any) -> None:
     problem, count = blocks.problem, blocks.partials
     threads = GENERIC_THREADS if problem.generic else WARP * at_most(ceil_div(count, WARP * _MERGED_AT_ONCE), 32)
     with T.Kernel(_grid(problem.channels), threads=threads) as index:
-        T.import_source(HELPERS)
         thread, channel = T.get_thread_binding(), T.cast(index, problem.index_dtype)
         sums, fetched = Sums(), Sums(_MERGED_AT_ONCE)
         sums.clear()
@@ -131,7 +130,7 @@ def _merge(blocks: Blocks, buffers: Buffers, partials: Any) -> None:
                 sums.absorb(0, fetched[step])
         sums.reduce_block(thread, threads, threads)
         if thread == 0:
-            _record(Lanes(problem, buffers, 1, False).formulas, channel, sums)
+            _record(buffers, channel, sums)
 
 
 def _grid(count: Any) -> Any:
@@ -159,7 +158,7 @@ def planes(workload: Any, threads: int, steps: int, turns: int) -> Any:
 
 
 def columns(workload: Any, threads: int, steps: int, turns: int) -> Any:
-    """A block takes adjacent channels, for planes too short to fill a warp. The workload's geometry tells the two apart."""
+    """A block takes adjacent channels, for planes too short to fill a warp. `blocks_of` tells the two apart."""
     return planes(workload, threads, steps, turns)
 
 

@@ -129,13 +129,13 @@ class Formulas:
         return _call("wide_value" if self.on_cpu and self.float_zero_point else "value", clamped, zero, scale)
 
     def terms(self, x: Any, gradient: Any, level: Any, clamped: Any, parameters: Parameters) -> tuple[Any, Any]:
-        """What an element adds to its channel's two sums."""
+        """What an element adds to the gradients of its channel's scale and zero point."""
         slope = _call("slope", x, level, clamped, *parameters)
-        return gradient * slope, T.Select(level == clamped, T.float32(0), gradient)
+        return gradient * slope, T.Select(level == clamped, T.float32(0), -gradient * parameters[0])
 
-    def gradients(self, channel: Any, sums: Sequence[Any]) -> dict[str, Any]:
-        factor = self.buffers["grad_factor"]
-        return {"grad_scale": sums[0] * factor, "grad_zero_point": -sums[1] * self._read("scale", channel) * factor}
+
+def scaled_gradients(buffers: Buffers, sums: Sequence[Any]) -> dict[str, Any]:
+    return {"grad_scale": sums[0] * buffers["grad_factor"], "grad_zero_point": sums[1] * buffers["grad_factor"]}
 
 
 def gated(gradient: Any, inside: Any) -> Any:

@@ -1,4 +1,4 @@
-# Awkward sizes for the conformance test.
+# Awkward sizes for the conformance test. The ops share their CPU template, so only one of each kind is tuned there.
 fake_quantize_per_tensor_affine:
   workloads:
     - {input_shape: [3, 5, 70, 11], dtypes: [float16], quant_min: -8, quant_max: 7}
@@ -6,7 +6,7 @@ fake_quantize_per_tensor_affine:
 
 fake_quantize_per_tensor_affine_tensor_qparams:
   workloads:
-    - {input_shape: [37, 70], dtypes: [bfloat16], scale_shape: [], zero_point_shape: []}
+    - {input_shape: [37, 70], dtypes: [bfloat16], scale_shape: [], zero_point_shape: [], devices: [cuda]}
 
 fake_quantize_per_channel_affine:
   workloads:
@@ -20,15 +20,15 @@ fake_quantize_backward:
 
 fake_quantize_learnable_per_tensor_affine:
   workloads:
-    - {input_shape: [2051], quant_max: 15}
+    - {input_shape: [2051], quant_max: 15, devices: [cuda]}
 
 fake_quantize_learnable_per_channel_affine:
   workloads:
-    - {input_shape: [70, 37], dtypes: [bfloat16], axis: 0, quant_min: -8, quant_max: 7}
+    - {input_shape: [70, 37], dtypes: [bfloat16], axis: 0, quant_min: -8, quant_max: 7, devices: [cuda]}
 
 fake_quantize_learnable_per_tensor_affine_backward:
   workloads:
-    - {input_shape: [301, 52], dtypes: [float16], quant_min: -128, quant_max: 127}
+    - {input_shape: [301, 52], dtypes: [float16], quant_min: -128, quant_max: 127, devices: [cuda]}
 
 fake_quantize_learnable_per_channel_affine_backward:
   workloads:

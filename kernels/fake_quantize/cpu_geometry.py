@@ -9,6 +9,7 @@ from .problem import Problem, run_time_sizes
 
 _LONGEST_PIECE = 4096  # its parameters and sums stay in the first two levels of cache
 _WORTH_THREADS = 32768  # elements
+_MOST_SUMMED_CHANNELS = 65536  # their sums are on the thread's stack, and take 1 MiB
 
 
 def piece_length(problem: Problem, piece: int) -> int:
@@ -19,6 +20,8 @@ def piece_length(problem: Problem, piece: int) -> int:
 
 def task_count(problem: Problem, device: Any, piece: int) -> int:
     """A task has sums for every channel, which must stay small beside the tensor."""
+    if problem.reduces and problem.channels > _MOST_SUMMED_CHANNELS:
+        return 0
     most = problem.outer * problem.inner // 32 if problem.reduces else device.units
     return min(device.units, problem.numel // piece_length(problem, piece), most)
 

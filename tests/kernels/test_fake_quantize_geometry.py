@@ -38,6 +38,13 @@ def test_any_size_has_a_default_whose_blocks_cover_it(shape, dtype):
     assert blocks.count * blocks.span * (blocks.group or 1) * blocks.width >= math.prod(shape)
 
 
+def test_the_sums_of_a_million_channels_stay_off_a_threads_stack():
+    device = choose("cpu", threads=4)
+    for channels, allowed in ((1000, {False, True}), (1_000_000, {False})):
+        space = BACKWARD.space(workload_for(BACKWARD, (1, channels, 128), "float32"), device)
+        assert {config["parallel"] for config in space} == allowed
+
+
 @pytest.mark.parametrize(
     ("op", "shape"),
     [(FORWARD, (3, 33, 2**25 + 1)), (BACKWARD, (3, 33, 2**25)), (BACKWARD, (2**22 + 3, 1030))],

@@ -85,13 +85,13 @@ def test_past_two_to_the_31_elements(form, shape, strategy, shared_cache, monkey
         call = call_of(form, x, torch.rand(shape[1]) / 8 + 0.1, torch.rand(shape[1]) * 15, (0, 15))
         assert autotune.explain(call.ours, *call.arguments).config["strategy"] == strategy
         result, grad_input, *sums = both_directions(call.ours, call.arguments, gradient)
-        expected_sums, rows = [0] * len(sums), shape[0] // 32
-        for start in range(0, shape[0], rows):  # a part at a time, so that PyTorch's copies stay small
+        expected_sums, rows = [0] * len(sums), max(shape[0] // 256, 1)
+        for start in range(0, shape[0], rows):  # a part at a time, so that PyTorch's copies and sums stay small
             part = slice(start, start + rows)
             expected = both_directions(call.theirs, (x[part].requires_grad_(), *call.arguments[1:]), gradient[part])
             assert torch.equal(result[part], expected[0])
             assert torch.equal(grad_input[part], expected[1])
-            expected_sums = [total + each for total, each in zip(expected_sums, expected[2:], strict=True)]
-        assert_close(sums, expected_sums, **call.gradient_tolerance)
+            expected_sums = [total + each.double() for total, each in zip(expected_sums, expected[2:], strict=True)]
+        assert_close(sums, expected_sums, check_dtype=False, **call.gradient_tolerance)
         del x, gradient, call, result, grad_input, expected
         torch.cuda.empty_cache()

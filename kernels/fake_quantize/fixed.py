@@ -7,23 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import autotune
 from autotune import ArgumentError
 
 from . import arguments, baselines, checking, rows
 from .masks import packed, unpacked
 from .problem import dense, like_input, mask_of, memory_order
-from .templates import CHECKING_ZERO_POINTS, ELEMENTWISE, family_op
+from .templates import CHECKING_ZERO_POINTS, ELEMENTWISE, OPTIONS
+
+_BACKWARD: dict[str, Any] = OPTIONS | {"inputs": checking.random_mask}
 
 
 def _second_gradient(grad_grad_input: Tensor, mask: Tensor, order: list[int] | None) -> dict[str, Tensor]:
     return {"grad_out": fake_quantize_backward(grad_grad_input, mask, order)}
 
 
-@family_op(
+@autotune.op(
     *ELEMENTWISE,
+    **_BACKWARD,
     outputs={"grad_input": lambda grad_out, order: dense(grad_out, order)},
     validate=arguments.check_masked_backward,
-    inputs=checking.random_mask,
     baseline=baselines.masked_backward,
     baseline_inputs=baselines.saved_mask,
     backward=_second_gradient,
@@ -38,11 +41,12 @@ def _gradient(grad_out: Tensor, mask: Tensor, shapes: dict[str, Any], strides: d
     return {"input": fake_quantize_backward(grad_out, mask, memory_order(shapes["input"], strides["input"]))}
 
 
-_FORWARD: dict[str, Any] = {
+_FORWARD: dict[str, Any] = OPTIONS | {
     "outputs": {"out": like_input, "mask": mask_of},
     "hidden": ["mask"],
     "backward": _gradient,
 }
+_WITH_NUMBERS: dict[str, Any] = _FORWARD | {"scalars": ["scale", "zero_point"], "autocast": "reference"}
 
 
 def _refuse_gradients(scale: Any, zero_point: Any) -> None:
@@ -52,7 +56,7 @@ def _refuse_gradients(scale: Any, zero_point: Any) -> None:
         raise ArgumentError("a fixed scale or zero_point has no gradient: detach it, or use the learnable op")
 
 
-@family_op(
+@autotune.op(
     *ELEMENTWISE,
     **_FORWARD,
     validate=arguments.check_per_tensor,
@@ -88,11 +92,9 @@ def _route_per_tensor(input: Tensor, scale: Any, zero_point: Any, quant_min: int
     return fake_quantize_per_tensor_affine_tensor_qparams, given
 
 
-@family_op(
+@autotune.op(
     *ELEMENTWISE,
-    **_FORWARD,
-    scalars=["scale", "zero_point"],
-    autocast="reference",
+    **_WITH_NUMBERS,
     validate=arguments.check_range,
     baseline=baselines.per_tensor,
     rows=rows.per_tensor,
@@ -108,7 +110,7 @@ def fake_quantize_per_tensor_affine(
     return torch.fake_quantize_per_tensor_affine(input, *rest), packed(mask, input)
 
 
-@family_op(
+@autotune.op(
     *CHECKING_ZERO_POINTS,
     **_FORWARD,
     validate=arguments.check_per_channel,

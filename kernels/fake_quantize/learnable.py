@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
-from functools import partial
+from typing import Any
 
 from torch import Tensor
 
+import autotune
+
 from . import arguments, baselines, checking, rows
 from .problem import gradient_of, like_input
-from .templates import ELEMENTWISE, REDUCING, family_op
+from .templates import ELEMENTWISE, OPTIONS, REDUCING
 
 _DIFFERENTIATED = ("input", "scale", "zero_point")
-_forward_op = partial(
-    family_op, *ELEMENTWISE, scalars=["grad_factor"], outputs={"out": like_input}, validate=arguments.check_learnable
-)
-_backward_op = partial(
-    family_op,
-    *REDUCING,
-    scalars=["grad_factor"],
-    outputs={
+_FORWARD: dict[str, Any] = OPTIONS | {
+    "scalars": ["grad_factor"],
+    "outputs": {"out": like_input},
+    "validate": arguments.check_learnable,
+}
+_BACKWARD: dict[str, Any] = OPTIONS | {
+    "scalars": ["grad_factor"],
+    "outputs": {
         "grad_input": like_input,
         "grad_scale": lambda scale: gradient_of(scale),
         "grad_zero_point": lambda zero_point: gradient_of(zero_point),
     },
-    validate=arguments.check_learnable_backward,
-    tolerance=checking.sums_tolerance,
-    inputs=checking.GRADIENT_INPUTS,
-)
+    "validate": arguments.check_learnable_backward,
+    "tolerance": checking.sums_tolerance,
+    "inputs": checking.GRADIENT_INPUTS,
+}
 
 
-@_backward_op(rows=rows.learnable_per_tensor_backward)
+@autotune.op(*REDUCING, **_BACKWARD, rows=rows.learnable_per_tensor_backward)
 def fake_quantize_learnable_per_tensor_affine_backward(
     grad_out: Tensor,
     input: Tensor,
@@ -58,7 +60,7 @@ def _per_tensor_gradients(
     return dict(zip(_DIFFERENTIATED, gradients, strict=True))
 
 
-@_forward_op(backward=_per_tensor_gradients, rows=rows.learnable_per_tensor)
+@autotune.op(*ELEMENTWISE, **_FORWARD, backward=_per_tensor_gradients, rows=rows.learnable_per_tensor)
 def fake_quantize_learnable_per_tensor_affine(
     input: Tensor, scale: Tensor, zero_point: Tensor, quant_min: int, quant_max: int, grad_factor: float = 1.0
 ) -> Tensor:
@@ -66,7 +68,7 @@ def fake_quantize_learnable_per_tensor_affine(
     return baselines.learnable(input, scale, zero_point, quant_min, quant_max, grad_factor)
 
 
-@_backward_op(rows=rows.learnable_per_channel_backward)
+@autotune.op(*REDUCING, **_BACKWARD, rows=rows.learnable_per_channel_backward)
 def fake_quantize_learnable_per_channel_affine_backward(
     grad_out: Tensor,
     input: Tensor,
@@ -97,7 +99,7 @@ def _per_channel_gradients(
     return dict(zip(_DIFFERENTIATED, gradients, strict=True))
 
 
-@_forward_op(backward=_per_channel_gradients, rows=rows.learnable_per_channel)
+@autotune.op(*ELEMENTWISE, **_FORWARD, backward=_per_channel_gradients, rows=rows.learnable_per_channel)
 def fake_quantize_learnable_per_channel_affine(
     input: Tensor,
     scale: Tensor,

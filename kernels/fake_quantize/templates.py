@@ -54,4 +54,11 @@ def _cost(workload: Any) -> tuple[int, int]:
     return 2 * x.nbytes + (0 if problem.learnable else mask_of(x).nbytes), (7 if problem.forward else 1) * x.numel
 
 
-family_op = partial(autotune.op, zeros_if_empty=True, autocast="keep", tolerance=0, inputs=checking.INPUTS, cost=_cost)
+# Not a `partial` of `autotune.op`: as a decorator, that would be hashed on import, with all the code that it reaches.
+OPTIONS: dict[str, Any] = {
+    "zeros_if_empty": True,
+    "autocast": "keep",
+    "tolerance": 0,
+    "inputs": checking.INPUTS,
+    "cost": _cost,
+}

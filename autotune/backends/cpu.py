@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -31,6 +32,9 @@ static inline void* TVMBackendAllocWorkspace(int, int, uint64_t bytes, int, int)
 static inline int TVMBackendFreeWorkspace(int, int, void* memory) { free(memory); return 0; }
 """
 
+# A grid of one task would still wake every thread, and wait for them.
+_LONE_TASK = re.compile(r"#pragma omp parallel for\s+(?=for \(\w+ \w+ = (\(\w+\))?0; \w+ < (\(\w+\))?1;)")
+
 
 def require_compiler() -> None:
     host_compiler()
@@ -51,6 +55,7 @@ def compile(kernels: Sequence[Lowered], library: Path) -> list[str]:
         sources = [
             device_codegen_without_compile(each.device_module, first.context).inspect_source() for each in kernels
         ]
+    sources = [_LONE_TASK.sub("", each) for each in sources]
     source = library.with_suffix(".cpp")
     source.write_text("\n".join([_WORKSPACE, *sources]))
     options = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", f"-I{TILELANG_TEMPLATE_PATH}", *FLAGS, *first.flags]

@@ -16,6 +16,7 @@ PW float pw_pow(float a, float b) { return powf(a, b); }
 PW double pw_log(double x) { return log(x); }
 PW float pw_log(float x) { return __logf(x); }
 PW float pw_exp2(float x) { return exp2f(x); }
+template <typename F> PW F pw_pick(bool first, F a, F b) { return first ? a : b; }
 // One instruction each, for arguments of at least 1.
 PW float pw_inverse(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 PW float pw_log_large(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x * 0.69314718f; }
@@ -23,6 +24,7 @@ PW float pw_log_large(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); re
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
+#include <type_traits>
 #define PW static inline __attribute__((always_inline))
 // glibc declares its vector functions only under -ffast-math. Under names of our own they need no such flag.
 #define PW_SCALAR __attribute__((const, nothrow))
@@ -44,6 +46,15 @@ float pw_log(float) __asm__("logf") PW_SINCE_2_22;
 float pw_exp2(float) __asm__("exp2f") PW_SINCE_2_35;
 PW float pw_inverse(float x) { return 1.0f / x; }
 PW float pw_log_large(float x) { return pw_log(x); }
+// By bits. Given a choice, g++ moves calls into its arms, and then cannot vectorise the loop.
+template <typename F> PW F pw_pick(bool first, F a, F b) {
+  std::conditional_t<sizeof(F) == 4, uint32_t, uint64_t> mask = first, x, y;
+  memcpy(&x, &a, sizeof x);
+  memcpy(&y, &b, sizeof y);
+  x = (x & -mask) | (y & ~-mask);
+  memcpy(&a, &x, sizeof x);
+  return a;
+}
 #endif
 PW double pw_log_large(double x) { return pw_log(x); }
 PW double pw_inverse(double x) { return 1.0 / x; }
@@ -60,13 +71,12 @@ template <typename F, int steps> PW F pw_lgamma(F x) {
   F series = F(1.0 / 1260) + (steps > 2 ? s * (F(-1.0 / 1680) + s * F(1.0 / 1188)) : 0);
   series = i * (F(1.0 / 12) + s * (F(-1.0 / 360) + s * series));
   F stirling = (w - F(0.5)) * (pw_log_large(w) - 1) + F(0.4189385332046727) + series;
-  F bounded = z < F(1e18) ? z : F(1e18), product = bounded + 1;  // beyond, its logarithm is lost in the sum
+  F bounded = pw_pick(z < F(1e18), z, F(1e18)), product = bounded + 1;  // beyond, its logarithm is lost in the sum
   for (int k = 2; k < steps; ++k) product *= bounded + k;
   F r = bounded - rint(bounded), reflected = pw_sine(F(fabs(r))) * pw_inverse(product);
-  F factor = x < 0 ? reflected : bounded * product;
-  F result = (x < 0 ? -stirling : stirling) - pw_log(factor);
-  result = (x == 1) | (x == 2) ? 0 : result;
-  return factor == 0 ? F(INFINITY) : result;
+  F factor = pw_pick(x < 0, reflected, bounded * product);
+  F result = pw_pick(x < 0, -stirling, stirling) - pw_log(factor);
+  return pw_pick(factor == 0, F(INFINITY), pw_pick((x == 1) | (x == 2), F(0), result));
 }
 """
 
@@ -104,20 +114,20 @@ PW float pwr_erfc(float x) {
   float p = 0.36708951f + t * (0.68454287f + t * (-1.0231431f + t * 0.33007409f));
   p = -1.8272332f + t * (1.4686808f + t * p);
   float tail = t * pw_exp2(p - 1.442695f * (x * x));
-  return x < 0 ? 2 - tail : tail;
+  return pw_pick(x < 0, 2 - tail, tail);
 }
 
 // The asymptotic series six steps up, the recurrence back as one fraction, and for negative x the reflection.
 PW float pwf_digamma(float single) {
-  double x = single, z = x < 0 ? 1 - x : x, w = z + 6, i = 1 / w, s = i * i, above = 0, below = 1;
-  double bounded = z < 1e30 ? z : 1e30, r = x - rint(x);
+  double x = single, z = pw_pick(x < 0, 1 - x, x), w = z + 6, i = 1 / w, s = i * i, above = 0, below = 1;
+  double bounded = pw_pick(z < 1e30, z, 1e30), r = x - rint(x);
   for (int k = 0; k < 6; ++k) {
     above = above * (bounded + k) + below;
     below *= bounded + k;
   }
   double result = pw_log(w) - i / 2 - s * (1.0 / 12 - s * (1.0 / 120 - s * (1.0 / 252 - s / 240))) - above / below;
   double reflected = result - 3.141592653589793 * pw_sine(0.5 - fabs(r)) / pw_sine(r);
-  return x == 0 ? -1 / x : x < 0 ? (r == 0 ? NAN : reflected) : result;
+  return pw_pick(x == 0, -1 / x, pw_pick(x < 0, pw_pick(r == 0, double(NAN), reflected), result));
 }
 """
 
@@ -128,11 +138,11 @@ _BOTH = r"""
   PW F p##add(F a, F b) { return a + b; } \
   PW F p##sub(F a, F b) { return a - b; } \
   PW F p##neg(F x) { return -x; } \
-  PW F p##relu(F x) { return x < 0 ? 0 : x; } \
-  PW F p##sign(F x) { return x > 0 ? 1 : x < 0 ? -1 : 0; } \
-  PW F p##maximum(F a, F b) { return (a < b) | (b != b) ? b : a; } \
-  PW F p##minimum(F a, F b) { return (a > b) | (b != b) ? b : a; } \
-  PW F p##where(int32_t condition, F a, F b) { return condition ? a : b; } \
+  PW F p##relu(F x) { return pw_pick(x < 0, F(0), x); } \
+  PW F p##sign(F x) { return (x > 0) - (x < 0); } \
+  PW F p##maximum(F a, F b) { return pw_pick((a < b) | (b != b), b, a); } \
+  PW F p##minimum(F a, F b) { return pw_pick((a > b) | (b != b), b, a); } \
+  PW F p##where(int32_t condition, F a, F b) { return pw_pick(condition, a, b); } \
   PW int32_t p##isnan(F x) { return x != x; } \
   PW int32_t p##lt(F a, F b) { return a < b; } \
   PW int32_t p##le(F a, F b) { return a <= b; } \

@@ -72,7 +72,7 @@ class Runs:
 
 
 def _index(walk: Walk, size: Any) -> Any:
-    return T.cast(size, "int64" if walk.is_large else "int32")
+    return T.cast(T.int64(size) if isinstance(size, int) else size, "int64" if walk.is_large else "int32")
 
 
 @T.macro
@@ -83,18 +83,24 @@ def _launch(block: int, parallel: bool, problem: Problem, walk: Walk, buffers: B
         with T.Kernel(_index(walk, tasks if parallel else 1)) as outer:
             T.import_source(SOURCE)
             for inner in T.serial(_index(walk, 1 if parallel else tasks)):
-                runs.compute(_index(walk, outer + inner) * length, _index(walk, length))
+                runs.compute(widened(walk.is_large, outer + inner) * length, _index(walk, length))
     if walk.is_flat and (not isinstance(tasks, int) or walk.count % length):
         with T.Kernel(1):
             T.import_source(SOURCE)
             runs.compute(widened(walk.is_large, _index(walk, tasks * length)), _index(walk, walk.count % length))
 
 
+def _on_one_thread(function: Any) -> Any:
+    """With 64-bit indices TileLang cannot prove the tasks independent, and would warn of that."""
+    return function.with_attr("tilelang_pass_configs", {"tl.cpu_parallel": False})
+
+
 def runs(formula: Formula, workload: Any, block: int, vector_bytes: int, parallel: bool) -> Any:
-    function = for_one_shape(Problem.of(formula, workload), 1, declared, partial(_launch, block, parallel))
-    return with_flags(function, vector_bytes)
+    problem = Problem.of(formula, workload)
+    function = with_flags(for_one_shape(problem, 1, declared, partial(_launch, block, parallel)), vector_bytes)
+    return _on_one_thread(function) if problem.walk(1).is_large else function
 
 
 def generic(formula: Formula, workload: Any, width: int, flat: bool, operands: Mapping[str, Any]) -> Any:
     form, body = {"width": width, "flat": flat, "operands": operands}, partial(_launch, _GENERIC_BLOCK, False)
-    return with_flags(for_any_shape(Problem.of(formula, workload), form, declared, body), 64)
+    return _on_one_thread(with_flags(for_any_shape(Problem.of(formula, workload), form, declared, body), 64))

@@ -9,6 +9,7 @@ from autotune import TensorSpec
 
 from ..pieces.halves import as_stored, narrow, widen
 from ..pieces.program import Buffers, alias, opaque, program
+from .cpu import with_flags
 from .layout import extent, offset
 from .sum_geometry import Reduction
 
@@ -82,4 +83,7 @@ def _launch(reduction: Reduction, block: int, parallel: bool, buffers: Buffers) 
 
 def sums(input: TensorSpec, shape: tuple[int, ...], block: int, parallel: bool) -> Any:
     tensors = {"input": as_stored(input), "out": as_stored(TensorSpec(shape, input.dtype))}
-    return program(tensors, ["scale"], lambda buffers: _launch(Reduction.of(input, shape), block, parallel, buffers))
+    function = program(
+        tensors, ["scale"], lambda buffers: _launch(Reduction.of(input, shape), block, parallel, buffers)
+    )
+    return with_flags(function, 64)  # converting to float64 is arithmetic, not memory traffic

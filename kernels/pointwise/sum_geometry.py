@@ -151,5 +151,5 @@ def cpu_valid(input: TensorSpec, shape: tuple[int, ...], device: Any, block: int
 
 def cpu_default(input: TensorSpec, shape: tuple[int, ...], device: Any) -> dict[str, Any]:
     reduction = Reduction.of(input, shape)
-    block = 64 if reduction.run >= 64 and not reduction.along else 16
+    block = 64 if reduction.run >= (256 if reduction.along else 64) else 16
     return {"block": block, "parallel": input.numel >= WORTH_THREADS and cpu_valid(input, shape, device, block, True)}

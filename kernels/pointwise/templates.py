@@ -62,11 +62,13 @@ def _cpu_valid(
         return False
     if block != 1024 and (not walk.is_flat or walk.count < block):  # a run is then the unit of work
         return False
-    return not parallel or (device.units > 1 and walk.count >= 4 * block)
+    # TileLang's proof that the tasks are independent overflows at 2^31 elements.
+    return not parallel or (device.units > 1 and walk.count >= 4 * block and not walk.is_large)
 
 
 def _cpu_default(formula_of: FormulaOf, workload: Any, device: Any) -> dict[str, Any]:
-    parallel = device.units > 1 and _problem(formula_of, workload).count >= WORTH_THREADS
+    walk = _problem(formula_of, workload).walk(1)
+    parallel = device.units > 1 and walk.count >= WORTH_THREADS and not walk.is_large
     return {"block": 1024, "vector_bytes": 64, "parallel": parallel}
 
 

@@ -1,5 +1,6 @@
 """The pointwise and summing kernels on any layout, in any valid config, and at any size."""
 
+import itertools
 import random
 
 import pytest
@@ -16,6 +17,7 @@ from autotune import TensorSpec, ops
 from autotune.device import choose
 from autotune.runtime import allowance, kernels
 from autotune.runtime.launch import make_launch
+from autotune.store.binaries import Binaries
 from autotune.store.files import Lock
 
 SIZES = st.one_of(st.integers(1, 70), st.integers(1, 5000), st.sampled_from([2**power for power in range(22)]))
@@ -83,6 +85,16 @@ def test_any_size_has_a_valid_default(shape, kept, dtype):
             assert op.accepts(op.default_config(op.workload(values), device), op.workload(values), device)
 
 
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_cpu_kernel_starts_threads_only_if_it_is_parallel(parallel, shared_cache):
+    op, workload = ops.add.definition, workload_of(ops.add, torch.ones(99, 1001), torch.ones(99, 1))
+    request = request_for(
+        op, workload, {**op.default_config(workload, choose("cpu")), "parallel": parallel}, choose("cpu")
+    )
+    kernels.obtain(request, shared_cache)
+    assert ("omp parallel" in Binaries(shared_cache).source(request.key)) == parallel
+
+
 def test_many_batch_sizes_share_one_generic_kernel(device, cache, monkeypatch):
     monkeypatch.setattr(allowance, "PER_FAMILY", 0)
     bias = torch.randn(24, device=device)
@@ -104,7 +116,30 @@ def test_past_two_to_the_31_elements(generic, device, shared_cache):
         assert all(
             torch.equal(part, own + row) for part, own in zip(table.split(4096), column.split(4096), strict=True)
         )
+        assert torch.equal(ops.neg(table).view(-1)[-(2**24) :], -table.view(-1)[-(2**24) :])
         assert torch.equal(ops.neg(table[:: 2**12 + 1, 1::999]), -table[:: 2**12 + 1, 1::999])
+
+
+@pytest.mark.parametrize(
+    ("shape", "small"),
+    [
+        ((2**31 + 5,), ()),
+        ((2, 2**31), (2**31,)),
+        ((3, 2**31 + 8), (3, 1)),
+        ((3, 2**31 + 8), (2**31 + 8,)),
+        ((2**31 + 1, 3), (3,)),
+    ],
+    ids=str,
+)
+def test_every_strategy_lowers_past_two_to_the_31_elements(shape, small):
+    from autotune.backends.lowering import lower
+
+    values = {"input": TensorSpec(shape, "float16"), "other": TensorSpec(small, "float16"), "alpha": 1}
+    for op, device in itertools.product((ops.add.definition, sum_to_shape.definition), (H100, choose("cpu"))):
+        workload = op.workload(values | {"shape": small, "scale": 1})
+        for config in (op.default_config(workload, device), list(op.space(workload, device))[-1]):
+            params = lower(request_for(op, workload, config, device)).descriptor["params"]
+            assert list(shape) in [param.get("shape") for param in params]
 
 
 @pytest.mark.gpu

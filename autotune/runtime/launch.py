@@ -6,6 +6,7 @@ It is generated so that a warm call does no lookups and takes no branches.
 from __future__ import annotations
 
 import copy
+import ctypes
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -61,6 +62,7 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
             specs[param["slot"]] = TensorSpec(request.sizes[param["slot"]], param["dtype"])
     sizes = _dynamic_sizes(params, specs)
     namespace: dict[str, Any] = {"_kernel": kernel.function, "_torch": torch}
+    namespace.update(_flag=ctypes.c_int64, _address=ctypes.addressof)
     before: list[str] = []
     after: list[str] = []
     passed: list[str] = []
@@ -72,6 +74,12 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
             passed.append(str(request.sizes.get(slot, converted)))
             continue
         shape = tuple(_evaluate(size, sizes) for size in param["shape"])
+        if slot in template.raises:  # a tensor would take ten times as long to make, zero and read
+            if math.prod(shape) != 1:
+                raise DefinitionError(f"the template {template.name} must declare {slot} with one element")
+            before.append(f"_{slot}_flag = _flag()")
+            passed.append(f"_address(_{slot}_flag)")
+            continue
         spec = specs.setdefault(slot, TensorSpec(shape, param["dtype"]))
         variable = f"_{slot}_buffer" if spec != given.get(slot) else slot
         if slot not in request.workload.present:
@@ -95,7 +103,7 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
         after.append(f"_bump(({', '.join(mutated)},))")
     for slot, error in template.raises.items():
         namespace[f"_error_{slot}"] = partial(copy.copy, error)  # each raise has its own traceback
-        after.append(f"if _{slot}_buffer.item(): raise _error_{slot}()")
+        after.append(f"if _{slot}_flag.value: raise _error_{slot}()")
     results = "".join(f"{name if name in outputs else None}, " for name in op.output_names)
     body = [*before, f"_kernel({', '.join(passed)})", *after, f"return ({results})"]
     launch = define("_launch", ", ".join(op.names), body, namespace)

@@ -1,0 +1,1 @@
+"""Embeddings and embedding bags, plain and quantization-aware, forward and backward."""

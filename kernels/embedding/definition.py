@@ -1,0 +1,156 @@
+"""The ops `embedding` and `embedding_bag`, and their quantization-aware forms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import autotune
+
+from . import arguments, backward, baselines, costs, indices, references, templates
+from .arguments import LOOKUPS
+from .gradients import SHARED
+from .references import EPS
+
+# The forward kernels are the same in deterministic mode. It is in their keys so that a row can pass it to the backward.
+_FORWARD = {**SHARED, "modes": ["deterministic"], "reference_dtype": torch.float32, "rows": arguments.completed_rows}
+_LOOKUP: dict[str, Any] = {
+    **_FORWARD,
+    "dynamic": {"input": LOOKUPS},
+    "outputs": arguments.LOOKUP_OUTPUTS,
+    "validate": arguments.check_lookups,
+    "cost": costs.lookups,
+}
+_BAG: dict[str, Any] = {
+    **_FORWARD,
+    "dynamic": {"input": LOOKUPS, "per_sample_weights": LOOKUPS, "offsets": {0: "bags"}},
+    "outputs": arguments.BAG_OUTPUTS,
+    "hidden": ["bag_of", "sizes", "argmax"],
+    "validate": arguments.check_bags,
+    "backward": backward.bags,
+    "cost": costs.bags,
+}
+
+
+def _is_untraceable(max_norm: float | None, sparse: bool) -> bool:
+    """A compiled graph must see that `max_norm` changes the table, and cannot hold a sparse gradient."""
+    return (max_norm is not None or sparse) and torch.compiler.is_compiling()
+
+
+def _unflattened(shape: torch.Size, **given: Any) -> Tensor:
+    out = embedding(**given)
+    return out.view(*shape, out.shape[-1])
+
+
+def _route_lookups(
+    input: Any, weight: Any, padding_idx: Any, max_norm: Any, norm_type: Any, scale_grad_by_freq: Any, sparse: Any
+) -> Any:
+    untraceable = _is_untraceable(max_norm, sparse)
+    if not (untraceable or indices.needs_flattening(input)):
+        return None
+    given = {"weight": weight, "padding_idx": padding_idx, "max_norm": max_norm, "norm_type": norm_type}
+    given.update(scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
+    if untraceable:
+        return F.embedding, {"input": input, **given}
+    return _unflattened, {"shape": input.shape, "input": indices.flattened(input), **given}
+
+
+@autotune.op(*templates.LOOKUPS, **_LOOKUP, backward=backward.lookups, route=_route_lookups)
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.embedding`, on tuned kernels."""
+    return F.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+
+
+def _route_bags(
+    input: Any,
+    weight: Any,
+    offsets: Any,
+    max_norm: Any,
+    norm_type: Any,
+    scale_grad_by_freq: Any,
+    mode: Any,
+    sparse: Any,
+    per_sample_weights: Any,
+    include_last_offset: Any,
+    padding_idx: Any,
+) -> Any:
+    untraceable = _is_untraceable(max_norm, sparse)
+    changes = indices.tidied_bags(input, offsets, per_sample_weights, include_last_offset)
+    if not (untraceable or changes):
+        return None
+    given = {"input": input, "weight": weight, "offsets": offsets, "max_norm": max_norm, "norm_type": norm_type}
+    given.update(scale_grad_by_freq=scale_grad_by_freq, mode=mode, sparse=sparse, padding_idx=padding_idx)
+    given.update(per_sample_weights=per_sample_weights, include_last_offset=include_last_offset)
+    return F.embedding_bag if untraceable else embedding_bag, {**given, **changes}
+
+
+@autotune.op(*templates.BAGS, **_BAG, baseline=F.embedding_bag, route=_route_bags)
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    """`torch.nn.functional.embedding_bag`, on tuned kernels."""
+    if max_norm is not None:
+        torch.embedding_renorm_(weight.detach(), input.flatten(), max_norm, norm_type)
+    return references.pooled(input, weight, offsets, mode, per_sample_weights, include_last_offset, padding_idx)
+
+
+@autotune.op(*templates.LOOKUPS, **_LOOKUP, scalars=["eps"], backward=backward.qat_lookups)
+def qat_embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+    quant_max: int = 255,
+    eps: float = EPS,
+) -> Tensor:
+    """`embedding` of a table whose rows are fake-quantized to the levels from 0 to `quant_max`.
+
+    With no `scale` and `zero_point`, a row's levels span its own range, and a scale of `eps` or less becomes 1.
+    """
+    table = references.fake_quantized(weight, scale, zero_point, quant_max, eps)
+    return F.embedding(input, table, padding_idx, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
+
+
+@autotune.op(*templates.BAGS, **_BAG, scalars=["eps"], baseline=baselines.qat_bags)
+def qat_embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+    quant_max: int = 255,
+    eps: float = EPS,
+) -> Any:
+    """`embedding_bag` of a table that is fake-quantized as in `qat_embedding`."""
+    table = references.fake_quantized(weight, scale, zero_point, quant_max, eps)
+    return references.pooled(input, table, offsets, mode, per_sample_weights, include_last_offset, padding_idx)

@@ -1,0 +1,167 @@
+"""PyTorch's embedding layers, plain and quantization-aware, on tuned kernels."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.ao.nn import qat, quantized
+from torch.ao.quantization.quantization_mappings import DEFAULT_STATIC_QUANT_MODULE_MAPPINGS
+from torch.fx import Proxy
+
+from . import indices
+from .definition import embedding, embedding_bag, qat_embedding, qat_embedding_bag
+from .observing import table_of
+
+
+def _renamed(forward: Any) -> Any:
+    """TorchScript cannot compile `super()`, and goes by a function's own name."""
+    return FunctionType(forward.__code__, forward.__globals__, "_torch_forward", forward.__defaults__)
+
+
+def _serve(layer: Any, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    if isinstance(inputs[0], Proxy):  # torch.fx keeps only PyTorch's own layers whole
+        tracer: Any = inputs[0].tracer
+        if tracer.root is not layer:
+            return tracer.create_proxy("call_module", tracer.path_of_module(layer), inputs, {})
+    elif not torch.jit.is_tracing():  # a TorchScript program runs without Python, so it cannot call the kernels
+        return function(layer, *inputs)
+    return layer._torch_forward(*inputs)
+
+
+def _look_up(layer: Any, input: Tensor, table: Tensor | None = None) -> Tensor:
+    options = (layer.padding_idx, layer.max_norm, layer.norm_type, layer.scale_grad_by_freq, layer.sparse)
+    return embedding(input, layer.weight if table is None else table, *options)
+
+
+def _pool(layer: Any, input: Tensor, offsets: Any, per_sample_weights: Any, table: Tensor | None = None) -> Tensor:
+    return embedding_bag(
+        input,
+        layer.weight if table is None else table,
+        offsets,
+        layer.max_norm,
+        layer.norm_type,
+        layer.scale_grad_by_freq,
+        layer.mode,
+        layer.sparse,
+        per_sample_weights,
+        layer.include_last_offset,
+        layer.padding_idx,
+    )
+
+
+def _look_up_quantized(layer: Any, input: Tensor) -> Tensor:
+    table, quantization = table_of(layer)
+    if not quantization:
+        return _look_up(layer, input, table)
+    options = (layer.padding_idx, layer.scale_grad_by_freq, layer.sparse)
+    if indices.needs_flattening(input):
+        return qat_embedding(indices.flattened(input), table, *options, **quantization).view(
+            *input.shape, table.shape[1]
+        )
+    return qat_embedding(input, table, *options, **quantization)
+
+
+def _pool_quantized(layer: Any, input: Tensor, offsets: Any, per_sample_weights: Any) -> Tensor:
+    table, quantization = table_of(layer)
+    if not quantization:
+        return _pool(layer, input, offsets, per_sample_weights, table)
+    bags = {"input": input, "offsets": offsets, "per_sample_weights": per_sample_weights}
+    bags["include_last_offset"] = layer.include_last_offset
+    return qat_embedding_bag(
+        weight=table,
+        scale_grad_by_freq=layer.scale_grad_by_freq,
+        mode=layer.mode,
+        sparse=layer.sparse,
+        padding_idx=layer.padding_idx,
+        **bags | indices.tidied_bags(**bags),
+        **quantization,
+    )
+
+
+def _uncompiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A QAT layer branches on its buffers, as PyTorch's does, so it cannot be part of a graph."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
+class Embedding(torch.nn.Embedding):
+    """`torch.nn.Embedding`, on tuned kernels."""
+
+    _torch_forward = _renamed(torch.nn.Embedding.forward)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
+            return _serve(self, _look_up, input)
+        return self._torch_forward(input)
+
+
+class EmbeddingBag(torch.nn.EmbeddingBag):
+    """`torch.nn.EmbeddingBag`, on tuned kernels."""
+
+    _torch_forward = _renamed(torch.nn.EmbeddingBag.forward)
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _serve(self, _pool, input, offsets, per_sample_weights)
+        return self._torch_forward(input, offsets, per_sample_weights)
+
+
+class QATEmbedding(qat.Embedding):
+    """`torch.ao.nn.qat.Embedding`, which quantizes only the rows that are looked up."""
+
+    _torch_forward = _renamed(qat.Embedding.forward)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _serve(self, _uncompiled(_look_up_quantized), input)
+        return self._torch_forward(input)
+
+
+class QATEmbeddingBag(qat.EmbeddingBag):
+    """`torch.ao.nn.qat.EmbeddingBag`, which quantizes only the rows that are looked up."""
+
+    def _torch_forward(self, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
+        """PyTorch's own has no annotations, so TorchScript would not let it be passed None."""
+        return torch.nn.functional.embedding_bag(
+            input,
+            self.weight_fake_quant(self.weight),
+            offsets,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.mode,
+            self.sparse,
+            per_sample_weights,
+            self.include_last_offset,
+            self.padding_idx,
+        )
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _serve(self, _uncompiled(_pool_quantized), input, offsets, per_sample_weights)
+        return self._torch_forward(input, offsets, per_sample_weights)
+
+
+class _Conversion:
+    """What `torch.ao.quantization.convert` does with our QAT layers. It and `from_float` go by exact types."""
+
+    @staticmethod
+    def from_float(layer: Any) -> torch.nn.Module:
+        pooled, theirs = isinstance(layer, QATEmbeddingBag), copy.copy(layer)
+        theirs.__class__ = qat.EmbeddingBag if pooled else qat.Embedding
+        return (quantized.EmbeddingBag if pooled else quantized.Embedding).from_float(theirs)
+
+
+DEFAULT_STATIC_QUANT_MODULE_MAPPINGS.update({QATEmbedding: _Conversion, QATEmbeddingBag: _Conversion})
+
+# `patch` takes the first match, and the QAT layers are subclasses of the plain ones.
+LAYERS: dict[Any, Any] = {
+    qat.Embedding: QATEmbedding,
+    qat.EmbeddingBag: QATEmbeddingBag,
+    torch.nn.Embedding: Embedding,
+    torch.nn.EmbeddingBag: EmbeddingBag,
+}

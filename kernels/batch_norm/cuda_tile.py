@@ -9,7 +9,7 @@ from tilelang.language.meta import inline
 from ..pieces.program import Buffers, assign, row_of
 from ..pieces.vectors import Vectors
 from .cuda_geometry import LATE_STEPS, Blocks
-from .cuda_sums import Moments, Sums
+from .cuda_sums import GradientSums, Moments
 from .formulas import formulas_for
 from .problem import Problem
 
@@ -30,7 +30,7 @@ class Channels:
     def __init__(self, problem: Problem, buffers: Buffers, rows: int = 1) -> None:
         self.rows = rows
         self.formulas = formulas_for(problem)(problem, buffers)
-        self.sums = Sums(rows) if problem.backward else Moments(rows)
+        self.sums = GradientSums(rows) if problem.backward else Moments(rows)
         self.parameters = T.alloc_local((rows, len(self.formulas.parameter_defaults)), "float32")
         self.coefficients = T.alloc_local((rows, self.formulas.coefficient_count), "float32")
 

@@ -11,8 +11,8 @@ import tilelang.language as T
 
 from autotune import TensorSpec
 
-from ..batch_norm.cuda_sums import Sums
 from ..pieces.program import Buffers, alias, at_most, generic_program, program
+from ..pieces.sums import Sums
 from ..pieces.vectors import Vectors
 from .cuda_geometry import GENERIC_STEPS, GENERIC_THREADS, GENERIC_TURNS, WARP, Blocks, blocks_of
 from .cuda_lanes import Lanes

@@ -18,7 +18,7 @@ bench: install
 	$(VENV)/bin/autotune bench $(MANIFEST)
 
 test: install
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -79,7 +79,7 @@ class Template:
             raise DefinitionError(f"a template's device is 'cuda' or 'cpu', not {self.device!r}")
         self.scratch, self.zeroed, self.compile_flags = map(as_names, (self.scratch, self.zeroed, self.compile_flags))
         if self.raises and self.device != "cpu":
-            raise DefinitionError("raises= would wait for the card: set device='cpu', and use T.device_assert on CUDA")
+            raise DefinitionError("raises= would wait for the card: set device='cpu', and assert on CUDA")
         self.scratch, self.zeroed = (*self.scratch, *self.raises), (*self.zeroed, *self.raises)
         if isinstance(self.kernel, str):
             if ":" not in self.kernel:

@@ -71,11 +71,7 @@ def _as_tensor(value: Any, beside: Tensor) -> Any:
     """A number, or a CPU tensor of no dimensions, goes with a tensor on any device."""
     if isinstance(value, Tensor):
         return value.to(beside.device) if value.ndim == 0 and value.is_cpu else value
-    if isinstance(value, int | float | complex):
-        # With no dimensions either, the other tensor would be promoted to a number's wider dtype.
-        dtype = torch.result_type(beside, value) if beside.ndim == 0 else None
-        return torch.full((), value, dtype=dtype, device=beside.device)
-    return value
+    return routes.as_tensor(value, [beside])
 
 
 def _route(input: Any, other: Any, *, alpha: Any, out: Tensor | None = None) -> routes.Route:

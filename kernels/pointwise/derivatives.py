@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-from .formula import in_order
+from .formula import in_order, number
 from .values import LEAVES, Value, where
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
@@ -45,16 +45,25 @@ def _split_ties(g: Value, a: Value, b: Value, loses: Value) -> Value:
     return where(loses, 0, where(a == b, g * 0.5, g))
 
 
+def _of_power(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """Constants are worked out here, since PyTorch's functions would not take them."""
+    if b.op == "constant":
+        exponent = number(b.operands[0])
+        return g * (exponent * a ** (exponent - 1)) if exponent else 0, None
+    if a.op == "constant" and (base := number(a.operands[0])):
+        return None, g * (y * (math.log(base) if base > 0 else math.nan))
+    if a.op == "constant":
+        return None, g * where(b >= 0, 0, y * -math.inf)
+    return where(b == 0, 0, g * (b * a ** (b - 1))), g * where((a == 0) & (b >= 0), 0, y * a.log())
+
+
 # From `g`, the result and the operands, to a gradient for each operand. Any other operation has none.
 _OF_OTHERS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, -g),
     "mul": lambda g, y, a, b: (g * b, g * a),
     **dict.fromkeys(("div", "quotient"), lambda g, y, a, b: (g / b, -g * (y / b))),
-    "pow": lambda g, y, a, b: (
-        where(b == 0, 0, g * (b * Value("pow", a, b - 1))),
-        g * where((a == 0) & (b >= 0), 0, y * a.log()),
-    ),
+    "pow": _of_power,
     "maximum": lambda g, y, a, b: (_split_ties(g, a, b, a < b), _split_ties(g, a, b, a > b)),
     "minimum": lambda g, y, a, b: (_split_ties(g, a, b, a > b), _split_ties(g, a, b, a < b)),
     "clamp_min": lambda g, y, a, b: (where(a >= b, g, 0), where(a < b, g, 0)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
@@ -24,6 +25,7 @@ from .tracing import Trace, trace
 from .values import Value
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
+_MANY_VERSIONS = 8
 
 
 def fuse(function: Callable[..., Tensor] | None = None, /, *, name: str | None = None) -> Any:
@@ -96,8 +98,8 @@ class _Fused:
         used = [inspect.Parameter(name, _KEYWORD) for name in (*formula.tensors, *formula.scalars)]
         asked = [inspect.Parameter(name, _KEYWORD) for name in ("grad_out", "needs")]
 
-        def reference(**arguments: Any) -> Tensor:
-            return function(**arguments)
+        def reference(*arguments: Any, **named: Any) -> Tensor:
+            return function(*arguments, **named)
 
         reference.__doc__ = function.__doc__
         return self._define(
@@ -121,7 +123,7 @@ class _Fused:
             found = dict(zip(leaves, torch.autograd.grad(result, list(leaves.values()), grad_out), strict=True))
             return tuple(map(found.get, names))
 
-        def baseline(wanted: str, **arguments: Any) -> tuple[Tensor | None, ...]:
+        def baseline(*, wanted: str, **arguments: Any) -> tuple[Tensor | None, ...]:
             if wanted not in runs:
                 runs[wanted] = interpreter(_gradient_formula(traced, wanted))
             found = runs[wanted](arguments)
@@ -159,20 +161,27 @@ class _Fused:
         if any(isinstance(each, Value) for each in arguments.values()):
             return self.function, arguments
         if not self.latest.traced.is_current():
+            if torch.compiler.is_compiling():  # which cannot define an op, and fuses the function itself
+                return self.function, arguments
             self._trace_again()
         if self.latest is not self:
             return self.latest.op, arguments
         numbers = [name for name in self.tensors if isinstance(arguments[name], int | float)]
-        beside = next((each for each in arguments.values() if isinstance(each, Tensor)), None) if numbers else None
-        if beside is None:
+        tensors = [each for each in arguments.values() if isinstance(each, Tensor)] if numbers else []
+        if not tensors:
             return None
-        return self.op, arguments | {name: torch.full((), arguments[name], device=beside.device) for name in numbers}
+        return self.op, arguments | {name: routes.as_tensor(arguments[name], tensors) for name in numbers}
 
     def _trace_again(self) -> None:
         traced = trace(self.function, self.name)
         if (variant := _variant(traced)) not in self.versions:
             self.versions[variant] = _Fused(self.function, self.name, traced)
             self.versions[variant].versions = self.versions
+            if len(self.versions) == _MANY_VERSIONS:
+                advice = "pass a number that keeps changing as an argument"
+                warnings.warn(
+                    f"{self.name} builds kernels for each value of its constants; {advice}", autotune.AutotuneWarning, 5
+                )
         current = self.versions[variant]
         current.traced = traced
         for each in self.versions.values():

@@ -1,6 +1,6 @@
-"""Calls that no kernel sees as they are: those being traced, and those with `out=` or `inplace=True`."""
+"""Calls that no kernel sees as they are: those with a number for a tensor, `out=` or `inplace=True`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,13 @@ def into(out: torch.Tensor, op: Callable[..., torch.Tensor], /, **arguments: Any
 def _in_place(op: Callable[..., torch.Tensor], keeps_input: bool, /, input: torch.Tensor) -> torch.Tensor:
     saved = keeps_input and input.requires_grad and torch.is_grad_enabled()
     return input.copy_(op(input.clone() if saved else input))
+
+
+def as_tensor(number: complex, beside: Sequence[torch.Tensor]) -> torch.Tensor:
+    """With no dimensions, so that it has about as little say in promotion as a number has."""
+    doubles = [each for each in beside if each.dtype in (torch.float64, torch.complex128)]
+    leads = doubles or (beside if all(each.ndim == 0 for each in beside) else [])
+    return torch.full((), number, dtype=torch.result_type(leads[0], number) if leads else None, device=beside[0].device)
 
 
 def to_out(op: Callable[..., torch.Tensor], out: torch.Tensor, **arguments: Any) -> Route:

@@ -56,6 +56,12 @@ def test_numbers_on_either_side(device):
     check_all((Call(ops.add, torch.add, pair, {"alpha": -2}) for pair in pairs), device)
 
 
+def test_a_number_keeps_its_precision_beside_float64():
+    zeros = torch.zeros(1, dtype=torch.float64)
+    with autotune.configure(allow_torch=True):
+        assert ops.add(0.1, zeros).item() == ops.add(zeros, 0.1).item() == 0.1
+
+
 def test_alpha_builds_nothing_and_an_empty_result_has_zero_gradients(device, cache):
     a, b = torch.randn(2, 33, device=device)
     for alpha in (1, 0.25, -3):

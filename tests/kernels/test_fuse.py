@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import autotune
 from autotune import ops
+from autotune.definition import registry
 
 LIMIT = 6
 
@@ -31,7 +32,12 @@ def gated(x, gate, slope: float = 0.1, shift=2):
 
 def kinked(x, y):
     return (
-        torch.maximum(x, y).clamp(min=y * y - 3).clamp(max=2.5) + x.minimum(-y).abs() + x.floor() + 2**x + y.abs() ** x
+        torch.maximum(x, y).clamp(min=y * y - 3).clamp(max=2.5)
+        + x.minimum(-y).abs()
+        + x.floor()
+        + 2**x
+        + y**4
+        + y.abs() ** x
     )
 
 
@@ -94,6 +100,14 @@ def test_built_in_ops_and_fused_functions_can_be_called_inside():
     result, sources = served_by(lambda: outer(x))
     assert_close(result, hardswish(x).relu() + 2 * x.round(decimals=1))
     assert sources == {"default": 1}
+
+
+@pytest.mark.parametrize("function", [kinked, unused, gated], ids=lambda function: function.__name__)
+def test_the_backward_that_pytorch_serves_is_right(function):
+    backward = registry.find(f"{autotune.fuse(function).__name__}_backward")
+    values = {each.name: each.default for each in backward.arguments}
+    values |= {name: torch.randint(-8, 9, (50,)) / 2 for name in backward.tensor_names}
+    assert_close(backward.run_torch(values), backward.reference(**values), equal_nan=True)
 
 
 def test_a_long_chain_of_shared_steps_builds():
@@ -162,6 +176,22 @@ def test_a_constant_that_changes_later_is_followed(monkeypatch):
         Call(fused, scaled_cap, (x,)).check()
 
 
+def test_a_constant_that_keeps_changing_brings_a_warning(monkeypatch):
+    fused = autotune.fuse(capped)
+    with pytest.warns(autotune.AutotuneWarning, match="as an argument"), autotune.configure(allow_torch=True):  # noqa: PT031
+        for limit in range(10):
+            monkeypatch.setitem(globals(), "LIMIT", limit)
+            assert fused(torch.full((3,), 20.0, dtype=torch.float64)).tolist() == [limit] * 3
+
+
+def test_compiling_follows_a_changed_constant(monkeypatch):
+    fused, x = autotune.fuse(scaled_cap), torch.arange(9.0, requires_grad=True)
+    compiled = torch.compile(lambda x: fused(x), fullgraph=True, backend="aot_eager")
+    for limit in (3, 6):
+        monkeypatch.setitem(globals(), "LIMIT", limit)
+        Call(compiled, scaled_cap, (x,)).check()
+
+
 def test_names():
     assert [autotune.fuse(each).__name__ for each in (gelu, hardswish)] == ["gelu", "fused_hardswish"]
     assert autotune.fuse(name="mine")(gelu).__name__ == "mine"
@@ -179,6 +209,7 @@ def test_under_torch_compile(device):
 def test_pytorch_serves_float64_with_its_own_gradient():
     with autotune.configure(allow_torch=True):
         assert torch.autograd.gradcheck(autotune.fuse(gelu), torch.randn(5, dtype=torch.float64, requires_grad=True))
+        assert autotune.fuse(lambda x, scale: x * scale)(torch.ones(1, dtype=torch.float64), 0.1).item() == 0.1
 
 
 def test_it_is_named_in_a_manifest_and_tuned_both_ways(tmp_path, cache, device):

@@ -6,6 +6,7 @@ import torch
 
 import autotune
 from autotune import errors
+from autotune.runtime import dispatch
 
 
 def pytest_collection_modifyitems(items):
@@ -35,6 +36,8 @@ def shared_cache(tmp_path_factory):
 def kernels_only(shared_cache):
     """PyTorch never stands in for a kernel unless a test asks for that."""
     errors._warned.clear()
+    for dispatcher in dispatch._dispatchers:  # so that no test depends on how many builds others have made
+        dispatcher.allowances.clear()
     torch.manual_seed(0)
     with autotune.configure(cache_dir=shared_cache, on_miss="default", allow_torch=False):
         yield

@@ -110,11 +110,12 @@ def test_a_large_benchmark_chooses_its_configs_late_and_they_are_the_same(folder
     assert [row.result for row in late._open_rows()] == eager.results
 
 
-def test_a_row_that_a_large_run_does_not_rehearse_fails_alone(tmp_path, monkeypatch):
-    @autotune.op(autotune.Template(lambda x: None))
-    def folded(x):
-        return x.view(2, -1)
+@autotune.op(autotune.Template(lambda x: None))
+def folded(x):
+    return x.view(2, -1)
 
+
+def test_a_row_that_a_large_run_does_not_rehearse_fails_alone(tmp_path, monkeypatch):
     (tmp_path / "m.yaml").write_text("folded: {workloads: [{x_shape: [4]}, {x_shape: [5]}]}")
     with pytest.raises(autotune.ManifestError, match="its reference rejects"):
         planned([tmp_path])

@@ -10,7 +10,7 @@ import tilelang.language as T
 from tilelang.language.meta import inline
 
 from ..pieces.program import Buffers, assign, at_most, opaque, row_of
-from ..pieces.sums import WARP
+from ..sizes import WARP
 from .cuda_geometry import Blocks, channels_in_vector, column_blocks
 from .cuda_launches import Block, launches
 from .cuda_tile import Channels, Place, inside

@@ -6,10 +6,11 @@ from typing import Any
 import tilelang.language as T
 
 from ..pieces.program import Buffers, program
+from ..sizes import ceil_div
 from .cuda_geometry import flat_width
 from .cuda_tile import Channels, Tile
 from .formulas import widened
-from .problem import Problem, ceil_div
+from .problem import Problem
 
 
 def flat(workload: Any, device: Any, block: int, threads: int, persistent: bool) -> Any:

@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from .problem import Problem, ceil_div, supported
+from ..sizes import ceil_div
+from .problem import Problem, supported
 
 WIDEST_LOAD = 16
 WHOLE = 0

@@ -13,10 +13,11 @@ from tilelang.language.meta import inline
 from autotune import TensorSpec
 
 from ..pieces.program import Buffers, program
+from ..sizes import ceil_div
 from .cuda_channel import place_in_channel
 from .cuda_geometry import Blocks, grid_blocks
 from .cuda_tile import Channels, Place, Tile
-from .problem import Problem, ceil_div
+from .problem import Problem
 
 _UNSENT = -1
 """The bits of an empty word of the mailbox. A sum is its own flag, which saves a trip to memory."""

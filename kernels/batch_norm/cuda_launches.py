@@ -13,10 +13,10 @@ from tilelang.language.meta import inline
 from autotune import TensorSpec
 
 from ..pieces.program import Buffers, program, row_of
+from ..sizes import ceil_div
 from .cuda_geometry import Blocks
 from .cuda_tile import Channels, Place, Tile
 from .formulas import widened
-from .problem import ceil_div
 
 _PARTIALS_IN_FLIGHT = 6
 

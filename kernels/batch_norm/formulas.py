@@ -9,7 +9,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..pieces.program import Buffers, opaque
+from ..pieces.program import Buffers, opaque, widened_if
 from .problem import Problem
 
 Values = Sequence[Any]
@@ -56,10 +56,10 @@ class Formulas:
 
 
 def widened(problem: Problem, index: Any) -> Any:
-    """An index that cannot overflow. TileLang narrows a plain int64 again, and then fails on large constants."""
+    """An index that cannot overflow."""
     if problem.generic:
         return T.cast(index, "int64")
-    return index if problem.index_dtype == "int32" else opaque(T.cast(index, "int64"))
+    return widened_if(problem.index_dtype != "int32", index)
 
 
 def _single(value: Any) -> Any:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..sizes import ceil_div
 from .cuda_geometry import LONGEST_RUN, WHOLE, WIDEST_LOAD, Blocks, channel_blocks, column_blocks, vector_width
-from .problem import Problem, ceil_div, supported
+from .problem import Problem, supported
 
 SHAPE = ("samples", "channels", "plane")
 CUDA_SIZES = (*SHAPE, "positions", "span", "groups", "splits", "tiles", "stride", "reciprocal")

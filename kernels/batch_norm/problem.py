@@ -12,12 +12,9 @@ from typing import Any
 
 from autotune import TensorSpec
 
-DTYPES = ("float16", "bfloat16", "float32")
+from ..sizes import FLOATS
+
 _ACTIVATIONS = ("input", "residual", "out", "x", "grad_out", "grad_input", "grad_residual")
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def per_channel(x: TensorSpec, dtype: str = "float32") -> TensorSpec:
@@ -122,4 +119,4 @@ class Problem:
 
 
 def supported(workload: Any) -> bool:
-    return all(spec.dtype in DTYPES for spec in workload.present.values())
+    return all(spec.dtype in FLOATS for spec in workload.present.values())

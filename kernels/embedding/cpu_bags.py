@@ -4,7 +4,8 @@ from typing import Any
 
 import tilelang.language as T
 
-from .cpu_rows import FLAG, Rows, check_indices, cpu_program, shared_out, zeros
+from ..pieces.program import zeros
+from .cpu_rows import FLAG, Rows, check_indices, cpu_program, shared_out
 from .lookups import Lookups, wide
 from .quantizer import Quantizer
 

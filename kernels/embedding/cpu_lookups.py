@@ -6,7 +6,8 @@ import tilelang.language as T
 
 from autotune import TensorSpec
 
-from .cpu_rows import FLAG, Rows, check_indices, cpu_program, each, shared_out, zeros
+from ..pieces.program import zeros
+from .cpu_rows import FLAG, Rows, check_indices, cpu_program, each, shared_out
 from .lookups import Lookups, wide
 from .quantizer import Quantizer
 

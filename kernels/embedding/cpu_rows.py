@@ -59,14 +59,6 @@ def shared_out(count: Any, elements: Any, grain: int, task: Callable[[Any], None
         each(count, task)
 
 
-@T.macro
-def zeros(size: int, dtype: str) -> Any:
-    buffer = T.alloc_local((size,), dtype)
-    for index in T.serial(size):
-        buffer[index] = T.cast(0, dtype)
-    return buffer
-
-
 class Rows:
     """Reads and writes the float tensors, of any dtype, as float32."""
 

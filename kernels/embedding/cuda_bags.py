@@ -5,10 +5,10 @@ from typing import Any
 import tilelang.language as T
 from tilelang.language.meta import inline
 
+from ..sizes import ceil_div
 from .cuda_team import SOURCE, Team, as_float, blocks, require, rolled
 from .geometry import Layout
 from .lookups import Lookups, wide
-from .problem import ceil_div
 from .quantizer import Quantizer
 
 

@@ -10,10 +10,9 @@ from typing import Any
 import tilelang.language as T
 from tilelang.language.meta import inline
 
+from ..sizes import WARP, ceil_div
 from .cuda_team import SOURCE, as_float, require
-from .geometry import WARP
 from .lookups import Lookups, wide
-from .problem import ceil_div
 
 _THREADS = 256
 _MOST_DIGIT_BITS = 10

@@ -8,10 +8,10 @@ import tilelang.language as T
 
 from autotune import TensorSpec
 
+from ..sizes import ceil_div
 from .cuda_team import SOURCE, Team, as_float, blocks, require
 from .geometry import Layout
 from .lookups import Lookups, wide
-from .problem import ceil_div
 from .quantizer import Quantizer
 
 

@@ -12,11 +12,11 @@ from tilelang.language.meta import inline
 
 from autotune import TensorSpec
 
+from ..sizes import ceil_div
 from . import cuda_grouping
 from .cuda_team import Team, as_float, blocks, rolled
 from .geometry import Layout
 from .lookups import Lookups, wide
-from .problem import ceil_div
 
 _THREADS = 128
 _IN_FLIGHT = 4

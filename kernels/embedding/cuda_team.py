@@ -9,10 +9,10 @@ from autotune import TensorSpec
 
 from ..pieces.program import opaque
 from ..pieces.vectors import Vectors
+from ..sizes import WARP, ceil_div
 from . import quantizer
-from .geometry import WARP, Layout
+from .geometry import Layout
 from .lookups import Lookups, wide
-from .problem import ceil_div
 
 # T.device_assert is left out of a kernel that is built where there is no card.
 SOURCE = f"""{quantizer.SOURCE}

@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from .problem import Problem, ceil_div, supported
+from ..sizes import WARP, ceil_div
+from .problem import Problem, supported
 
-WARP = 32
 _MOST_HELD = 16  # vectors that a thread loads ahead: 64 registers
 
 

@@ -7,13 +7,10 @@ from typing import Any
 
 from autotune import TensorSpec
 
-_DTYPES = ("float32", "float16", "bfloat16")
+from ..sizes import FLOATS
+
 _MOST_LOOKUPS = 2**30  # positions are int32, with room to round up to a tile
 _MOST_ROWS = 2**31 - 1024
-
-
-def ceil_div(size: Any, part: int) -> Any:
-    return (size + part - 1) // part
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int:
@@ -80,7 +77,7 @@ class Problem:
 def supported(workload: Any) -> bool:
     problem = Problem.of(workload)
     return (
-        problem.dtype in (_DTYPES if problem.quant_max is None else ("float32",))
+        problem.dtype in (FLOATS if problem.quant_max is None else ("float32",))
         and workload.statics.get("max_norm") is None
         and not (problem.by_frequency and (problem.mode is not None or problem.sparse))
         and problem.rows <= _MOST_ROWS

@@ -12,21 +12,13 @@ from tilelang.language.meta import inline
 from autotune import TensorSpec
 
 from ..pieces.halves import as_stored, narrow, widen
-from ..pieces.program import Buffers, alias, generic_program, opaque, program
+from ..pieces.program import Buffers, alias, generic_program, opaque, program, zeros
+from ..sizes import ceil_div
 from .cpu_geometry import piece_length, task_count
 from .formulas import HELPERS, Formulas, Parameters, gated, scaled_gradients
-from .problem import SIZES, Problem, ceil_div, kernel_scalars, kernel_tensors
+from .problem import SIZES, Problem, kernel_scalars, kernel_tensors
 
 _GENERIC_PIECE = 256
-
-
-@T.macro
-def _private(size: int, dtype: str) -> Any:
-    """TileLang runs a grid in parallel only if it sees each task overwrite its local buffers."""
-    buffer = T.alloc_local((size,), dtype)
-    for place in T.serial(size):
-        buffer[place] = T.cast(0, dtype)
-    return buffer
 
 
 @T.macro
@@ -49,10 +41,10 @@ class Channels:
 
     def __init__(self, problem: Problem, formulas: Formulas, length: int, totals: Any) -> None:
         self.problem, self.formulas, self.length, self.totals = problem, formulas, length, totals
-        self.held = [_private(1 if problem.one_channel else length, "float32") for _ in range(3)]
-        self.sums = [_private(length, "float64") for _ in range(2 * problem.reduces)]
-        self.phase = _private(1, "int64")  # where in the period the held piece starts
-        self.stretch, self.fetched = [_private(1, "int64") for _ in range(3)], _private(3, "float32")
+        self.held = [zeros(1 if problem.one_channel else length, "float32") for _ in range(3)]
+        self.sums = [zeros(length, "float64") for _ in range(2 * problem.reduces)]
+        self.phase = zeros(1, "int64")  # where in the period the held piece starts
+        self.stretch, self.fetched = [zeros(1, "int64") for _ in range(3)], zeros(3, "float32")
 
     def __getitem__(self, place: Any) -> Parameters:
         return [each[0 if self.problem.one_channel else place] for each in self.held]
@@ -129,7 +121,7 @@ class Task:
             self.channels = Channels(problem, self.formulas, length, totals)
         if not problem.learnable:
             self.mask = alias(buffers["mask"], (ceil_div(problem.numel, 8),), "uint8")
-            self.words = _private(length // 8, "uint64")
+            self.words = zeros(length // 8, "uint64")
             self.flags = T.view(self.words, (length,), "uint8")
 
     def _read(self, name: str, index: Any) -> Any:
@@ -192,7 +184,7 @@ def _run(problem: Problem, buffers: Buffers, length: int, tasks: int) -> None:
         # TileLang's proof of independence multiplies the loops' extents in their own dtype, hence the casts of each.
         with T.Kernel(T.cast(tasks, problem.index_dtype)) as task:
             T.import_source(HELPERS)
-            totals = _private(fields, "float64") if problem.reduces else None
+            totals = zeros(fields, "float64") if problem.reduces else None
             Task(problem, buffers, length, totals).run(task * share, share, True)
             if problem.reduces:
                 for field in T.serial(fields):

@@ -7,10 +7,11 @@ from tilelang.language.meta import inline
 
 from ..pieces.program import Buffers, alias, generic_program, program
 from ..pieces.vectors import Vectors
+from ..sizes import ceil_div
 from .cuda_geometry import GENERIC_STEPS, GENERIC_THREADS, resident_blocks, vector_width
 from .cuda_lanes import Lanes
 from .formulas import HELPERS, gated
-from .problem import SIZES, Problem, ceil_div, kernel_scalars, kernel_tensors
+from .problem import SIZES, Problem, kernel_scalars, kernel_tensors
 
 
 class Tile:

@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from .problem import Problem, ceil_div, run_time_sizes, supported
+from ..sizes import WARP, ceil_div
+from .problem import Problem, run_time_sizes, supported
 
-WARP = 32
 GENERIC_THREADS, GENERIC_STEPS, GENERIC_TURNS = 256, 2, 8
 _WIDEST_LOAD = 16  # bytes
 _FEWEST_THREADS = 64

@@ -14,10 +14,11 @@ from autotune import TensorSpec
 from ..pieces.program import Buffers, alias, at_most, generic_program, program
 from ..pieces.sums import Sums
 from ..pieces.vectors import Vectors
-from .cuda_geometry import GENERIC_STEPS, GENERIC_THREADS, GENERIC_TURNS, WARP, Blocks, blocks_of
+from ..sizes import WARP, ceil_div
+from .cuda_geometry import GENERIC_STEPS, GENERIC_THREADS, GENERIC_TURNS, Blocks, blocks_of
 from .cuda_lanes import Lanes
 from .formulas import HELPERS, gated, scaled_gradients
-from .problem import SIZES, Problem, ceil_div, kernel_scalars, kernel_tensors
+from .problem import SIZES, Problem, kernel_scalars, kernel_tensors
 
 _MERGED_AT_ONCE = 4
 

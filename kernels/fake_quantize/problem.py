@@ -9,14 +9,11 @@ from typing import Any
 
 from autotune import TensorSpec
 
-FLOATS = ("float32", "float16", "bfloat16")
+from ..sizes import FLOATS, ceil_div
+
 SIZES = ("outer", "channels", "inner")
 LARGEST_LEVEL = 2**23  # float32 holds the difference of any two levels exactly
 _ACTIVATIONS = ("input", "out", "grad_out", "grad_input")
-
-
-def ceil_div(a: Any, b: Any) -> Any:
-    return (a + (b - 1)) // b
 
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:

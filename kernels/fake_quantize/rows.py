@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .problem import ceil_div
+from ..sizes import ceil_div
 
 Row = dict[str, Any]
 _RANGE = {"quant_min": 0, "quant_max": 255}

@@ -87,6 +87,20 @@ def row_of(buffer: Any, *row: Any) -> list[Any]:
 
 
 @T.macro
+def zeros(size: int, dtype: str) -> Any:
+    """A local buffer. TileLang runs a CPU grid in parallel only if it sees each task overwrite its local buffers."""
+    buffer = T.alloc_local((size,), dtype)
+    for index in T.serial(size):
+        buffer[index] = T.cast(0, dtype)
+    return buffer
+
+
+def widened_if(is_large: bool, index: Any) -> Any:
+    """An index that cannot overflow. TileLang narrows a plain int64 again, and then fails on large constants."""
+    return opaque(T.cast(index, "int64")) if is_large else index
+
+
+@T.macro
 def opaque(value: Any) -> Any:
     """`value` in a register that TileLang cannot see through. It folds constants, and makes `b` of `(a + b) - a`."""
     register = T.alloc_local((1,), value.dtype)

@@ -6,9 +6,8 @@ from typing import Any
 import tilelang.language as T
 from tilelang.language.meta import inline
 
+from ..sizes import WARP
 from .program import assign, at_most, row_of
-
-WARP = 32
 
 
 class Sums:

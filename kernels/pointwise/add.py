@@ -10,7 +10,7 @@ import autotune
 
 from . import checking, routes, templates
 from .formula import Formula
-from .problem import Problem
+from .layout import broadcast_shape
 from .promotion import category
 from .sums import reduced
 from .values import Value, call
@@ -27,26 +27,7 @@ def _formula(workload: Any) -> Formula:
     return _sum_of_tensors("float32" if has_floats else "int64")
 
 
-_SUM_WITH_NUMBER = Formula.of({"out": Value("tensor", "input") + Value("scalar", "other", "float32")})
-
-
-def _scalar_formula(workload: Any) -> Formula:
-    return _SUM_WITH_NUMBER
-
-
-def _tolerance(formula_of: templates.FormulaOf, workload: Any) -> Any:
-    return checking.tolerance(Problem.of(formula_of(workload), workload).dtypes["out"])
-
-
-def _options(formula_of: templates.FormulaOf) -> dict[str, Any]:
-    return {
-        "outputs": {"out": partial(templates.output, formula_of, "out")},
-        "zeros_if_empty": True,
-        "autocast": "keep",
-        "tolerance": partial(_tolerance, formula_of),
-        "reference_dtype": torch.float32,
-        "cost": partial(templates.cost, formula_of),
-    }
+_scalar_formula = templates.always(Formula.of({"out": Value("tensor", "input") + Value("scalar", "other", "float32")}))
 
 
 @autotune.op(
@@ -54,7 +35,8 @@ def _options(formula_of: templates.FormulaOf) -> dict[str, Any]:
     scalars=["other"],
     inputs={"typical": lambda: {}, "awkward": checking.awkward_inputs},
     backward=lambda grad_out: {"input": grad_out},
-    **_options(_scalar_formula),
+    autocast="keep",
+    **templates.options(_scalar_formula),
 )
 def add_scalar(input: Tensor, other: float = 1.0) -> Tensor:
     """`add` of a number, with a floating-point result."""
@@ -101,7 +83,7 @@ def _backward(grad_out: Tensor, alpha: float, shapes: Any, needs: set[str]) -> d
 
 
 def _validate(workload: Any) -> None:
-    Problem.of(_formula(workload), workload).shape  # noqa: B018 - raises unless the shapes broadcast
+    broadcast_shape(workload.present)
 
 
 def _with_alpha(input: Tensor, other: Tensor) -> dict[str, float]:
@@ -117,7 +99,8 @@ def _with_alpha(input: Tensor, other: Tensor) -> dict[str, float]:
     inputs={"typical": lambda: {}, "awkward": checking.awkward_inputs, "scaled": _with_alpha},
     backward=_backward,
     route=_route,
-    **_options(_formula),
+    autocast="keep",
+    **templates.options(_formula),
 )
 def add(input: Tensor, other: Tensor, *, alpha: float = 1) -> Tensor:
     """`input + alpha * other`, with broadcasting and type promotion, as `torch.add`. Either may be a number."""

@@ -11,14 +11,14 @@ from tilelang.language.meta import inline
 from autotune import TensorSpec
 
 from ..pieces.halves import as_stored, narrow, widen
-from ..pieces.program import Buffers, alias
+from ..pieces.program import Buffers, alias, widened_if
+from ..sizes import FLOATS
 from .arithmetic import evaluate
 from .c_math import SOURCE
 from .formula import Formula
 from .layout import offset
 from .problem import Problem, Walk
-from .programs import for_any_shape, for_one_shape, widened
-from .promotion import FLOATS
+from .programs import for_any_shape, for_one_shape
 
 _GENERIC_BLOCK = 1024
 
@@ -83,11 +83,11 @@ def _launch(block: int, parallel: bool, problem: Problem, walk: Walk, buffers: B
         with T.Kernel(_index(walk, tasks if parallel else 1)) as outer:
             T.import_source(SOURCE)
             for inner in T.serial(_index(walk, 1 if parallel else tasks)):
-                runs.compute(widened(walk.is_large, outer + inner) * length, _index(walk, length))
+                runs.compute(widened_if(walk.is_large, outer + inner) * length, _index(walk, length))
     if walk.is_flat and (not isinstance(tasks, int) or walk.count % length):
         with T.Kernel(1):
             T.import_source(SOURCE)
-            runs.compute(widened(walk.is_large, _index(walk, tasks * length)), _index(walk, walk.count % length))
+            runs.compute(widened_if(walk.is_large, _index(walk, tasks * length)), _index(walk, walk.count % length))
 
 
 def _on_one_thread(function: Any) -> Any:

@@ -9,15 +9,15 @@ from tilelang.language.meta import inline
 
 from autotune import TensorSpec
 
-from ..pieces.program import Buffers, alias
+from ..pieces.program import Buffers, alias, widened_if
 from ..pieces.vectors import Vectors
+from ..sizes import FLOATS
 from .arithmetic import evaluate, held
 from .c_math import SOURCE
 from .formula import Formula
 from .layout import offset
 from .problem import DENSE, LANES, SPLAT, VECTOR, Access, Problem, Walk
-from .programs import for_any_shape, for_one_shape, widened
-from .promotion import FLOATS
+from .programs import for_any_shape, for_one_shape
 
 _GENERIC_THREADS, _GENERIC_STEPS = 128, 2
 
@@ -121,7 +121,7 @@ def _launch(threads: int, steps: int, most_blocks: int | None, problem: Problem,
         thread = T.get_thread_binding()
         tile = Tile(problem, walk, buffers, steps)
         for turn in T.serial((tiles + blocks - 1) // blocks if most_blocks else 1):
-            first = widened(walk.is_large, turn * blocks + block) * (steps * threads) + thread
+            first = widened_if(walk.is_large, turn * blocks + block) * (steps * threads) + thread
             for step in T.unroll(steps):
                 if first + step * threads < vectors:
                     tile.load(step, first + step * threads)
@@ -130,7 +130,7 @@ def _launch(threads: int, steps: int, most_blocks: int | None, problem: Problem,
                     tile.write(step, first + step * threads)
         if not isinstance(walk.count, int) or walk.count % walk.width:  # noqa: SIM102 - this test is Python's
             if block == 0 and thread < walk.count % walk.width:
-                tile.write_one(widened(walk.is_large, thread) + vectors * walk.width)
+                tile.write_one(widened_if(walk.is_large, thread) + vectors * walk.width)
 
 
 def tiles(

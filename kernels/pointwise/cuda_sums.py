@@ -6,10 +6,9 @@ import tilelang.language as T
 
 from autotune import TensorSpec
 
-from ..pieces.program import Buffers, alias, program
+from ..pieces.program import Buffers, alias, program, widened_if
 from ..pieces.vectors import Vectors
 from .layout import extent, offset
-from .programs import widened
 from .sum_geometry import Teams, teams_of
 
 _IN_FLIGHT = 4
@@ -24,10 +23,10 @@ def _launch(teams: Teams, buffers: Buffers, source: str, write: Any) -> None:
     with T.Kernel(teams.groups * teams.splits, threads=threads) as block:
         thread = T.get_thread_binding()
         member = thread % team if along else thread // across
-        unit = widened(reduction.is_large, block % teams.groups) * across + (
+        unit = widened_if(reduction.is_large, block % teams.groups) * across + (
             thread // team if along else thread % across
         )
-        split = widened(reduction.is_large, block // teams.groups)
+        split = widened_if(reduction.is_large, block // teams.groups)
         vectors = Vectors(
             buffers[source], TensorSpec((extent(reduction.source) + width - 1,), reduction.source.dtype), width
         )

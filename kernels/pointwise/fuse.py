@@ -103,7 +103,7 @@ class _Fused:
 
         reference.__doc__ = function.__doc__
         return self._define(
-            partial(_constant, formula),
+            templates.always(formula),
             ["out"],
             _signed(reference, self.name, self.module, self.parameters),
             validate=partial(_validate, formula),
@@ -186,10 +186,6 @@ class _Fused:
         current.traced = traced
         for each in self.versions.values():
             each.latest = current
-
-
-def _constant(formula: Formula, workload: Any) -> Formula:
-    return formula
 
 
 def _wanted_gradients(traced: Trace, workload: Any) -> Formula:

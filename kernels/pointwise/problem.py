@@ -86,7 +86,7 @@ class Problem:
     @property
     def nbytes(self) -> int:
         read = sum(min(spec.numel, layout.extent(spec)) * spec.itemsize for spec in self.inputs.values())
-        return max(read, 0) + sum(spec.nbytes for spec in self.outputs.values())
+        return read + sum(spec.nbytes for spec in self.outputs.values())
 
     def width(self, vector_bytes: int) -> int:
         """The elements in a vector. A broadcast operand is not read in vectors, so its dtype does not count."""

@@ -7,7 +7,7 @@ import tilelang.language as T
 
 from autotune import TensorSpec
 
-from ..pieces.program import Buffers, generic_program, opaque, program
+from ..pieces.program import Buffers, generic_program, program
 from . import generic
 from .problem import Problem, Walk
 
@@ -35,8 +35,3 @@ def for_any_shape(problem: Problem, form: Mapping[str, Any], stored: Stored, bod
         body(problem, generic.walk_of(**form, size=buffers.__getitem__), buffers)
 
     return generic_program(tensors, _scalars(problem), sizes, run)
-
-
-def widened(is_large: bool, index: Any) -> Any:
-    """An index that cannot overflow. TileLang narrows a plain int64 again, and then fails on large constants."""
-    return opaque(T.cast(index, "int64")) if is_large else index

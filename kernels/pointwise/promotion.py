@@ -10,10 +10,10 @@ import torch
 
 from autotune import TensorSpec
 
+from ..sizes import FLOATS
 from .formula import Formula, number
 from .values import COMPARISONS
 
-FLOATS = ("float16", "bfloat16", "float32")
 INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
 NUMBER_DTYPES = {bool: "bool", int: "int64", float: "float32"}
 

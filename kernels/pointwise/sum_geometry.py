@@ -8,18 +8,14 @@ from typing import Any
 
 from autotune import TensorSpec
 
+from ..sizes import FLOATS, ceil_div
 from . import layout
 from .layout import Term
-from .promotion import FLOATS
 from .templates import WORTH_THREADS
 
 LONGEST_RUN = 2048
 """The float32 terms that one thread adds in turn, before rounding shows."""
 _FEWEST_STEPS = 4  # for each thread, before a sum is split further
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _power_of_two(at_least: int) -> int:
@@ -89,25 +85,25 @@ class Teams:
 
     @property
     def groups(self) -> int:
-        return _ceil_div(self.units, self.threads // self.team)
+        return ceil_div(self.units, self.threads // self.team)
 
     @property
     def steps(self) -> int:
-        whole = _ceil_div(self.positions, self.team)
+        whole = ceil_div(self.positions, self.team)
         if not self.wanted_blocks:
             return whole
-        share = _ceil_div(whole, _ceil_div(self.wanted_blocks, self.groups))
+        share = ceil_div(whole, ceil_div(self.wanted_blocks, self.groups))
         return min(max(share, _FEWEST_STEPS), LONGEST_RUN, whole)
 
     @property
     def splits(self) -> int:
-        return _ceil_div(self.positions, self.steps * self.team)
+        return ceil_div(self.positions, self.steps * self.team)
 
     def merging(self) -> Teams:
         """The second launch, which sums each unit's splits."""
         first = self.reduction
         partials = Reduction.of(TensorSpec((self.splits, first.sums), "float32"), (1, first.sums))
-        team = min(_power_of_two(_ceil_div(self.splits, _FEWEST_STEPS)), 256 if first.sums < 32 else 32)
+        team = min(_power_of_two(ceil_div(self.splits, _FEWEST_STEPS)), 256 if first.sums < 32 else 32)
         return Teams(Reduction(**{**vars(partials), "place": first.place}), 256, team, 0)
 
 
@@ -133,7 +129,7 @@ def cuda_valid(input: TensorSpec, shape: tuple[int, ...], device: Any, threads: 
 def cuda_default(input: TensorSpec, shape: tuple[int, ...], device: Any) -> dict[str, int]:
     alone = teams_of(input, shape, device, 256, 1, 0)
     if alone.reduction.along:
-        team = min(_power_of_two(_ceil_div(alone.positions, _FEWEST_STEPS)), 256)
+        team = min(_power_of_two(ceil_div(alone.positions, _FEWEST_STEPS)), 256)
         team = max(team, min(4, _power_of_two(alone.positions)))
     else:
         team = min(256 // min(_power_of_two(alone.units), 32), _power_of_two(alone.positions))

@@ -1,7 +1,6 @@
 """The ops that take a gradient back to an input that was broadcast or scaled."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +14,7 @@ from . import checking, sum_geometry, templates
 from .formula import Formula
 from .values import Value
 
-_PRODUCT = Formula.of({"out": Value("tensor", "input") * Value("scalar", "other", "float32")})
-
-
-def _product(workload: Any) -> Formula:
-    return _PRODUCT
+_product = templates.always(Formula.of({"out": Value("tensor", "input") * Value("scalar", "other", "float32")}))
 
 
 def _scaled_back(grad_out: Tensor, other: float) -> dict[str, Tensor]:
@@ -29,14 +24,10 @@ def _scaled_back(grad_out: Tensor, other: float) -> dict[str, Tensor]:
 @autotune.op(
     *templates.templates(_product),
     scalars=["other"],
-    outputs={"out": partial(templates.output, _product, "out")},
-    zeros_if_empty=True,
     autocast="keep",
-    tolerance=lambda input: checking.tolerance(input.dtype),
-    reference_dtype=torch.float32,
     inputs={"typical": lambda: {}, "awkward": checking.awkward_inputs},
     backward=_scaled_back,
-    cost=partial(templates.cost, _product),
+    **templates.options(_product),
 )
 def mul_scalar(input: Tensor, other: float = 2.0) -> Tensor:
     """A tensor times a number."""

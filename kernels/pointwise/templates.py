@@ -4,11 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 import autotune
 
 from ..passes import PASS_CONFIGS
 from ..spaces import space_file
-from . import generic
+from . import checking, generic
 from .formula import Formula
 from .problem import Problem
 
@@ -17,6 +19,10 @@ FormulaOf = Callable[[Any], Formula]
 
 WORTH_THREADS = 2**15  # elements, on a CPU
 _MOST_STEPS = 8
+
+
+def always(formula: Formula) -> FormulaOf:
+    return lambda workload: formula
 
 
 def _problem(formula_of: FormulaOf, workload: Any) -> Problem:
@@ -86,7 +92,7 @@ def _generic_layouts(workload: Any) -> dict[str, autotune.TensorSpec]:
     return {name: spec.packed() for name, spec in workload.present.items() if spec.ndim == 1 and spec.strides}
 
 
-def templates(formula_of: FormulaOf, covers: Callable[..., bool] | None = None) -> list[autotune.Template]:
+def templates(formula_of: FormulaOf) -> list[autotune.Template]:
     def template(device: str, kernel: str, **callbacks: Callable[..., Any]) -> autotune.Template:
         is_generic = "generic" in callbacks
         bound: dict[str, Any] = {name: partial(callback, formula_of) for name, callback in callbacks.items()}
@@ -95,7 +101,7 @@ def templates(formula_of: FormulaOf, covers: Callable[..., bool] | None = None) 
             device=device,
             space=None if is_generic else space_file("pointwise"),
             params=partial(_params, formula_of),
-            covers=covers or partial(_covers, formula_of),
+            covers=partial(_covers, formula_of),
             strided=True,
             layouts=_generic_layouts if is_generic else None,
             pass_configs=PASS_CONFIGS[device],
@@ -117,3 +123,18 @@ def cost(formula_of: FormulaOf, workload: Any) -> tuple[int, int]:
     """A function such as `exp` counts as one operation."""
     problem = _problem(formula_of, workload)
     return problem.nbytes, problem.count * problem.formula.operations
+
+
+def _tolerance(formula_of: FormulaOf, workload: Any) -> Any:
+    return checking.tolerance(_problem(formula_of, workload).dtypes["out"])
+
+
+def options(formula_of: FormulaOf) -> dict[str, Any]:
+    """What the built-in ops with one result, `out`, declare alike."""
+    return {
+        "outputs": {"out": partial(output, formula_of, "out")},
+        "zeros_if_empty": True,
+        "tolerance": partial(_tolerance, formula_of),
+        "reference_dtype": torch.float32,
+        "cost": partial(cost, formula_of),
+    }

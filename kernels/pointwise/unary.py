@@ -102,12 +102,7 @@ def _typical(workload: Any, input: Tensor) -> dict[str, Tensor]:
     return {"input": checking.in_domain(workload.op, input)}
 
 
-def _tolerance(workload: Any) -> Any:
-    return checking.tolerance(_output(workload).dtype)
-
-
 _TEMPLATES = templates.templates(_forward_formula)
-_output: Any = partial(templates.output, _forward_formula, "out")
 
 
 def _unary(name: str) -> Callable[..., Tensor]:
@@ -141,14 +136,10 @@ def _unary(name: str) -> Callable[..., Tensor]:
         *_TEMPLATES,
         name=name,
         aliases=[f"{name.capitalize()}FwdOp"],
-        outputs={"out": _output},
-        zeros_if_empty=True,
-        tolerance=_tolerance,
-        reference_dtype=torch.float32,
         inputs={"typical": _typical, "awkward": checking.awkward_inputs},
         backward=_backward(name),
-        cost=partial(templates.cost, _forward_formula),
         route=route,
+        **templates.options(_forward_formula),
     )(reference)
     return op
 

@@ -1,0 +1,12 @@
+"""What every family's geometry needs. Unlike the pieces, it does not import TileLang."""
+
+from typing import Any
+
+FLOATS = ("float16", "bfloat16", "float32")
+"""The floats that kernels take."""
+WARP = 32
+
+
+def ceil_div(size: Any, part: Any) -> Any:
+    """Of numbers, or of a kernel's expressions."""
+    return (size + (part - 1)) // part

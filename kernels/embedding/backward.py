@@ -18,7 +18,15 @@ def _sparse(indices: Tensor, values: Tensor, rows: int, unused: Tensor | None) -
         indices, values = indices[~unused], values[~unused]
     elif unused is not None:
         indices = indices.clamp(0, max(rows - 1, 0))  # nothing has checked those past the last offset
-    return torch.sparse_coo_tensor(indices[None].long(), values, (rows, values.shape[1]), check_invariants=False)
+    # The public constructor warns about its checks in some versions, even when told to skip them.
+    return torch.ops.aten._sparse_coo_tensor_unsafe(
+        indices[None].long(),
+        values,
+        (rows, values.shape[1]),
+        dtype=values.dtype,
+        layout=torch.sparse_coo,
+        device=values.device,
+    )
 
 
 def _lookup_gradient(

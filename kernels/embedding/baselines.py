@@ -18,6 +18,11 @@ def _flat(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.contiguous().view(-1)
 
 
+def _widened(tensor: Any) -> Any:
+    """On CUDA, PyTorch lacks some gradients of a bag in bfloat16."""
+    return tensor.float() if tensor.is_cuda and tensor.dtype == torch.bfloat16 else tensor
+
+
 def qat_bags(
     input: Tensor,
     weight: Tensor,
@@ -63,7 +68,8 @@ def bag_table(
         grad_out, sizes, input = with_spare_bag(grad_out), with_spare_bag(sizes, 1), input.clamp(0, num_weights - 1)
     saved = (_flat(input), bag_of.flatten(), sizes, sizes if argmax is None else argmax)
     options = (scale_grad_by_freq, MODE_NUMBERS[mode], _flat(per_sample_weights), padding_row(padding_idx, num_weights))
-    return aten._embedding_bag_dense_backward(grad_out, *saved, num_weights, *options)
+    gradient = grad_out if argmax is None else _widened(grad_out)
+    return aten._embedding_bag_dense_backward(gradient, *saved, num_weights, *options).to(grad_out.dtype)
 
 
 def sparse_values(
@@ -107,6 +113,13 @@ def sample_weights(
         grad_out, input = with_spare_bag(grad_out), input.clamp(0, rows - 1)
     table = fake_quantized(weight, scale, zero_point, quant_max, eps)
     # It reads its offsets only if it is not given each lookup's bag.
-    return aten._embedding_bag_per_sample_weights_backward(
-        grad_out, table, _flat(input), bags, bags, MODE_NUMBERS["sum"], padding_row(padding_idx, rows)
-    ).view(input.shape)
+    found = aten._embedding_bag_per_sample_weights_backward(
+        _widened(grad_out),
+        _widened(table),
+        _flat(input),
+        bags,
+        bags,
+        MODE_NUMBERS["sum"],
+        padding_row(padding_idx, rows),
+    )
+    return found.view(input.shape).to(grad_out.dtype)

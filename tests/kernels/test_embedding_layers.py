@@ -98,7 +98,7 @@ def test_levels_are_exactly_pytorchs(device):
     weight[::3] += 300
     weight[1], weight[2] = 0.7, weight[2] * 1e-7
     weight[4] = torch.arange(100, device=device).clamp(max=51).where(torch.arange(100, device=device) % 2 == 0, 0) / 2
-    theirs = qat.Embedding(*weight.shape, _weight=weight, sparse=True, qconfig=EIGHT_BITS, device=device)
+    theirs = qat.Embedding(*weight.shape, _weight=weight, sparse=True, qconfig=EIGHT_BITS).to(device)
     ours, inputs = autotune.patch(copy.deepcopy(theirs)), (torch.arange(len(weight), device=device),)
     prebuild(lambda: results(ours, inputs), device)
     (out, (gradient,)), (expected, (wanted,)) = results(ours, inputs), results(theirs, inputs)

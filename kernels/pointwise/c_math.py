@@ -5,7 +5,7 @@
 
 _LIBRARY = ("acos", "asin", "atan", "cosh", "erf", "erfc", "expm1", "log10", "log1p", "log2", "sinh", "tan", "tanh")
 _OLD_LIBRARY = ("cos", "exp", "log", "sin")
-ROUGH = ("erfc", "lgamma")
+ROUGH = ("erfc", "lgamma", "sigmoid")
 
 _PRELUDE = r"""
 #ifdef __CUDACC__
@@ -106,6 +106,7 @@ PW float pwf_sqrt(float x) { return sqrtf(x); }
 PW float pwf_reciprocal(float x) { return 1.0f / x; }
 PW float pwf_sigmoid(float x) { return 1.0f / (1.0f + pwf_exp(-x)); }
 PW float pwf_hardswish(float x) { return pwf_sixth(x * pwf_minimum(pwf_maximum(x + 3, 0), 6)); }
+PW float pwr_sigmoid(float x) { return pw_inverse(1 + pw_exp2(-1.442695f * x)); }
 PW float pwr_lgamma(float x) { return pw_lgamma<float, 2>(x); }
 
 // erfc z = t 2^(p(t) - z^2 / ln 2) with t = 1 / (1 + z / 2), and p a minimax fit up to where the result underflows.

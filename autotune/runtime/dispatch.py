@@ -199,6 +199,8 @@ def _obstacle(tensor: torch.Tensor) -> str | None:
     """What keeps a kernel from reading this tensor, or from giving the derivative that is asked for."""
     if tensor.layout != torch.strided:
         return "sparse tensors"
+    if tensor.is_neg():
+        return "lazily negated views; call resolve_neg() on it"
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return "the transforms of torch.func"
     return "forward-mode derivatives" if torch.autograd.forward_ad._current_level >= 0 else None

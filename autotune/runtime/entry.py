@@ -108,10 +108,8 @@ def _key_source(op: Op) -> str:
     for argument in op.arguments:
         name = argument.name
         if argument.kind == "tensor":
-            facts = (
-                f"({name}.shape, {name}.stride(), {name}.dtype, {name}.device, {name}.data_ptr() % {FULL_ALIGNMENT})"
-            )
-            parts.append(_if_present(argument, facts))
+            facts = ("shape", "stride()", "dtype", "device", f"data_ptr() % {FULL_ALIGNMENT}", "is_neg()")
+            parts.append(_if_present(argument, f"({', '.join(f'{name}.{fact}' for fact in facts)})"))
         elif argument.kind == "scalar" and name not in validated:
             parts.append(f"{name}.__class__")  # so that a value of the wrong type takes the slow path
         elif argument.type in ("bool", "str", "float"):

@@ -99,6 +99,13 @@ def test_what_no_kernel_covers_is_left_to_torch():
         ops.exp([1.0])
 
 
+def test_a_lazily_negated_view_does_not_share_a_plan_with_the_plain_one():
+    z = torch.randn(64, dtype=torch.complex64)
+    with autotune.configure(allow_torch=True):
+        assert served_by(lambda: assert_close(ops.exp(z.imag), z.imag.exp()))[1] == {"default": 1}
+        assert served_by(lambda: assert_close(ops.exp(z.conj().imag), (-z.imag).exp()))[1] == {"torch": 1}
+
+
 def test_a_second_derivative_is_refused():
     x = torch.randn(2**16, requires_grad=True)
     (gradient,) = torch.autograd.grad(ops.exp(x), x, torch.ones(2**16), create_graph=True)

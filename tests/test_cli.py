@@ -16,7 +16,7 @@ MANIFEST = ROOT / "manifests" / "batch_norm.yaml"
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """The command, in this process: a new one would spend seconds on importing PyTorch."""
-    monkeypatch.setattr(registry, "_ops", {op.name: op for op in registry.all_ops()})
+    monkeypatch.setattr(registry, "_ops", dict(registry._ops))
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
     monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
 

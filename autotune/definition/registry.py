@@ -5,29 +5,31 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from ..errors import ArgumentError, DefinitionError, suggest
+from ..errors import ArgumentError, suggest
 from .op import Op
 
 BUILT_IN = "autotune_kernels"
-_ops: dict[str, Op] = {}
+_built_in: dict[str, Op] = {}
+_ops: dict[str, Op] = {}  # the user's own
 
 
 def register(op: Op) -> None:
-    """A later definition replaces an earlier one, as when a file is imported again. Built-in names are kept."""
-    if not _is_built_in(op):
-        for name in (op.name, *op.aliases):
-            if (taken := names().get(name)) and _is_built_in(taken):
-                raise DefinitionError(f"{name!r} is a built-in op; give yours another name with name=")
-    _ops[op.name] = op
+    """A later definition replaces an earlier one, as when a file is imported again."""
+    (_built_in if is_built_in(op) else _ops)[op.name] = op
 
 
-def _is_built_in(op: Op) -> bool:
-    return op.reference.__module__.partition(".")[0] == BUILT_IN
+def is_built_in(op: Op) -> bool:
+    return op.defined_in[0].partition(".")[0] == BUILT_IN
+
+
+def built_in() -> dict[str, Op]:
+    importlib.import_module(BUILT_IN)
+    return _built_in
 
 
 def all_ops() -> list[Op]:
-    importlib.import_module(BUILT_IN)
-    return list(_ops.values())
+    """A user's op hides the built-in one of its name, so that a release can add ops without breaking a program."""
+    return [*(op for name, op in built_in().items() if name not in _ops), *_ops.values()]
 
 
 def names() -> dict[str, Op]:

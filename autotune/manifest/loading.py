@@ -85,6 +85,7 @@ def load_all(paths: Sequence[Path], device: Device, ops: Sequence[str] = (), ski
 def _import_all(roots: list[Section], mistakes: Mistakes) -> dict[str, Op]:
     """The ops that exist once every file's imports have run."""
     failures, meant = Mistakes(), []
+    built_in = {name: op for name, op in registry.names().items() if registry.is_built_in(op)}
     for root in roots:
         names = [name for name in as_list(root.get("imports")) if name]
         for name in names:
@@ -92,14 +93,14 @@ def _import_all(roots: list[Section], mistakes: Mistakes) -> dict[str, Op]:
                 if not isinstance(name, str):
                     raise ArgumentError(f"imports lists files or modules, as in [my_ops.py]; not {shown(name)}")
                 import_ops(name.strip().replace("\\", "/"), root.path.parent)
-        meant.append(registry.names() if names else {})
+        meant.append(registry.names() if names else built_in)
     if failures:  # at once: every op of a failed import would be one more mistake
         Mistakes(mistakes | failures).raise_any()
     known = registry.names()
     for root, own in zip(roots, meant, strict=True):
         for name in root.keys() & own.keys():
             if own[name] is not known.get(name):
-                mistakes.add(root.error(name, f"a later manifest imports another op called {name}; rename one"))
+                mistakes.add(root.error(name, f"another manifest imports another op called {name}; rename one"))
     return known
 
 

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from types import FunctionType, ModuleType
 
+from ..definition import registry
 from ..definition.op import Op
-from ..definition.registry import BUILT_IN
 from ..errors import DefinitionError
 from ..workers.origin import Origin
 
@@ -27,7 +27,9 @@ def _is_op(value: object) -> bool:
 
 def imports_of(op: Op) -> list[str]:
     """Paths are absolute. Raises `DefinitionError` if no import would define the op."""
-    if op.defined_in[0].partition(".")[0] == BUILT_IN:
+    if registry.is_built_in(op):
+        if registry.find(op.name) is not op:
+            raise DefinitionError("an op of yours has taken this built-in op's name; to tune both, give yours another")
         return []
     origin = Origin.of(op)
     module, file = sys.modules[origin.module], Path(os.path.abspath(origin.file))

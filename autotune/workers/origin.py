@@ -88,7 +88,9 @@ class Origin:
             import_file(path)
         else:
             importlib.import_module(self.module)
-        if self.op not in registry.names():
+        if self.module.partition(".")[0] == registry.BUILT_IN:
+            return registry.built_in()[self.op]
+        if self.op not in registry.names() or registry.is_built_in(registry.find(self.op)):
             raise DefinitionError(
                 f"importing {self.file} does not define {self.op}; to be tuned, an op must be at top level"
             )

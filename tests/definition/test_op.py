@@ -103,7 +103,6 @@ def define(*templates, **options):
         (lambda: define(scalars=["facter"]), "scalars names 'facter'; did you mean 'factor'"),
         (lambda: define(mutates=["y"]), "mutates names 'y'"),
         (lambda: define(modes=["tf23"]), "did you mean 'tf32'"),
-        (lambda: define(name="batch_norm"), "is a built-in op"),
         (lambda: define(Template(scale_kernel, zeroed=["result"])), "zeroed names 'result'"),
         (lambda: define(Template(scale_kernel, device="gpu")), "'cuda' or 'cpu'"),
         (lambda: define(Template(scale_kernel), Template(scale_kernel)), "share a name"),

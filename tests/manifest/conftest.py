@@ -7,7 +7,7 @@ from autotune.definition import registry
 @pytest.fixture(autouse=True)
 def own_ops(monkeypatch):
     """The ops that a test defines end with it."""
-    monkeypatch.setattr(registry, "_ops", {op.name: op for op in registry.all_ops()})
+    monkeypatch.setattr(registry, "_ops", dict(registry._ops))
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ MANIFESTS = [
 
 
 def test_the_committed_schema_is_current():
-    built_in = [op for op in registry.all_ops() if op.reference.__module__.startswith(f"{registry.BUILT_IN}.")]
+    built_in = list(registry.built_in().values())
     jsonschema.Draft7Validator.check_schema(COMMITTED)
     assert manifest_schema(built_in) == COMMITTED, "run: autotune ops --schema > manifest.schema.json"
 

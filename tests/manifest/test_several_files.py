@@ -1,11 +1,14 @@
 import pytest
+from helpers import entries as entries_of
 from helpers import tune
 
 import autotune
 from autotune.benchmark import run as benches
 from autotune.manifest import entries
+from autotune.recording.imports import imports_of
 from autotune.tuning import run as runs
 from autotune.tuning.api import prepare
+from autotune.workers.origin import Origin
 
 ROW = "batch_norm: {workloads: [{x_shape: [%d, 4], training: true, tags: [%s]}]}\n"
 
@@ -88,8 +91,23 @@ def test_one_files_imports_serve_all_but_two_ops_cannot_share_a_name(tmp_path):
     (tmp_path / "b.yaml").write_text("imports: ops2.py")
     assert ids(tmp_path) == ["4-float32"]
     (tmp_path / "a.yaml").write_text("imports: ops1.py\ntwin: {workloads: [{x_shape: [4]}]}")
-    with pytest.raises(autotune.ManifestError, match=r"a\.yaml:2: a later manifest imports another op called twin"):
+    with pytest.raises(autotune.ManifestError, match=r"a\.yaml:2: another manifest imports another op called twin"):
         ids(tmp_path)
+
+
+def test_a_users_op_may_take_a_built_in_name(tmp_path):
+    source = "import autotune\n@autotune.op(autotune.Template('unused:kernel'))\ndef exp(own):\n    return own\n"
+    (tmp_path / "ops.py").write_text(source)
+    (tmp_path / "a.yaml").write_text("exp: {workloads: [{input_shape: [4]}]}")
+    (tmp_path / "b.yaml").write_text("imports: ops.py\nexp: {workloads: [{own_shape: [4]}]}")
+    with pytest.raises(autotune.ManifestError, match=r"a\.yaml:1: another manifest imports another op called exp"):
+        ids(tmp_path)
+    (entry,) = entries_of(tmp_path / "b.yaml")
+    built_in = autotune.ops.exp.definition
+    assert entry.op.names == ("own",)
+    assert (Origin.of(entry.op).load(), Origin.of(built_in).load()) == (entry.op, built_in)
+    with pytest.raises(autotune.DefinitionError, match="has taken this built-in op's name"):
+        imports_of(built_in)
 
 
 def test_a_large_run_opens_its_searches_late_and_they_are_the_same(folder, monkeypatch):

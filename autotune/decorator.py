@@ -37,6 +37,7 @@ def op(
     inputs: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
     baseline: Callable[..., Any] | None = None,
     baseline_inputs: Callable[..., Mapping[str, Any]] | None = None,
+    torch_if_untuned: bool | Callable[..., bool] = False,
     backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None,
     cost: Callable[..., tuple[float, ...]] | None = None,
     rows: Callable[[dict[str, Any]], Sequence[dict[str, Any]]] | None = None,
@@ -70,6 +71,8 @@ def op(
         baseline: A faster PyTorch function to race against and to fall back on. It omits hidden outputs.
         baseline_inputs: For an argument that PyTorch would keep in another form. It gets the real arguments, and
             returns those that it replaces. `autotune bench` runs it before it times the baseline.
+        torch_if_untuned: That an untuned config is likely to lose to PyTorch, or a callback that tells. With
+            `allow_torch`, the `nearest` policy then leaves a miss to PyTorch.
         backward: Maps `grad_<output>`, arguments, outputs (all real) and `needs` to gradients by argument name.
             What it names is saved; `shapes` and `strides` give each tensor argument's, or None, and save nothing.
         cost: Gives `(bytes, flops)`; by default each tensor moves once. A third number is the bytes that the plain
@@ -106,6 +109,7 @@ def op(
             inputs={"typical": inputs} if callable(inputs) else inputs or {},
             baseline=baseline,
             baseline_inputs=baseline_inputs,
+            torch_if_untuned=torch_if_untuned,
             backward=backward,
             cost=cost,
             rows=rows,

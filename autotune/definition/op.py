@@ -45,6 +45,7 @@ class Op:
     inputs: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     baseline: Callable[..., Any] | None = None
     baseline_inputs: Callable[..., Mapping[str, Any]] | None = None
+    torch_if_untuned: bool | Callable[..., bool] = False
     backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None
     cost: Callable[..., tuple[float, ...]] | None = None
     rows: Callable[[dict[str, Any]], Sequence[dict[str, Any]]] | None = None

@@ -14,7 +14,7 @@ _inferred: dict[Any, torch.dtype | None] = {}
 
 def call_with_casts(op: Op, function: Callable[..., Any], *arguments: Any) -> Any:
     """Cast the arguments, and call `function` with autocast off, so that a PyTorch fallback gives the same dtypes."""
-    kind = next((each.device.type for each in arguments if isinstance(each, torch.Tensor)), None)
+    kind = _kind(arguments)
     if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) and (dtype := _dtype(op, kind, arguments)):
         arguments = tuple(
             value.to(dtype) if _eligible(value) and name not in op.mutates else value
@@ -24,14 +24,30 @@ def call_with_casts(op: Op, function: Callable[..., Any], *arguments: Any) -> An
         return function(*arguments)
 
 
+def casts_itself(op: Op, arguments: Sequence[Any]) -> bool:
+    """Whether autocast lowers the reference's only result, as it does a matrix product's."""
+    kind = _kind(arguments)
+    if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind) or len(op.output_names) != 1:
+        return False
+    return _inferred_dtype(op, kind, arguments) == torch.get_autocast_dtype(kind)
+
+
+def _kind(arguments: Sequence[Any]) -> str | None:
+    return next((each.device.type for each in arguments if isinstance(each, torch.Tensor)), None)
+
+
 def _eligible(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64
 
 
 def _dtype(op: Op, kind: str, arguments: Sequence[Any]) -> torch.dtype | None:
+    if op.autocast == "reference":
+        return _inferred_dtype(op, kind, arguments)
+    return torch.get_autocast_dtype(kind) if op.autocast == "lower" else torch.float32
+
+
+def _inferred_dtype(op: Op, kind: str, arguments: Sequence[Any]) -> torch.dtype | None:
     lower = torch.get_autocast_dtype(kind)
-    if op.autocast != "reference":
-        return lower if op.autocast == "lower" else torch.float32
     facts = [getattr(value, "dtype", value if isinstance(value, bool | str | None) else 0) for value in arguments]
     if (key := (op, kind, lower, *facts)) not in _inferred:
         _inferred[key] = _infer(op, kind, arguments)

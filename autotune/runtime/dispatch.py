@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ from ..store.binaries import Binaries
 from ..workload import TensorSpec, Workload
 from . import kernels, recorder, settings
 from .allowance import Allowance
-from .launch import Launch, make_launch
+from .autocast import call_with_casts, casts_itself
+from .launch import Launch, define, make_launch
 from .selection import Choice, choices, torch_or_raise
 
 MOST_PLANS = 4096
@@ -61,7 +62,16 @@ class Dispatcher:
 
     def plan(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
         """The slow path of a call. `key` is None if the arguments gave none."""
-        plan = self._resolve(*self._inspect(arguments))
+        return self._remembered(key, self._resolve(*self._inspect(arguments)))
+
+    def plan_under_autocast(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
+        """The plan of the cast call. It has a `through_torch` only if that can be given the arguments uncast."""
+        plan = call_with_casts(self.op, lambda *cast: self._resolve(*self._inspect(cast)), *arguments)
+        if plan.through_torch is not None and not casts_itself(self.op, arguments):
+            plan = Plan(plan.source, plan.launch)
+        return self._remembered(key, plan)
+
+    def _remembered(self, key: Hashable | None, plan: Plan) -> Plan:
         if isinstance(key, tuple):
             key = (settings.current(), *key[1:])  # the very first call comes before the settings are read
             if len(self.plans) >= MOST_PLANS:
@@ -192,7 +202,16 @@ class Dispatcher:
             results = run((lambda values: op.reference(**values)) if op.hidden else op.run_torch, *arguments)
             return tuple(map(_conform, results, op.output_specs(workload).values()))
 
-        return Plan("torch", all_outputs, partial(run, op.run_torch))
+        is_plain = len(op.output_names) == 1 and not mutated
+        return Plan("torch", all_outputs, _direct_call(op) if is_plain else partial(run, op.run_torch))
+
+
+@cache
+def _direct_call(op: Op) -> Launch:
+    """Generated, so that a call which PyTorch serves costs little more than PyTorch's own."""
+    named = ", ".join(f"{name}={name}" for name in op.names)
+    namespace = {"_function": op.baseline or op.reference, "_as_results": as_results}
+    return define("_direct", ", ".join(op.names), [f"return _as_results(_function({named}))"], namespace)
 
 
 def _obstacle(tensor: torch.Tensor) -> str | None:

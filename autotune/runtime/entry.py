@@ -13,6 +13,7 @@ from ..definition.modes import MODES
 from ..definition.op import Op
 from ..definition.registry import definition_of
 from ..definition.signature import REQUIRED, Argument
+from ..device import KINDS
 from ..errors import ArgumentError
 from ..workload import FULL_ALIGNMENT
 from . import dispatch, library, settings
@@ -22,6 +23,8 @@ from .dispatch import Dispatcher
 from .launch import define
 from .selection import Choice
 
+_COUNT = "_counts[_plan.source] += 1"
+
 
 def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
     """The function's `.tuning` is the same op, but tunes on a miss whatever `on_miss` says."""
@@ -29,6 +32,7 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
     namespace: dict[str, Any] = {
         "_plans": dispatcher.plans,
         "_resolve": dispatcher.plan,
+        "_resolve_under_autocast": dispatcher.plan_under_autocast,
         "_counts": dispatch.counts,
         "_state": settings.state,
         "_is_compiling": torch.compiler.is_compiling,
@@ -36,6 +40,8 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
         "_is_jit_tracing": torch._C._is_tracing,
         "_forward_ad": torch.autograd.forward_ad,
         "_autocast_enabled": torch._C._is_any_autocast_enabled,
+        "_autocasts": torch.is_autocast_enabled,
+        "_autocast_dtype": torch.get_autocast_dtype,
         "_with_casts": functools.partial(call_with_casts, op),
         "_grad_enabled": torch.is_grad_enabled,
         "_threads": torch.get_num_threads,
@@ -45,16 +51,7 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
         **{f"_default_{name}": parameter.default for name, parameter in op.signature.parameters.items()},
     }
     names = ", ".join(op.names)
-    find_plan = [
-        "try:",
-        f"    _key = ({_key_source(op)})",
-        "    _plan = _plans.get(_key)",
-        "except (AttributeError, TypeError, RuntimeError):  # bad arguments: the slow path names the cause",
-        "    _key = _plan = None",
-        "if _plan is None:",
-        f"    _plan = _resolve(_key, ({names},))",
-        "_counts[_plan.source] += 1",
-    ]
+    find_plan = [*_lookup(op, _key_source(op), "_resolve"), _COUNT]
     if on_miss is None:
         library.register(op, define("_run", names, [*find_plan, f"return _plan.launch({names})"], namespace))
     traced = library.traced_call(op, namespace)
@@ -68,7 +65,7 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
         "if _is_compiling() or _dispatch_modes() or _is_jit_tracing():",
         f"    _results = {traced}",
         f"    return {_pick(among_all)}",
-        *(["if _autocast_enabled():", f"    return _with_casts(_again, {names})"] if op.autocast != "keep" else []),
+        *_autocasting(op),
         *find_plan,
         "if _plan.through_torch is not None:",
         f"    _results = _plan.through_torch({names})",
@@ -87,6 +84,31 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
     if on_miss is None:
         entry.tuning = make_entry(op, "tune")
     return entry
+
+
+def _lookup(op: Op, key: str, resolve: str) -> list[str]:
+    return [
+        "try:",
+        f"    _key = ({key})",
+        "    _plan = _plans.get(_key)",
+        "except (AttributeError, TypeError, RuntimeError):  # bad arguments: the slow path names the cause",
+        "    _key = _plan = None",
+        "if _plan is None:",
+        f"    _plan = {resolve}(_key, ({', '.join(op.names)},))",
+    ]
+
+
+def _autocasting(op: Op) -> list[str]:
+    if op.autocast == "keep":
+        return []
+    names = ", ".join(op.names)
+    lines = [f"return _with_casts(_again, {names})"]
+    if op.autocast == "lower":  # where PyTorch serves, its own casts are quicker, and it keeps those of weights
+        state = ", ".join(f"_autocasts({kind!r}) and _autocast_dtype({kind!r})" for kind in KINDS)
+        lookup = _lookup(op, f"{_key_source(op)}, {state}", "_resolve_under_autocast")
+        direct = ["if _plan.through_torch is not None:", f"    {_COUNT}", f"    return _plan.through_torch({names})[0]"]
+        lines = [*lookup, *direct, *lines]
+    return ["if _autocast_enabled():", *(f"    {line}" for line in lines)]
 
 
 def _routing(op: Op, on_miss: str | None) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from ..definition.calling import evaluate
 from ..definition.op import Op
 from ..definition.tolerance import tightened, tolerances
 from ..device import Device
@@ -66,6 +67,9 @@ def choices(
     if on_miss == "torch":
         yield torch_or_raise(settings, f"{miss}; on_miss is 'torch'")
         return
+    if on_miss == "nearest" and settings.allow_torch and _loses_untuned(op, workload, device):
+        yield Choice("torch", None, f"{miss}, and an untuned kernel would likely be slower than PyTorch's")
+        return
     if refusal:
         yield replace(_past_limit(op, workload, device, settings, refusal), past_limit=True)
         return
@@ -80,6 +84,10 @@ def choices(
         yield Choice("default", default, f"{miss}; this is the template's default")
     else:
         yield torch_or_raise(settings, f"no config is valid for {summarise(workload)}")
+
+
+def _loses_untuned(op: Op, workload: Workload, device: Device) -> bool:
+    return bool(evaluate(op.torch_if_untuned, {**op.facts(workload), "device": device}))
 
 
 def _allowed(winner: Winner, settings: Settings) -> Config | None:

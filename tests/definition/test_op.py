@@ -89,6 +89,16 @@ def test_a_workload_with_no_valid_config_is_unsupported():
         scaled_sine(torch.randn(7))
 
 
+def test_an_op_can_leave_its_misses_to_torch(cache):
+    op = define(scalars=["factor"], torch_if_untuned=lambda x, device: x.ndim == 2 and device.kind == "cpu")
+    flat, square = torch.ones(64), torch.ones(8, 8)
+    assert autotune.explain(op, square).source == "default"
+    with autotune.configure(allow_torch=True):
+        assert [autotune.explain(op, x).source for x in (flat, square)] == ["default", "torch"]
+    with autotune.configure(allow_torch=True, on_miss="default"):
+        assert autotune.explain(op, square).source == "default"
+
+
 def define(*templates, **options):
     def example(x, factor: float = 2.0):
         return x.sin() * factor

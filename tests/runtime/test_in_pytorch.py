@@ -68,6 +68,20 @@ def test_an_op_can_declare_what_autocast_does(policy, dtype):
         op(a, b)
 
 
+@pytest.mark.parametrize(
+    "reference", [lambda a, b: a @ b, lambda a, b: a + b], ids=["lowered by torch", "kept by torch"]
+)
+def test_where_torch_serves_a_lowered_op_it_has_the_same_dtypes_and_one_count(reference):
+    op = autotune.op(*product.definition.templates, name="declared", autocast="lower")(reference)
+    a, b = whole_numbers("cpu")
+    with autotune.configure(on_miss="torch", allow_torch=True):
+        for dtype in (torch.bfloat16, torch.float16, torch.bfloat16, None):
+            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+                out, served = served_by(lambda: op(a, b))
+            assert (out.dtype, served) == (dtype or torch.float32, {"torch": 1})
+            assert_close(*(torch.autograd.grad(each.sum(), (a, b)) for each in (out, reference(a, b))))
+
+
 def test_autocast_leaves_batch_norms_parameters_in_float32(device):
     tensors = make(device, torch.bfloat16)
     with torch.autocast(device, torch.bfloat16):

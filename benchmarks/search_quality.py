@@ -1,7 +1,8 @@
 """Replay recorded search spaces through the tuner's search loop, and report how near the optimum it gets.
 
 A file is a CSV, gzipped or not, with a column per knob and then `time_ms`, which is empty where the config failed.
-A combination with no row is invalid. The last line printed is JSON: the mean share of the optimum by budget.
+A combination with no row is invalid, and an empty cell is a knob that the row's `strategy` lacks.
+The last line printed is JSON: the mean share of the optimum by budget.
 """
 
 from __future__ import annotations
@@ -15,10 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from autotune.search import Search
-from autotune.space import Branch, Space, config_key
+from autotune.space import Branch, Config, Space, config_key
 from autotune.tuning.options import SAMPLERS
 
-BUDGETS = (64, 128)
 BATCH = 8
 
 
@@ -29,8 +29,11 @@ class RecordedSpace:
             rows = list(csv.DictReader(file))
         if not any(row.get("time_ms") for row in rows):
             raise ValueError(f"{path} has no row with a time_ms")
-        configs = [{name: parse_value(text) for name, text in row.items() if name != "time_ms"} for row in rows]
-        self.space = Space([Branch.from_configs(configs)])
+        configs = [{name: parse_value(row[name]) for name in row if row[name] and name != "time_ms"} for row in rows]
+        by_strategy: dict[Any, list[Config]] = {}
+        for config in configs:
+            by_strategy.setdefault(config.get("strategy"), []).append(config)
+        self.space = Space([Branch.from_configs(each) for each in by_strategy.values()])
         self.times_us = {
             config_key(config): 1000 * float(row["time_ms"]) if row["time_ms"] else None
             for config, row in zip(configs, rows, strict=True)
@@ -57,12 +60,12 @@ def replay(recorded: RecordedSpace, sampler: str, seed: int, budget: int) -> lis
     return shares
 
 
-def best_shares(recorded: RecordedSpace, sampler: str, seed: int) -> list[float]:
-    if len(recorded.times_us) <= max(BUDGETS):
-        return [max(replay(recorded, sampler, seed, budget)) for budget in BUDGETS]
+def best_shares(recorded: RecordedSpace, sampler: str, seed: int, budgets: list[int]) -> list[float]:
+    if len(recorded.times_us) <= max(budgets):
+        return [max(replay(recorded, sampler, seed, budget)) for budget in budgets]
     # Unless the space is enumerated or stopped early, no choice depends on the budget: a short run starts a long one.
-    shares = replay(recorded, sampler, seed, max(BUDGETS))
-    return [max(shares[:budget]) for budget in BUDGETS]
+    shares = replay(recorded, sampler, seed, max(budgets))
+    return [max(shares[:budget]) for budget in budgets]
 
 
 def random_search(recorded: RecordedSpace, budget: int) -> float:
@@ -90,6 +93,7 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
     parser.add_argument("--sampler", choices=SAMPLERS, default="model")
     parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--budgets", type=int, nargs="+", default=[64, 128])
     parser.add_argument("--first-seed", type=int, default=0)
     arguments = parser.parse_args()
     try:
@@ -98,15 +102,16 @@ def main() -> None:
         parser.error(str(error))
 
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    print_row("space", [f"{name} {budget}" for name in (arguments.sampler, "random") for budget in BUDGETS])
+    budgets = arguments.budgets
+    print_row("space", [f"{name} {budget}" for name in (arguments.sampler, "random") for budget in budgets])
     table = []
     for recorded in spaces:
-        found = column_means([best_shares(recorded, arguments.sampler, seed) for seed in seeds])
-        table.append(found + [random_search(recorded, budget) for budget in BUDGETS])
+        found = column_means([best_shares(recorded, arguments.sampler, seed, budgets) for seed in seeds])
+        table.append(found + [random_search(recorded, budget) for budget in budgets])
         print_row(recorded.name, [f"{share:.3f}" for share in table[-1]])
     means = column_means(table)
     print_row("mean", [f"{share:.3f}" for share in means])
-    print(json.dumps({str(budget): round(share, 4) for budget, share in zip(BUDGETS, means, strict=False)}))
+    print(json.dumps({str(budget): round(share, 4) for budget, share in zip(budgets, means, strict=False)}))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
+import gzip
 import json
 import math
 import runpy
 import statistics
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import ROOT, write_manifest
 from scipy.optimize import approx_fprime
 
 from autotune.search import Observation, Prior, Search
@@ -90,9 +91,27 @@ def test_the_surrogate_gradient_matches_finite_differences():
     assert model._loss(point, *data)[1] == pytest.approx(numeric, abs=1e-3)
 
 
-def test_the_benchmark_ends_with_its_json_line(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def last_line_of(monkeypatch, capsys):
+    def run_benchmark(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "benchmarks" / name), run_name="__main__")
+        return json.loads(capsys.readouterr().out.splitlines()[-1])
+
+    return run_benchmark
+
+
+def test_the_benchmark_ends_with_its_json_line(tmp_path, last_line_of):
     rows = [f"{x},{y},{'' if x == y else 1 + abs(x - 5) + abs(y - 9)}" for x in range(12) for y in range(12)]
     (tmp_path / "space.csv").write_text("\n".join(["x,y,time_ms", *rows]))
-    monkeypatch.setattr(sys, "argv", ["search_quality.py", str(tmp_path / "space.csv"), "--seeds", "1"])
-    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "search_quality.py"), run_name="__main__")
-    assert json.loads(capsys.readouterr().out.splitlines()[-1]) == {"64": 1.0, "128": 1.0}
+    assert last_line_of("search_quality.py", tmp_path / "space.csv", "--seeds", 1) == {"64": 1.0, "128": 1.0}
+
+
+def test_a_space_is_recorded_whole_and_can_be_replayed(tmp_path, last_line_of):
+    manifest = write_manifest(tmp_path, "scaled_sine", {"x_shape": [32]}, imports=["toy_ops.py"])
+    space = tmp_path / "space.csv.gz"
+    assert last_line_of("record_space.py", manifest, space)["configs"] == 4
+    header, *rows = gzip.decompress(space.read_bytes()).decode().split()
+    assert header == "block,laps,time_ms"
+    assert [row.rpartition(",")[0] for row in rows] == ["8,1", "8,20", "32,1", "32,20"]
+    assert last_line_of("search_quality.py", space, "--seeds", 1, "--budgets", 4) == {"4": 1.0}

@@ -9,12 +9,14 @@ import torch
 class Mode(NamedTuple):
     read: Callable[[], bool]
     write: Callable[[bool], None]
+    dtypes: tuple[str, ...] = ()  # if given, the switch is off in a workload that has none of them
 
 
 def _precision_mode(backend: object) -> Mode:
     return Mode(
         lambda: getattr(backend, "fp32_precision", None) == "tf32",
         lambda on: setattr(backend, "fp32_precision", "tf32" if on else "ieee"),
+        ("float32", "complex64"),
     )
 
 

@@ -112,7 +112,11 @@ class Op:
             elif not isinstance(value, TensorSpec) and not (value is None and argument.optional):
                 raise ArgumentError(f"{self.name}: {argument.name} must be a tensor, not {type(value).__name__}")
             groups[argument.kind][argument.name] = value
-        groups["static"].update({name: bool(values.get(name, modes.MODES[name].read())) for name in self.modes})
+        dtypes = {spec.dtype for spec in groups["tensor"].values() if spec is not None}
+        for name in self.modes:
+            mode = modes.MODES[name]
+            matters = not mode.dtypes or not dtypes.isdisjoint(mode.dtypes)
+            groups["static"][name] = matters and bool(values.get(name, mode.read()))
         workload = Workload(self.name, groups["tensor"], groups["static"], groups["scalar"], self.dynamic, self.variant)
         self._check_dynamic_sizes(workload)
         if self.validate is not None:

@@ -42,6 +42,16 @@ def test_what_is_and_is_not_part_of_a_key():
         torch.use_deterministic_algorithms(False)
 
 
+def test_tf32_is_part_of_a_key_only_with_float32(monkeypatch):
+    def keys():
+        tensors = (torch.ones(2, 2, dtype=dtype) for dtype in (torch.float32, torch.float16))
+        return [workload_of(autotune.ops.mm, each, each).key for each in tensors]
+
+    single, half = keys()
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert [key in (single, half) for key in keys()] == [False, True]
+
+
 def test_a_key_never_changes():
     """Stored winners are found by it."""
     assert workload_of(scaled_sine, torch.zeros(8, 16)).key == "247ac45dc67bc319b9a35c70"

@@ -1,0 +1,56 @@
+"""The configs of untuned CUDA calls: of a few good tiles, the one that a rough model of the card finds fastest."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ..sizes import ceil_div
+from .cuda_geometry import Tiling, fma_fits, hopper_fits, mma_fits
+from .problem import Problem
+
+_Shapes = Sequence[tuple[int, int, int]]  # rows, columns and threads
+_HOPPER = ((128, 256, 256), (128, 128, 256), (128, 64, 256), (64, 128, 128), (64, 64, 128), (16, 128, 128), (16, 64, 128))
+_MMA = ((128, 128, 128), (128, 64, 128), (64, 64, 128), (32, 64, 128), (16, 64, 128), (32, 32, 128))
+_FMA = ((128, 128, 256), (64, 64, 256), (32, 64, 256), (32, 32, 256), (16, 32, 128))
+
+# Of one multiprocessor, in clock cycles.
+_BYTES_PER_CYCLE = 40
+_JOB_CYCLES = 1000
+_SUMMING_CYCLES = 2500
+
+
+def _cycles(tiling: Tiling, products_per_cycle: int) -> float:
+    area, units = tiling.rows * tiling.columns, tiling.device.units
+    step = max(area * tiling.depth / products_per_cycle, tiling.stage_bytes / _BYTES_PER_CYCLE)
+    summing = _SUMMING_CYCLES + 8 * area * tiling.jobs / units / _BYTES_PER_CYCLE if tiling.splits > 1 else 0
+    return ceil_div(tiling.jobs, units) * (tiling.steps * step + _JOB_CYCLES + area / 16) + summing
+
+
+def _tilings(problem: Problem, device: Any, shapes: _Shapes, depths: Sequence[int], stages: Sequence[int]) -> Iterator[Tiling]:
+    """Of those that take equally long, the earlier is better."""
+    for rows, columns, threads in shapes:
+        for splits in (1, 2, 3, 4, 6, 8, 16, 32):
+            for depth in depths:
+                for count in stages:
+                    for swizzle in (8, 1):
+                        yield Tiling(problem, device, rows, columns, depth, count, threads, swizzle, splits)
+
+
+def _best(tilings: Iterator[Tiling], fits: Callable[[Tiling], bool], products_per_cycle: int, knobs: int) -> Any:
+    best = min(filter(fits, tilings), key=lambda tiling: _cycles(tiling, products_per_cycle), default=None)
+    return best and dict(list(best._asdict().items())[2 : 2 + knobs])
+
+
+def hopper(workload: Any, device: Any) -> Any:
+    problem = Problem.of(workload)
+    tilings = _tilings(problem, device, _HOPPER, (128 // problem.itemsize, 32), (6, 4, 3, 2))
+    looping = (each._replace(persistent=each.jobs > device.units) for each in tilings)
+    return _best(looping, hopper_fits, 8192 // problem.itemsize, 9)
+
+
+def mma(workload: Any, device: Any) -> Any:
+    problem = Problem.of(workload)
+    return _best(_tilings(problem, device, _MMA, (32,), (3, 2)), mma_fits, 2048 // problem.itemsize, 7)
+
+
+def fma(workload: Any, device: Any) -> Any:
+    return _best(_tilings(Problem.of(workload), device, _FMA, (16,), (3, 2)), fma_fits, 64, 7)

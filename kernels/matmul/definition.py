@@ -1,0 +1,125 @@
+"""`addmm`, `mm` and `linear`. Their gradients are products too, on operands that are read transposed in place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import autotune
+
+from ..pointwise.routes import Route, to_out
+from ..pointwise.sums import reduced
+from .arguments import validate
+from .problem import cost, output_of
+from .rows import rows_for
+from .templates import TEMPLATES
+
+_TF32_TOLERANCE = (4e-3, 0, 4e-3)  # its operands have float16's precision
+
+
+def _tolerance(tf32: bool) -> Any:
+    return _TF32_TOLERANCE if tf32 else None
+
+
+_OPTIONS: dict[str, Any] = {
+    "modes": ["tf32"],
+    "outputs": {"out": output_of},
+    "zeros_if_empty": True,
+    "autocast": "lower",
+    "validate": validate,
+    "reference_dtype": torch.float64,
+    "tolerance": _tolerance,
+    "cost": cost,
+}
+
+
+def _product_like(strides: tuple[int, ...], left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:
+    """An operand's gradient. It is stored by columns if the operand is, so that accumulating it needs no copy."""
+    product = mm(right.t(), left.t()).t() if strides[0] == 1 < strides[1] else mm(left, right)
+    return reduced(product, product.shape, alpha)
+
+
+def _mm_backward(grad_out: Tensor, input: Tensor, mat2: Tensor, needs: set[str]) -> dict[str, Tensor]:
+    factors = {"input": (input.stride(), grad_out, mat2.t()), "mat2": (mat2.stride(), input.t(), grad_out)}
+    return {name: _product_like(*factors[name]) for name in needs}
+
+
+def _mm_route(input: Any, mat2: Any, *, out: Tensor | None = None) -> Route:
+    return None if out is None else to_out(mm, out, input=input, mat2=mat2)
+
+
+@autotune.op(*TEMPLATES, aliases=["GemmFwdOp"], rows=rows_for("mm"), route=_mm_route, backward=_mm_backward, **_OPTIONS)
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The matrix product `input @ mat2`, as `torch.mm`."""
+    return torch.mm(input, mat2)
+
+
+def _addmm_backward(
+    grad_out: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float, shapes: Any, needs: set[str]
+) -> dict[str, Tensor]:
+    factors = {"mat1": (mat1.stride(), grad_out, mat2.t()), "mat2": (mat2.stride(), mat1.t(), grad_out)}
+    return {
+        name: reduced(grad_out, shapes[name], beta) if name == "input" else _product_like(*factors[name], alpha)
+        for name in ("input", "mat1", "mat2")
+        if name in needs
+    }
+
+
+def _has_no_depth(left: Any, right: Any, axis: int) -> bool:
+    """Then the result is the addend's, not zeros. One step of zeros gives it, and keeps the gradients connected."""
+    if not isinstance(left, Tensor) or left.numel() or not isinstance(right, Tensor):
+        return False
+    return left.ndim > 0 and right.ndim > 0 and left.shape[-1] == right.shape[axis] == 0
+
+
+def _addmm_route(input: Any, mat1: Any, mat2: Any, *, beta: Any, alpha: Any, out: Tensor | None = None) -> Route:
+    if out is not None:
+        return to_out(addmm, out, input=input, mat1=mat1, mat2=mat2, beta=beta, alpha=alpha)
+    if _has_no_depth(mat1, mat2, 0) and mat2.ndim == 2:
+        padded = {"mat1": functional.pad(mat1, (0, 1)), "mat2": functional.pad(mat2, (0, 0, 0, 1))}
+        return addmm, {"input": input, **padded, "beta": beta, "alpha": alpha}
+    return None
+
+
+def _ignored_addend(input: Tensor) -> dict[str, Any]:
+    return {"input": torch.full_like(input, torch.nan), "beta": 0.0} if input.is_floating_point() else {}
+
+
+@autotune.op(
+    *TEMPLATES,
+    scalars=["beta", "alpha"],
+    inputs={"typical": lambda: {}, "scaled": lambda: {"beta": -3.0, "alpha": 0.5}, "ignored": _ignored_addend},
+    rows=rows_for("addmm"),
+    route=_addmm_route,
+    backward=_addmm_backward,
+    **_OPTIONS,
+)
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """`beta * input + alpha * (mat1 @ mat2)`, as `torch.addmm`. If `beta` is 0, NaN in `input` is ignored."""
+    return torch.addmm(input, mat1, mat2, beta=beta, alpha=alpha)
+
+
+def _linear_backward(grad_out: Tensor, input: Tensor, weight: Tensor, shapes: Any, needs: set[str]) -> dict[str, Tensor]:
+    matrix, count = weight if weight.ndim == 2 else weight[None], input.shape[:-1].numel()
+    by_row, gradients = grad_out.reshape(count, matrix.shape[0]), {}
+    if "input" in needs:
+        gradients["input"] = mm(by_row, matrix).view(input.shape)
+    if "weight" in needs:
+        rows = input.reshape(count, matrix.shape[1])
+        gradients["weight"] = _product_like(matrix.stride(), by_row.t(), rows).view(weight.shape)
+    if "bias" in needs:
+        gradients["bias"] = reduced(grad_out, shapes["bias"])
+    return gradients
+
+
+def _linear_route(input: Any, weight: Any, bias: Any) -> Route:
+    if bias is not None and _has_no_depth(input, weight, -1):
+        return linear, {"input": functional.pad(input, (0, 1)), "weight": functional.pad(weight, (0, 1)), "bias": bias}
+    return None
+
+
+@autotune.op(*TEMPLATES, rows=rows_for("linear"), route=_linear_route, backward=_linear_backward, **_OPTIONS)
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias` over the last dimension of `input`, as `torch.nn.functional.linear`."""
+    return functional.linear(input, weight, bias)

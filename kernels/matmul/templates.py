@@ -1,0 +1,38 @@
+"""The strategies that the family's ops share. Kernels are named, so TileLang is not imported."""
+
+from typing import Any
+
+import autotune
+
+from ..passes import PASS_CONFIGS
+from ..spaces import space_file
+from . import cuda_defaults as defaults
+from . import cuda_geometry as cuda
+
+# TileLang pipelines these kernels, guards their copies and places their barriers.
+_PIPELINED = {"tl.disable_warp_specialized": True, "tl.disable_wgmma": True, "tl.disable_buffer_init_check": True}
+
+
+def _template(device: str, kernel: str, **options: Any) -> autotune.Template:
+    return autotune.Template(f"{__package__}.{kernel}", device=device, space=space_file("matmul"), strided=True, **options)
+
+
+def _tiled(name: str, **options: Any) -> autotune.Template:
+    shared: dict[str, Any] = {"layouts": cuda.tiled_layouts, "pass_configs": _PIPELINED, "scratch": ["partials"]}
+    return _template("cuda", f"cuda_tiled:{name}", **shared, **options)
+
+
+TEMPLATES = (
+    _template(
+        "cuda",
+        "cuda_hopper:hopper",
+        covers=cuda.hopper_covers,
+        valid=cuda.hopper_valid,
+        default=defaults.hopper,
+        layouts=cuda.hopper_layouts,
+        scratch=["partials"],
+        pass_configs=PASS_CONFIGS["cuda"],
+    ),
+    _tiled("mma", covers=cuda.mma_covers, valid=cuda.mma_valid, default=defaults.mma),
+    _tiled("fma", covers=cuda.fma_covers, valid=cuda.fma_valid, default=defaults.fma),
+)

@@ -1,0 +1,30 @@
+# Knobs of addmm, mm and linear. The validity rules are in kernels/matmul/*_geometry.py.
+#
+# A block computes `rows` by `columns` of the result, in steps of `depth` along the reduced dimension.
+cuda:
+  hopper:
+    rows: [16, 64, 128, 256]
+    columns: [32, 64, 128, 192, 256]
+    depth: [32, 64, 128]
+    stages: [2, 3, 4, 6, 8] # steps in shared memory at once
+    threads: [128, 256] # those that multiply
+    swizzle: [1, 4, 8] # tiles are taken in bands of this height
+    splits: [1, 2, 3, 4, 6, 8, 16, 32] # shares of the reduced dimension, which a second launch adds
+    persistent: [false, true] # a block per multiprocessor, which loops over the tiles
+    cluster: [1, 2] # blocks that share each load of the right operand
+  mma:
+    rows: [16, 32, 64, 128]
+    columns: [32, 64, 128, 256]
+    depth: [32, 64]
+    stages: [2, 3, 4]
+    threads: [128, 256]
+    swizzle: [1, 8]
+    splits: [1, 2, 3, 4, 6, 8, 16, 32]
+  fma:
+    rows: [16, 32, 64, 128]
+    columns: [32, 64, 128]
+    depth: [16, 32]
+    stages: [2, 3, 4]
+    threads: [128, 256]
+    swizzle: [1, 8]
+    splits: [1, 2, 3, 4, 6, 8, 16, 32]

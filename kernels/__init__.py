@@ -8,13 +8,17 @@ from .fake_quantize.learnable import (
     fake_quantize_learnable_per_channel_affine,
     fake_quantize_learnable_per_tensor_affine,
 )
+from .matmul.definition import addmm, linear, mm
+from .matmul.op_classes import GemmFwdOp
 from .pointwise import op_classes, unary
 from .pointwise.add import add
 
 __all__ = [
     "BatchNormBwdOp",
     "BatchNormFwdOp",
+    "GemmFwdOp",
     "add",
+    "addmm",
     "batch_norm",
     "batch_norm_backward",
     "batch_norm_relu",
@@ -24,6 +28,8 @@ __all__ = [
     "fake_quantize_learnable_per_tensor_affine",
     "fake_quantize_per_channel_affine",
     "fake_quantize_per_tensor_affine",
+    "linear",
+    "mm",
 ]
 
 _GENERATED = {**unary.OPS, **op_classes.CLASSES}

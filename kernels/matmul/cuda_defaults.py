@@ -8,7 +8,15 @@ from .cuda_geometry import Tiling, fma_fits, hopper_fits, mma_fits
 from .problem import Problem
 
 _Shapes = Sequence[tuple[int, int, int]]  # rows, columns and threads
-_HOPPER = ((128, 256, 256), (128, 128, 256), (128, 64, 256), (64, 128, 128), (64, 64, 128), (16, 128, 128), (16, 64, 128))
+_HOPPER = (
+    (128, 256, 256),
+    (128, 128, 256),
+    (128, 64, 256),
+    (64, 128, 128),
+    (64, 64, 128),
+    (16, 128, 128),
+    (16, 64, 128),
+)
 _MMA = ((128, 128, 128), (128, 64, 128), (64, 64, 128), (32, 64, 128), (16, 64, 128), (32, 32, 128))
 _FMA = ((128, 128, 256), (64, 64, 256), (32, 64, 256), (32, 32, 256), (16, 32, 128))
 
@@ -25,7 +33,9 @@ def _cycles(tiling: Tiling, products_per_cycle: int) -> float:
     return ceil_div(tiling.jobs, units) * (tiling.steps * step + _JOB_CYCLES + area / 16) + summing
 
 
-def _tilings(problem: Problem, device: Any, shapes: _Shapes, depths: Sequence[int], stages: Sequence[int]) -> Iterator[Tiling]:
+def _tilings(
+    problem: Problem, device: Any, shapes: _Shapes, depths: Sequence[int], stages: Sequence[int]
+) -> Iterator[Tiling]:
     """Of those that take equally long, the earlier is better."""
     for rows, columns, threads in shapes:
         for splits in (1, 2, 3, 4, 6, 8, 16, 32):

@@ -88,7 +88,9 @@ class Tiling(NamedTuple):
 def _spans_fit_int32(workload: Any) -> bool:
     """The margin is for positions past the end, which are computed before they are tested."""
     specs = (*workload.present.values(), output_of(workload))
-    spans = (sum((size + 256) * step for size, step in zip(s.shape[-2:], s.element_strides[-2:], strict=True)) for s in specs)
+    spans = (
+        sum((size + 256) * step for size, step in zip(s.shape[-2:], s.element_strides[-2:], strict=True)) for s in specs
+    )
     return max(*spans, *(spec.numel for spec in specs)) < 2**31 - 2**24
 
 

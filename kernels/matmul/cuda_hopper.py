@@ -83,7 +83,12 @@ class Block:
                 self._release(count)
             else:
                 T.wgmma_gemm(
-                    self.left[stage, :, :], self.right[stage, :, :], self.sums, *flags, T.GemmWarpPolicy.FullRow, step == 0
+                    self.left[stage, :, :],
+                    self.right[stage, :, :],
+                    self.sums,
+                    *flags,
+                    T.GemmWarpPolicy.FullRow,
+                    step == 0,
                 )
                 # One step stays in flight, so the tensor cores never drain.
                 T.wait_wgmma(1)
@@ -110,7 +115,9 @@ class Block:
         T.mbarrier_wait_parity(self.prepared[0], turn % 2)
         if self.problem.addend is not None:
             for down, across in T.Parallel(self.tiling.rows, self.tiling.columns):
-                self.sums[down, across] = self.results.result(self.sums[down, across], self._staged_addend(down, across))
+                self.sums[down, across] = self.results.result(
+                    self.sums[down, across], self._staged_addend(down, across)
+                )
         T.copy(self.sums, self.staged)
         T.fence_proxy_async()
         T.mbarrier_arrive(self.finished[0])

@@ -3,6 +3,7 @@
 `mma` multiplies on tensor cores. `fma` is for exact float32, which they do not have.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from tilelang.language.meta import inline
 from .cuda_geometry import FMA_PADDING, Tiling, fma_patch
 from .cuda_jobs import Results, overlaps, place, tiled_program
 from .operands import oriented, runs_of
-from .problem import Matrix, output_of
+from .problem import VECTOR_BYTES, Matrix, output_of
 
 
 class TensorCores:
@@ -96,11 +97,14 @@ class Tile:
         self.matrix, self.source = matrix, runs_of(matrix, results.buffers)
         self.height, self.width = oriented(matrix, down, across)
         self.buffer = T.alloc_shared((self.height, self.width + padding), results.problem.dtype)
+        # TileLang would let a vector straddle the end of a run, and then fail to guard it.
+        self.vector = 1 if matrix.width % math.gcd(matrix.pitch, VECTOR_BYTES // results.problem.itemsize) else None
 
     @inline
     def load(self, down: Any, across: Any) -> None:
         run, start = oriented(self.matrix, down, across)
-        T.copy(self.source[run : run + self.height, start : start + self.width], self.buffer[:, : self.width], disable_tma=True)
+        source = self.source[run : run + self.height, start : start + self.width]
+        T.copy(source, self.buffer[:, : self.width], coalesced_width=self.vector, disable_tma=True)
 
 
 @T.macro

@@ -100,7 +100,9 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: 
     return torch.addmm(input, mat1, mat2, beta=beta, alpha=alpha)
 
 
-def _linear_backward(grad_out: Tensor, input: Tensor, weight: Tensor, shapes: Any, needs: set[str]) -> dict[str, Tensor]:
+def _linear_backward(
+    grad_out: Tensor, input: Tensor, weight: Tensor, shapes: Any, needs: set[str]
+) -> dict[str, Tensor]:
     matrix, count = weight if weight.ndim == 2 else weight[None], input.shape[:-1].numel()
     by_row, gradients = grad_out.reshape(count, matrix.shape[0]), {}
     if "input" in needs:

@@ -12,9 +12,13 @@ from ..pieces.program import Buffers, program
 from .problem import Matrix, Problem, Vector
 
 
-def product_program(workload: Any, others: Mapping[str, TensorSpec], body: Callable[[Buffers], None], declare: Any = None) -> Any:
+def product_program(
+    workload: Any, others: Mapping[str, TensorSpec], body: Callable[[Buffers], None], declare: Any = None
+) -> Any:
     """`others` are the output and any scratch buffers."""
-    tensors = {name: spec if spec.ndim else replace(spec, shape=(1,)) for name, spec in (workload.present | others).items()}
+    tensors = {
+        name: spec if spec.ndim else replace(spec, shape=(1,)) for name, spec in (workload.present | others).items()
+    }
     if declare:
         tensors = {name: declare(spec) for name, spec in tensors.items()}
     return program(tensors, ("beta", "alpha") if workload.op == "addmm" else (), body)

@@ -139,7 +139,9 @@ def _padded(shape: tuple[int, ...], dtype: str, unit: int, transposed: bool = Fa
     return TensorSpec(shape, dtype, TensorSpec((*shape[:-1], round_up(shape[-1], unit)), dtype).element_strides)
 
 
-def layouts(workload: Any, align: int = 1, whole_vectors: bool = False, by_depth: bool = False) -> dict[str, TensorSpec]:
+def layouts(
+    workload: Any, align: int = 1, whole_vectors: bool = False, by_depth: bool = False
+) -> dict[str, TensorSpec]:
     """The copies that a kernel needs.
 
     Its matrices start at multiples of `align` bytes; with `whole_vectors`, so does each of their runs. With `by_depth`,

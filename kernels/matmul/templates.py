@@ -10,11 +10,18 @@ from . import cuda_defaults as defaults
 from . import cuda_geometry as cuda
 
 # TileLang pipelines these kernels, guards their copies and places their barriers.
-_PIPELINED = {"tl.disable_warp_specialized": True, "tl.disable_wgmma": True, "tl.disable_buffer_init_check": True}
+_PIPELINED = {
+    "tl.disable_warp_specialized": True,
+    "tl.disable_wgmma": True,
+    "tl.disable_buffer_init_check": True,
+    "arith.z3_rlimit": 1,
+}
 
 
 def _template(device: str, kernel: str, **options: Any) -> autotune.Template:
-    return autotune.Template(f"{__package__}.{kernel}", device=device, space=space_file("matmul"), strided=True, **options)
+    return autotune.Template(
+        f"{__package__}.{kernel}", device=device, space=space_file("matmul"), strided=True, **options
+    )
 
 
 def _tiled(name: str, **options: Any) -> autotune.Template:

@@ -2,6 +2,7 @@
 
 from .batch_norm.definition import batch_norm, batch_norm_backward, batch_norm_relu
 from .batch_norm.op_classes import BatchNormBwdOp, BatchNormFwdOp
+from .convolution.definition import conv2d
 from .embedding.definition import embedding, embedding_bag
 from .fake_quantize.fixed import fake_quantize_per_channel_affine, fake_quantize_per_tensor_affine
 from .fake_quantize.learnable import (
@@ -18,6 +19,7 @@ __all__ = [
     "batch_norm",
     "batch_norm_backward",
     "batch_norm_relu",
+    "conv2d",
     "embedding",
     "embedding_bag",
     "fake_quantize_learnable_per_channel_affine",

@@ -1,0 +1,1 @@
+"""Convolutions of any kind on a CPU."""

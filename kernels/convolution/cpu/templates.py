@@ -1,0 +1,7 @@
+"""The strategies of each direction."""
+
+import autotune
+
+FORWARD: tuple[autotune.Template, ...] = ()
+INPUT_GRADIENT: tuple[autotune.Template, ...] = ()
+WEIGHT_GRADIENT: tuple[autotune.Template, ...] = ()

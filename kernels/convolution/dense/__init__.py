@@ -1,0 +1,1 @@
+"""Dense and grouped convolutions on CUDA, as implicit matrix products."""

@@ -1,0 +1,136 @@
+"""A thread's part of the rows of a tensor: loads that give zeros past the edges, and stores that skip them."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import tilelang.language as T
+from tilelang.language.meta import inline
+
+from ...pieces.program import opaque, row_of
+from ...pieces.vectors import Vectors
+from .geometry import Patch, Walk
+
+
+def all_of(*tests: Any) -> Any:
+    return reduce(T.And, tests)
+
+
+@T.macro
+def coordinates(is_large: bool, values: Sequence[Any]) -> list[Any]:
+    """Integers that are wide enough for any index, in registers, so that TileLang does not repeat their divisions."""
+    registers = T.alloc_local((len(values),), "int64" if is_large else "int32")
+    for index, value in enumerate(values):
+        registers[index] = value
+    return row_of(registers)
+
+
+class Rows:
+    def __init__(self, buffer: Any, patch: Patch, image: Any, channel: Any, tile: Any) -> None:
+        self.patch = patch
+        self.views = {width: Vectors(buffer, patch.spec, width) for *_, width in (*patch.accesses, (patch.width,))}
+        self.vectors = self.views[patch.width]
+        _, channels, self.height, self.breadth = patch.spec.shape
+        self.column = tile * patch.advance + patch.origin
+        # Offsets count the widest vectors, so that TileLang can see that they are aligned.
+        width = patch.width
+        if patch.channels_last:
+            self.line_pitch = channels // width
+            self.row_pitch = self.breadth * self.line_pitch
+            start = image * self.height * self.row_pitch + self.column * self.line_pitch + channel // width
+        else:
+            self.row_pitch = self.breadth // width
+            self.line_pitch = self.height * self.row_pitch
+            start = (image * channels + channel) * self.line_pitch + tile * (patch.advance // width)
+            start += patch.origin // width
+        self.start = opaque(start)
+
+    def registers(self, rows: int) -> Any:
+        words = self.patch.length * self.vectors.words // self.patch.width
+        return T.alloc_local((rows * self.patch.lines, words), self.vectors.word)
+
+    def element(self, registers: Any, slot: Any, column: Any, channel: Any) -> Any:
+        """`column` counts from the patch's origin."""
+        line, lane = (column, channel) if self.patch.channels_last else (channel, column)
+        return self.vectors.element(registers, slot * self.patch.lines + line, lane)
+
+    def _vector(self, row: Any, line: Any) -> Any:
+        return self.start + row * self.row_pitch + T.cast(line, self.start.dtype) * self.line_pitch
+
+    def _inside(self, row: Any, line: Any, lane: Any, lowest: int) -> Any:
+        """`lowest` is the first row that any thread can ask for."""
+        column = self.column + (line if self.patch.channels_last else lane)
+        tests = [row < self.height, column < self.breadth]
+        return all_of(*tests, *[row >= 0] * (lowest < 0), *[column >= 0] * (self.patch.origin < 0))
+
+    @inline
+    def load(self, registers: Any, rows: int, first: Any, lowest: int) -> None:
+        for slot in T.unroll(rows):
+            for line in T.unroll(self.patch.lines):
+                for run in self.patch.accesses:
+                    self._load_run(registers, slot, first + slot, line, lowest, *run)
+
+    @inline
+    def _load_run(
+        self, registers: Any, slot: Any, row: Any, line: Any, lowest: int, start: int, count: int, width: int
+    ) -> None:
+        view, held = self.views[width], slot * self.patch.lines + line
+        for access in T.unroll(count):
+            own = start // width + access
+            for word in T.unroll(view.words):
+                registers[held, own * view.words + word] = T.cast(0, view.word)
+            if self._inside(row, line, own * width, lowest):
+                vector = self._vector(row, line) * (self.patch.width // width) + own
+                for word in T.vectorized(view.words):
+                    registers[held, own * view.words + word] = view.as_words[vector, word]
+
+    @inline
+    def store(self, row: Any, values: Any, slot: Any) -> None:
+        """`values` are by slot, column and channel."""
+        patch = self.patch
+        floats = T.alloc_local((patch.width,), "float32")
+        for line in T.unroll(patch.lines):
+            for access in T.unroll(patch.length // patch.width):
+                for lane in T.unroll(patch.width):
+                    if patch.channels_last:
+                        floats[lane] = values[slot, line, access * patch.width + lane]
+                    else:
+                        floats[lane] = values[slot, access * patch.width + lane, line]
+                if self._inside(row, line, access * patch.width, 0):
+                    self.vectors.store(self._vector(row, line) + access, floats)
+
+
+class Stream:
+    """Rows in the order of a walk: step `s` takes `per_step` of them, from `s * per_step + lead` on."""
+
+    def __init__(self, rows: Rows, walk: Walk, first_step: Any, per_step: int, lead: int) -> None:
+        self.rows, self.walk, self.per_step = rows, walk, per_step
+        self.first, self.lowest = first_step * per_step + lead, walk.route.start * per_step + lead
+        self.batch = walk.steps * per_step
+        self.current = rows.registers(self.batch)
+        self.ahead = rows.registers(self.batch) if walk.prefetch else None
+
+    def before(self, steps: int) -> Any:
+        """Loads the rows of the steps before the first."""
+        count = steps * self.per_step
+        registers = self.rows.registers(count)
+        self.rows.load(registers, count, self.first - count, self.lowest - count)
+        return registers
+
+    @inline
+    def begin(self) -> None:
+        if self.walk.prefetch:
+            self.rows.load(self.ahead, self.batch, self.first, self.lowest)
+
+    @inline
+    def fetch(self, turn: Any) -> None:
+        """Brings a turn's rows into `current`."""
+        if self.walk.prefetch:
+            for line in T.unroll(self.current.shape[0]):
+                for word in T.unroll(self.current.shape[1]):
+                    self.current[line, word] = self.ahead[line, word]
+            # A row past the tensor is not loaded. A branch would keep the loads from moving among the products.
+            first = opaque(T.Select(turn + 1 < self.walk.turns, self.first + (turn + 1) * self.batch, self.rows.height))
+            self.rows.load(self.ahead, self.batch, first, self.lowest + self.batch)
+        else:
+            self.rows.load(self.current, self.batch, self.first + turn * self.batch, self.lowest)

@@ -130,7 +130,8 @@ class Stream:
                 for word in T.unroll(self.current.shape[1]):
                     self.current[line, word] = self.ahead[line, word]
             # A row past the tensor is not loaded. A branch would keep the loads from moving among the products.
-            first = opaque(T.Select(turn + 1 < self.walk.turns, self.first + (turn + 1) * self.batch, self.rows.height))
+            following, past = self.first + (turn + 1) * self.batch, T.cast(self.rows.height, self.first.dtype)
+            first = opaque(T.Select(turn + 1 < self.walk.turns, following, past))
             self.rows.load(self.ahead, self.batch, first, self.lowest + self.batch)
         else:
             self.rows.load(self.current, self.batch, self.first + turn * self.batch, self.lowest)

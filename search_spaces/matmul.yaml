@@ -28,3 +28,14 @@ cuda:
     threads: [128, 256]
     swizzle: [1, 8]
     splits: [1, 2, 3, 4, 6, 8, 16, 32]
+
+cpu:
+  dots:
+    lanes: [16, 32, 64] # the parts in which each sum is kept
+    parallel: [true, false]
+  blocked:
+    rows: [24, 48, 96, 192, 384]
+    columns: [64, 128, 256, 512]
+    depth: [64, 128, 256, 512]
+    lanes: [16, 32, 64] # the columns whose sums are in registers at once
+    parallel: [true, false] # whether all of PyTorch's threads are used

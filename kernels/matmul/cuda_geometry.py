@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from autotune import TensorSpec
 
 from ..sizes import WARP, ceil_div
-from .problem import VECTOR_BYTES, Matrix, Problem, layouts, output_of, supported
+from .problem import VECTOR_BYTES, Matrix, Problem, layouts, output_of, spans_fit_int32, supported
 
 WARPGROUP = 128
 FMA_PADDING = 4  # floats after each run in shared memory, so that neighbouring runs start in other banks
@@ -85,15 +85,6 @@ class Tiling(NamedTuple):
         )
 
 
-def _spans_fit_int32(workload: Any) -> bool:
-    """The margin is for positions past the end, which are computed before they are tested."""
-    specs = (*workload.present.values(), output_of(workload))
-    spans = (
-        sum((size + 256) * step for size, step in zip(s.shape[-2:], s.element_strides[-2:], strict=True)) for s in specs
-    )
-    return max(*spans, *(spec.numel for spec in specs)) < 2**31 - 2**24
-
-
 def hopper_layouts(workload: Any) -> dict[str, TensorSpec]:
     """TMA moves runs of whole vectors, and wgmma can transpose only 16-bit operands."""
     return layouts(workload, VECTOR_BYTES, whole_vectors=True, by_depth=output_of(workload).itemsize == 4)
@@ -133,7 +124,7 @@ def tiled_layouts(workload: Any) -> dict[str, TensorSpec]:
 
 
 def mma_covers(workload: Any) -> bool:
-    return supported(workload) and Problem.of(workload).uses_tensor_cores and _spans_fit_int32(workload)
+    return supported(workload) and Problem.of(workload).uses_tensor_cores and spans_fit_int32(workload)
 
 
 def mma_fits(tiling: Tiling) -> bool:
@@ -143,7 +134,7 @@ def mma_fits(tiling: Tiling) -> bool:
 
 
 def fma_covers(workload: Any) -> bool:
-    return supported(workload) and not Problem.of(workload).uses_tensor_cores and _spans_fit_int32(workload)
+    return supported(workload) and not Problem.of(workload).uses_tensor_cores and spans_fit_int32(workload)
 
 
 def fma_patch(tiling: Tiling) -> tuple[int, int]:

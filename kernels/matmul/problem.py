@@ -14,6 +14,7 @@ from ..sizes import FLOATS, ceil_div
 ROLES = {"addmm": ("mat1", "mat2", "input"), "mm": ("input", "mat2", ""), "linear": ("input", "weight", "bias")}
 """The names of each op's left operand, right operand and addend."""
 VECTOR_BYTES = 16
+_MARGIN = 512
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,6 @@ class Matrix:
         if height == 1:
             pitch = round_up(width, VECTOR_BYTES)
         return cls(name, height, width, pitch, transposed) if pitch >= width else None
-
-    @property
-    def span(self) -> int:
-        return self.height * self.pitch
 
 
 @dataclass(frozen=True)
@@ -131,6 +128,14 @@ def _readers(op: str, tensors: Any) -> dict[str, Any]:
 
 def supported(workload: Any) -> bool:
     return workload[ROLES[workload.op][0]].dtype in FLOATS
+
+
+def spans_fit_int32(workload: Any) -> bool:
+    """The margin is for positions past the end, which are computed before they are tested."""
+    problem = Problem.of(workload)
+    out = Matrix("out", problem.rows, problem.columns, problem.columns, False)
+    matrices = [each for each in (problem.left, problem.right, problem.addend, out) if isinstance(each, Matrix)]
+    return all((each.height + _MARGIN) * (each.pitch + _MARGIN) < 2**31 for each in matrices)
 
 
 def _padded(shape: tuple[int, ...], dtype: str, unit: int, transposed: bool = False) -> TensorSpec:

@@ -6,8 +6,10 @@ import autotune
 
 from ..passes import PASS_CONFIGS
 from ..spaces import space_file
+from . import cpu_geometry as cpu
 from . import cuda_defaults as defaults
 from . import cuda_geometry as cuda
+from .problem import layouts
 
 # TileLang pipelines these kernels, guards their copies and places their barriers.
 _PIPELINED = {
@@ -29,6 +31,12 @@ def _tiled(name: str, **options: Any) -> autotune.Template:
     return _template("cuda", f"cuda_tiled:{name}", **shared, **options)
 
 
+def _on_cpu(kernel: str, **options: Any) -> autotune.Template:
+    # A grid of one task needs neither threads nor a proof that it may have them.
+    passes = PASS_CONFIGS["cpu"] | {"tl.cpu_parallel_min_trip": 2}
+    return _template("cpu", kernel, layouts=layouts, scratch=["partials"], pass_configs=passes, **options)
+
+
 TEMPLATES = (
     _template(
         "cuda",
@@ -42,4 +50,6 @@ TEMPLATES = (
     ),
     _tiled("mma", covers=cuda.mma_covers, valid=cuda.mma_valid, default=defaults.mma),
     _tiled("fma", covers=cuda.fma_covers, valid=cuda.fma_valid, default=defaults.fma),
+    _on_cpu("cpu_dots:dots", covers=cpu.dots_covers, valid=cpu.dots_valid, default=cpu.dots_default),
+    _on_cpu("cpu_blocked:blocked", covers=cpu.blocked_covers, valid=cpu.blocked_valid, default=cpu.blocked_default),
 )

@@ -1,0 +1,119 @@
+"""How the CPU kernels cut a product into tiles and patches, and which configs are valid. No TileLang here."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ..sizes import ceil_div
+from .problem import Problem, round_up, spans_fit_int32, supported
+
+_PATCH_ROWS = 6  # of four vectors each with 32 registers, or of two with 16: that leaves enough for the operands
+_WORTH_THREADS = 1 << 19  # products
+_MOST_LOCAL_BYTES = 2 << 20  # a task's buffers may be on its thread's stack
+
+
+class Blocking(NamedTuple):
+    """A task computes a tile of `rows` by `columns`, in patches whose sums stay in registers for `depth` steps."""
+
+    problem: Problem
+    rows: int
+    columns: int
+    depth: int
+    patch_rows: int
+    patch_columns: int
+    parallel: bool
+
+    @classmethod
+    def of(cls, workload: Any, rows: int, columns: int, depth: int, lanes: int, parallel: bool) -> Blocking:
+        """The knobs are upper limits: rows and depth are shared out evenly."""
+        problem = Problem.of(workload)
+        patch_rows = _even_part(problem.rows, _PATCH_ROWS)
+        rows = round_up(_even_part(problem.rows, rows), patch_rows)
+        columns = min(columns, round_up(problem.columns, lanes))
+        return cls(problem, rows, columns, _even_part(problem.depth, depth), patch_rows, lanes, parallel)
+
+    @property
+    def vector(self) -> int:
+        return 16 if self.patch_columns > 16 else 8
+
+    @property
+    def tiles(self) -> tuple[int, int]:
+        return ceil_div(self.problem.rows, self.rows), ceil_div(self.problem.columns, self.columns)
+
+    @property
+    def is_staged(self) -> bool:
+        """TileLang uses threads only where tasks fill an array exactly, so ragged tiles go through a padded one."""
+        return self.parallel and self.tiles[1] > 1 and self.problem.columns % self.columns > 0
+
+
+def _even_part(size: int, most: int) -> int:
+    return ceil_div(size, ceil_div(size, most))
+
+
+def blocked_covers(workload: Any) -> bool:
+    return supported(workload) and spans_fit_int32(workload)
+
+
+def blocked_valid(workload: Any, device: Any, rows: int, columns: int, depth: int, lanes: int, parallel: bool) -> bool:
+    if min(rows, columns, depth, lanes) < 1 or columns % lanes:
+        return False
+    blocking = Blocking.of(workload, rows, columns, depth, lanes, parallel)
+    problem = blocking.problem
+    limits = ((rows, problem.rows, 24), (columns, problem.columns, 64), (depth, problem.depth, 64))
+    return (
+        all(limit <= max(2 * size - 1, least) for limit, size, least in (*limits, (lanes, problem.columns, 16)))
+        and 4 * (rows * columns + (rows + columns) * depth) <= _MOST_LOCAL_BYTES
+        and (not parallel or (device.units > 1 and blocking.tiles != (1, 1)))
+    )
+
+
+def _threads(problem: Problem, device: Any) -> int:
+    return device.units if problem.rows * problem.columns * problem.depth >= _WORTH_THREADS else 1
+
+
+def _within(sizes: tuple[int, ...], size: int) -> int:
+    return next((each for each in sizes if each < 2 * size), sizes[-1])
+
+
+def blocked_default(workload: Any, device: Any) -> dict[str, Any]:
+    problem = Problem.of(workload)
+    has_32_registers = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    lanes = _within((64, 32, 16), problem.columns) if has_32_registers else 16
+    tasks = _threads(problem, device)
+    depth = _within((256, 128, 64), problem.depth)
+    for most_rows, most_columns in ((384, 256), (192, 256), (192, 128), (192, 64), (96, 64), (48, 64), (24, 64)):
+        rows = min(most_rows, _within((384, 192, 96, 48, 24), problem.rows))
+        columns = min(most_columns, _within((256, 128, 64), problem.columns))
+        count = ceil_div(problem.rows, rows) * ceil_div(problem.columns, columns)
+        if count >= 0.8 * round_up(count, tasks):  # the threads are evenly busy
+            break
+    return {"rows": rows, "columns": columns, "depth": depth, "lanes": lanes, "parallel": tasks > 1 and count > 1}
+
+
+def dots_covers(workload: Any) -> bool:
+    """Few rows or columns cannot repay a transposing copy."""
+    if not blocked_covers(workload):
+        return False
+    problem = Problem.of(workload)
+    return problem.right.transposed and not problem.left.transposed and min(problem.rows, problem.columns) <= 16
+
+
+def dots_valid(workload: Any, device: Any, lanes: int, parallel: bool) -> bool:
+    problem = Problem.of(workload)
+    return (
+        lanes.bit_count() == 1
+        and 0 < lanes <= max(problem.depth, 16)
+        and (not parallel or min(device.units, max(problem.rows, problem.columns)) > 1)
+    )
+
+
+def dots_default(workload: Any, device: Any) -> dict[str, Any] | None:
+    problem = Problem.of(workload)
+    if min(problem.rows, problem.columns) > 4 or problem.depth < 32:
+        return None
+    return {
+        "lanes": 64 if problem.depth >= 256 else 16,
+        "parallel": _threads(problem, device) > 1 and max(problem.rows, problem.columns) > 1,
+    }

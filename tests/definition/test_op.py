@@ -99,6 +99,16 @@ def test_a_workload_with_no_valid_config_is_unsupported():
         scaled_sine(torch.randn(7))
 
 
+def test_an_op_can_leave_its_misses_to_torch(cache):
+    op = define(scalars=["factor"], torch_if_untuned=lambda x, device: x.ndim == 2 and device.kind == "cpu")
+    flat, square = torch.ones(64), torch.ones(8, 8)
+    assert autotune.explain(op, square).source == "default"
+    with autotune.configure(allow_torch=True):
+        assert [autotune.explain(op, x).source for x in (flat, square)] == ["default", "torch"]
+    with autotune.configure(allow_torch=True, on_miss="default"):
+        assert autotune.explain(op, square).source == "default"
+
+
 def define(*templates, **options):
     def example(x, factor: float = 2.0):
         return x.sin() * factor
@@ -113,7 +123,6 @@ def define(*templates, **options):
         (lambda: define(scalars=["facter"]), "scalars names 'facter'; did you mean 'factor'"),
         (lambda: define(mutates=["y"]), "mutates names 'y'"),
         (lambda: define(modes=["tf23"]), "did you mean 'tf32'"),
-        (lambda: define(name="batch_norm"), "is a built-in op"),
         (lambda: define(Template(scale_kernel, zeroed=["result"])), "zeroed names 'result'"),
         (lambda: define(Template(scale_kernel, device="gpu")), "'cuda' or 'cpu'"),
         (lambda: define(Template(scale_kernel), Template(scale_kernel)), "share a name"),

@@ -1,4 +1,4 @@
-"""The `gather` strategy, for any problem: a tiled matrix product that fetches each operand's elements where they lie."""
+"""The `gather` strategy, for any problem: a tiled matrix product that fetches its elements where they lie."""
 
 from typing import Any
 
@@ -9,7 +9,8 @@ from autotune import TensorSpec
 
 from ...pieces.program import Buffers
 from ...sizes import WARP
-from .gather_geometry import BLOCK, Tiling, tiling_of
+from .gather_geometry import Tiling, tiling_of
+from .limits import BLOCK
 from .memory import SOURCE, flat_program, kept, load, or_zero, store
 from .merge import merge
 from .places import Batch, Operand, Sweep
@@ -33,8 +34,8 @@ class Block:
         self.firsts = batch.wide(row) * tiling.rows, batch.wide(column) * tiling.columns
         self.tiles = tiling.tiles
         self.operands = [
-            Operand(batch, tile, axes, buffers[tile.view.name], first, thread, tiling.threads)
-            for tile, axes, first in zip(self.tiles, (product.rows, product.columns), self.firsts, strict=True)
+            Operand(batch, tile, buffers[tile.side.view.name], first, thread, tiling.threads)
+            for tile, first in zip(self.tiles, self.firsts, strict=True)
         ]
         self.shared = T.alloc_shared((tiling.shared_bytes // product.itemsize,), self.dtype)
         rows, columns = tiling.warp_tile
@@ -72,10 +73,12 @@ class Block:
 
     def _element(self, step: Any, side: int, depth: Any) -> Any:
         tile, start = self.tiles[side], self._start(step, side)
-        return lambda row: self.shared[start + element_at(self.corner[side] + row, depth, tile.pitch, tile.transposed)]
+        return lambda row: self.shared[
+            start + element_at(self.corner[side] + row, depth, tile.pitch, tile.side.transposed)
+        ]
 
     def _fragments(self, step: Any, side: int, count: int) -> tuple[Fragments, Any]:
-        pieces = Fragments(self.dtype, count, side == 0, self.tiles[side].pitch, self.tiles[side].transposed)
+        pieces = Fragments(self.dtype, count, side == 0, self.tiles[side].pitch, self.tiles[side].side.transposed)
         return pieces, self._start(step, side) + pieces.at(self.corner[side], 0) + pieces.lane_start(self.sums.lane)
 
     @inline

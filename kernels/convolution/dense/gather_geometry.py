@@ -4,37 +4,30 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ...sizes import WARP, ceil_div
 from ..problem import problem_of, supported
-from .product import Axes, Product, View, product_of
+from .limits import BLOCK, MOST_PARTIALS, power_above
+from .product import Product, Side, product_of
 
-BLOCK = 16
-"""A warp multiplies blocks of 16 by 16."""
-MOST_PARTIALS = 2**26
 _MOST_HELD = 160  # registers for sums and for elements on their way to shared memory
-
-
-def power_above(size: int) -> int:
-    return 1 << (size - 1).bit_length()
 
 
 @dataclass(frozen=True)
 class Tile:
     """Part of an operand in shared memory, as `lines` of `length` elements that lie as they do in global memory."""
 
-    view: View
-    transposed: bool  # whether lines run across the depth
+    side: Side
     lines: int
     length: int
-    vector: int
     itemsize: int
 
     @property
     def pitch(self) -> int:
         """The padding spreads a warp's reads over all banks."""
-        return self.length + (4 if self.itemsize == 4 and not self.transposed else 8)
+        return self.length + (4 if self.itemsize == 4 and not self.side.transposed else 8)
 
     @property
     def size(self) -> int:
@@ -42,7 +35,7 @@ class Tile:
 
     @property
     def asynchronous(self) -> bool:
-        return self.vector * self.itemsize >= 4
+        return self.side.vector * self.itemsize >= 4
 
 
 @dataclass(frozen=True)
@@ -80,19 +73,12 @@ class Tiling:
         """Of one block, through the depth."""
         return ceil_div(self.product.size(self.product.depth), self.depth * self.splits)
 
-    @property
+    @cached_property
     def tiles(self) -> tuple[Tile, Tile]:
-        product = self.product
-        return self._tile(product.left, product.rows, self.rows), self._tile(
-            product.right, product.columns, self.columns
-        )
+        return self._tile(self.product.left, self.rows), self._tile(self.product.right, self.columns)
 
-    def _tile(self, view: View, axes: Axes, count: int) -> Tile:
-        product = self.product
-        across, along = ((product.vector(view, each), -product.distance(view, each)) for each in (axes, product.depth))
-        if across > along:
-            return Tile(view, True, self.depth, count, across[0], product.itemsize)
-        return Tile(view, False, count, self.depth, along[0], product.itemsize)
+    def _tile(self, side: Side, count: int) -> Tile:
+        return Tile(side, *((self.depth, count) if side.transposed else (count, self.depth)), self.product.itemsize)
 
     @property
     def sums_pitch(self) -> int:
@@ -156,7 +142,7 @@ def _cycles(tiling: Tiling, device: Any) -> float:
     """A rough estimate. Blocks on one multiprocessor share its throughput, and hide each other's waits."""
     product, problem = tiling.product, tiling.product.problem
     rate = 1200 if product.itemsize == 2 else 400 if problem.tf32 else 70  # multiplications in a cycle
-    loads = sum(tile.lines * tile.length / min(12 * tile.vector, 48 / tile.itemsize) for tile in tiling.tiles)
+    loads = sum(tile.lines * tile.length / min(12 * tile.side.vector, 48 / tile.itemsize) for tile in tiling.tiles)
     work = (
         tiling.steps * (tiling.rows * tiling.columns * tiling.depth / rate + loads) + tiling.rows * tiling.columns / 8
     )

@@ -7,8 +7,8 @@ from tilelang.language.meta import inline
 
 from ...pieces.program import Buffers
 from ...sizes import WARP, ceil_div
-from .gather_geometry import BLOCK
 from .halo_geometry import Halo, halo_of
+from .limits import BLOCK
 from .memory import flat_program, kept, load, or_zero, store
 from .patches import Stream, advance, request
 from .product import strides_of

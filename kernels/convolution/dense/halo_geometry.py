@@ -1,143 +1,15 @@
-"""How the `halo` strategies tile images, and which configs are valid. No TileLang here."""
+"""The blocks of the `halo` strategy, and which configs are valid. No TileLang here."""
 
 from __future__ import annotations
 
 import itertools
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from ...sizes import WARP, ceil_div
-from ..problem import Pair, Problem, problem_of
-from . import gather_geometry
-from .gather_geometry import BLOCK, MOST_PARTIALS, power_above
-from .product import LARGE
-
-_MOST_REACH, _MOST_SUMMED_TAPS = 8, 9
-_RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
-
-
-def _rounded(size: int, multiple: int) -> int:
-    return ceil_div(size, multiple) * multiple
-
-
-@dataclass(frozen=True)
-class Images:
-    name: str
-    channels: int
-    size: Pair
-    channels_last: bool
-
-    @property
-    def vector(self) -> int:
-        return math.gcd(8, self.channels if self.channels_last else self.size[1])
-
-    def offset(self, image: Any, channel: Any, y: Any, x: Any) -> Any:
-        if self.channels_last:
-            return ((image * self.size[0] + y) * self.size[1] + x) * self.channels + channel
-        return ((image * self.channels + channel) * self.size[0] + y) * self.size[1] + x
-
-
-@dataclass(frozen=True)
-class Patch:
-    """What a tile reads of some images, in shared memory as pixels of `channels`. Sizes are in elements.
-
-    Channels-last images have two such buffers, which take turns. Others arrive as planes, and are transposed into one.
-    """
-
-    images: Images
-    channels: int
-    size: Pair
-    padding: Pair
-
-    @property
-    def lead(self) -> int:
-        """Unused columns on the left, which align the copies."""
-        return 0 if self.images.channels_last else -self.padding[1] % self.images.vector
-
-    @property
-    def width(self) -> int:
-        return _rounded(self.lead + self.size[1], 1 if self.images.channels_last else self.images.vector)
-
-    @property
-    def pixels(self) -> int:
-        return _rounded(self.size[0] * self.width, 1 if self.images.channels_last else BLOCK)
-
-    @property
-    def pitch(self) -> int:
-        """An odd number of 16 bytes, so any eight neighbouring pixels cover all banks."""
-        return self.channels + 8
-
-    @property
-    def plane_pitch(self) -> int:
-        return self.pixels + 8
-
-    @property
-    def elements(self) -> int:
-        return self.pixels * self.pitch
-
-    @property
-    def arriving(self) -> int:
-        return self.elements if self.images.channels_last else self.channels * self.plane_pitch
-
-
-@dataclass(frozen=True)
-class Tiles:
-    """Rectangles of pixels. An input gradient is a convolution of `grad_out` with the taps reversed."""
-
-    problem: Problem
-    height: int
-    width: int
-
-    @property
-    def sides(self) -> tuple[Images, Images]:
-        """The images that the taps slide over, and those that are tiled."""
-        problem, backward = self.problem, self.problem.direction == "input"
-        names = ("grad_input" if backward else "input", "out" if problem.direction == "forward" else "grad_out")
-        input = Images(names[0], problem.in_channels, problem.in_size, problem.channels_last)
-        out = Images(names[1], problem.out_channels, problem.out_size, problem.channels_last)
-        return (out, input) if backward else (input, out)
-
-    @property
-    def taps(self) -> int:
-        return math.prod(self.problem.kernel)
-
-    @property
-    def reach(self) -> Pair:
-        kernel, dilation = self.problem.kernel, self.problem.dilation
-        return (kernel[0] - 1) * dilation[0], (kernel[1] - 1) * dilation[1]
-
-    def patch_of(self, channels: int) -> Patch:
-        (down, across), (top, left) = self.reach, self.problem.padding
-        padding = (down - top, across - left) if self.problem.direction == "input" else (top, left)
-        return Patch(self.sides[0], channels, (self.height + down, self.width + across), padding)
-
-    @property
-    def grid(self) -> Pair:
-        height, width = self.sides[1].size
-        return ceil_div(height, self.height), ceil_div(width, self.width)
-
-    @property
-    def count(self) -> int:
-        return self.problem.batch * math.prod(self.grid)
-
-    @property
-    def index_dtype(self) -> str:
-        return "int64" if max(spec.numel for spec in self.problem.tensors.values()) >= LARGE else "int32"
-
-    def corner(self, tile: Any) -> tuple[Any, Any, Any]:
-        down, across = self.grid
-        return tile // (down * across), tile // across % down * self.height, tile % across * self.width
-
-    @property
-    def overhangs(self) -> bool:
-        height, width = self.sides[1].size
-        return self.height > max(power_above(height), 8) or self.width > max(power_above(width), BLOCK)
-
-
-def _resident(device: Any, shared_bytes: int, threads: int, registers: int) -> int:
-    by_memory = device.shared_bytes_per_unit // (shared_bytes + _RESERVED_BYTES)
-    return min(by_memory, device.registers_per_unit // (threads * registers), device.threads_per_unit // threads)
+from ..problem import problem_of
+from .limits import BLOCK, power_above
+from .tiles import Patch, Tiles, is_worth, resident_blocks, rounded
 
 
 @dataclass(frozen=True)
@@ -151,7 +23,7 @@ class Halo:
 
     @property
     def patch(self) -> Patch:
-        return self.tiles.patch_of(_rounded(self.tiles.sides[0].channels, BLOCK))
+        return self.tiles.patch_of(rounded(self.tiles.sides[0].channels, BLOCK))
 
     @property
     def weight_pitch(self) -> int:
@@ -173,7 +45,7 @@ class Halo:
     def resident(self, device: Any) -> int:
         shared_bytes = 2 * (self.room + self.patch.arriving + self.channels * self.weight_pitch)
         registers = self.strip * self.channels // 2 + 4 * (self.strip + self.tiles.reach[0]) + 64
-        return _resident(device, shared_bytes, self.threads, registers) if registers < 256 else 0
+        return resident_blocks(device, shared_bytes, self.threads, registers) if registers < 256 else 0
 
     def teams(self, device: Any) -> int:
         """Of `parts` blocks each, which share a tile."""
@@ -182,29 +54,6 @@ class Halo:
 
 def halo_of(workload: Any, width: int, channels: int, strip: int, warps: int) -> Halo:
     return Halo(Tiles(problem_of(workload), strip * warps * BLOCK // width, width), channels, strip, warps * WARP)
-
-
-def covers(workload: Any) -> bool:
-    problem = problem_of(workload)
-    if not gather_geometry.covers(workload) or problem.dtype == "float32":
-        return False
-    tiles = Tiles(problem, 1, BLOCK)
-    if problem.stride != (1, 1) or problem.groups > 1 or max(tiles.reach) > _MOST_REACH:
-        return False
-    if (
-        tiles.count >= LARGE
-        or max(*problem.padding, *problem.in_size, problem.tensors[_weight(problem)].numel) >= LARGE
-    ):
-        return False
-    if problem.direction == "weight" and tiles.taps > _MOST_SUMMED_TAPS:
-        return False
-    if problem.channels_last:
-        return all(images.vector == 8 for images in tiles.sides)
-    return all(images.vector > 1 for images in tiles.sides[: 2 if problem.direction == "weight" else 1])
-
-
-def _weight(problem: Problem) -> str:
-    return "grad_weight" if problem.direction == "weight" else "weight"
 
 
 def valid(workload: Any, device: Any, width: int, channels: int, strip: int, warps: int) -> bool:
@@ -216,75 +65,11 @@ def valid(workload: Any, device: Any, width: int, channels: int, strip: int, war
     return channels < halo.tiles.sides[1].channels + 32 and halo.resident(device) > 0
 
 
-def _is_worth(tiles: Tiles, device: Any, blocks: int) -> bool:
-    """Whether most of the tiles' work is real, and there is enough to pay for a block's setup."""
-    source, result = tiles.sides
-    filled = math.prod(result.size) / (math.prod(tiles.grid) * tiles.height * tiles.width)
-    return tiles.taps > 1 and filled >= 0.7 and source.channels >= 8 and blocks >= 4 * device.units
-
-
 def default(workload: Any, device: Any) -> dict[str, int] | None:
     widths = (32, 16) if problem_of(workload).channels_last else (64, 32, 16)
     for (strip, warps), channels, width in itertools.product(((4, 4), (4, 8), (2, 8)), (64, 32), widths):
         if valid(workload, device, width, channels, strip, warps):
             halo = halo_of(workload, width, channels, strip, warps)
-            if halo.resident(device) * warps >= 8 and _is_worth(halo.tiles, device, halo.tiles.count * halo.parts):
+            if halo.resident(device) * warps >= 8 and is_worth(halo.tiles, device, halo.tiles.count * halo.parts):
                 return {"width": width, "channels": channels, "strip": strip, "warps": warps}
-    return None
-
-
-@dataclass(frozen=True)
-class HaloSums:
-    """A block sums the weight gradient of `outs` by `ins` channels. Each warp has 32 by 16 of them, with all taps."""
-
-    tiles: Tiles
-    outs: int
-    ins: int
-
-    @property
-    def threads(self) -> int:
-        return self.outs // (2 * BLOCK) * (self.ins // BLOCK) * WARP
-
-    @property
-    def patches(self) -> tuple[Patch, Patch]:
-        tiles = self.tiles
-        return tiles.patch_of(self.ins), Patch(tiles.sides[1], self.outs, (tiles.height, tiles.width), (0, 0))
-
-    @property
-    def parts(self) -> Pair:
-        return ceil_div(self.tiles.problem.out_channels, self.outs), ceil_div(self.tiles.problem.in_channels, self.ins)
-
-    @property
-    def weights(self) -> int:
-        return self.tiles.problem.tensors["grad_weight"].numel
-
-    def resident(self, device: Any) -> int:
-        shared_bytes = 2 * sum(patch.elements + patch.arriving for patch in self.patches)
-        return _resident(device, shared_bytes, self.threads, 16 * self.tiles.taps + 96)
-
-    def teams(self, device: Any) -> int:
-        return min(max(self.resident(device) * device.units // math.prod(self.parts), 1), self.tiles.count)
-
-
-def sums_of(workload: Any, height: int, width: int, outs: int, ins: int) -> HaloSums:
-    return HaloSums(Tiles(problem_of(workload), height, width), outs, ins)
-
-
-def sums_valid(workload: Any, device: Any, height: int, width: int, outs: int, ins: int) -> bool:
-    if outs not in (32, 64, 128) or ins not in (16, 32, 64) or not 0 < height <= 16 or width < BLOCK or width % BLOCK:
-        return False
-    sums = sums_of(workload, height, width, outs, ins)
-    problem = sums.tiles.problem
-    if outs > max(power_above(problem.out_channels), 32) or ins > max(power_above(problem.in_channels), BLOCK):
-        return False
-    return not sums.tiles.overhangs and sums.resident(device) > 0 and sums.teams(device) * sums.weights <= MOST_PARTIALS
-
-
-def sums_default(workload: Any, device: Any) -> dict[str, int] | None:
-    shapes = ((4, 32), (8, 16), (4, 16))
-    for (outs, ins), (height, width) in itertools.product(((64, 32), (32, 32), (64, 16), (32, 16)), shapes):
-        if sums_valid(workload, device, height, width, outs, ins):
-            sums = sums_of(workload, height, width, outs, ins)
-            if _is_worth(sums.tiles, device, sums.tiles.count * math.prod(sums.parts) // 4):
-                return {"height": height, "width": width, "outs": outs, "ins": ins}
     return None

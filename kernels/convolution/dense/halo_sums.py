@@ -13,8 +13,8 @@ from autotune import TensorSpec
 
 from ...pieces.program import Buffers
 from ...sizes import WARP, ceil_div
-from .gather_geometry import BLOCK
-from .halo_geometry import HaloSums, sums_of
+from .halo_sums_geometry import HaloSums, sums_of
+from .limits import BLOCK
 from .memory import flat_program, kept, store
 from .merge import merge
 from .patches import Stream, advance, request

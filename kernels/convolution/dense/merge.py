@@ -7,7 +7,7 @@ from typing import Any
 import tilelang.language as T
 
 from ...sizes import ceil_div
-from .gather_geometry import power_above
+from .limits import power_above
 from .memory import load, store
 
 _THREADS, _MOST_TEAMS, _LOADS = 256, 32, 8

@@ -8,9 +8,9 @@ from tilelang.language.meta import inline
 
 from ...pieces.program import Buffers
 from ...sizes import WARP, ceil_div
-from .gather_geometry import BLOCK
-from .halo_geometry import Patch, Tiles
+from .limits import BLOCK
 from .memory import divide, kept, start_copy, store, within
+from .tiles import Patch, Tiles
 from .warps import Fragments
 
 _PLANES_AT_ONCE = 8  # that share one computation of an address

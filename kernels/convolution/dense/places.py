@@ -21,12 +21,11 @@ class Batch:
         self.product, self.dtype = product, "int64" if product.large else "int32"
         self.coordinates: dict[str, Any] = {"one": 1}
         self.limits: dict[str, Any] = {}
-        for axis, phases in product.phases.items():
+        for phases in product.phases.values():
             index, own = divide(index, phases.count)
             phase = self.wide(own)
-            found = {"phase": phase, "first": phases.first_tap(phase), "shift": phases.shift(phase)}
-            self.coordinates |= {f"{name}_{axis}": self.wide(value) for name, value in found.items()}
-            self.limits |= {axis: self.wide(phases.positions(phase)), f"tap_{axis}": self.wide(phases.taps(phase))}
+            self.coordinates |= {axis: self.wide(value) for axis, value in phases.coordinates(phase).items()}
+            self.limits |= {axis: self.wide(value) for axis, value in phases.limits(phase).items()}
         self.coordinates["group"] = self.wide(index)
 
     def wide(self, index: Any) -> Any:
@@ -118,18 +117,16 @@ class Sweep:
 class Operand:
     """Fetches one operand's tiles. Single 16-bit elements are too small to copy in the background."""
 
-    def __init__(
-        self, batch: Batch, tile: Tile, axes: Axes, tensor: Any, first: Any, thread: Any, threads: int
-    ) -> None:
-        self.tile, self.tensor = tile, tensor
-        order = (batch.product.depth, axes) if tile.transposed else (axes, batch.product.depth)
-        self.sweep = sweep = Sweep(batch, tile.view, order, (tile.lines, tile.length), tile.vector, thread, threads)
-        (sweep.locate_positions if tile.transposed else sweep.locate_lines)(first)
+    def __init__(self, batch: Batch, tile: Tile, tensor: Any, first: Any, thread: Any, threads: int) -> None:
+        self.tile, self.tensor, side = tile, tensor, tile.side
+        order = (batch.product.depth, side.axes) if side.transposed else (side.axes, batch.product.depth)
+        self.sweep = sweep = Sweep(batch, side.view, order, (tile.lines, tile.length), side.vector, thread, threads)
+        (sweep.locate_positions if side.transposed else sweep.locate_lines)(first)
         if not tile.asynchronous:
             self.held = T.alloc_local((sweep.by_line.count, sweep.by_position.count), "uint32")
 
     def request(self, depth: Any, shared: Any, start: Any) -> None:
-        (self.sweep.locate_lines if self.tile.transposed else self.sweep.locate_positions)(depth)
+        (self.sweep.locate_lines if self.tile.side.transposed else self.sweep.locate_positions)(depth)
         self.sweep.each(lambda line, position: self._request(shared, start, line, position))
 
     def deliver(self, shared: Any, start: Any) -> None:
@@ -143,7 +140,7 @@ class Operand:
     def _request(self, shared: Any, start: Any, line: Any, position: Any) -> None:
         source, inside = self.sweep.offset(line, position), self.sweep.inside(line, position)
         if self.tile.asynchronous:
-            start_copy(shared, self._target(start, line, position), self.tensor, source, self.tile.vector, inside)
+            start_copy(shared, self._target(start, line, position), self.tensor, source, self.sweep.vector, inside)
         else:
             self.held[line, position] = half_or_zero(inside, self.tensor[source])
 

@@ -16,6 +16,8 @@ from autotune import TensorSpec
 
 from ...sizes import ceil_div
 from ..problem import Problem
+from .limits import LARGE
+from .phases import Phases
 
 Axes = tuple[str, ...]
 """Outermost first."""
@@ -23,7 +25,6 @@ Form = Mapping[str, int]
 """A multiple of each axis's coordinate. The coordinate of `one` is 1."""
 
 VECTOR_BYTES = 16
-LARGE = 2**30  # leaves int32 room for the tiles that overhang a tensor
 
 
 def evaluate(form: Form, coordinates: Mapping[str, Any]) -> Any:
@@ -41,38 +42,14 @@ class View:
     bounds: tuple[tuple[Form, int], ...]  # an element is padding unless each form is in range(size)
 
 
-class Phases:
-    """One dimension of an input gradient. Positions that are equal modulo the stride meet the same taps."""
+@dataclass(frozen=True)
+class Side:
+    """An operand, and how it is best read."""
 
-    def __init__(self, problem: Problem, dimension: int) -> None:
-        self.size, self.kernel = problem.in_size[dimension], problem.kernel[dimension]
-        self.stride, self.padding = problem.stride[dimension], problem.padding[dimension]
-        self.dilation = problem.dilation[dimension]
-        self.common = math.gcd(self.stride, self.dilation)
-        self.tap_step = self.stride // self.common
-        self.count = min(self.stride, self.size)
-
-    def first_tap(self, phase: Any) -> Any:
-        inverse = pow(self.dilation // self.common, -1, self.tap_step)
-        return (phase + self.padding) // self.common % self.tap_step * inverse % self.tap_step
-
-    def shift(self, phase: Any) -> Any:
-        """Where the first tap of the phase's first position reads the output, less `padding // stride`."""
-        return (phase + self.padding % self.stride) // self.stride - self.first_tap(
-            phase
-        ) * self.dilation // self.stride
-
-    def positions(self, phase: Any) -> Any:
-        return (self.size + self.stride - 1) // self.stride - self._is_short(phase, self.size, self.stride)
-
-    def taps(self, phase: Any) -> Any:
-        most = ceil_div(self.kernel, self.tap_step) - self._is_short(self.first_tap(phase), self.kernel, self.tap_step)
-        return most * (1 - ceil_div((phase + self.padding) % self.common, self.common))
-
-    @staticmethod
-    def _is_short(start: Any, size: int, step: int) -> Any:
-        """1 if counting from `start` takes a step less than from 0. TileLang miscompiles `(size - start) // step`."""
-        return (start + -size % step) // step
+    view: View
+    axes: Axes  # those of the result's rows, or of its columns
+    transposed: bool  # whether vectors run along them, and not along the depth
+    vector: int
 
 
 class Product:
@@ -111,7 +88,8 @@ class Product:
             sides, self.depth = [(views["weight"], ("out",)), (views["input"], pixels)], window
         if problem.channels_last and problem.direction != "weight":
             sides.reverse()
-        (self.left, self.rows), (self.right, self.columns) = sides
+        self.left, self.right = (self._side(*side) for side in sides)
+        self.rows, self.columns = self.left.axes, self.right.axes
         self.result = [*views.values()][-1]
         self.batches = problem.groups * math.prod(phases.count for phases in self.phases.values())
         reaches = [self._reach(form) for view in views.values() for form in (view.offset, *(f for f, _ in view.bounds))]
@@ -158,13 +136,17 @@ class Product:
     def moving(self, axes: Axes) -> Axes:
         return tuple(axis for axis in axes if self.extents[axis] > 1)
 
-    def distance(self, view: View, axes: Axes) -> float:
+    def _side(self, view: View, axes: Axes) -> Side:
+        across, along = ((self.vector(view, each), -self._distance(view, each)) for each in (axes, self.depth))
+        return Side(view, axes, across > along, max(across, along)[0])
+
+    def _distance(self, view: View, axes: Axes) -> float:
         """Between neighbours along `axes`, in memory."""
         return abs(view.offset[moving[-1]]) if (moving := self.moving(axes)) else math.inf
 
     def vector(self, view: View, axes: Axes) -> int:
         """How many neighbours along `axes` are always adjacent, aligned, and all inside the tensor or all outside."""
-        run, merged = 1, set()
+        run, merged = 1, set[str]()
         for axis in reversed(self.moving(axes)):
             if view.offset[axis] != run or axis.removeprefix("tap_") in self.phases:
                 break

@@ -7,7 +7,7 @@ import tilelang.language as T
 from tilelang.language.meta import inline
 
 from ...sizes import WARP
-from .gather_geometry import BLOCK
+from .limits import BLOCK
 from .memory import as_tf32
 
 _INSTRUCTIONS = {"float16": ("m16n8k16", "fp16"), "bfloat16": ("m16n8k16", "bf16"), "float32": ("m16n8k8", "tf32")}

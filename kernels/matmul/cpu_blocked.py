@@ -16,14 +16,14 @@ from .cpu_geometry import Blocking
 from .cpu_results import Results, cpu_program
 from .operands import runs_of
 
-
 _LINE = 16  # a transposing copy uses up a cache line of each run before it moves on
 
 # TileLang's vectors are arrays on a CPU, and g++ would not keep them in registers.
 _MULTIPLY_ADD = """
 #ifndef MULTIPLY_ADD
 #define MULTIPLY_ADD(N) \\
-  extern "C" inline __attribute__((always_inline)) float##N multiply_add##N(float factor, float##N lanes, float##N sums) { \\
+  extern "C" inline __attribute__((always_inline)) \\
+  float##N multiply_add##N(float factor, float##N lanes, float##N sums) { \\
     typedef float Native __attribute__((vector_size(4 * N), aligned(4), may_alias)); \\
     *(Native*)&sums += factor * *(Native*)&lanes; \\
     return sums; \\
@@ -99,7 +99,7 @@ class Task:
     def _multiply(self, panel: Any, first: Any, steps: Any) -> None:
         blocking, vector = self.blocking, self.blocking.vector
         corner = first * blocking.columns + panel * blocking.patch_columns
-        for (line, start), sums in tuple(self.patch.items()):
+        for sums in tuple(self.patch.values()):
             sums[0] = T.Broadcast(T.float32(0), vector)
         for step in T.serial(steps):
             for (line, start), sums in tuple(self.patch.items()):

@@ -30,6 +30,7 @@ _OPTIONS: dict[str, Any] = {
     "validate": validate,
     "reference_dtype": torch.float64,
     "tolerance": _tolerance,
+    "torch_if_untuned": True,
     "cost": cost,
 }
 
@@ -41,7 +42,7 @@ def _product_like(strides: tuple[int, ...], left: Tensor, right: Tensor, alpha: 
 
 
 def _mm_backward(grad_out: Tensor, input: Tensor, mat2: Tensor, needs: set[str]) -> dict[str, Tensor]:
-    factors = {"input": (input.stride(), grad_out, mat2.t()), "mat2": (mat2.stride(), input.t(), grad_out)}
+    factors = {"input": (input.stride(), grad_out, mat2.mH), "mat2": (mat2.stride(), input.mH, grad_out)}
     return {name: _product_like(*factors[name]) for name in needs}
 
 
@@ -58,7 +59,7 @@ def mm(input: Tensor, mat2: Tensor) -> Tensor:
 def _addmm_backward(
     grad_out: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float, shapes: Any, needs: set[str]
 ) -> dict[str, Tensor]:
-    factors = {"mat1": (mat1.stride(), grad_out, mat2.t()), "mat2": (mat2.stride(), mat1.t(), grad_out)}
+    factors = {"mat1": (mat1.stride(), grad_out, mat2.mH), "mat2": (mat2.stride(), mat1.mH, grad_out)}
     return {
         name: reduced(grad_out, shapes[name], beta) if name == "input" else _product_like(*factors[name], alpha)
         for name in ("input", "mat1", "mat2")
@@ -106,10 +107,10 @@ def _linear_backward(
     matrix, count = weight if weight.ndim == 2 else weight[None], input.shape[:-1].numel()
     by_row, gradients = grad_out.reshape(count, matrix.shape[0]), {}
     if "input" in needs:
-        gradients["input"] = mm(by_row, matrix).view(input.shape)
+        gradients["input"] = mm(by_row, matrix.conj()).view(input.shape)
     if "weight" in needs:
         rows = input.reshape(count, matrix.shape[1])
-        gradients["weight"] = _product_like(matrix.stride(), by_row.t(), rows).view(weight.shape)
+        gradients["weight"] = _product_like(matrix.stride(), by_row.t(), rows.conj()).view(weight.shape)
     if "bias" in needs:
         gradients["bias"] = reduced(grad_out, shapes["bias"])
     return gradients

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from autotune import TensorSpec
@@ -19,7 +20,7 @@ _MARGIN = 512
 
 @dataclass(frozen=True)
 class Matrix:
-    """A tensor as `height` runs of `width` neighbouring elements, `pitch` apart. A `transposed` one's runs are columns."""
+    """A tensor as `height` runs of `width` neighbouring elements, `pitch` apart. If `transposed`, runs are columns."""
 
     name: str
     height: int
@@ -32,10 +33,10 @@ class Matrix:
         """The last dimension gives the columns, and the others the rows. None if its strides have no such form."""
         *leading, (columns, across) = zip(spec.shape, spec.element_strides, strict=True)
         moving = [(size, stride) for size, stride in leading if size > 1]
-        if any(outer != size * stride for (_, outer), (size, stride) in zip(moving, moving[1:], strict=False)):
+        if any(outer != size * stride for (_, outer), (size, stride) in pairwise(moving)):
             return None
         rows, down = math.prod(spec.shape[:-1]), moving[-1][1] if moving else 0
-        if columns > 1 and across == 1 or columns == 1 and down != 1:
+        if (columns > 1 and across == 1) or (columns == 1 and down != 1):
             height, width, pitch, transposed = rows, columns, down, False
         elif rows == 1 or down == 1:
             height, width, pitch, transposed = columns, rows, across, True
@@ -119,7 +120,11 @@ def output_of(workload: Any) -> TensorSpec:
 def _readers(op: str, tensors: Any) -> dict[str, Any]:
     """How each tensor is read where it lies, or None if it cannot be."""
     left, right, addend = ROLES[op]
-    readers = {left: Matrix.of(left, tensors[left]), right: Matrix.of(right, _right_of(op, tensors)), addend: None}
+    readers: dict[str, Any] = {
+        left: Matrix.of(left, tensors[left]),
+        right: Matrix.of(right, _right_of(op, tensors)),
+        addend: None,
+    }
     if spec := tensors.get(addend):
         shape = output_shape(op, tensors)
         readers[addend] = Vector.of(addend, spec, shape) or (Matrix.of(addend, spec) if spec.shape == shape else None)

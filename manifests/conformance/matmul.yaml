@@ -1,0 +1,13 @@
+# Awkward sizes for the conformance test. The ops share their templates.
+addmm:
+  workloads:
+    - {m: 15, k: 301, n: 150, trans_b: true, dtypes: [bfloat16]}
+    - {m: 1501, k: 328, n: 2296, dtypes: [float16], devices: [cuda]}
+
+mm:
+  workloads:
+    - {m: 53, k: 131, n: 150, trans_a: true, devices: [cuda]}
+
+linear:
+  workloads:
+    - {input_shape: [3, 37, 203], weight_shape: [90, 203], bias_shape: [90], tf32: true, devices: [cuda]}

@@ -1,0 +1,58 @@
+"""The matrix products on a card: every layout under every strategy, fixed sums, and full sizes."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from conformance import check_requests
+from helpers import request_for
+from torch.testing import assert_close
+
+import autotune
+from autotune import ops
+from autotune.device import choose
+from autotune.manifest.rows import workloads_of
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(("dtype", "tf32"), [("bfloat16", False), ("float32", True), ("float32", False)])
+def test_each_strategy_reads_each_layout(dtype, tf32, cache):
+    op, device, rng, requests = ops.addmm.definition, choose("cuda"), random.Random(0), []
+    sizes = [(1800, 200, 2504), (13, 2001, 333), (264, 72, 136), (130, 1000, 64)]
+    for (m, k, n), (trans_a, trans_b) in zip(sizes, itertools.product([False, True], repeat=2), strict=True):
+        row = {"m": m, "k": k, "n": n, "trans_a": trans_a, "trans_b": trans_b, "dtypes": [dtype], "tf32": tf32}
+        (workload,) = workloads_of(op, row | {"input_shape": rng.choice([[m, n], [m, 1], [n]])})
+        for branch in op.space(workload, device).branches:
+            requests += [request_for(op, workload, config, device) for config in rng.sample(list(branch), 2)]
+    check_requests(requests, cache)
+
+
+def test_split_sums_are_the_same_in_every_run_and_in_a_graph():
+    left, right = (torch.randn(shape, device="cuda", dtype=torch.float16) for shape in ((16, 8192), (8192, 512)))
+    assert autotune.explain(ops.mm, left, right).config["splits"] > 1
+    first, graph = ops.mm(left, right), torch.cuda.CUDAGraph()
+    assert_close(first, (left.double() @ right.double()).half(), rtol=2e-3, atol=2e-2)
+    with torch.cuda.graph(graph):
+        results = [ops.mm(left, right) for _ in range(8)]
+    graph.replay()
+    assert all(torch.equal(each, first) for each in results)
+
+
+def test_more_than_two_to_the_31_elements():
+    if choose("cuda").arch != "sm_90a":
+        pytest.skip("needs Hopper")
+    left, right = (
+        torch.randn(shape, device="cuda", dtype=torch.float16) for shape in ((2**21 + 5, 1032), (1032, 1032))
+    )
+    result = ops.addmm(left, left, right)
+    for part in (slice(300), slice(-300, None)):
+        assert_close(
+            result[part],
+            torch.addmm(left[part].float(), left[part].float(), right.float()).half(),
+            rtol=2e-3,
+            atol=2e-2,
+        )
+    del left, result
+    torch.cuda.empty_cache()

@@ -43,6 +43,13 @@ def kernels_only(shared_cache):
         yield
 
 
+@pytest.fixture(autouse=True)
+def exact_products():
+    """Checking a workload sets its modes for the whole process."""
+    yield
+    torch.backends.cuda.matmul.fp32_precision = "none"
+
+
 @pytest.fixture
 def cache(tmp_path):
     with autotune.configure(cache_dir=tmp_path / "cache", on_miss="nearest"):

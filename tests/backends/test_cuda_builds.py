@@ -1,5 +1,7 @@
 """Every CUDA strategy builds, for the oldest card and for Hopper, with no card present."""
 
+from collections import Counter
+
 import pytest
 from helpers import A100, H100, ROOT, entries, request_for
 
@@ -27,6 +29,11 @@ def test_every_strategy_builds(manifest, card):
         for config in (*entry.op.space(entry.workload, card), *generic):
             request = request_for(entry.op, entry.workload, config, card)
             chosen.setdefault(kind_of(request), request)
-    assert {kind[0] for kind in chosen} == {each.kernel for entry in rows for each in entry.op.templates_for("cuda")}
+    templates = [
+        each for entry in rows for each in entry.op.templates_for("cuda") if card is H100 or each.name != "hopper"
+    ]
+    assert {kind[0] for kind in chosen} == {each.kernel for each in templates}
     outcomes = [len(each.descriptors) if isinstance(each, Built) else each.error for each in build([*chosen.values()])]
-    assert outcomes == [len(chosen)]  # one library holds them all
+    # One library holds all that are built with the same options.
+    expected = Counter(repr(request.template.pass_configs) for request in chosen.values())
+    assert Counter(outcomes) == Counter(expected.values())

@@ -42,13 +42,13 @@ def test_what_is_and_is_not_part_of_a_key():
         torch.use_deterministic_algorithms(False)
 
 
-def test_tf32_is_part_of_a_key_only_with_float32(monkeypatch):
+def test_tf32_is_part_of_a_key_only_with_float32():
     def keys():
         tensors = (torch.ones(2, 2, dtype=dtype) for dtype in (torch.float32, torch.float16))
         return [workload_of(autotune.ops.mm, each, each).key for each in tensors]
 
     single, half = keys()
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
     assert [key in (single, half) for key in keys()] == [False, True]
 
 

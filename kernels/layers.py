@@ -5,9 +5,20 @@ from .batch_norm import layers as batch_norm_layers
 from .batch_norm.layers import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from .embedding import layers as embedding_layers
 from .embedding.layers import Embedding, EmbeddingBag, QATEmbedding, QATEmbeddingBag
+from .matmul import layers as matmul_layers
+from .matmul.layers import Linear
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "Embedding", "EmbeddingBag", "QATEmbedding", "QATEmbeddingBag"]
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "Embedding",
+    "EmbeddingBag",
+    "Linear",
+    "QATEmbedding",
+    "QATEmbeddingBag",
+]
 
 # A PyTorch layer, and the subclass that replaces it. That subclass adds no state, since `patch` only changes the class.
-LAYERS = {**batch_norm_layers.LAYERS, **embedding_layers.LAYERS}
+LAYERS = {**batch_norm_layers.LAYERS, **embedding_layers.LAYERS, **matmul_layers.LAYERS}
 FUSIONS = (*batch_norm_fusions.FUSIONS,)

@@ -164,7 +164,9 @@ RANKS = """
     torch.manual_seed(rank)
     plain = torch.nn.Sequential(torch.nn.Linear(5, 6), torch.nn.BatchNorm1d(6))
     x, results = torch.randn(7, 5), []
-    for model in (autotune.patch(copy.deepcopy(plain)), plain):
+    patched = copy.deepcopy(plain)
+    autotune.patch(patched[1])
+    for model in (patched, plain):
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
         for _ in range(2):
             wrapped(x).sin().sum().backward()

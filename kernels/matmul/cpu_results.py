@@ -9,15 +9,14 @@ from tilelang.language.meta import inline
 from autotune import TensorSpec
 
 from ..pieces.halves import as_stored, narrow, widen
-from ..pieces.program import Buffers, alias, zeros
+from ..pieces.program import Buffers, zeros
 from .operands import Epilogue, product_program
-from .problem import Problem, output_of
+from .problem import Problem
 
 
 class Results(Epilogue):
     def __init__(self, problem: Problem, buffers: Buffers) -> None:
         super().__init__(problem, buffers)
-        self.out = alias(buffers["out"], (problem.rows, problem.columns), buffers["out"].dtype)
         self.held = zeros(1, "float32")  # g++ mistreats a load inside a select, and rounding reads its value often
 
     @inline
@@ -32,6 +31,6 @@ class Results(Epilogue):
 
 
 def cpu_program(workload: Any, scratch: Mapping[str, TensorSpec], body: Callable[[Buffers], None]) -> Any:
-    function = product_program(workload, {"out": output_of(workload), **scratch}, body, as_stored)
+    function = product_program(workload, scratch, body, as_stored)
     width = ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")
     return function.with_attr("tilelang_compile_flags", ["-ffp-contract=fast", *width])

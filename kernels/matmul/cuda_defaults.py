@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..sizes import ceil_div
-from .cuda_geometry import Tiling, fma_fits, hopper_fits, mma_fits
-from .problem import Problem
+from .cuda_geometry import fma_fits, hopper_fits, mma_fits
+from .cuda_tiling import Tiling
+from .problem import Problem, spans_fit_int32
 
 _Shapes = Sequence[tuple[int, int, int]]  # rows, columns and threads
 _HOPPER = (
     (128, 256, 256),
     (128, 128, 256),
-    (128, 64, 256),
+    (128, 64, 128),
     (64, 128, 128),
     (64, 64, 128),
     (16, 128, 128),
@@ -22,13 +23,15 @@ _FMA = ((128, 128, 256), (64, 64, 256), (32, 64, 256), (32, 32, 256), (16, 32, 1
 
 # Of one multiprocessor, in clock cycles.
 _BYTES_PER_CYCLE = 40
+_LATENCY_CYCLES = 1200
 _JOB_CYCLES = 1000
-_SUMMING_CYCLES = 2500
+_SUMMING_CYCLES = 1500
 
 
 def _cycles(tiling: Tiling, products_per_cycle: int) -> float:
     area, units = tiling.rows * tiling.columns, tiling.device.units
-    step = max(area * tiling.depth / products_per_cycle, tiling.stage_bytes / _BYTES_PER_CYCLE)
+    waiting = max(tiling.stage_bytes / _BYTES_PER_CYCLE, _LATENCY_CYCLES / (tiling.stages - 1))
+    step = max(area * tiling.depth / products_per_cycle, waiting)
     summing = _SUMMING_CYCLES + 8 * area * tiling.jobs / units / _BYTES_PER_CYCLE if tiling.splits > 1 else 0
     return ceil_div(tiling.jobs, units) * (tiling.steps * step + _JOB_CYCLES + area / 16) + summing
 
@@ -52,6 +55,9 @@ def _best(tilings: Iterator[Tiling], fits: Callable[[Tiling], bool], products_pe
 
 def hopper(workload: Any, device: Any) -> Any:
     problem = Problem.of(workload)
+    may_be_copied = problem.itemsize == 4 or problem.left.width % 8 or problem.right.width % 8
+    if may_be_copied and min(problem.rows, problem.columns, problem.depth) < 512 and spans_fit_int32(workload):
+        return None  # `mma` reads such operands in place
     tilings = _tilings(problem, device, _HOPPER, (128 // problem.itemsize, 32), (6, 4, 3, 2))
     looping = (each._replace(persistent=each.jobs > device.units) for each in tilings)
     return _best(looping, hopper_fits, 8192 // problem.itemsize, 9)
@@ -59,8 +65,8 @@ def hopper(workload: Any, device: Any) -> Any:
 
 def mma(workload: Any, device: Any) -> Any:
     problem = Problem.of(workload)
-    return _best(_tilings(problem, device, _MMA, (32,), (3, 2)), mma_fits, 2048 // problem.itemsize, 7)
+    return _best(_tilings(problem, device, _MMA, (32, 64), (3, 4, 2)), mma_fits, 2048 // problem.itemsize, 7)
 
 
 def fma(workload: Any, device: Any) -> Any:
-    return _best(_tilings(Problem.of(workload), device, _FMA, (16,), (3, 2)), fma_fits, 64, 7)
+    return _best(_tilings(Problem.of(workload), device, _FMA, (16, 32), (3, 4, 2)), fma_fits, 64, 7)

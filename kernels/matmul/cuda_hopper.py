@@ -11,8 +11,9 @@ from tilelang.language.meta import inline
 from tilelang.layout import make_swizzled_layout
 
 from ..sizes import WARP, ceil_div
-from .cuda_geometry import Tiling, hopper_layouts
+from .cuda_geometry import is_staged
 from .cuda_jobs import Results, overlaps, place, tiled_program
+from .cuda_tiling import Tiling
 from .operands import oriented, runs_of
 from .problem import Matrix, Vector
 
@@ -28,7 +29,7 @@ class Block:
         self.filled = T.alloc_barrier([WARP] * stages)
         allocate = T.alloc_cluster_barrier if tiling.cluster > 1 else T.alloc_barrier
         self.emptied = allocate([tiling.cluster * tiling.threads // WARP] * stages)
-        if tiling.splits == 1:
+        if is_staged(tiling):
             self.staged = T.alloc_shared((tiling.rows, tiling.columns), problem.dtype)
             T.annotate_layout({self.staged: make_swizzled_layout(self.staged)})
             self.prepared, self.finished = T.alloc_barrier([WARP]), T.alloc_barrier([tiling.threads])
@@ -91,14 +92,19 @@ class Block:
                     step == 0,
                 )
                 # One step stays in flight, so the tensor cores never drain.
-                T.wait_wgmma(1)
-                if step > 0:
-                    self._release(count - 1)
+                if tiling.drain:
+                    T.wait_wgmma(0)
+                    self._release(count)
+                else:
+                    T.wait_wgmma(1)
+                    if step > 0:
+                        self._release(count - 1)
         if tiling.rows >= 64:
             T.wait_wgmma(0)
             T.warpgroup_fence_operand(self.sums, num_regs=tiling.rows * tiling.columns // tiling.threads)
-            self._release((turn + 1) * tiling.steps - 1)
-        if tiling.splits > 1:
+            if not tiling.drain:
+                self._release((turn + 1) * tiling.steps - 1)
+        if not is_staged(tiling):
             for down, across in T.Parallel(tiling.rows, tiling.columns):
                 self.results.store(row + down, column + across, share, self.sums[down, across])
         else:
@@ -126,7 +132,8 @@ class Block:
     def deliver(self, turn: Any, row: Any, column: Any, share: Any) -> None:
         problem, addend = self.problem, self.problem.addend
         if isinstance(addend, Matrix):
-            T.tma_copy(runs_of(addend, self.results.buffers)[row, column], self.staged, barrier=self.prepared[0])
+            source = runs_of(addend, self.results.buffers)
+            T.tma_copy(source[row, column], self.staged, barrier=self.prepared[0], eviction_policy="evict_first")
         elif isinstance(addend, Vector):
             for part in T.unroll(ceil_div(int(self.edge.shape[0]), WARP)):
                 spot = part * WARP + T.get_thread_binding() % WARP
@@ -142,7 +149,7 @@ class Block:
 
 @T.macro
 def _launch(tiling: Tiling, results: Results) -> None:
-    threads = tiling.threads + WARP * (2 if tiling.splits == 1 else 1)
+    threads = tiling.threads + WARP * (2 if is_staged(tiling) else 1)
     with T.Kernel(tiling.blocks, threads=threads, cluster_dims=tiling.cluster if tiling.cluster > 1 else None) as index:
         block, thread = Block(tiling, results, index), T.get_thread_binding()
         if overlaps(tiling):
@@ -151,11 +158,11 @@ def _launch(tiling: Tiling, results: Results) -> None:
             block.for_each_job(block.multiply)
         elif thread < tiling.threads + WARP:
             block.for_each_job(block.load)
-        elif tiling.splits == 1:
+        elif is_staged(tiling):
             block.for_each_job(block.deliver)
         if tiling.cluster > 1:
             T.cluster_sync()  # a block's barriers must outlive the arrivals of the others
 
 
 def hopper(workload: Any, **facts: Any) -> Any:
-    return tiled_program(workload, Tiling.of(workload, **facts), hopper_layouts(workload)["out"], _launch)
+    return tiled_program(workload, Tiling.of(workload, **facts), _launch)

@@ -10,8 +10,8 @@ from autotune import TensorSpec
 
 from ..pieces.program import Buffers
 from ..sizes import ceil_div
-from .cuda_geometry import Tiling
-from .operands import Epilogue, product_program, runs_of
+from .cuda_tiling import Tiling
+from .operands import Epilogue, product_program
 from .problem import Matrix, round_up
 
 _SUMMING_THREADS = 128
@@ -35,11 +35,9 @@ def place(tiling: Tiling, job: Any) -> tuple[Any, Any, Any]:
 class Results(Epilogue):
     """Stores sums: as elements of the result or, if the depth is split, as shares of them."""
 
-    def __init__(self, tiling: Tiling, out: TensorSpec, buffers: Buffers) -> None:
+    def __init__(self, tiling: Tiling, buffers: Buffers) -> None:
         super().__init__(tiling.problem, buffers)
-        self.tiling, problem = tiling, tiling.problem
-        pitch = Matrix.of("out", out).pitch if out.strides else problem.columns  # type: ignore[union-attr]
-        self.out = runs_of(Matrix("out", problem.rows, problem.columns, pitch, False), buffers)
+        self.tiling = tiling
 
     def lanes(self, width: int) -> Any:
         """A loop over neighbouring columns, which is one access if every row allows that."""
@@ -70,6 +68,8 @@ def _add_shares(results: Results, overlaps: bool) -> None:
         row, column = vector // vectors, vector % vectors * 4
         shares, totals = T.alloc_local((splits, 4), "float32"), T.alloc_local((4,), "float32")
         if overlaps:
+            if problem.addend is not None and row < problem.rows:
+                T.prefetch_l2(results.addend(row, column))
             T.pdl_sync()
         if row < problem.rows:
             for share in T.unroll(splits):
@@ -83,18 +83,18 @@ def _add_shares(results: Results, overlaps: bool) -> None:
                 results.finish(row, column + lane, totals[lane])
 
 
-def tiled_program(workload: Any, tiling: Tiling, out: TensorSpec, launch: Callable[[Tiling, Results], None]) -> Any:
-    problem, others = tiling.problem, {"out": out}
+def tiled_program(workload: Any, tiling: Tiling, launch: Callable[[Tiling, Results], None]) -> Any:
+    problem, scratch = tiling.problem, {}
     if tiling.splits > 1:
-        others["partials"] = TensorSpec((tiling.splits, problem.rows, round_up(problem.columns, 4)), "float32")
+        scratch["partials"] = TensorSpec((tiling.splits, problem.rows, round_up(problem.columns, 4)), "float32")
 
     def body(buffers: Buffers) -> None:
-        results = Results(tiling, out, buffers)
+        results = Results(tiling, buffers)
         launch(tiling, results)
         if tiling.splits > 1:
             _add_shares(results, overlaps(tiling))
 
-    return product_program(workload, others, body)
+    return product_program(workload, scratch, body)
 
 
 def overlaps(tiling: Tiling) -> bool:

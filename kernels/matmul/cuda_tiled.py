@@ -10,10 +10,11 @@ from typing import Any
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from .cuda_geometry import FMA_PADDING, Tiling, fma_patch
+from .cuda_geometry import FMA_PADDING, fma_patch
 from .cuda_jobs import Results, overlaps, place, tiled_program
+from .cuda_tiling import Tiling
 from .operands import oriented, runs_of
-from .problem import VECTOR_BYTES, Matrix, output_of
+from .problem import VECTOR_BYTES, Matrix
 
 
 class TensorCores:
@@ -125,8 +126,8 @@ def _launch(kind: Any, tiling: Tiling, results: Results) -> None:
 
 
 def mma(workload: Any, **facts: Any) -> Any:
-    return tiled_program(workload, Tiling.of(workload, **facts), output_of(workload), partial(_launch, TensorCores))
+    return tiled_program(workload, Tiling.of(workload, **facts), partial(_launch, TensorCores))
 
 
 def fma(workload: Any, **facts: Any) -> Any:
-    return tiled_program(workload, Tiling.of(workload, **facts), output_of(workload), partial(_launch, Registers))
+    return tiled_program(workload, Tiling.of(workload, **facts), partial(_launch, Registers))

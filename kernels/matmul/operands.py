@@ -8,17 +8,16 @@ import tilelang.language as T
 
 from autotune import TensorSpec
 
-from ..pieces.program import Buffers, program
-from .problem import Matrix, Problem, Vector
+from ..pieces.program import Buffers, alias, program
+from .problem import Matrix, Problem, Vector, output_of
 
 
 def product_program(
-    workload: Any, others: Mapping[str, TensorSpec], body: Callable[[Buffers], None], declare: Any = None
+    workload: Any, scratch: Mapping[str, TensorSpec], body: Callable[[Buffers], None], declare: Any = None
 ) -> Any:
-    """`others` are the output and any scratch buffers."""
-    tensors = {
-        name: spec if spec.ndim else replace(spec, shape=(1,)) for name, spec in (workload.present | others).items()
-    }
+    """`declare` gives the spec that the kernel has for each tensor's."""
+    specs = {**workload.present, "out": output_of(workload), **scratch}
+    tensors = {name: spec if spec.ndim else replace(spec, shape=(1,)) for name, spec in specs.items()}
     if declare:
         tensors = {name: declare(spec) for name, spec in tensors.items()}
     return program(tensors, ("beta", "alpha") if workload.op == "addmm" else (), body)
@@ -39,6 +38,7 @@ class Epilogue:
 
     def __init__(self, problem: Problem, buffers: Buffers) -> None:
         self.problem, self.buffers = problem, buffers
+        self.out = alias(buffers["out"], (problem.rows, problem.columns), buffers["out"].dtype)
 
     def addend(self, row: Any, column: Any) -> Any:
         problem, addend = self.problem, self.problem.addend

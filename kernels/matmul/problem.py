@@ -83,6 +83,11 @@ class Problem:
         return _problem(workload.op, tuple(workload.present.items()), workload["tf32"])
 
     @property
+    def has_whole_vectors(self) -> bool:
+        """Whether each row of the result is made of them."""
+        return self.columns * self.itemsize % VECTOR_BYTES == 0
+
+    @property
     def uses_tensor_cores(self) -> bool:
         return self.itemsize == 2 or self.tf32
 
@@ -91,7 +96,7 @@ class Problem:
 def _problem(op: str, present: tuple[tuple[str, TensorSpec], ...], tf32: bool) -> Problem:
     """Cached, because a search asks about every config."""
     tensors = dict(present)
-    first, (left, right, addend) = tensors[ROLES[op][0]], _readers(op, tensors).values()
+    first, (left, right, addend) = tensors[ROLES[op][0]], readers_of(op, tensors).values()
     sizes = math.prod(first.shape[:-1]), _right_of(op, tensors).shape[1], first.shape[-1]
     return Problem(*sizes, first.dtype, first.itemsize, tf32, left, right, addend)
 
@@ -117,7 +122,7 @@ def output_of(workload: Any) -> TensorSpec:
     return TensorSpec(output_shape(workload.op, workload.tensors), workload[ROLES[workload.op][0]].dtype)
 
 
-def _readers(op: str, tensors: Any) -> dict[str, Any]:
+def readers_of(op: str, tensors: Any) -> dict[str, Any]:
     """How each tensor is read where it lies, or None if it cannot be."""
     left, right, addend = ROLES[op]
     readers: dict[str, Any] = {
@@ -141,42 +146,6 @@ def spans_fit_int32(workload: Any) -> bool:
     out = Matrix("out", problem.rows, problem.columns, problem.columns, False)
     matrices = [each for each in (problem.left, problem.right, problem.addend, out) if isinstance(each, Matrix)]
     return all((each.height + _MARGIN) * (each.pitch + _MARGIN) < 2**31 for each in matrices)
-
-
-def _padded(shape: tuple[int, ...], dtype: str, unit: int, transposed: bool = False) -> TensorSpec:
-    if transposed:
-        return TensorSpec(shape, dtype, (1, round_up(shape[0], unit)))
-    return TensorSpec(shape, dtype, TensorSpec((*shape[:-1], round_up(shape[-1], unit)), dtype).element_strides)
-
-
-def layouts(
-    workload: Any, align: int = 1, whole_vectors: bool = False, by_depth: bool = False
-) -> dict[str, TensorSpec]:
-    """The copies that a kernel needs.
-
-    Its matrices start at multiples of `align` bytes; with `whole_vectors`, so does each of their runs. With `by_depth`,
-    the runs of both operands lie along the reduced dimension.
-    """
-    op, out = workload.op, output_of(workload)
-    left, right, addend = ROLES[op]
-    unit = max(align // out.itemsize, 1) if whole_vectors else 1
-    turned = {left: False if by_depth else None, right: True if by_depth else None, addend: False}
-    wanted = {"out": _padded(out.shape, out.dtype, unit)} if out.ndim else {}
-    for name, reader in _readers(op, workload.present).items():
-        if not (spec := workload.tensors.get(name)):
-            continue
-        if isinstance(reader, Vector):
-            if spec.align < align or reader.down + reader.across > 1:
-                stays = Vector.of(name, spec.packed(), out.shape)
-                wanted[name] = spec.packed() if stays else _padded(out.shape, spec.dtype, unit)
-            continue
-        transposed = bool(reader and reader.transposed) if turned[name] is None else turned[name]
-        if not reader or reader.transposed != transposed or spec.align < align or reader.pitch % unit:
-            if op == "linear" and name == right:
-                transposed = not transposed
-            shape = out.shape if name == addend else spec.shape
-            wanted[name] = _padded(shape, spec.dtype, unit, bool(transposed) and len(shape) == 2)
-    return wanted
 
 
 def cost(workload: Any) -> tuple[int, int]:

@@ -6,10 +6,10 @@ import autotune
 
 from ..passes import PASS_CONFIGS
 from ..spaces import space_file
+from . import copies
 from . import cpu_geometry as cpu
 from . import cuda_defaults as defaults
 from . import cuda_geometry as cuda
-from .problem import layouts
 
 # TileLang pipelines these kernels, guards their copies and places their barriers.
 _PIPELINED = {
@@ -27,14 +27,14 @@ def _template(device: str, kernel: str, **options: Any) -> autotune.Template:
 
 
 def _tiled(name: str, **options: Any) -> autotune.Template:
-    shared: dict[str, Any] = {"layouts": cuda.tiled_layouts, "pass_configs": _PIPELINED, "scratch": ["partials"]}
+    shared: dict[str, Any] = {"layouts": copies.for_vectors, "pass_configs": _PIPELINED, "scratch": ["partials"]}
     return _template("cuda", f"cuda_tiled:{name}", **shared, **options)
 
 
 def _on_cpu(kernel: str, **options: Any) -> autotune.Template:
     # A grid of one task needs neither threads nor a proof that it may have them.
     passes = PASS_CONFIGS["cpu"] | {"tl.cpu_parallel_min_trip": 2}
-    return _template("cpu", kernel, layouts=layouts, scratch=["partials"], pass_configs=passes, **options)
+    return _template("cpu", kernel, layouts=copies.on_cpu, scratch=["partials"], pass_configs=passes, **options)
 
 
 TEMPLATES = (
@@ -44,7 +44,7 @@ TEMPLATES = (
         covers=cuda.hopper_covers,
         valid=cuda.hopper_valid,
         default=defaults.hopper,
-        layouts=cuda.hopper_layouts,
+        layouts=copies.for_tma,
         scratch=["partials"],
         pass_configs=PASS_CONFIGS["cuda"],
     ),

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from autotune_kernels.matmul import cuda_geometry
-from autotune_kernels.matmul.problem import Matrix, layouts
+from autotune_kernels.matmul import copies
+from autotune_kernels.matmul.problem import Matrix
 from helpers import A100, H100, request_for, workload_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -48,8 +48,7 @@ def test_a_matrix_addresses_the_elements_of_its_tensor(axes):
 def test_transposed_and_sliced_operands_are_not_copied():
     left, right = torch.empty(80, 48).half().t(), torch.empty(64, 96).half()[:, :80].t()
     workload = workload_of(ops.addmm, torch.empty(64).half(), left, right)
-    for copies in (layouts, cuda_geometry.tiled_layouts, cuda_geometry.hopper_layouts):
-        assert copies(workload) == {"out": TensorSpec((48, 64), "float16")}
+    assert copies.on_cpu(workload) == copies.for_vectors(workload) == copies.for_tma(workload) == {}
 
 
 def test_float32_uses_tensor_cores_only_with_tf32():

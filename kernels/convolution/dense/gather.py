@@ -48,10 +48,14 @@ class Block:
         left, right = self.tiles
         return step % self.tiling.stages * (left.size + right.size) + side * left.size
 
-    def request(self, step: Any) -> None:
+    def locate(self, step: Any) -> None:
         depth = (self.batch.wide(self.split) * self.tiling.steps + step) * self.tiling.depth
+        for operand in self.operands:
+            operand.locate(depth)
+
+    def request(self, step: Any) -> None:
         for side, operand in enumerate(self.operands):
-            operand.request(depth, self.shared, self._start(step, side))
+            operand.request(self.shared, self._start(step, side))
 
     def deliver(self, step: Any) -> None:
         for side, operand in enumerate(self.operands):
@@ -139,9 +143,11 @@ def _launch(tiling: Tiling, buffers: Buffers) -> None:
         T.import_source(SOURCE)
         block = Block(tiling, buffers, index, T.get_thread_binding())
         block.sums.fill(block.initial)
+        block.locate(0)
         for step in T.unroll(ahead):
             block.request(step)
             T.ptx_commit_group()
+            block.locate(step + 1)
             block.deliver(step)
         for step in T.unroll(steps, unroll_factor=1):
             T.ptx_wait_group(ahead - 1)
@@ -149,6 +155,7 @@ def _launch(tiling: Tiling, buffers: Buffers) -> None:
             if step + ahead < steps:
                 block.request(step + ahead)
             T.ptx_commit_group()
+            block.locate(step + ahead + 1)  # here its divisions overlap the loads and the products
             block.multiply(step)
             if step + ahead < steps:
                 block.deliver(step + ahead)

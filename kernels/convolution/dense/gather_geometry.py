@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ...sizes import WARP, ceil_div
@@ -12,6 +12,7 @@ from ..problem import problem_of, supported
 from .limits import BLOCK, MOST_PARTIALS, power_above
 from .product import Product, Side, product_of
 
+_HOPELESS = 2  # times the estimate for the default config
 _MOST_HELD = 160  # registers for sums and for elements on their way to shared memory
 
 
@@ -32,6 +33,10 @@ class Tile:
     @property
     def size(self) -> int:
         return self.lines * self.pitch
+
+    @property
+    def vectors(self) -> int:
+        return self.lines * self.length // self.side.vector
 
     @property
     def asynchronous(self) -> bool:
@@ -61,8 +66,7 @@ class Tiling:
 
     @property
     def grid(self) -> tuple[int, int]:
-        product = self.product
-        return ceil_div(product.size(product.rows), self.rows), ceil_div(product.size(product.columns), self.columns)
+        return ceil_div(self.product.sizes[0], self.rows), ceil_div(self.product.sizes[1], self.columns)
 
     @property
     def blocks(self) -> int:
@@ -71,7 +75,7 @@ class Tiling:
     @property
     def steps(self) -> int:
         """Of one block, through the depth."""
-        return ceil_div(self.product.size(self.product.depth), self.depth * self.splits)
+        return ceil_div(self.product.sizes[2], self.depth * self.splits)
 
     @cached_property
     def tiles(self) -> tuple[Tile, Tile]:
@@ -102,56 +106,58 @@ def covers(workload: Any) -> bool:
 def valid(
     workload: Any, device: Any, rows: int, columns: int, depth: int, warps: int, stages: int, splits: int
 ) -> bool:
-    return _fits(tiling_of(workload, rows, columns, depth, warps, stages, splits), device)
+    """Hopeless configs are left out too. Among them are long unsplit sums, in which tensor cores lose precision."""
+    tiling = tiling_of(workload, rows, columns, depth, warps, stages, splits)
+    if not _fits(tiling, device):
+        return False
+    return _estimate(tiling, device) <= _HOPELESS * _estimate(_best(tiling.product, device), device)
+
+
+def default(workload: Any, device: Any) -> dict[str, int]:
+    best = _best(product_of(problem_of(workload)), device)
+    return {name: getattr(best, name) for name in ("rows", "columns", "depth", "warps", "stages", "splits")}
+
+
+@lru_cache(maxsize=256)
+def _best(product: Product, device: Any) -> Tiling:
+    sides = (16, 32, 64, 128)
+    knobs = itertools.product(sides, sides, (32, 64, 128), (4, 8), (2, 3, 4), (1, 2, 4, 8, 16, 32, 64, 128, 256))
+    tilings = (tiling for each in knobs if _fits(tiling := Tiling(product, *each), device))
+    return min(tilings, key=lambda tiling: _estimate(tiling, device))
 
 
 def _fits(tiling: Tiling, device: Any) -> bool:
     product, sizes = tiling.product, (tiling.rows, tiling.columns, tiling.depth)
-    if any(size != power_above(size) for size in (*sizes, tiling.warps)) or min(sizes) < BLOCK:
+    wanted = product.sizes
+    if any(not BLOCK <= size <= max(power_above(whole), 2 * BLOCK) for size, whole in zip(sizes, wanted, strict=True)):
         return False
-    if tiling.warps > 8 or min(tiling.warp_tile) < BLOCK or tiling.splits < 1:
-        return False
-    wanted = [product.size(axes) for axes in (product.rows, product.columns, product.depth)]
-    if any(size > max(power_above(whole), 2 * BLOCK) for size, whole in zip(sizes, wanted, strict=True)):
-        return False
-    if not 2 <= tiling.stages <= max(tiling.steps, 2) or tiling.blocks >= 2**31:
+    if tiling.splits < 1 or not 2 <= tiling.stages <= max(tiling.steps, 2) or tiling.blocks >= 2**31:
         return False
     if tiling.splits > 1 and (
-        (tiling.splits - 1) * tiling.steps * tiling.depth >= wanted[2] + wanted[2] // 4
-        or tiling.steps * tiling.depth >= wanted[2]
+        tiling.splits * tiling.depth >= wanted[2] + tiling.depth
         or tiling.blocks > 8 * device.units
         or tiling.splits * product.tensors[product.result.name].numel > MOST_PARTIALS
     ):
         return False
-    held = tiling.rows * tiling.columns + sum(
-        each.lines * each.length for each in tiling.tiles if not each.asynchronous
-    )
+    if any(size != power_above(size) for size in sizes) or tiling.warps not in (4, 8) or min(tiling.warp_tile) < BLOCK:
+        return False
+    held = tiling.rows * tiling.columns + sum(tile.vectors for tile in tiling.tiles if not tile.asynchronous)
     return held <= _MOST_HELD * tiling.threads and tiling.shared_bytes <= device.shared_bytes_per_block
 
 
-def default(workload: Any, device: Any) -> dict[str, int]:
-    product = product_of(problem_of(workload))
-    sides = (16, 32, 64, 128)
-    knobs = itertools.product(sides, sides, (32, 64), (4, 8), (2, 3), (1, 2, 4, 8, 16, 32, 64, 128, 256))
-    tilings = [tiling for each in knobs if _fits(tiling := Tiling(product, *each), device)]
-    best = min(tilings, key=lambda tiling: _cycles(tiling, device))
-    return {name: getattr(best, name) for name in ("rows", "columns", "depth", "warps", "stages", "splits")}
-
-
-def _cycles(tiling: Tiling, device: Any) -> float:
-    """A rough estimate. Blocks on one multiprocessor share its throughput, and hide each other's waits."""
-    product, problem = tiling.product, tiling.product.problem
-    rate = 1200 if product.itemsize == 2 else 400 if problem.tf32 else 70  # multiplications in a cycle
-    loads = sum(tile.lines * tile.length / min(12 * tile.side.vector, 48 / tile.itemsize) for tile in tiling.tiles)
-    work = (
-        tiling.steps * (tiling.rows * tiling.columns * tiling.depth / rate + loads) + tiling.rows * tiling.columns / 8
-    )
+def _estimate(tiling: Tiling, device: Any) -> float:
+    """Nanoseconds, fitted to an H100. Blocks on one multiprocessor share its throughput, and overlap their waits."""
+    product, area = tiling.product, tiling.rows * tiling.columns
+    rate = 4500 if product.itemsize == 2 else 1200 if product.problem.tf32 else 200
+    loads = sum(tile.vectors for tile in tiling.tiles)
+    fragments = sum(tiling.warp_tile) * tiling.depth * tiling.warps * product.itemsize
+    work = tiling.steps * (area * tiling.depth / rate + loads / 12 + fragments / 310) + area / 7
     ahead = tiling.stages - 1 if all(tile.asynchronous for tile in tiling.tiles) else 1
-    waits = 1500 + tiling.steps * 700 / ahead
-    registers = 64 + 1.5 * tiling.rows * tiling.columns / tiling.threads
-    room = min(
-        device.shared_bytes_per_unit / tiling.shared_bytes, device.registers_per_unit / registers / tiling.threads
+    waits = tiling.steps * (400 / ahead + 20) + work / tiling.warps
+    registers = min(64 * tiling.threads + 1.5 * area + 3 * loads, 255 * tiling.threads)
+    resident = max(
+        int(min(device.shared_bytes_per_unit / tiling.shared_bytes, device.registers_per_unit / registers)), 1
     )
     turns = ceil_div(tiling.blocks, device.units)
-    merge = 3000 + tiling.splits * product.tensors[product.result.name].numel / 200 if tiling.splits > 1 else 0
-    return turns * work * (1 + 1 / tiling.warps) + ceil_div(turns, max(int(room), 1)) * waits + merge
+    merge = 1750 + tiling.blocks * area / 5000 if tiling.splits > 1 else 0
+    return 1500 + turns * work + ceil_div(turns, resident) * waits + merge

@@ -9,7 +9,7 @@ from typing import Any
 from ...sizes import WARP, ceil_div
 from ..problem import problem_of
 from .limits import BLOCK, power_above
-from .tiles import Patch, Tiles, is_worth, resident_blocks, rounded
+from .tiles import Patch, Tiles, resident_blocks, rounded
 
 
 @dataclass(frozen=True)
@@ -60,16 +60,18 @@ def valid(workload: Any, device: Any, width: int, channels: int, strip: int, war
     if width < BLOCK or width != power_above(width) or warps not in (4, 8) or width > warps * BLOCK:
         return False
     halo = halo_of(workload, width, channels, strip, warps)
-    if strip not in (1, 2, 4, 8) or channels not in (32, 64) or halo.tiles.overhangs:
+    if strip not in (2, 4, 8) or channels not in (32, 64) or halo.tiles.overhangs:
         return False
     return channels < halo.tiles.sides[1].channels + 32 and halo.resident(device) > 0
 
 
 def default(workload: Any, device: Any) -> dict[str, int] | None:
-    widths = (32, 16) if problem_of(workload).channels_last else (64, 32, 16)
-    for (strip, warps), channels, width in itertools.product(((4, 4), (4, 8), (2, 8)), (64, 32), widths):
-        if valid(workload, device, width, channels, strip, warps):
-            halo = halo_of(workload, width, channels, strip, warps)
-            if halo.resident(device) * warps >= 8 and is_worth(halo.tiles, device, halo.tiles.count * halo.parts):
-                return {"width": width, "channels": channels, "strip": strip, "warps": warps}
+    """The largest warp tile that still fills the card. Planes are read and written faster in long rows."""
+    widths = (16,) if problem_of(workload).channels_last else (64, 32, 16)
+    sizes = ((64, 4), (32, 4), (32, 2))
+    for least, (channels, strip), width in itertools.product((device.units / 2, device.units / 4), sizes, widths):
+        if valid(workload, device, width, channels, strip, 4):
+            halo = halo_of(workload, width, channels, strip, 4)
+            if halo.tiles.are_worthwhile and halo.tiles.count * halo.parts >= least:
+                return {"width": width, "channels": channels, "strip": strip, "warps": 4}
     return None

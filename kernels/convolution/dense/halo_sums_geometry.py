@@ -10,7 +10,7 @@ from typing import Any
 from ...sizes import WARP, ceil_div
 from ..problem import Pair, problem_of
 from .limits import BLOCK, MOST_PARTIALS, power_above
-from .tiles import Patch, Tiles, is_worth, resident_blocks
+from .tiles import Patch, Tiles, resident_blocks
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,6 @@ def default(workload: Any, device: Any) -> dict[str, int] | None:
     for (outs, ins), (height, width) in itertools.product(((64, 32), (32, 32), (64, 16), (32, 16)), shapes):
         if valid(workload, device, height, width, outs, ins):
             sums = sums_of(workload, height, width, outs, ins)
-            if is_worth(sums.tiles, device, sums.tiles.count * math.prod(sums.parts) // 4):
+            if sums.tiles.are_worthwhile and sums.tiles.count * math.prod(sums.parts) >= device.units:
                 return {"height": height, "width": width, "outs": outs, "ins": ins}
     return None

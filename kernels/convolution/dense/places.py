@@ -125,8 +125,10 @@ class Operand:
         if not tile.asynchronous:
             self.held = T.alloc_local((sweep.by_line.count, sweep.by_position.count), "uint32")
 
-    def request(self, depth: Any, shared: Any, start: Any) -> None:
+    def locate(self, depth: Any) -> None:
         (self.sweep.locate_lines if self.tile.side.transposed else self.sweep.locate_positions)(depth)
+
+    def request(self, shared: Any, start: Any) -> None:
         self.sweep.each(lambda line, position: self._request(shared, start, line, position))
 
     def deliver(self, shared: Any, start: Any) -> None:

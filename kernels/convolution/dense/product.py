@@ -90,10 +90,11 @@ class Product:
             sides.reverse()
         self.left, self.right = (self._side(*side) for side in sides)
         self.rows, self.columns = self.left.axes, self.right.axes
+        self.sizes = [self.size(axes) for axes in (self.rows, self.columns, self.depth)]
         self.result = [*views.values()][-1]
         self.batches = problem.groups * math.prod(phases.count for phases in self.phases.values())
         reaches = [self._reach(form) for view in views.values() for form in (view.offset, *(f for f, _ in view.bounds))]
-        self.large = max(*reaches, *map(self.size, (self.rows, self.columns, self.depth))) >= LARGE
+        self.large = max(*reaches, *self.sizes) >= LARGE
 
     def _spatial_forms(self, dimension: int, axis: str) -> tuple[Form, Form, Form]:
         """Of the input, the weight and the output. Notes the extents of the axes that they use."""

@@ -128,6 +128,13 @@ class Tiles:
         return tile // (down * across), tile // across % down * self.height, tile % across * self.width
 
     @property
+    def are_worthwhile(self) -> bool:
+        """Whether taps share a patch, and most of the work is real."""
+        source, result = self.sides
+        filled = math.prod(result.size) / (math.prod(self.grid) * self.height * self.width)
+        return self.taps > 1 and filled >= 0.7 and source.channels >= 8
+
+    @property
     def overhangs(self) -> bool:
         height, width = self.sides[1].size
         return self.height > max(power_above(height), 8) or self.width > max(power_above(width), BLOCK)
@@ -136,13 +143,6 @@ class Tiles:
 def resident_blocks(device: Any, shared_bytes: int, threads: int, registers: int) -> int:
     by_memory = device.shared_bytes_per_unit // (shared_bytes + _RESERVED_BYTES)
     return min(by_memory, device.registers_per_unit // (threads * registers), device.threads_per_unit // threads)
-
-
-def is_worth(tiles: Tiles, device: Any, blocks: int) -> bool:
-    """Whether most of the tiles' work is real, and there is enough to pay for a block's setup."""
-    source, result = tiles.sides
-    filled = math.prod(result.size) / (math.prod(tiles.grid) * tiles.height * tiles.width)
-    return tiles.taps > 1 and filled >= 0.7 and source.channels >= 8 and blocks >= 4 * device.units
 
 
 def covers(workload: Any) -> bool:

@@ -12,6 +12,7 @@ from .rows import all_of, coordinates
 from .stencil import Axis, Stencil, digits
 from .totals import summing_program
 
+_THREADS = 256
 _FEWEST_TERMS, _MOST_TERMS = 16, 4096  # in one thread's sum; a longer one would lose precision
 
 
@@ -44,14 +45,14 @@ def _exists(axis: Axis, position: Any) -> Any:
 
 
 @T.macro
-def _convolve(stencil: Stencil, buffers: Buffers, threads: int) -> None:
+def _convolve(stencil: Stencil, buffers: Buffers) -> None:
     problem, down, across = stencil.problem, stencil.down, stencil.across
     count = problem.tensors[stencil.names[1]].numel
     sources, results = Images(stencil, buffers, 0), Images(stencil, buffers, 1)
     weights = alias(buffers["weight"], (problem.out_channels, stencil.taps), problem.dtype)
     members = stencil.multiplier if stencil.transposed else 1
-    with T.Kernel(ceil_div(count, threads), threads=threads) as block:
-        index = widened_if(stencil.is_large, block) * threads + T.get_thread_binding()
+    with T.Kernel(ceil_div(count, _THREADS), threads=_THREADS) as block:
+        index = widened_if(stencil.is_large, block) * _THREADS + T.get_thread_binding()
         if index < count:
             image, channel, row, column = results.locate(index)
             total = zeros(1, "float32")
@@ -89,12 +90,12 @@ def _correlate(stencil: Stencil, team: int, buffers: Buffers, entry: Any, first:
             sums[0] += inputs.read(image, channel, y, x) * gradients.read(image, output, row, column)
 
 
-def direct(workload: Any, device: Any, threads: int) -> Any:
+def direct(workload: Any, device: Any) -> Any:
     stencil = Stencil.of(workload)
     problem = stencil.problem
     if problem.direction != "weight":
-        return program(problem.tensors, (), lambda buffers: _convolve(stencil, buffers, threads))
-    teams = Teams.of(problem.out_channels * stencil.taps, threads, problem.channels_last)
+        return program(problem.tensors, (), lambda buffers: _convolve(stencil, buffers))
+    teams = Teams.of(problem.out_channels * stencil.taps, _THREADS, problem.channels_last)
     terms = _pixels(stencil) * teams.chunks // (4 * device.units * device.threads_per_unit)
     splits = ceil_div(_pixels(stencil), teams.depth * min(max(terms, _FEWEST_TERMS), _MOST_TERMS))
     return summing_program(stencil, teams, splits, lambda *rest: _correlate(stencil, splits * teams.depth, *rest))

@@ -164,12 +164,7 @@ class Teams:
     @classmethod
     def of(cls, chunks: int, threads: int, adjacent: bool) -> Teams:
         """Chunks that are adjacent in memory go to adjacent threads."""
-        if not adjacent:
-            group = 1
-        elif chunks % WARP == 0:
-            group = WARP
-        else:
-            group = ceil_div(chunks, ceil_div(chunks, 2 * WARP))
+        group = ceil_div(chunks, ceil_div(chunks, WARP)) if adjacent else 1
         return cls(chunks, group, threads // group)
 
     @property

@@ -108,7 +108,7 @@ class Stream:
         self.first, self.lowest = first_step * per_step + lead, walk.route.start * per_step + lead
         self.batch = walk.steps * per_step
         self.current = rows.registers(self.batch)
-        self.ahead = rows.registers(self.batch) if walk.prefetch else None
+        self.ahead = rows.registers(self.batch) if walk.prefetch else self.current
 
     def before(self, steps: int) -> Any:
         """Loads the rows of the steps before the first."""

@@ -7,7 +7,7 @@ import autotune
 from ...passes import PASS_CONFIGS
 from ...spaces import space_file
 from ..problem import layouts
-from . import configs
+from .configs import default, valid
 from .stencil import covers
 
 
@@ -16,7 +16,6 @@ def _template(name: str, **options: Any) -> autotune.Template:
         f"{__package__}.{name}:{name}",
         name=f"depthwise_{name}",
         device="cuda",
-        space=space_file("depthwise"),
         covers=covers,
         layouts=layouts,
         pass_configs=PASS_CONFIGS["cuda"],
@@ -26,8 +25,8 @@ def _template(name: str, **options: Any) -> autotune.Template:
 
 def _strategies(**options: Any) -> tuple[autotune.Template, ...]:
     return (
-        _template("window", valid=configs.window_valid, default=configs.window_default, **options),
-        _template("direct", valid=configs.direct_valid, default={"threads": 256}, **options),
+        _template("window", space=space_file("depthwise"), valid=valid, default=default, **options),
+        _template("direct", space={}, default={}, **options),
     )
 
 

@@ -19,7 +19,7 @@ Accumulate = Callable[[Buffers, Any, Any, Any], None]
 """Gets the buffers, a chunk of the weights, the thread's number among those that have it, and the sums to add to."""
 
 _SHARED_FLOATS = 4096  # what shared memory takes is lost to the L1 cache
-_MERGING_THREADS = 256
+_MERGED_AT_ONCE = 16
 
 
 @T.macro
@@ -74,9 +74,15 @@ def _record(teams: Teams, totals: Any, split: Any, chunk: Any, entry: Any, total
 @T.macro
 def _merge(partials: Any, depth: int, entry: Any, first: Any, sums: Any) -> None:
     splits = int(partials.shape[0])
-    for turn in T.unroll(ceil_div(splits, depth), unroll_factor=16):
-        if turn * depth + first < splits:
-            sums[0] += partials[turn * depth + first, entry]
+    at_once = min(ceil_div(splits, depth), _MERGED_AT_ONCE)
+    for turn in T.serial(ceil_div(splits, depth * at_once)):
+        fetched = zeros(at_once, "float32")
+        for step in T.unroll(at_once):
+            split = (turn * at_once + step) * depth + first
+            if split < splits:
+                fetched[step] = partials[split, entry]
+        for step in T.unroll(at_once):
+            sums[0] += fetched[step]
 
 
 def summing_program(stencil: Stencil, teams: Teams, splits: int, accumulate: Accumulate) -> Any:
@@ -84,8 +90,8 @@ def summing_program(stencil: Stencil, teams: Teams, splits: int, accumulate: Acc
     tensors = stencil.problem.tensors
     count = tensors["grad_weight"].numel
     is_large = stencil.is_large or splits * count >= 2**30
-    depth = min(1 << (ceil_div(splits, 8) - 1).bit_length(), WARP)
-    merging = Teams(count, _MERGING_THREADS // depth, depth)
+    depth = min(1 << (ceil_div(splits, _MERGED_AT_ONCE) - 1).bit_length(), 64)
+    merging = Teams(count, max(256 // depth, 8), depth)  # eight floats fill a sector
 
     def body(buffers: Buffers) -> None:
         result = alias(buffers["grad_weight"], (1, count), stencil.problem.dtype)

@@ -39,10 +39,8 @@ def workload_for(direction, shape, multiplier=1, taps=3, stride=1, padding=1, di
         "input": {"grad_out": out, "weight": weight, "input_size": shape},
         "weight": {"grad_out": out, "input": x, "weight_size": weight.shape},
     }[direction]
-    options = {"stride": stride, "padding": padding, "dilation": dilation}
-    return OPS[direction].workload(
-        values | {name: (each, each) for name, each in options.items()} | {"groups": shape[1]}
-    )
+    values |= {"stride": (stride,) * 2, "padding": (padding,) * 2, "dilation": (dilation,) * 2}
+    return OPS[direction].workload(values | {"groups": shape[1], "channels_last": last})
 
 
 def default_of(direction, workload, strategy, device=H100):
@@ -150,7 +148,8 @@ def test_past_two_to_the_31_elements(layout, dilation, shared_cache):
     assert math.prod(shape) > 2**31
     with Lock(shared_cache.parent.parent / "large-tensors.lock"):  # one at a time, under xdist too
         x, gradient = (torch.empty(shape, dtype=torch.half, device="cuda", memory_format=layout) for _ in range(2))
-        x.normal_(), gradient.normal_(std=0.1)
+        x.normal_()
+        gradient.normal_(std=0.1)
         weight = torch.randn(32, 1, 3, 3, dtype=torch.half, device="cuda")
         out = conv2d(x, weight, **options)
         grad_input = conv2d_input_gradient(gradient, weight, shape, **options)

@@ -32,6 +32,7 @@ def op(
     zeros_if_empty: bool = False,
     autocast: str = "reference",
     validate: Callable[..., None] | None = None,
+    canonical: Callable[..., Mapping[str, Any]] | None = None,
     tolerance: Any = None,
     reference_dtype: torch.dtype | None = None,
     inputs: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
@@ -54,7 +55,8 @@ def op(
         scalars: Arguments that the kernel takes at run time. They are no part of any key.
         dynamic: Dimensions that are no part of any key, as `{"x": {0: "rows"}}`.
         mutates: Tensors that are updated in place. A mapping gives for each the flag under which that happens.
-        modes: PyTorch's switches that belong to the workload: `tf32`, `conv_tf32`, `deterministic`.
+        modes: PyTorch's switches that belong to the workload: `tf32`, `conv_tf32`, `deterministic`,
+            `cudnn_deterministic`.
         outputs: Their names, or a callback for each that gives its `TensorSpec` (or None). Without callbacks, the
             reference is run on meta tensors. By default they are `out`, or `out0`, `out1` and so on.
         hidden: Outputs that the reference returns for `backward`, and that callers do not get.
@@ -63,6 +65,7 @@ def op(
             or cast them to the `lower` precision or to `float32`.
         validate: Raises for arguments that the op rejects.
             It is called again for each new value of a scalar that it names.
+        canonical: Gives static arguments and modes in one spelling, so that equal calls share a workload.
         tolerance: `(rtol, atol)` or one number for both; a mapping of these by output; or a callback.
         reference_dtype: Check against the reference run on floats of this dtype.
         inputs: A generator, or several by name. It gets random tensors, and returns a mapping of the arguments that it
@@ -101,6 +104,7 @@ def op(
             zeros_if_empty=zeros_if_empty,
             autocast=autocast,
             validate=validate,
+            canonical=canonical,
             tolerance=tolerance,
             reference_dtype=reference_dtype,
             inputs={"typical": inputs} if callable(inputs) else inputs or {},

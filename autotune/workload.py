@@ -51,11 +51,14 @@ class TensorSpec:
     dtype: str
     strides: tuple[int, ...] | None = None
     align: int = FULL_ALIGNMENT
+    # With those of dimensions of size 1, from which PyTorch may choose a result's layout. They are no part of a key.
+    given_strides: tuple[int, ...] | None = field(default=None, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
         if self.strides is not None:
+            object.__setattr__(self, "given_strides", tuple(self.strides))
             # The stride of a dimension of size 1 addresses nothing, so it must not tell two layouts apart.
             packed = contiguous_strides(self.shape)
             strides = self._filled_from(packed)
@@ -73,7 +76,9 @@ class TensorSpec:
     def of(cls, tensor: torch.Tensor, address: int = 0) -> TensorSpec:
         address |= FULL_ALIGNMENT
         strides = None if tensor.is_contiguous() else tensor.stride()
-        return cls(tuple(tensor.shape), dtype_name(tensor.dtype), strides, address & -address)
+        spec = cls(tuple(tensor.shape), dtype_name(tensor.dtype), strides, address & -address)
+        object.__setattr__(spec, "given_strides", tensor.stride())
+        return spec
 
     @property
     def ndim(self) -> int:

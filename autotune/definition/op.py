@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -40,6 +40,7 @@ class Op:
     zeros_if_empty: bool = False
     autocast: str = "reference"
     validate: Callable[..., None] | None = None
+    canonical: Callable[..., Mapping[str, Any]] | None = None
     tolerance: Any = None
     reference_dtype: torch.dtype | None = None
     inputs: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
@@ -117,6 +118,8 @@ class Op:
         self._check_dynamic_sizes(workload)
         if self.validate is not None:
             call_by_name(self.validate, self.facts(workload))
+        if self.canonical is not None:
+            return replace(workload, statics=groups["static"] | call_by_name(self.canonical, self.facts(workload)))
         return workload
 
     def _check_dynamic_sizes(self, workload: Workload) -> None:

@@ -11,15 +11,19 @@ class Mode(NamedTuple):
     write: Callable[[bool], None]
 
 
-def _precision_mode(backend: object) -> Mode:
-    return Mode(
-        lambda: getattr(backend, "fp32_precision", None) == "tf32",
-        lambda on: setattr(backend, "fp32_precision", "tf32" if on else "ieee"),
-    )
+def _precision_mode(operation: str) -> Mode:
+    """Every call reads it, and the attributes of `torch.backends` take a microsecond."""
+    read = torch._C._get_fp32_precision_getter
+
+    def write(on: bool) -> None:
+        torch._C._set_fp32_precision_setter("cuda", operation, "tf32" if on else "ieee")
+
+    return Mode(lambda: read("cuda", operation) == "tf32", write)
 
 
 MODES = {
-    "tf32": _precision_mode(torch.backends.cuda.matmul),
-    "conv_tf32": _precision_mode(getattr(torch.backends.cudnn, "conv", None)),
+    "tf32": _precision_mode("matmul"),
+    "conv_tf32": _precision_mode("conv"),
     "deterministic": Mode(torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    "cudnn_deterministic": Mode(torch._C._get_cudnn_deterministic, torch._C._set_cudnn_deterministic),
 }

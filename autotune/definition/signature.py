@@ -6,6 +6,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Literal
 
 import torch
@@ -34,6 +35,8 @@ class Argument:
             return tuple(map(self.normalise, value))
         if isinstance(value, torch.dtype) or (value is None and (self.optional or self.kind == "static")):
             return value
+        if self.type == "int[]" and isinstance(value, Integral):  # NumPy's too
+            return int(value)
         convert = _CONVERTERS.get(self.type or "")
         if convert is None and isinstance(value, int | float | str):
             return value

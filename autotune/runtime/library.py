@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..definition.op import Op
+from ..definition.signature import Argument
 from ..errors import UnsupportedError
 from ..workload import TensorSpec
 from .autocast import call_with_casts
@@ -65,7 +66,12 @@ def traced_call(op: Op, namespace: dict[str, Any]) -> str:
         namespace[variable] = _operators[op, flags]
         return variable
 
-    call = f"{choose(())}({', '.join(op.names)})"
+    def passed(argument: Argument) -> str:
+        """A schema has no `int | list[int]`, so such an op must take a list of one for a lone number."""
+        name, is_either = argument.name, argument.type == "int[]" and not argument.needs_list
+        return f"[{name}] if isinstance({name}, int) else {name}" if is_either else name
+
+    call = f"{choose(())}({', '.join(map(passed, op.arguments))})"
     return f"({call},)" if len(op.output_names) == 1 else call
 
 

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from torch.nn import Module
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from . import declarations
@@ -21,6 +22,8 @@ def swap_layer(module: Module, theirs: type[Module], ours: type[Module]) -> None
         raise Declined("its forward was replaced on the instance")
     if type(module).forward not in (theirs.forward, ours.forward):
         raise Declined("its class has its own forward")
+    if isinstance(module, LazyModuleMixin):
+        raise Declined("it is lazy, and its first call will change its class")
     if isinstance(module, ours):
         return
     original: Any = parametrize.type_before_parametrizations(module)

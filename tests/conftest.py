@@ -6,6 +6,8 @@ import torch
 
 import autotune
 from autotune import errors
+from autotune.definition.modes import MODES
+from autotune.patching import declarations
 from autotune.runtime import dispatch
 
 
@@ -39,11 +41,23 @@ def kernels_only(shared_cache):
     for dispatcher in dispatch._dispatchers:  # so that no test depends on how many builds others have made
         dispatcher.allowances.clear()
     torch.manual_seed(0)
+    modes = {mode: mode.read() for mode in MODES.values()}
     with autotune.configure(cache_dir=shared_cache, on_miss="default", allow_torch=False):
         yield
+    for mode, was_on in modes.items():  # checking a workload sets its modes
+        if mode.read() != was_on:
+            mode.write(was_on)
 
 
 @pytest.fixture
 def cache(tmp_path):
     with autotune.configure(cache_dir=tmp_path / "cache", on_miss="nearest"):
         yield tmp_path / "cache"
+
+
+@pytest.fixture
+def only_batch_norms_patched(monkeypatch):
+    """Spares a test of batch norms the builds for the other layers of its model."""
+    base = torch.nn.modules.batchnorm._BatchNorm
+    kept = {theirs: ours for theirs, ours in declarations.layers().items() if issubclass(theirs, base)}
+    monkeypatch.setattr(declarations, "layers", lambda: kept)

@@ -53,10 +53,11 @@ def resized(entry, rng):
 def random_requests(manifest, device, rng):
     """Without end. Strategies are drawn evenly, however many configs each has."""
     rows = [entry for entry in entries(manifest) if device.kind in entry.devices]
+    resize = getattr(importlib.import_module(f"calls.{manifest.stem}"), "resized", resized)
     while True:
         entry = rng.choice(rows)
         try:
-            workload = resized(entry, rng)
+            workload = resize(entry, rng)
         except autotune.ArgumentError:
             continue
         generic = list(entry.op.default_configs(workload, device, generic=True))

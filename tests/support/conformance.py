@@ -1,6 +1,7 @@
 """Calls of an op beside PyTorch's, and how they are drawn, built and compared.
 
 Each family has a module in `calls/` whose `draw(rng, device)` yields `Call`s. The shared conformance test runs them.
+Where sizes depend on static arguments, the module also has `resized(entry, rng)`, which draws a workload like a row's.
 """
 
 import tempfile

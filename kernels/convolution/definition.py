@@ -1,47 +1,146 @@
-"""`conv2d`, and the ops of its gradients."""
+"""`conv2d`, and the ops of its gradients. Each of the three is differentiated by the other two."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import autotune
 
+from ..pointwise.sums import reduced
+from . import arguments, baselines, checking
 from .cpu import templates as cpu
 from .dense import templates as dense
 from .depthwise import templates as depthwise
+from .geometry import as_numbers, either_suggests_channels_last
 from .problem import problem_of
+from .routes import router
 
-_op = partial(autotune.op, reference_dtype=torch.float64, modes=["conv_tf32"])
-_NONE = autotune.Template(f"{__package__}.problem:supported", covers=lambda: False, name="none", space={}, device="cpu")
+_op = partial(
+    autotune.op,
+    modes=["conv_tf32"],
+    zeros_if_empty=True,
+    validate=arguments.check,
+    canonical=arguments.canonical,
+    tolerance=checking.tolerance,
+    reference_dtype=torch.float64,
+    cost=checking.cost,
+)
+_gradient_op = partial(_op, autocast="keep", rows=arguments.gradient_rows)
 
 
-def _output(name: str):  # type: ignore[no-untyped-def]
+def _output(name: str) -> dict[str, Callable[..., autotune.TensorSpec]]:
     return {name: lambda workload: problem_of(workload).tensors[name]}
 
 
-def _tolerance(workload):  # type: ignore[no-untyped-def]
-    problem = problem_of(workload)
-    return (4e-3, 0, 4e-3) if problem.dtype == "float32" and problem.tf32 and not problem.depthwise else None
+def _forward_op() -> Any:
+    return conv2d
 
 
-@_op(*depthwise.FORWARD, *dense.FORWARD, *cpu.FORWARD, _NONE, outputs=_output("out"), tolerance=_tolerance)
+def _gradients(
+    grad_out: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    channels_last: bool | None,
+    needs: Collection[str],
+) -> dict[str, Tensor]:
+    last = either_suggests_channels_last(input, weight) if channels_last is None else channels_last
+    if isinstance(padding, str):
+        padding = as_numbers(padding, weight.shape, dilation)
+    # Once for all three gradients, which then see the workloads of a manifest's `direction: backward`.
+    grad_out = grad_out.contiguous(memory_format=baselines.memory_format(last))
+    options, gradients = (stride, padding, dilation, groups), {}
+    if "input" in needs:
+        gradients["input"] = conv2d_input_gradient(grad_out, weight, input.shape, *options, channels_last=last)
+    if "weight" in needs:
+        gradients["weight"] = conv2d_weight_gradient(grad_out, input, weight.shape, *options, channels_last=last)
+    if "bias" in needs:
+        gradients["bias"] = reduced(grad_out, (weight.shape[0], 1, 1)).view(-1)
+    return gradients
+
+
+def _gradients_of_input_gradient(
+    grad_grad_input: Tensor,
+    grad_out: Tensor,
+    weight: Tensor,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    needs: Collection[str],
+) -> dict[str, Tensor]:
+    options, gradients = (stride, padding, dilation, groups), {}
+    if "grad_out" in needs:
+        gradients["grad_out"] = conv2d(grad_grad_input, weight, None, *options)
+    if "weight" in needs:
+        gradients["weight"] = conv2d_weight_gradient(grad_out, grad_grad_input, weight.shape, *options)
+    return gradients
+
+
+def _gradients_of_weight_gradient(
+    grad_grad_weight: Tensor,
+    grad_out: Tensor,
+    input: Tensor,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    needs: Collection[str],
+) -> dict[str, Tensor]:
+    options, gradients = (stride, padding, dilation, groups), {}
+    if "grad_out" in needs:
+        gradients["grad_out"] = conv2d(input, grad_grad_weight, None, *options)
+    if "input" in needs:
+        gradients["input"] = conv2d_input_gradient(grad_out, grad_grad_weight, input.shape, *options)
+    return gradients
+
+
+@_op(
+    *depthwise.FORWARD,
+    *dense.FORWARD,
+    *cpu.FORWARD,
+    aliases=["Conv2dFwdOp"],
+    outputs=_output("out"),
+    autocast="lower",
+    baseline=baselines.forward,
+    backward=_gradients,
+    rows=arguments.forward_rows,
+    route=router(_forward_op),
+)
 def conv2d(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] = 0,
+    padding: int | Sequence[int] | str = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
+    *,
+    channels_last: bool | None = None,
 ) -> Tensor:
-    return torch.nn.functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
+    """`torch.nn.functional.conv2d`, on tuned kernels.
+
+    `channels_last` is the result's layout. By default it follows from the operands' strides, as in PyTorch.
+    """
+    return baselines.forward(input, weight, bias, stride, padding, dilation, groups, channels_last)
 
 
-@_op(*depthwise.INPUT_GRADIENT, *dense.INPUT_GRADIENT, *cpu.INPUT_GRADIENT, _NONE, outputs=_output("grad_input"), tolerance=_tolerance)
+@_gradient_op(
+    *depthwise.INPUT_GRADIENT,
+    *dense.INPUT_GRADIENT,
+    *cpu.INPUT_GRADIENT,
+    outputs=_output("grad_input"),
+    baseline=baselines.input_gradient,
+    backward=_gradients_of_input_gradient,
+)
 def conv2d_input_gradient(
     grad_out: Tensor,
     weight: Tensor,
@@ -50,18 +149,22 @@ def conv2d_input_gradient(
     padding: int | Sequence[int] = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
+    *,
+    channels_last: bool | None = None,
 ) -> Tensor:
-    return torch.nn.grad.conv2d_input(input_size, weight, grad_out, stride, padding, dilation, groups)
+    """The gradient of `conv2d`'s input."""
+    return baselines.input_gradient(grad_out, weight, input_size, stride, padding, dilation, groups, channels_last)
 
 
-@_op(
+@_gradient_op(
     *depthwise.WEIGHT_GRADIENT,
     *dense.WEIGHT_GRADIENT,
     *cpu.WEIGHT_GRADIENT,
-    _NONE,
     outputs=_output("grad_weight"),
-    tolerance=_tolerance,
-    modes=["conv_tf32", "deterministic"],
+    modes=["conv_tf32", "deterministic", "cudnn_deterministic"],
+    inputs=checking.small_gradient,
+    baseline=baselines.weight_gradient,
+    backward=_gradients_of_weight_gradient,
 )
 def conv2d_weight_gradient(
     grad_out: Tensor,
@@ -71,5 +174,8 @@ def conv2d_weight_gradient(
     padding: int | Sequence[int] = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
+    *,
+    channels_last: bool | None = None,
 ) -> Tensor:
-    return torch.nn.grad.conv2d_weight(input, weight_size, grad_out, stride, padding, dilation, groups)
+    """The gradient of `conv2d`'s weight."""
+    return baselines.weight_gradient(grad_out, input, weight_size, stride, padding, dilation, groups, channels_last)

@@ -8,8 +8,7 @@ from autotune import TensorSpec
 from autotune.workload import Workload
 
 from ..sizes import FLOATS
-
-Pair = tuple[int, int]
+from .geometry import Pair, out_size, suggests_channels_last
 
 
 @dataclass(frozen=True)
@@ -61,44 +60,44 @@ class Problem:
         return {"input": input, "weight": weight, **bias, "out": out}
 
 
-def _pair(value: int | tuple[int, ...]) -> Pair:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
-
-
-def _is_channels_last(spec: TensorSpec) -> bool:
-    return spec.strides is not None and spec.strides[1] == 1
+def sizes_of(workload: Workload) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of the input and the weight. The op of a gradient has one of them as a static argument."""
+    tensors, statics = workload.present, workload.statics
+    input = tensors["input"].shape if "input" in tensors else statics["input_size"]
+    return input, tensors["weight"].shape if "weight" in tensors else statics["weight_size"]
 
 
 def problem_of(workload: Workload) -> Problem:
     tensors, statics = workload.present, workload.statics
-    direction = "forward" if "grad_out" not in tensors else "input" if "weight" in tensors else "weight"
-    stride, padding, dilation = (_pair(statics[name]) for name in ("stride", "padding", "dilation"))
-    input = tensors["input"].shape if "input" in tensors else statics["input_size"]
-    weight = tensors["weight"].shape if "weight" in tensors else statics["weight_size"]
-    out = [
-        (size + 2 * pad - spread * (taps - 1) - 1) // step + 1
-        for size, pad, spread, taps, step in zip(input[2:], padding, dilation, weight[2:], stride, strict=True)
-    ]
-    last = any(_is_channels_last(spec) for spec in tensors.values() if spec.ndim == 4)
+    input, weight = sizes_of(workload)
+    dtype, groups, given = next(iter(tensors.values())).dtype, statics["groups"], tensors.get("weight")
     return Problem(
-        direction,
-        next(iter(tensors.values())).dtype,
-        input[0],
-        input[1],
-        weight[0],
-        (input[2], input[3]),
-        (out[0], out[1]),
-        (weight[2], weight[3]),
-        stride,
-        padding,
-        dilation,
-        statics["groups"],
-        last,
-        _is_channels_last(tensors["weight"]) if "weight" in tensors else last,
-        "bias" in tensors,
-        statics["conv_tf32"],
-        statics.get("deterministic", False),
+        direction="forward" if "grad_out" not in tensors else "input" if given else "weight",
+        dtype=dtype,
+        batch=input[0],
+        in_channels=input[1],
+        out_channels=weight[0],
+        in_size=(input[2], input[3]),
+        out_size=out_size(input, weight, statics["stride"], statics["padding"], statics["dilation"]),
+        kernel=(weight[2], weight[3]),
+        stride=statics["stride"],
+        padding=statics["padding"][:2],
+        dilation=statics["dilation"],
+        groups=groups,
+        channels_last=statics["channels_last"],
+        weight_channels_last=(
+            suggests_channels_last(weight, given.element_strides) if given else statics["channels_last"]
+        ),
+        bias="bias" in tensors,
+        tf32=statics["conv_tf32"] and can_use_tf32(workload),
+        deterministic=statics.get("deterministic", False),
     )
+
+
+def can_use_tf32(workload: Workload) -> bool:
+    """A depthwise convolution has no use for tensor cores."""
+    is_depthwise = sizes_of(workload)[0][1] == workload.statics["groups"] > 1
+    return next(iter(workload.present.values())).dtype == "float32" and not is_depthwise
 
 
 def supported(workload: Workload) -> bool:

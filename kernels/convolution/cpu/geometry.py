@@ -1,0 +1,130 @@
+"""The sizes of the CPU strategies' tasks, which of their configs are valid, and their defaults."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ...sizes import ceil_div
+from ..problem import Problem, problem_of, supported
+from .bands import VECTOR, Axis, Band, channels_of, divisor, divisors, even_share, is_worth_threads, parts_for, rounded
+
+_REGISTERS = 24  # vectors that a tile's sums may take
+_STACK_FLOATS = 3 << 17  # a task's buffers are on the stack, of which a thread may have only 2 MiB
+_TOTAL_FLOATS = 1 << 16  # of a task's sums, so that they stay in L2
+
+
+class PlaneSizes:
+    """A task computes a band of `chunk` channels, from `depth` channels of the source at a time.
+
+    A strided input's gradient has a phase for each remainder of its rows and columns, with only the taps that reach it.
+    """
+
+    def __init__(self, problem: Problem, band: int, chunk: int, tile: int, vectors: int) -> None:
+        self.problem, self.band, self.tile = problem, Band.of(problem, band, vectors * VECTOR), tile
+        rows, columns = self.band.rows, self.band.columns
+        self.phases = (min(rows.spread, self.band.height), min(columns.spread, columns.size))
+        self.taps, plane = math.prod(problem.kernel), math.prod(self.phases) * self.band.length
+        self.sources, self.results = channels_of(problem)
+        self.chunk = divisor(self.results, min(chunk, _TOTAL_FLOATS // plane), 4 * _TOTAL_FLOATS // plane)
+        self.depth = self.band.depth(self.sources)
+        self.chunks, self.tiles = self.results // self.chunk, ceil_div(self.chunk, tile)
+        self.totals = self.tiles * tile * plane
+        self.stack = self.depth * self.band.channel_floats + self.totals * min(self.phases[1], 2) + 2 * self.taps
+        self.scratch = (problem.groups * self.chunks * self.tiles, self.sources, self.taps, tile)
+
+
+class SumSizes:
+    """A task sums a part of the bands, for `chunk` output channels and `depth` input channels.
+
+    An input channel and a tap make a column. `tile` output channels by `width` columns are summed in registers, and
+    each sum is a vector until the task ends.
+    """
+
+    def __init__(self, problem: Problem, device: Any, band: int, chunk: int, tile: int, vectors: int) -> None:
+        self.problem, self.band, self.tile = problem, Band.of(problem, band, VECTOR), tile
+        self.taps, (self.inner, self.outer) = math.prod(problem.kernel), channels_of(problem)
+        most = min(chunk, _TOTAL_FLOATS // max(self.band.length, self.taps * VECTOR))
+        self.chunk = rounded(even_share(self.outer, most), tile)
+        most = min(self.band.depth(self.inner), 2 * _TOTAL_FLOATS // (self.chunk * self.taps * VECTOR))
+        self.depth = even_share(self.inner, most)
+        self.width = even_share(self.depth * self.taps, vectors)
+        self.columns = rounded(self.depth * self.taps, self.width)
+        self.counts = (problem.groups, ceil_div(self.outer, self.chunk), ceil_div(self.inner, self.depth))
+        self.bands, self.parallel = problem.out_size[0] // self.band.height, is_worth_threads(problem, device)
+        self.parts = parts_for(device, math.prod(self.counts), problem.batch * self.bands) if self.parallel else 1
+        self.stack = self.depth * self.band.channel_floats + self.chunk * (self.band.length + self.columns * VECTOR)
+        self.scratch = (self.parts, *self.counts, self.chunk, self.columns)
+
+
+def _has_small_indices(workload: Any) -> bool:
+    return supported(workload) and all(spec.numel < 2**31 for spec in problem_of(workload).tensors.values())
+
+
+def planes_covers(workload: Any, device: Any) -> bool:
+    return _has_small_indices(workload) and planes_valid(workload, device, 256, 16, 1, 2)
+
+
+def planes_valid(workload: Any, device: Any, band: int, chunk: int, tile: int, vectors: int) -> bool:
+    problem = problem_of(workload)
+    channels, pixels = channels_of(problem)[1], Band.of(problem, 2**31, 1).length
+    if not (0 < tile <= channels and 0 < vectors * tile <= _REGISTERS):
+        return False
+    if not (0 < band <= max(256, 4 * pixels - 1) and 0 < chunk <= max(16, 4 * channels - 1)):
+        return False
+    knobs = (band, chunk, tile, vectors)
+    sizes = SumSizes(problem, device, *knobs) if problem.direction == "weight" else PlaneSizes(problem, *knobs)
+    return sizes.stack <= _STACK_FLOATS and math.prod(sizes.scratch) < 2**31
+
+
+def planes_default(workload: Any) -> dict[str, int] | None:
+    if pixels_covers(workload):
+        return None
+    problem = problem_of(workload)
+    channels, pixels = channels_of(problem)[1], Band.of(problem, 2**31, 1).length
+    tile = 4 if channels >= 4 else 2 if channels >= 2 else 1
+    vectors = 6 if problem.direction == "weight" else 8 if tile == 1 and pixels > 512 else 4
+    band, chunk = 1024 if pixels > 256 else 256, 64 if channels > 16 else 16
+    return {"band": band, "chunk": chunk, "tile": tile, "vectors": vectors}
+
+
+class PixelSizes:
+    """`run` adjacent pixels share a window of the source, which is loaded once for each row of taps.
+
+    The lanes are the output channels of `block` input channels, in all three directions.
+    """
+
+    def __init__(self, problem: Problem, run: int, lanes: int) -> None:
+        self.problem, self.rows, self.columns = problem, Axis.of(problem, 0), Axis.of(problem, 1)
+        self.multiplier, self.taps = problem.out_channels // problem.in_channels, math.prod(problem.kernel)
+        self.run = max(each for each in divisors(self.columns.size) if each <= run)
+        whole = (lanes // self.multiplier, VECTOR // self.multiplier, VECTOR // 2)  # vectors, or else any divisor
+        exact = (block for block in whole if block and problem.in_channels % block == 0)
+        self.block = next(exact, 0) or divisor(problem.in_channels, 4 * VECTOR, 64 * VECTOR)
+        self.lanes, self.blocks = self.block * self.multiplier, problem.in_channels // self.block
+        step, dilation = self.columns.step, self.columns.dilation
+        self.products = [
+            (pixel, tap, pixel * step + tap * dilation) for tap in range(self.columns.taps) for pixel in range(self.run)
+        ]
+        self.offsets = sorted({offset for _, _, offset in self.products})
+        self.stack = (len(self.offsets) + 2 * self.run + self.columns.taps) * self.lanes
+        self.stack += self.taps * problem.out_channels * (problem.direction == "weight")
+
+
+def pixels_covers(workload: Any) -> bool:
+    problem = problem_of(workload)
+    is_suited = problem.depthwise and problem.channels_last
+    return is_suited and _has_small_indices(workload) and pixels_valid(workload, 1, VECTOR)
+
+
+def pixels_valid(workload: Any, run: int, lanes: int) -> bool:
+    """The products of a row of taps are unrolled, so they must be few."""
+    problem = problem_of(workload)
+    if run < 1 or not 0 < lanes <= max(VECTOR, problem.out_channels):
+        return False
+    sizes = PixelSizes(problem, run, lanes)
+    return sizes.run > run // 2 and len(sizes.products) <= 128 and sizes.stack <= _STACK_FLOATS
+
+
+def pixels_default(workload: Any) -> dict[str, int]:
+    return {"run": next(run for run in (8, 4, 2, 1) if pixels_valid(workload, run, VECTOR)), "lanes": VECTOR}

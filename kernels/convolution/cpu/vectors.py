@@ -1,0 +1,60 @@
+"""Vectors of 16 floats that stay in registers. g++ vectorises a loop over an array of sums, but leaves it in memory."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from .bands import VECTOR
+
+_DTYPE = f"float32x{VECTOR}"
+# TileLang's own type is an array with loops. This one has the same operators, on the machine's vectors.
+SOURCE = """
+#ifndef CONVOLUTION_VECTORS
+#define CONVOLUTION_VECTORS
+#if defined(__AVX512F__)
+#define NATIVE_FLOATS 16
+#elif defined(__AVX__)
+#define NATIVE_FLOATS 8
+#else
+#define NATIVE_FLOATS 4
+#endif
+#define EACH_PART(value) vec_type r; for (int i = 0; i < 16 / NATIVE_FLOATS; i++) r.parts[i] = value; return r
+template <> struct vec_type<float, 16> {
+  typedef float Part __attribute__((vector_size(4 * NATIVE_FLOATS), aligned(4)));
+  Part parts[16 / NATIVE_FLOATS];
+  vec_type() = default;
+  explicit vec_type(float value) { for (Part& part : parts) part = value - Part{}; }
+  vec_type operator+(const vec_type& other) const { EACH_PART(parts[i] + other.parts[i]); }
+  vec_type operator*(const vec_type& other) const { EACH_PART(parts[i] * other.parts[i]); }
+};
+extern "C" {
+static inline float16 vector_at(float* first) { return *(float16*)first; }
+}
+#endif
+"""
+
+
+def spread(value: Any) -> Any:
+    return T.Broadcast(value, VECTOR)
+
+
+def vector_at(element: Any) -> Any:
+    """The vector that starts at an element of a local buffer. TileLang itself loads only aligned ones."""
+    return T.call_pure_extern(_DTYPE, "vector_at", T.address_of(element))
+
+
+def lanes_at(start: Any) -> Any:
+    """The index of an aligned vector."""
+    return T.Ramp(start, 1, VECTOR)
+
+
+@T.macro
+def _zero_vector() -> Any:
+    register = T.alloc_local((1,), _DTYPE)
+    register[0] = spread(T.float32(0))
+    return register
+
+
+def zero_vectors(rows: int, columns: int) -> list[tuple[int, int, Any]]:
+    """A tile of registers, each with its row and column."""
+    return [(row, column, _zero_vector()) for row in range(rows) for column in range(columns)]

@@ -1,0 +1,53 @@
+"""PyTorch's convolution layer and TileOPs' op class, on tuned kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from .definition import conv2d
+
+
+class Conv2d(torch.nn.Conv2d):
+    """`torch.nn.Conv2d`, on tuned kernels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips this block, and only in this spelling
+            if isinstance(input, Proxy) and input.tracer.root is not self:  # torch.fx keeps only its own layers whole
+                return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})
+        return self._conv_forward(input, self.weight, self.bias)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Subclasses override this, so `forward` must go through it."""
+        is_padded = self.padding_mode != "zeros"
+        if is_padded:
+            input = torch.nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if not (torch.jit.is_tracing() or isinstance(input, Proxy)):  # such programs run without the kernels
+                padding = 0 if is_padded else self.padding
+                return conv2d(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+        if is_padded:
+            return torch.conv2d(input, weight, bias, self.stride, (0, 0), self.dilation, self.groups)
+        return torch.conv2d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+@dataclass
+class Conv2dFwdOp:
+    """`tune=True` tunes each workload that has no winner when it is first called."""
+
+    stride: int | Sequence[int] = 1
+    padding: int | Sequence[int] | str = 0
+    dilation: int | Sequence[int] = 1
+    groups: int = 1
+    tune: bool = False
+
+    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        op = conv2d.tuning if self.tune else conv2d  # type: ignore[attr-defined]
+        return op(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+LAYERS = {torch.nn.Conv2d: Conv2d}

@@ -3,11 +3,22 @@
 from .batch_norm import fusions as batch_norm_fusions
 from .batch_norm import layers as batch_norm_layers
 from .batch_norm.layers import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from .convolution import layers as convolution_layers
+from .convolution.layers import Conv2d
 from .embedding import layers as embedding_layers
 from .embedding.layers import Embedding, EmbeddingBag, QATEmbedding, QATEmbeddingBag
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "Embedding", "EmbeddingBag", "QATEmbedding", "QATEmbeddingBag"]
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "Conv2d",
+    "Embedding",
+    "EmbeddingBag",
+    "QATEmbedding",
+    "QATEmbeddingBag",
+]
 
 # A PyTorch layer, and the subclass that replaces it. That subclass adds no state, since `patch` only changes the class.
-LAYERS = {**batch_norm_layers.LAYERS, **embedding_layers.LAYERS}
+LAYERS = {**batch_norm_layers.LAYERS, **convolution_layers.LAYERS, **embedding_layers.LAYERS}
 FUSIONS = (*batch_norm_fusions.FUSIONS,)

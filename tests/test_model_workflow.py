@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from helpers import served_by, tune
 from torch import nn
@@ -41,6 +42,7 @@ def train(model, *batch):
     return torch.stack(losses).detach()
 
 
+@pytest.mark.usefixtures("only_batch_norms_patched")
 def test_a_recorded_and_tuned_model_trains_like_the_unpatched_one(device, tmp_path, cache):
     plain = Net().to(device, memory_format=torch.channels_last)
     images = torch.randn(16, 3, 12, 12, device=device).to(memory_format=torch.channels_last)

@@ -15,6 +15,7 @@ ALL = {"relu": 5, "add": 2}
 GAIN = 2
 
 
+@pytest.mark.usefixtures("only_batch_norms_patched")
 @pytest.mark.parametrize("fuse", [False, True])
 def test_training_on_kernels_follows_the_unpatched_model(device, fuse, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -114,6 +115,7 @@ def test_distributed_data_parallel(tmp_path):
         torch.distributed.destroy_process_group()
 
 
+@pytest.mark.usefixtures("only_batch_norms_patched")
 @pytest.mark.parametrize("compile_first", [False, True])
 def test_compiling_the_whole_graph(device, compile_first):
     shift, graphs = 1.0, []

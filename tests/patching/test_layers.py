@@ -52,7 +52,7 @@ def test_patch_keeps_objects_hooks_and_state(capsys):
     assert model.bn1 is model.twin is layer
     assert all(old is new for old, new in zip(parameters, model.parameters(), strict=True))
     assert list(model.state_dict()) == keys
-    assert served_by(lambda: model(torch.randn(SHAPE)))[1] == {"torch": 8}
+    assert served_by(lambda: model(torch.randn(SHAPE)))[1] == {"torch": 16}
     assert seen == ["hook"]
     assert capsys.readouterr().err == ""
 

@@ -83,7 +83,7 @@ def test_resnet_50(capsys):
     assert autotune.patch(patched, fuse=True) is patched
     assert check_same(model.eval(), patched.eval()) == {"relu": 33, "add": 16}
     summary, left = capsys.readouterr().err.splitlines()
-    assert summary == "autotune.patch: 53 of 53 layers swapped, 49 fused (33 with relu, 16 with add + relu)"
+    assert summary == "autotune.patch: 106 of 106 layers swapped, 49 fused (33 with relu, 16 with add + relu)"
     assert left.startswith("  not fused: layers.0.0.downsample.1, layers.1.0.downsample.1,")
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import autotune
+from autotune.workload import Workload
 
 from ..pointwise.sums import reduced
 from . import arguments, baselines, checking
@@ -20,6 +21,11 @@ from .geometry import as_numbers, either_suggests_channels_last
 from .problem import problem_of
 from .routes import router
 
+
+def _loses_untuned(workload: Workload, device: Any) -> bool:
+    return device.kind != "cuda" or not problem_of(workload).depthwise
+
+
 _op = partial(
     autotune.op,
     modes=["conv_tf32"],
@@ -28,6 +34,7 @@ _op = partial(
     canonical=arguments.canonical,
     tolerance=checking.tolerance,
     reference_dtype=torch.float64,
+    torch_if_untuned=_loses_untuned,
     cost=checking.cost,
 )
 _gradient_op = partial(_op, autocast="keep", rows=arguments.gradient_rows)

@@ -93,15 +93,16 @@ def accuracy(makers, batch) -> dict:
     return results
 
 
-def main(channels_last: bool, fuse: bool, compiled: bool, cache_dir: Path) -> None:
-    flags = ["--channels-last"] * channels_last + ["--no-fuse"] * (not fuse)
+def main(channels_last: bool, fuse: bool, all_layers: bool, compiled: bool, cache_dir: Path) -> None:
+    flags = ["--channels-last"] * channels_last + ["--no-fuse"] * (not fuse) + ["--all-layers"] * all_layers
     print(json.dumps({"channels_last": channels_last, "fuse": fuse, **record_and_tune(flags, cache_dir)}), flush=True)
     autotune.configure(cache_dir, on_miss="error", allow_torch=False)
     torch.backends.cudnn.benchmark = True
     layout = torch.channels_last if channels_last else torch.contiguous_format
+    only = torch.nn.Module if all_layers else torch.nn.BatchNorm2d
     makers = {
         "eager": lambda: train.make_model(layout),
-        "patched": lambda: autotune.patch(train.make_model(layout), fuse=fuse, verbose=False),
+        "patched": lambda: autotune.patch(train.make_model(layout), fuse=fuse, only=only, verbose=False),
     }
     batch = train.make_batch(BATCH, layout)
     print(json.dumps({name: step_times(stepper(make(), batch)) for name, make in makers.items()}), flush=True)
@@ -115,9 +116,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--channels-last", action="store_true")
     parser.add_argument("--no-fuse", action="store_true")
+    parser.add_argument("--all-layers", action="store_true", help="by default, only the batch norms are patched")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes a minute")
     parser.add_argument("--cache-dir", type=Path, help="by default an empty one")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder = (arguments.cache_dir or Path(temporary)).absolute()
-        main(arguments.channels_last, not arguments.no_fuse, not arguments.no_compile, folder)
+        main(arguments.channels_last, not arguments.no_fuse, arguments.all_layers, not arguments.no_compile, folder)

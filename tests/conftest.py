@@ -7,7 +7,6 @@ import torch
 import autotune
 from autotune import errors
 from autotune.definition.modes import MODES
-from autotune.patching import declarations
 from autotune.runtime import dispatch
 
 
@@ -53,11 +52,3 @@ def kernels_only(shared_cache):
 def cache(tmp_path):
     with autotune.configure(cache_dir=tmp_path / "cache", on_miss="nearest"):
         yield tmp_path / "cache"
-
-
-@pytest.fixture
-def only_batch_norms_patched(monkeypatch):
-    """Spares a test of batch norms the builds for the other layers of its model."""
-    base = torch.nn.modules.batchnorm._BatchNorm
-    kept = {theirs: ours for theirs, ours in declarations.layers().items() if issubclass(theirs, base)}
-    monkeypatch.setattr(declarations, "layers", lambda: kept)

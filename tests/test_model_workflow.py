@@ -2,7 +2,6 @@
 
 import copy
 
-import pytest
 import torch
 from helpers import served_by, tune
 from torch import nn
@@ -42,12 +41,11 @@ def train(model, *batch):
     return torch.stack(losses).detach()
 
 
-@pytest.mark.usefixtures("only_batch_norms_patched")
 def test_a_recorded_and_tuned_model_trains_like_the_unpatched_one(device, tmp_path, cache):
     plain = Net().to(device, memory_format=torch.channels_last)
     images = torch.randn(16, 3, 12, 12, device=device).to(memory_format=torch.channels_last)
     labels = torch.randint(4, (16,), device=device)
-    patched = autotune.patch(copy.deepcopy(plain), fuse=True, verbose=False)
+    patched = autotune.patch(copy.deepcopy(plain), fuse=True, only=nn.BatchNorm2d, verbose=False)
     with autotune.record(tmp_path / "model.yaml"):
         loss_of(copy.deepcopy(patched), images, labels).backward()
     assert not cache.exists()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from torch.nn import Module
@@ -16,17 +16,28 @@ from .report import Report
 Model = TypeVar("Model", bound=Module)
 
 
-def patch(model: Model, *, fuse: bool = False, verbose: bool | None = None) -> Model:
+def patch(
+    model: Model,
+    *,
+    fuse: bool = False,
+    only: type[Module] | Sequence[type[Module]] = Module,
+    verbose: bool | None = None,
+) -> Model:
     """Swaps every supported layer of `model` for its `autotune.nn` version, in place, and returns `model`.
 
     With `fuse`, a layer and the operations after it become one kernel, wherever that provably changes nothing.
+    `only` is a class of layer, or several; layers of other classes are left as they are.
     `verbose`, which defaults to `fuse`, prints to stderr what was done and what was left.
     """
     if not isinstance(model, Module):
         raise ArgumentError(f"patch needs a torch.nn.Module, not {type(model).__name__}")
+    classes = tuple(only) if isinstance(only, list | tuple) else (only,)
+    if not all(isinstance(each, type) and issubclass(each, Module) for each in classes):
+        raise ArgumentError(f"only must be a class of layer, such as torch.nn.BatchNorm2d, or several; not {only!r}")
     report = Report({module: name for name, module in model.named_modules()})
     for module in report.names:
-        _swap(module, report)
+        if isinstance(module, classes):
+            _swap(module, report)
     if fuse:
         _fuse(model, report)
     if fuse if verbose is None else verbose:

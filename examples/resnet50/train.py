@@ -36,12 +36,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--channels-last", action="store_true")
     parser.add_argument("--no-fuse", action="store_true")
+    parser.add_argument("--all-layers", action="store_true", help="the convolutions too, which take longer to tune")
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--steps", type=int, default=50)
     arguments = parser.parse_args()
     layout = torch.channels_last if arguments.channels_last else torch.contiguous_format
 
-    model = autotune.patch(make_model(layout), fuse=not arguments.no_fuse)
+    only = torch.nn.Module if arguments.all_layers else torch.nn.BatchNorm2d
+    model = autotune.patch(make_model(layout), fuse=not arguments.no_fuse, only=only)
 
     optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), make_batch(arguments.batch, layout)
     for _ in range(arguments.steps):

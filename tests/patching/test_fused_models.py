@@ -15,13 +15,12 @@ ALL = {"relu": 5, "add": 2}
 GAIN = 2
 
 
-@pytest.mark.usefixtures("only_batch_norms_patched")
 @pytest.mark.parametrize("fuse", [False, True])
 def test_training_on_kernels_follows_the_unpatched_model(device, fuse, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    model, patched = with_patched(ResNet().to(device), fuse=False)
+    model, patched = with_patched(ResNet().to(device), fuse=False, only=nn.BatchNorm2d)
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (model, patched)]
-    autotune.patch(patched, fuse=fuse)
+    autotune.patch(patched, fuse=fuse, only=nn.BatchNorm2d)
 
     def step(each, optimizer, x):
         optimizer.zero_grad()
@@ -115,7 +114,6 @@ def test_distributed_data_parallel(tmp_path):
         torch.distributed.destroy_process_group()
 
 
-@pytest.mark.usefixtures("only_batch_norms_patched")
 @pytest.mark.parametrize("compile_first", [False, True])
 def test_compiling_the_whole_graph(device, compile_first):
     shift, graphs = 1.0, []
@@ -128,10 +126,11 @@ def test_compiling_the_whole_graph(device, compile_first):
         graphs.append(sum("batch_norm_relu" in str(node.target) for node in graph.graph.nodes))
         return graph
 
-    model, patched = with_patched(net(forward, resnet=ResNet((1,)), scales=[3]).to(device), fuse=not compile_first)
+    model = net(forward, resnet=ResNet((1,)), scales=[3]).to(device)
+    _, patched = with_patched(model, fuse=not compile_first, only=nn.BatchNorm2d)
     compiled = torch.compile(patched if compile_first else copy.deepcopy(patched), backend=backend, fullgraph=True)
     if compile_first:
-        autotune.patch(compiled, fuse=True, verbose=False)
+        autotune.patch(compiled, fuse=True, only=nn.BatchNorm2d, verbose=False)
     x = torch.randn(SHAPE, device=device)
     for training in (True, False):
         torch.testing.assert_close(compiled.train(training)(x), model.train(training)(x), rtol=1e-3, atol=1e-3)

@@ -126,3 +126,11 @@ def test_torch_can_convert_a_patched_model(convert, fuse):
 def test_patch_needs_a_module():
     with pytest.raises(autotune.ArgumentError, match=r"needs a torch\.nn\.Module, not list"):
         autotune.patch([nn.BatchNorm2d(4)])
+
+
+def test_only_the_classes_that_are_named_are_swapped():
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.Linear(2, 2))
+    with pytest.raises(autotune.ArgumentError, match="only must be a class of layer"):
+        autotune.patch(model, only="Linear")
+    autotune.patch(model, only=[nn.Linear, nn.BatchNorm2d])
+    assert list(map(type, model)) == [nn.Conv2d, autotune.nn.BatchNorm2d, autotune.nn.Linear]

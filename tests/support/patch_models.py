@@ -80,13 +80,13 @@ def net(forward, **attributes):
     return module
 
 
-def with_patched(model, fuse=True):
+def with_patched(model, fuse=True, **options):
     """The model, with weights that are not all alike, and a patched copy."""
     for layer in model.modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.affine:
             nn.init.normal_(layer.weight)
             nn.init.normal_(layer.bias)
-    return model, autotune.patch(copy.deepcopy(model), fuse=fuse, verbose=False)
+    return model, autotune.patch(copy.deepcopy(model), fuse=fuse, verbose=False, **options)
 
 
 def fused_calls(call):

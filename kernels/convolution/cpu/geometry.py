@@ -83,7 +83,9 @@ def planes_default(workload: Any) -> dict[str, int] | None:
     problem = problem_of(workload)
     channels, pixels = channels_of(problem)[1], Band.of(problem, 2**31, 1).length
     tile = 4 if channels >= 4 else 2 if channels >= 2 else 1
-    vectors = 6 if problem.direction == "weight" else 8 if tile == 1 and pixels > 512 else 4
+    vectors = 8 if tile == 1 and pixels > 512 else 4
+    if problem.direction == "weight":  # the input's loads are unaligned, so more channels should share each
+        tile, vectors = (6, 4) if channels >= 12 else (tile, 6)
     band, chunk = 1024 if pixels > 256 else 256, 64 if channels > 16 else 16
     return {"band": band, "chunk": chunk, "tile": tile, "vectors": vectors}
 
@@ -102,6 +104,7 @@ class PixelSizes:
         exact = (block for block in whole if block and problem.in_channels % block == 0)
         self.block = next(exact, 0) or divisor(problem.in_channels, 4 * VECTOR, 64 * VECTOR)
         self.lanes, self.blocks = self.block * self.multiplier, problem.in_channels // self.block
+        self.copies = 1 if problem.direction == "input" else self.multiplier  # lanes for a channel of the source
         step, dilation = self.columns.step, self.columns.dilation
         self.products = [
             (pixel, tap, pixel * step + tap * dilation) for tap in range(self.columns.taps) for pixel in range(self.run)
@@ -127,4 +130,5 @@ def pixels_valid(workload: Any, run: int, lanes: int) -> bool:
 
 
 def pixels_default(workload: Any) -> dict[str, int]:
-    return {"run": next(run for run in (8, 4, 2, 1) if pixels_valid(workload, run, VECTOR)), "lanes": VECTOR}
+    lanes = 2 * VECTOR if problem_of(workload).out_channels % (2 * VECTOR) == 0 else VECTOR
+    return {"run": next((run for run in (8, 4, 2) if pixels_valid(workload, run, lanes)), 1), "lanes": lanes}

@@ -14,6 +14,11 @@ from .geometry import PixelSizes
 from .tensors import Floats, add_parts, cpu_program, fill, source_and_result, tap_of, tasks, zero
 
 
+def _zero(*_: Any) -> Any:
+    """Negative, or g++ makes a `memset` of the loop, and expands that one float at a time."""
+    return T.reinterpret(T.uint32(1 << 31), "float32")
+
+
 def registers(count: int, lanes: int) -> list[Any]:
     return [T.alloc_local((lanes,), "float32") for _ in range(count)]
 
@@ -36,50 +41,49 @@ class Pixels(PixelSizes):
         assign(offsets, 0, self.offsets)
         for slot in self._each(len(self.offsets)):
             inside, column = self._place(self.columns, first, offsets[0, slot])
-            if T.Not(inside):
-                for lane in T.serial(self.lanes):
-                    window[slot, lane] = T.float32(0)
-            elif self.problem.direction == "input":
-                for lane in T.serial(self.lanes):
-                    window[slot, lane] = source.at(sample, block * self.lanes + lane, row, column)
-            else:
-                for channel, copy in T.grid(self.block, self.multiplier):
-                    window[slot, channel * self.multiplier + copy] = source.at(
-                        sample, block * self.block + channel, row, column
-                    )
+            for lane in T.serial(self.lanes):  # not under an `else`, where g++ would not think it worth vectorising
+                window[slot, lane] = _zero()
+            if inside:
+                for channel, copy in T.grid(self.lanes // self.copies, self.copies):
+                    first_channel = block * (self.lanes // self.copies)
+                    window[slot, channel * self.copies + copy] = source.at(sample, first_channel + channel, row, column)
         return window
 
     @inline
     def pack_filters(self, buffers: Buffers) -> None:
         """By tap, and then the bias."""
-        taps = math.prod(self.problem.kernel)
-        for channel in T.serial(self.problem.out_channels):
-            for tap in T.serial(taps):
-                buffers["filters"][tap, channel] = Floats(self.problem, buffers, "weight").at(
-                    channel, 0, *tap_of(self.problem, tap)
-                )
-            buffers["filters"][taps, channel] = (
-                Floats(self.problem, buffers, "bias").at(channel) if self.problem.bias else T.float32(0)
-            )
+        problem, filters, weight = self.problem, buffers["filters"], Floats(self.problem, buffers, "weight")
+        for channel in T.serial(problem.out_channels):
+            for tap in T.serial(self.taps):
+                filters[tap, channel] = weight.at(channel, 0, *tap_of(problem, tap))
+            filters[self.taps, channel] = Floats(problem, buffers, "bias").at(channel) if problem.bias else T.float32(0)
+
+    def _ahead(self, passed: Any, source: Floats, result: Floats, sample: Any, row: Any, turn: Any) -> Any:
+        """Each turn fetches a piece of what the next row adds. The hardware finds no pattern in blocks of channels."""
+        rows, turns = self.rows, self.columns.size // self.run * self.blocks
+        length = source.spec.shape[1] * self.columns.source_size
+        piece = ceil_div(length * min(rows.step, rows.reach + 1), turns * rows.spread)
+        newest = (sample * rows.source_size * rows.spread + row * rows.step) + rows.lead + max(rows.reach + 1, rows.step)
+        passed = source.reading_ahead(passed, T.cast(newest, "int64") * (length // rows.spread) + turn * piece, piece)
+        piece = result.spec.shape[1] * self.columns.size // turns
+        return result.reading_ahead(passed, ((sample * rows.size + row + 1) * turns + turn) * T.int64(piece), piece)
 
     @inline
-    def write_row(self, buffers: Buffers, sample: Any, row: Any) -> None:
-        source, result = source_and_result(self.problem, buffers)
+    def write_row(self, filters: Any, source: Floats, result: Floats, sample: Any, row: Any) -> None:
         for run, block in T.grid(self.columns.size // self.run, self.blocks):
-            sums = registers(self.run, self.lanes)
+            sums, first = registers(self.run, self.lanes), block * self.lanes
+            bias = T.alloc_var("int32", init=self._ahead(self.taps, source, result, sample, row, run * self.blocks + block))
             for lane in T.serial(self.lanes):
                 for each in sums:
-                    each[lane] = buffers["filters"][math.prod(self.problem.kernel), block * self.lanes + lane]
+                    each[lane] = filters[bias, first + lane]
             for down in T.serial(self.rows.taps):
                 inside, line = self._place(self.rows, row, down * self.rows.dilation)
                 if inside:
                     window = self._window(source, sample, block, line, run * self.run)
                     for lane in T.serial(self.lanes):
                         for pixel, tap, offset in self.products:
-                            sums[pixel][lane] += (
-                                window[self.offsets.index(offset), lane]
-                                * buffers["filters"][down * self.columns.taps + tap, block * self.lanes + lane]
-                            )
+                            factor = filters[down * self.columns.taps + tap, first + lane]
+                            sums[pixel][lane] += window[self.offsets.index(offset), lane] * factor
             self._write_run(result, sums, sample, block, row, run * self.run)
 
     @inline
@@ -116,7 +120,7 @@ class Pixels(PixelSizes):
     def _sum_row(self, buffers: Buffers, sample: Any, block: Any, row: Any, line: Any) -> Any:
         gradient, sums = Floats(self.problem, buffers, "grad_out"), registers(self.columns.taps, self.lanes)
         for each in sums:
-            fill(each, self.lanes, zero)
+            fill(each, self.lanes, _zero)
         for run in T.serial(self.columns.size // self.run):
             window = self._window(Floats(self.problem, buffers, "input"), sample, block, line, run * self.run)
             factors = T.alloc_local((self.run, self.lanes), "float32")
@@ -140,7 +144,10 @@ def pixels(workload: Any, device: Any, run: int, lanes: int) -> Any:
 
     def gather(buffers: Buffers) -> None:
         tasks((1,), False, lambda _: own.pack_filters(buffers))
-        tasks((problem.batch, own.rows.size), parallel, lambda *index: own.write_row(buffers, *index))
+        images = source_and_result(problem, buffers)
+        for each in images:
+            each.locate()
+        tasks((problem.batch, own.rows.size), parallel, lambda *index: own.write_row(buffers["filters"], *images, *index))
 
     if problem.direction != "weight":
         return cpu_program(problem, gather, filters=(taps + 1, channels))

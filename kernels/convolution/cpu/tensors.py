@@ -11,7 +11,7 @@ from tilelang.language.meta import inline
 from autotune import TensorSpec
 
 from ...pieces.halves import as_stored, narrow, widen
-from ...pieces.program import Buffers, alias, program
+from ...pieces.program import Buffers, alias, opaque, program
 from ..problem import Problem
 from . import vectors
 
@@ -28,6 +28,15 @@ class Floats:
 
     def at(self, *index: Any) -> Any:
         return widen(self.flat[self._offset(index)], self.spec.dtype)
+
+    def locate(self) -> None:
+        """Before the grid: TileLang keeps one on a single thread if it passes a pointer."""
+        self.address = opaque(T.reinterpret(T.address_of(self.flat[0]), "int64"))
+
+    def reading_ahead(self, passed: Any, start: Any, count: int) -> Any:
+        """`passed`. Asking for it starts to load these elements, which need not exist, into L2."""
+        address = self.address + T.cast(start, "int64") * self.spec.itemsize
+        return T.call_pure_extern("int32", "read_ahead", passed, address, count * self.spec.itemsize)
 
     @inline
     def store(self, index: tuple[Any, ...], value: Any) -> None:

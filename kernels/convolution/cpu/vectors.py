@@ -29,6 +29,10 @@ template <> struct vec_type<float, 16> {
 };
 extern "C" {
 static inline float16 vector_at(float* first) { return *(float16*)first; }
+static inline int32_t read_ahead(int32_t passed, int64_t address, int32_t bytes) {
+  for (int32_t line = 0; line < bytes; line += 64) __builtin_prefetch((const char*)address + line, 0, 2);
+  return passed;
+}
 }
 #endif
 """

@@ -7,7 +7,7 @@ conv2d:
 conv2d_input_gradient:
   workloads:
     - {grad_out_shape: [3, 11, 7, 6], weight_shape: [11, 7, 3, 3], input_size: [3, 7, 14, 17], stride: [2, 3], padding: 1, conv_tf32: false}
-    - {grad_out_shape: [2, 19, 6, 8], weight_shape: [19, 1, 3, 3], input_size: [2, 19, 11, 16], stride: 2, padding: 1, groups: 19, dtypes: [float16], memory_format: channels_last}
+    - {grad_out_shape: [2, 6, 11, 17], weight_shape: [6, 1, 5, 3], input_size: [2, 3, 13, 19], padding: 1, dilation: [1, 2], groups: 3}
 
 conv2d_weight_gradient:
   workloads:

@@ -63,16 +63,17 @@ class Band:
     columns: Axis
     height: int
     lanes: int  # the run's length is a multiple of this
+    alignment: int  # and each row's, of this
 
     @classmethod
-    def of(cls, problem: Problem, pixels: int, lanes: int) -> Band:
+    def of(cls, problem: Problem, pixels: int, lanes: int, alignment: int = 1) -> Band:
         rows, columns = Axis.of(problem, 0), Axis.of(problem, 1)
-        wanted = pixels * rows.spread // columns.packed(columns.size)
-        return cls(rows, columns, divisor(rows.size, wanted, 8 * wanted), lanes)
+        wanted = min(pixels * rows.spread // columns.packed(columns.size), _PACKED_FLOATS // columns.size)
+        return cls(rows, columns, divisor(rows.size, wanted, 4 * wanted), lanes, alignment)
 
     @property
     def pitch(self) -> int:
-        return self.columns.packed(self.columns.size)
+        return rounded(self.columns.packed(self.columns.size), self.alignment)
 
     @property
     def length(self) -> int:

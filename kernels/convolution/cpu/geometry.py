@@ -20,13 +20,13 @@ class PlaneSizes:
     A strided input's gradient has a phase for each remainder of its rows and columns, with only the taps that reach it.
     """
 
-    def __init__(self, problem: Problem, band: int, chunk: int, tile: int, vectors: int) -> None:
-        self.problem, self.band, self.tile = problem, Band.of(problem, band, vectors * VECTOR), tile
+    def __init__(self, problem: Problem, band: Band, chunk: int, tile: int) -> None:
+        self.problem, self.band, self.tile = problem, band, tile
         rows, columns = self.band.rows, self.band.columns
         self.phases = (min(rows.spread, self.band.height), min(columns.spread, columns.size))
         self.taps, plane = math.prod(problem.kernel), math.prod(self.phases) * self.band.length
         self.sources, self.results = channels_of(problem)
-        self.chunk = divisor(self.results, min(chunk, _TOTAL_FLOATS // plane), 4 * _TOTAL_FLOATS // plane)
+        self.chunk = divisor(self.results, min(chunk, _TOTAL_FLOATS // plane), 2 * _TOTAL_FLOATS // plane)
         self.depth = self.band.depth(self.sources)
         self.chunks, self.tiles = self.results // self.chunk, ceil_div(self.chunk, tile)
         self.totals = self.tiles * tile * plane
@@ -61,33 +61,75 @@ def _has_small_indices(workload: Any) -> bool:
     return supported(workload) and all(spec.numel < 2**31 for spec in problem_of(workload).tensors.values())
 
 
+def _pixels(problem: Problem) -> int:
+    """Of one phase of the whole result, with its padding."""
+    rows, columns = Axis.of(problem, 0), Axis.of(problem, 1)
+    return ceil_div(rows.size, rows.spread) * columns.packed(columns.size)
+
+
+def _is_useful_band(problem: Problem, band: int) -> bool:
+    return 0 < band <= max(256, 4 * _pixels(problem) - 1)
+
+
+def _fits(sizes: PlaneSizes | SumSizes) -> bool:
+    return sizes.stack <= _STACK_FLOATS and math.prod(sizes.scratch) < 2**31
+
+
 def planes_covers(workload: Any, device: Any) -> bool:
     return _has_small_indices(workload) and planes_valid(workload, device, 256, 16, 1, 2)
 
 
 def planes_valid(workload: Any, device: Any, band: int, chunk: int, tile: int, vectors: int) -> bool:
     problem = problem_of(workload)
-    channels, pixels = channels_of(problem)[1], Band.of(problem, 2**31, 1).length
+    channels = channels_of(problem)[1]
     if not (0 < tile <= channels and 0 < vectors * tile <= _REGISTERS):
         return False
-    if not (0 < band <= max(256, 4 * pixels - 1) and 0 < chunk <= max(16, 4 * channels - 1)):
+    if not (_is_useful_band(problem, band) and 0 < chunk <= max(16, 4 * channels - 1)):
         return False
-    knobs = (band, chunk, tile, vectors)
-    sizes = SumSizes(problem, device, *knobs) if problem.direction == "weight" else PlaneSizes(problem, *knobs)
-    return sizes.stack <= _STACK_FLOATS and math.prod(sizes.scratch) < 2**31
+    if problem.direction == "weight":
+        return _fits(SumSizes(problem, device, band, chunk, tile, vectors))
+    return _fits(PlaneSizes(problem, Band.of(problem, band, vectors * VECTOR), chunk, tile))
 
 
 def planes_default(workload: Any) -> dict[str, int] | None:
-    if pixels_covers(workload):
+    if pixels_covers(workload) or rows_covers(workload):
         return None
     problem = problem_of(workload)
-    channels, pixels = channels_of(problem)[1], Band.of(problem, 2**31, 1).length
+    channels, pixels = channels_of(problem)[1], _pixels(problem)
     tile = 4 if channels >= 4 else 2 if channels >= 2 else 1
     vectors = 8 if tile == 1 and pixels > 512 else 4
     if problem.direction == "weight":  # the input's loads are unaligned, so more channels should share each
         tile, vectors = (6, 4) if channels >= 12 else (tile, 6)
     band, chunk = 1024 if pixels > 256 else 256, 64 if channels > 16 else 16
     return {"band": band, "chunk": chunk, "tile": tile, "vectors": vectors}
+
+
+class RowSizes(PlaneSizes):
+    """`height` rows of one channel, each of `width` vectors, are summed in registers."""
+
+    def __init__(self, problem: Problem, band: int, height: int, vectors: int) -> None:
+        super().__init__(problem, Band.of(problem, band, VECTOR, VECTOR), 16, 1)
+        self.across = ceil_div(self.band.columns.size, VECTOR)
+        self.height, self.width = divisor(self.band.height, height, 0), divisor(self.across, vectors, 0)
+
+
+def rows_covers(workload: Any) -> bool:
+    """With fewer rows of taps there is too little to share, and with more too much to unroll."""
+    problem = problem_of(workload)
+    is_plain = problem.stride == (1, 1) and problem.dilation[0] == 1 and 4 <= problem.kernel[0] <= 16
+    is_suited = is_plain and problem.depthwise and not problem.channels_last and problem.direction != "weight"
+    return is_suited and _has_small_indices(workload) and rows_valid(workload, 256, 1, 1)
+
+
+def rows_valid(workload: Any, band: int, height: int, vectors: int) -> bool:
+    problem = problem_of(workload)
+    if not (_is_useful_band(problem, band) and min(height, vectors) > 0 and height * vectors <= _REGISTERS):
+        return False
+    return _fits(RowSizes(problem, band, height, vectors))
+
+
+def rows_default(workload: Any) -> dict[str, int]:
+    return {"band": 1024 if _pixels(problem_of(workload)) > 256 else 256, "height": 8, "vectors": 2}
 
 
 class PixelSizes:
@@ -130,5 +172,6 @@ def pixels_valid(workload: Any, run: int, lanes: int) -> bool:
 
 
 def pixels_default(workload: Any) -> dict[str, int]:
-    lanes = 2 * VECTOR if problem_of(workload).out_channels % (2 * VECTOR) == 0 else VECTOR
+    problem = problem_of(workload)
+    lanes = 2 * VECTOR if problem.out_channels % (2 * VECTOR) == 0 and problem.kernel[1] <= 3 else VECTOR
     return {"run": next((run for run in (8, 4, 2) if pixels_valid(workload, run, lanes)), 1), "lanes": lanes}

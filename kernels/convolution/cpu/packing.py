@@ -24,8 +24,10 @@ def tap_offset(band: Band, down: Any, across: Any) -> Any:
 
 
 class Packed:
-    def __init__(self, band: Band, source: Floats, depth: int) -> None:
-        self.band, self.source = band, source
+    """Its padding stays zero, unless it is `reused` for other rows."""
+
+    def __init__(self, band: Band, source: Floats, depth: int, reused: bool) -> None:
+        self.band, self.source, self.reused = band, source, reused
         # The last positions of a run are spare, and read past the last plane.
         size = depth * band.channel_floats + band.lanes
         self.floats = T.alloc_local((size,), "float32")
@@ -53,7 +55,7 @@ class Packed:
                 for index in T.serial(count):
                     position = (sample, first_channel + channel, row, column + index * band.columns.step)
                     self.floats[start + offset + index] = self.source.at(*position)
-        else:
+        elif self.reused:
             for offset, count, _ in self._spans():
                 fill(self.floats, count, zero, start + offset)
 

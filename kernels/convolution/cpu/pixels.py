@@ -63,7 +63,9 @@ class Pixels(PixelSizes):
         rows, turns = self.rows, self.columns.size // self.run * self.blocks
         length = source.spec.shape[1] * self.columns.source_size
         piece = ceil_div(length * min(rows.step, rows.reach + 1), turns * rows.spread)
-        newest = (sample * rows.source_size * rows.spread + row * rows.step) + rows.lead + max(rows.reach + 1, rows.step)
+        newest = (
+            (sample * rows.source_size * rows.spread + row * rows.step) + rows.lead + max(rows.reach + 1, rows.step)
+        )
         passed = source.reading_ahead(passed, T.cast(newest, "int64") * (length // rows.spread) + turn * piece, piece)
         piece = result.spec.shape[1] * self.columns.size // turns
         return result.reading_ahead(passed, ((sample * rows.size + row + 1) * turns + turn) * T.int64(piece), piece)
@@ -72,7 +74,9 @@ class Pixels(PixelSizes):
     def write_row(self, filters: Any, source: Floats, result: Floats, sample: Any, row: Any) -> None:
         for run, block in T.grid(self.columns.size // self.run, self.blocks):
             sums, first = registers(self.run, self.lanes), block * self.lanes
-            bias = T.alloc_var("int32", init=self._ahead(self.taps, source, result, sample, row, run * self.blocks + block))
+            bias = T.alloc_var(
+                "int32", init=self._ahead(self.taps, source, result, sample, row, run * self.blocks + block)
+            )
             for lane in T.serial(self.lanes):
                 for each in sums:
                     each[lane] = filters[bias, first + lane]
@@ -147,7 +151,9 @@ def pixels(workload: Any, device: Any, run: int, lanes: int) -> Any:
         images = source_and_result(problem, buffers)
         for each in images:
             each.locate()
-        tasks((problem.batch, own.rows.size), parallel, lambda *index: own.write_row(buffers["filters"], *images, *index))
+        tasks(
+            (problem.batch, own.rows.size), parallel, lambda *index: own.write_row(buffers["filters"], *images, *index)
+        )
 
     if problem.direction != "weight":
         return cpu_program(problem, gather, filters=(taps + 1, channels))

@@ -1,6 +1,7 @@
 """The output or the input's gradient, vectorised along the image. Any groups, and either layout."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
@@ -9,11 +10,28 @@ from tilelang.language.meta import inline
 from ...pieces.program import Buffers
 from ...sizes import ceil_div
 from ..problem import problem_of
-from .bands import VECTOR, is_worth_threads
-from .geometry import PlaneSizes
+from .bands import VECTOR, Band, is_worth_threads
+from .geometry import PlaneSizes, RowSizes
 from .packing import Packed, origin, tap_offset
 from .tensors import Floats, cpu_program, fill, source_and_result, tap_of, tasks, zero
 from .vectors import lanes_at, spread, vector_at, zero_vectors
+
+
+@dataclass
+class Block:
+    """The `depth` channels of the source that are packed, and a task's filters for them."""
+
+    filters: Any
+    first_filter: Any
+    first_channel: Any
+    depth: Any
+    packed: Packed
+
+    def factor(self, tile: Any, channel: Any, tap: Any, row: int) -> Any:
+        return spread(self.filters[self.first_filter + tile, self.first_channel + channel, tap, row])
+
+    def vector(self, channel: Any, offset: Any) -> Any:
+        return vector_at(self.packed.floats[channel * self.packed.band.channel_floats + offset])
 
 
 class Planes(PlaneSizes):
@@ -33,22 +51,37 @@ class Planes(PlaneSizes):
     @inline
     def run(self, buffers: Buffers, sample: Any, group: Any, band: Any, chunk: Any) -> None:
         source, result = source_and_result(self.problem, buffers)
-        packed = Packed(self.band, source, self.depth)
+        packed = Packed(self.band, source, self.depth, False)
         totals = T.alloc_local((self.totals,), "float32")
         if self.depth < self.sources:
             fill(totals, totals.shape[0], zero)
         for block in T.serial(ceil_div(self.sources, self.depth)):
             depth = T.min(self.depth, self.sources - block * self.depth)
             packed.load(sample, group * self.sources + block * self.depth, depth, band * self.band.height)
-            for down, across in T.grid(*self.phases):
-                taps = self._taps_of_phase(band, down, across)
-                for position, tile in T.grid(self.band.length // self.band.lanes, self.tiles):
-                    filters = ((group * self.chunks + chunk) * self.tiles + tile, block * self.depth, depth)
-                    self._sum_tile(
-                        buffers, packed, totals, taps, filters, (tile, down * self.phases[1] + across, position)
-                    )
+            first_filter = (group * self.chunks + chunk) * self.tiles
+            self.sum_block(Block(buffers["filters"], first_filter, block * self.depth, depth, packed), totals, band)
         first = (sample, group * self.results + chunk * self.chunk, band * self.band.height)
         self._write(buffers, result, self._interleaved(totals), first)
+
+    @inline
+    def sum_block(self, block: Block, totals: Any, band: Any) -> None:
+        for down, across in T.grid(*self.phases):
+            count, table = self._taps_of_phase(band, down, across)
+            for position, tile in T.grid(self.band.length // self.band.lanes, self.tiles):
+                sums, start = zero_vectors(self.tile, self.band.lanes // VECTOR), position * self.band.lanes
+                for channel, entry in T.grid(block.depth, count):
+                    for row, column, each in sums:
+                        factor = block.factor(tile, channel, table[entry, 0], row)
+                        each[0] += factor * block.vector(channel, table[entry, 1] + start + column * VECTOR)
+                for row, column, each in sums:
+                    plane = ((tile * self.tile + row) * self.phases[0] + down) * self.phases[1] + across
+                    self.keep(totals, plane * self.band.length + start + column * VECTOR, each)
+
+    @inline
+    def keep(self, totals: Any, start: Any, register: Any) -> None:
+        if self.depth < self.sources:
+            register[0] += totals[lanes_at(start)]
+        totals[lanes_at(start)] = register[0]
 
     @inline
     def _taps_of_phase(self, band: Any, down: Any, across: Any) -> Any:
@@ -64,22 +97,6 @@ class Planes(PlaneSizes):
                 table[count, 1] = tap_offset(self.band, y // rows.spread, x // columns.spread)
                 count += 1
         return (self.taps if rows.spread == columns.spread == 1 else count), table
-
-    @inline
-    def _sum_tile(self, buffers: Buffers, packed: Packed, totals: Any, taps: Any, filters: Any, place: Any) -> None:
-        (count, table), (filter, first_channel, depth), (tile, phase, position) = taps, filters, place
-        sums = zero_vectors(self.tile, self.band.lanes // VECTOR)
-        for channel, entry in T.grid(depth, count):
-            start = channel * self.band.channel_floats + table[entry, 1] + position * self.band.lanes
-            for row, column, each in sums:
-                factor = spread(buffers["filters"][filter, first_channel + channel, table[entry, 0], row])
-                each[0] += factor * vector_at(packed.floats[start + column * VECTOR])
-        for row, column, each in sums:
-            plane = (tile * self.tile + row) * math.prod(self.phases) + phase
-            first = plane * self.band.length + position * self.band.lanes + column * VECTOR
-            if self.depth < self.sources:
-                each[0] += totals[lanes_at(first)]
-            totals[lanes_at(first)] = each[0]
 
     @inline
     def _interleaved(self, totals: Any) -> Any:
@@ -115,9 +132,30 @@ class Planes(PlaneSizes):
         result.store((first[0], first[1] + channel, first[2] + row, column), value)
 
 
-def planes(workload: Any, device: Any, band: int, chunk: int, tile: int, vectors: int) -> Any:
-    problem = problem_of(workload)
-    own, parallel = Planes(problem, band, chunk, tile, vectors), is_worth_threads(problem, device)
+class Rows(RowSizes, Planes):
+    """For tall depthwise kernels. No channels share a load, so rows do: each is loaded once for a column of taps."""
+
+    @inline
+    def sum_block(self, block: Block, totals: Any, band: Any) -> None:
+        rows, columns, pitch = self.band.rows, self.band.columns, self.band.pitch
+        for tile, down, across in T.grid(self.tiles, self.band.height // self.height, self.across // self.width):
+            sums, start = (
+                zero_vectors(self.height, self.width),
+                down * self.height * pitch + across * self.width * VECTOR,
+            )
+            for channel, shift in T.grid(block.depth, columns.taps):
+                for tap in T.unroll(rows.taps, explicit=True):
+                    for row, column, each in sums:
+                        offset = start + (row + tap) * pitch + shift * columns.dilation + column * VECTOR
+                        each[0] += block.factor(tile, channel, tap * columns.taps + shift, 0) * block.vector(
+                            channel, offset
+                        )
+            for row, column, each in sums:
+                self.keep(totals, tile * self.band.length + start + row * pitch + column * VECTOR, each)
+
+
+def _program(own: Planes, device: Any) -> Any:
+    problem, parallel = own.problem, is_worth_threads(own.problem, device)
 
     def body(buffers: Buffers) -> None:
         is_large = parallel and math.prod(own.scratch) >= 2**14
@@ -126,3 +164,12 @@ def planes(workload: Any, device: Any, band: int, chunk: int, tile: int, vectors
         tasks(counts, parallel, lambda *index: own.run(buffers, *index))
 
     return cpu_program(problem, body, filters=own.scratch)
+
+
+def planes(workload: Any, device: Any, band: int, chunk: int, tile: int, vectors: int) -> Any:
+    problem = problem_of(workload)
+    return _program(Planes(problem, Band.of(problem, band, vectors * VECTOR), chunk, tile), device)
+
+
+def rows(workload: Any, device: Any, band: int, height: int, vectors: int) -> Any:
+    return _program(Rows(problem_of(workload), band, height, vectors), device)

@@ -19,7 +19,7 @@ from .vectors import lanes_at, vector_at, zero_vectors
 class Sums(SumSizes):
     @inline
     def run(self, buffers: Buffers, part: Any, group: Any, chunk: Any, block: Any) -> None:
-        packed = Packed(self.band, Floats(self.problem, buffers, "input"), self.depth)
+        packed = Packed(self.band, Floats(self.problem, buffers, "input"), self.depth, self.bands > 1)
         gradients = T.alloc_local((self.chunk * self.band.length,), "float32")
         totals = T.alloc_local((self.chunk * self.columns * VECTOR,), "float32")
         fill(gradients, gradients.shape[0], zero)

@@ -1,7 +1,5 @@
 """The strategies of each direction. Kernels are named, so TileLang is not imported."""
 
-from functools import partial
-
 import autotune
 
 from ...passes import PASS_CONFIGS
@@ -9,33 +7,22 @@ from ...spaces import space_file
 from ..problem import layouts
 from . import geometry
 
-_template = partial(
-    autotune.Template,
-    device="cpu",
-    space=space_file("convolution"),
-    layouts=layouts,
-    pass_configs={**PASS_CONFIGS["cpu"], "tl.cpu_parallel_min_trip": 2},  # or it warns of serial steps
-)
 
-
-def _strategies(planes: str, scratch: str) -> tuple[autotune.Template, ...]:
-    return (
-        _template(
-            f"{__package__}.{planes}:planes",
-            covers=geometry.planes_covers,
-            valid=geometry.planes_valid,
-            default=geometry.planes_default,
-            scratch=[scratch],
-        ),
-        _template(
-            f"{__package__}.pixels:pixels",
-            covers=geometry.pixels_covers,
-            valid=geometry.pixels_valid,
-            default=geometry.pixels_default,
-            scratch=[scratch],
-        ),
+def _template(module: str, name: str, scratch: str) -> autotune.Template:
+    return autotune.Template(
+        f"{__package__}.{module}:{name}",
+        device="cpu",
+        space=space_file("convolution"),
+        **{rule: getattr(geometry, f"{name}_{rule}") for rule in ("covers", "valid", "default")},
+        layouts=layouts,
+        scratch=[scratch],
+        pass_configs={**PASS_CONFIGS["cpu"], "tl.cpu_parallel_min_trip": 2},  # or it warns of serial steps
     )
 
 
-FORWARD = INPUT_GRADIENT = _strategies("planes", "filters")
-WEIGHT_GRADIENT = _strategies("planes_weight", "partials")
+FORWARD = INPUT_GRADIENT = (
+    _template("planes", "planes", "filters"),
+    _template("planes", "rows", "filters"),
+    _template("pixels", "pixels", "filters"),
+)
+WEIGHT_GRADIENT = (_template("planes_weight", "planes", "partials"), _template("pixels", "pixels", "partials"))

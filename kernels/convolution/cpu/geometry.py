@@ -173,5 +173,6 @@ def pixels_valid(workload: Any, run: int, lanes: int) -> bool:
 
 def pixels_default(workload: Any) -> dict[str, int]:
     problem = problem_of(workload)
-    lanes = 2 * VECTOR if problem.out_channels % (2 * VECTOR) == 0 and problem.kernel[1] <= 3 else VECTOR
+    has_small_window = problem.kernel[1] <= 3 and problem.stride[1] == 1  # or two vectors a pixel would spill
+    lanes = 2 * VECTOR if has_small_window and problem.out_channels % (2 * VECTOR) == 0 else VECTOR
     return {"run": next((run for run in (8, 4, 2) if pixels_valid(workload, run, lanes)), 1), "lanes": lanes}

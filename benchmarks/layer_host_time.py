@@ -35,7 +35,8 @@ def measure(plain: nn.Module, shape: tuple[int, ...]) -> dict[str, dict[str, flo
     with torch.no_grad():
         times = {"forward": per_call_us(lambda layer: layer(x), layers)}
     with torch.autocast(DEVICE, torch.bfloat16):
-        times["autocast, recording a gradient"] = per_call_us(lambda layer: layer(x), layers)
+        lowered = x.bfloat16()  # as it comes from an earlier layer
+        times["autocast, recording a gradient"] = per_call_us(lambda layer: layer(lowered), layers)
     times["forward and backward"] = per_call_us(
         lambda layer: torch.autograd.grad(layer(x), [x, *layer.parameters()], gradient), layers
     )

@@ -17,7 +17,7 @@ def call_with_casts(op: Op, function: Callable[..., Any], *arguments: Any) -> An
     kind = _kind(arguments)
     if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) and (dtype := _dtype(op, kind, arguments)):
         arguments = tuple(
-            value.to(dtype) if _eligible(value) and name not in op.mutates else value
+            _cast(value, dtype) if _eligible(value) and name not in op.mutates else value
             for name, value in zip(op.names, arguments, strict=True)
         )
     with torch._C._DisableAutocast():
@@ -34,6 +34,12 @@ def casts_itself(op: Op, arguments: Sequence[Any]) -> bool:
 
 def _kind(arguments: Sequence[Any]) -> str | None:
     return next((each.device.type for each in arguments if isinstance(each, torch.Tensor)), None)
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Autocast keeps a parameter's cast until its block ends. On CUDA, an einsum that does nothing returns that copy."""
+    is_kept = type(tensor) is torch.nn.Parameter and tensor.is_cuda and tensor.dtype == torch.float32 != dtype
+    return (torch.einsum("...->...", tensor) if is_kept else tensor).to(dtype)
 
 
 def _eligible(value: Any) -> bool:

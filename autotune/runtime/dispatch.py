@@ -210,8 +210,9 @@ class Dispatcher:
 def _direct_call(op: Op) -> Launch:
     """Generated, so that a call which PyTorch serves costs little more than PyTorch's own."""
     named = ", ".join(f"{name}={name}" for name in op.names)
-    namespace = {"_function": op.baseline or op.reference, "_as_results": as_results}
-    return define("_direct", ", ".join(op.names), [f"return _as_results(_function({named}))"], namespace)
+    namespace = {"_function": op.baseline or op.reference, "_as_results": as_results, "_Tensor": torch.Tensor}
+    body = [f"_out = _function({named})", "return (_out,) if _out.__class__ is _Tensor else _as_results(_out)"]
+    return define("_direct", ", ".join(op.names), body, namespace)
 
 
 def _obstacle(tensor: torch.Tensor) -> str | None:

@@ -15,6 +15,7 @@ from toy_ops import scaled_sine
 
 import autotune
 from autotune import ops
+from autotune.runtime.autocast import call_with_casts
 
 SHAPE = (4, 6, 5, 9)
 
@@ -80,6 +81,16 @@ def test_where_torch_serves_a_lowered_op_it_has_the_same_dtypes_and_one_count(re
                 out, served = served_by(lambda: op(a, b))
             assert (out.dtype, served) == (dtype or torch.float32, {"torch": 1})
             assert_close(*(torch.autograd.grad(each.sum(), (a, b)) for each in (out, reference(a, b))))
+
+
+@pytest.mark.gpu
+def test_a_parameter_is_cast_once_in_an_autocast_block():
+    x, weight = whole_numbers("cuda")
+    weight = torch.nn.Parameter(weight.detach().t())
+    with torch.autocast("cuda", torch.float16):
+        first, second = (call_with_casts(product.definition, lambda a, b: b, x, weight) for _ in range(2))
+    assert (first.dtype, first.stride(), first.data_ptr()) == (torch.float16, (1, 4), second.data_ptr())
+    assert_close(torch.autograd.grad((first + second).sum(), weight)[0], torch.full_like(weight, 2))
 
 
 def test_autocast_leaves_batch_norms_parameters_in_float32(device):

@@ -1,6 +1,7 @@
 """The configs of untuned CUDA calls: of a few good tiles, the one that a rough model of the card finds fastest."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 from ..sizes import ceil_div
@@ -8,18 +9,12 @@ from .cuda_geometry import fma_fits, hopper_fits, mma_fits
 from .cuda_tiling import Tiling
 from .problem import Problem, spans_fit_int32
 
-_Shapes = Sequence[tuple[int, int, int]]  # rows, columns and threads
-_HOPPER = (
-    (128, 256, 256),
-    (128, 128, 256),
-    (128, 64, 128),
-    (64, 128, 128),
-    (64, 64, 128),
-    (16, 128, 128),
-    (16, 64, 128),
-)
-_MMA = ((128, 128, 128), (128, 64, 128), (64, 64, 128), (32, 64, 128), (16, 64, 128), (32, 32, 128))
-_FMA = ((128, 128, 256), (64, 64, 256), (32, 64, 256), (32, 32, 256), (16, 32, 128))
+_Shapes = Sequence[tuple[int, int]]  # rows and columns
+_HOPPER = ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (16, 128), (16, 64))
+_MMA = ((128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (16, 128), (32, 64), (16, 64), (32, 32))
+_FMA = ((128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (16, 128), (32, 64), (32, 32), (16, 32))
+_SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
+_KNOBS = ("rows", "columns", "depth", "stages", "threads", "swizzle", "splits")
 
 # Of one multiprocessor, in clock cycles.
 _BYTES_PER_CYCLE = 40
@@ -36,21 +31,21 @@ def _cycles(tiling: Tiling, products_per_cycle: int) -> float:
     return ceil_div(tiling.jobs, units) * (tiling.steps * step + _JOB_CYCLES + area / 16) + summing
 
 
-def _tilings(
-    problem: Problem, device: Any, shapes: _Shapes, depths: Sequence[int], stages: Sequence[int]
-) -> Iterator[Tiling]:
-    """Of those that take equally long, the earlier is better."""
-    for rows, columns, threads in shapes:
-        for splits in (1, 2, 3, 4, 6, 8, 16, 32):
-            for depth in depths:
-                for count in stages:
-                    for swizzle in (8, 1):
-                        yield Tiling(problem, device, rows, columns, depth, count, threads, swizzle, splits)
-
-
-def _best(tilings: Iterator[Tiling], fits: Callable[[Tiling], bool], products_per_cycle: int, knobs: int) -> Any:
+def _best(
+    fits: Callable[[Tiling], bool], products_per_cycle: int, tilings: Iterable[Tiling], knobs: Sequence[str]
+) -> Any:
+    """Of those that take equally long, the first."""
     best = min(filter(fits, tilings), key=lambda tiling: _cycles(tiling, products_per_cycle), default=None)
-    return best and dict(list(best._asdict().items())[2 : 2 + knobs])
+    return best and {name: getattr(best, name) for name in knobs}
+
+
+def _tilings(
+    problem: Problem, device: Any, shapes: _Shapes, depths: Sequence[int], stages: Sequence[int], sums: int
+) -> Iterator[Tiling]:
+    """A tile with more than `sums` elements for each of 128 threads gets twice as many threads."""
+    for (rows, columns), splits, depth, count, swizzle in product(shapes, _SPLITS, depths, stages, (8, 1)):
+        threads = 256 if rows * columns > 128 * sums else 128
+        yield Tiling(problem, device, rows, columns, depth, count, threads, swizzle, splits)
 
 
 def hopper(workload: Any, device: Any) -> Any:
@@ -58,15 +53,17 @@ def hopper(workload: Any, device: Any) -> Any:
     may_be_copied = problem.itemsize == 4 or problem.left.width % 8 or problem.right.width % 8
     if may_be_copied and min(problem.rows, problem.columns, problem.depth) < 512 and spans_fit_int32(workload):
         return None  # `mma` reads such operands in place
-    tilings = _tilings(problem, device, _HOPPER, (128 // problem.itemsize, 32), (6, 4, 3, 2))
+    tilings = _tilings(problem, device, _HOPPER, (128 // problem.itemsize, 32), (6, 4, 3, 2), sums=64)
     looping = (each._replace(persistent=each.jobs > device.units) for each in tilings)
-    return _best(looping, hopper_fits, 8192 // problem.itemsize, 9)
+    return _best(hopper_fits, 8192 // problem.itemsize, looping, (*_KNOBS, "persistent", "cluster"))
 
 
 def mma(workload: Any, device: Any) -> Any:
     problem = Problem.of(workload)
-    return _best(_tilings(problem, device, _MMA, (32, 64), (3, 4, 2)), mma_fits, 2048 // problem.itemsize, 7)
+    return _best(
+        mma_fits, 2048 // problem.itemsize, _tilings(problem, device, _MMA, (32, 64), (3, 4, 2), sums=128), _KNOBS
+    )
 
 
 def fma(workload: Any, device: Any) -> Any:
-    return _best(_tilings(Problem.of(workload), device, _FMA, (16, 32), (3, 4, 2)), fma_fits, 64, 7)
+    return _best(fma_fits, 64, _tilings(Problem.of(workload), device, _FMA, (16, 32), (3, 4, 2), sums=16), _KNOBS)

@@ -12,7 +12,6 @@ cuda:
     splits: [1, 2, 3, 4, 6, 8, 16, 32] # shares of the reduced dimension, which a second launch adds
     persistent: [false, true] # a block per multiprocessor, which loops over the tiles
     cluster: [1, 2] # blocks that share each load of the right operand
-    drain: [false]
   mma:
     rows: [16, 32, 64, 128]
     columns: [32, 64, 128, 256]

@@ -45,6 +45,7 @@ def hopper_fits(tiling: Tiling) -> bool:
         divides
         and tiling.fits(ring + rows * columns * problem.itemsize * is_staged(tiling))
         and tiling.tiles_down % tiling.cluster == 0
+        and 1 in (tiling.cluster, tiling.splits)  # with both, a launch can fail for its cluster size
         and (2 * tiling.stages > min(tiling.steps_per_block, 8) or (tiling.stages > 2 and ring >= _ENOUGH_IN_FLIGHT))
         and tiling.can_win()
     )

@@ -92,18 +92,13 @@ class Block:
                     step == 0,
                 )
                 # One step stays in flight, so the tensor cores never drain.
-                if tiling.drain:
-                    T.wait_wgmma(0)
-                    self._release(count)
-                else:
-                    T.wait_wgmma(1)
-                    if step > 0:
-                        self._release(count - 1)
+                T.wait_wgmma(1)
+                if step > 0:
+                    self._release(count - 1)
         if tiling.rows >= 64:
             T.wait_wgmma(0)
             T.warpgroup_fence_operand(self.sums, num_regs=tiling.rows * tiling.columns // tiling.threads)
-            if not tiling.drain:
-                self._release((turn + 1) * tiling.steps - 1)
+            self._release((turn + 1) * tiling.steps - 1)
         if not is_staged(tiling):
             for down, across in T.Parallel(tiling.rows, tiling.columns):
                 self.results.store(row + down, column + across, share, self.sums[down, across])

@@ -25,7 +25,6 @@ class Tiling(NamedTuple):
     splits: int
     persistent: bool = False
     cluster: int = 1
-    drain: bool = False
 
     @classmethod
     def of(cls, workload: Any, **facts: Any) -> Tiling:

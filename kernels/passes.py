@@ -14,3 +14,6 @@ _CUDA_PASSES = {
     "tl.disable_loop_unswitching": True,
 }
 PASS_CONFIGS = {"cuda": _CUDA_PASSES, "cpu": _UNGUARDED}
+
+# A grid of one task then needs no proof that it may have threads. One of unknown size would stay serial.
+FIXED_GRID_PASS_CONFIGS = PASS_CONFIGS | {"cpu": _UNGUARDED | {"tl.cpu_parallel_min_trip": 2}}

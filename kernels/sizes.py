@@ -4,6 +4,8 @@ from typing import Any
 
 FLOATS = ("float16", "bfloat16", "float32")
 """The floats that kernels take."""
+TF32_TOLERANCE = (4e-3, 0, 4e-3)
+"""That of float16, which keeps as many bits."""
 WARP = 32
 
 

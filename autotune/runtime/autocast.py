@@ -37,7 +37,7 @@ def _kind(arguments: Sequence[Any]) -> str | None:
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Autocast keeps a parameter's cast until its block ends. On CUDA, an einsum that does nothing returns that copy."""
+    """Autocast keeps a parameter's cast until its block ends. On CUDA, an idle einsum returns that copy."""
     is_kept = type(tensor) is torch.nn.Parameter and tensor.is_cuda and tensor.dtype == torch.float32 != dtype
     return (torch.einsum("...->...", tensor) if is_kept else tensor).to(dtype)
 

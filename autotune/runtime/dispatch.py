@@ -219,11 +219,20 @@ def _obstacle(tensor: torch.Tensor) -> str | None:
     """What keeps a kernel from reading this tensor, or from giving the derivative that is asked for."""
     if tensor.layout != torch.strided:
         return "sparse tensors"
+    if _intercepts_ops(type(tensor)):
+        return f"{type(tensor).__name__}, which has its own meaning for ops"
     if tensor.is_neg():
         return "lazily negated views; call resolve_neg() on it"
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return "the transforms of torch.func"
     return "forward-mode derivatives" if torch.autograd.forward_ad._current_level >= 0 else None
+
+
+def _intercepts_ops(kind: Any) -> bool:
+    """As sharded and quantized tensors do. A parameter has PyTorch's two hooks turned off."""
+    plain = torch.nn.Parameter
+    hooks = ("__torch_function__", "__torch_dispatch__")
+    return kind is not torch.Tensor and any(getattr(kind, hook) != getattr(plain, hook) for hook in hooks)
 
 
 def _counted(count: Callable[[], None], launch: Launch, *arguments: Any) -> tuple[torch.Tensor | None, ...]:

@@ -23,6 +23,7 @@ from .dispatch import Dispatcher
 from .launch import define
 from .selection import Choice
 
+_TENSOR_FACTS = ("__class__", "shape", "stride()", "dtype", "device", f"data_ptr() % {FULL_ALIGNMENT}", "is_neg()")
 _COUNT = "_counts[_plan.source] += 1"
 
 
@@ -130,8 +131,7 @@ def _key_source(op: Op) -> str:
     for argument in op.arguments:
         name = argument.name
         if argument.kind == "tensor":
-            facts = ("shape", "stride()", "dtype", "device", f"data_ptr() % {FULL_ALIGNMENT}", "is_neg()")
-            parts.append(_if_present(argument, f"({', '.join(f'{name}.{fact}' for fact in facts)})"))
+            parts.append(_if_present(argument, f"({', '.join(f'{name}.{fact}' for fact in _TENSOR_FACTS)})"))
         elif argument.kind == "scalar" and name not in validated:
             parts.append(f"{name}.__class__")  # so that a value of the wrong type takes the slow path
         elif argument.type in ("bool", "str", "float"):

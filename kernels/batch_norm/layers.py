@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..leaves import record_as_leaf
 from .definition import batch_norm
 
 
@@ -22,7 +23,7 @@ class _TunedBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
             if isinstance(input, Proxy):
-                return _record_as_leaf(self, input)
+                return record_as_leaf(self, input)
             if not torch.jit.is_tracing():
                 return batch_norm(input, *begin_batch(self, input))
         return self._torch_forward(input)  # a TorchScript program runs without Python, so it cannot call the kernels
@@ -48,11 +49,6 @@ def begin_batch(layer: Any, input: Tensor) -> tuple[Any, ...]:
     if momentum is None:
         momentum = 0.0 if count is None else 1.0 / float(count)
     return mean, variance, weight, bias, True, momentum, layer.eps
-
-
-def _record_as_leaf(layer: torch.nn.Module, input: Proxy) -> Tensor:
-    """torch.fx keeps only PyTorch's own layers whole, and cannot trace the inside of this one."""
-    return input.tracer.create_proxy("call_module", input.tracer.path_of_module(layer), (input,), {})  # type: ignore[attr-defined, return-value]
 
 
 class BatchNorm1d(_TunedBatchNorm, torch.nn.BatchNorm1d):

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from autotune.workload import Workload
 
+from ..sizes import TF32_TOLERANCE
 from .problem import problem_of
-
-_TF32 = (4e-3, 0, 4e-3)  # it keeps as many bits as float16 has
 
 
 def tolerance(workload: Workload) -> tuple[float, float, float] | None:
-    return _TF32 if problem_of(workload).tf32 else None
+    return TF32_TOLERANCE if problem_of(workload).tf32 else None
 
 
 def small_gradient(grad_out: Tensor) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from ..leaves import record_as_leaf
 from .definition import conv2d
 
 
@@ -17,8 +18,8 @@ class Conv2d(torch.nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips this block, and only in this spelling
-            if isinstance(input, Proxy) and input.tracer.root is not self:  # torch.fx keeps only its own layers whole
-                return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})
+            if isinstance(input, Proxy) and input.tracer.root is not self:
+                return record_as_leaf(self, input)
         return self._conv_forward(input, self.weight, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -5,20 +5,17 @@ from typing import Any
 
 import autotune
 
-from ..passes import PASS_CONFIGS
+from ..passes import FIXED_GRID_PASS_CONFIGS
 from ..spaces import space_file
 from . import checking
 from . import cpu_geometry as cpu
 from . import cuda_geometry as cuda
 from .problem import Problem, layouts, mask_of, run_time_sizes, supported
 
-# A CPU kernel ends with a grid of one task, which needs neither threads nor a proof that it may have them.
-_PASS_CONFIGS = PASS_CONFIGS | {"cpu": PASS_CONFIGS["cpu"] | {"tl.cpu_parallel_min_trip": 2}}
-
 
 def _template(device: str, kernel: str, covers: Any = supported, **options: Any) -> autotune.Template:
     space = None if "generic" in options else space_file("fake_quantize")
-    shared: dict[str, Any] = {"layouts": layouts, "pass_configs": _PASS_CONFIGS[device], "covers": covers}
+    shared: dict[str, Any] = {"layouts": layouts, "pass_configs": FIXED_GRID_PASS_CONFIGS[device], "covers": covers}
     return autotune.Template(f"{__package__}.{kernel}", device=device, space=space, **shared, **options)
 
 

@@ -10,16 +10,15 @@ import autotune
 
 from ..pointwise.routes import Route, to_out
 from ..pointwise.sums import reduced
+from ..sizes import TF32_TOLERANCE
 from .arguments import validate
 from .problem import cost, output_of
 from .rows import rows_for
 from .templates import TEMPLATES
 
-_TF32_TOLERANCE = (4e-3, 0, 4e-3)  # its operands have float16's precision
-
 
 def _tolerance(tf32: bool) -> Any:
-    return _TF32_TOLERANCE if tf32 else None
+    return TF32_TOLERANCE if tf32 else None
 
 
 _OPTIONS: dict[str, Any] = {

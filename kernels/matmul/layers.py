@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from ..leaves import record_as_leaf
 from .definition import linear
 
 
@@ -15,8 +16,8 @@ class Linear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
             if isinstance(input, Proxy):
-                if input.tracer.root is not self:  # torch.fx keeps only PyTorch's own layers whole
-                    return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})
+                if input.tracer.root is not self:
+                    return record_as_leaf(self, input)
             elif not (torch.jit.is_tracing() or input.is_nested):  # a TorchScript program cannot call the kernels
                 return _apply(self, input)
         return torch.nn.functional.linear(input, self.weight, self.bias)

@@ -4,7 +4,7 @@ from typing import Any
 
 import autotune
 
-from ..passes import PASS_CONFIGS
+from ..passes import FIXED_GRID_PASS_CONFIGS, PASS_CONFIGS
 from ..spaces import space_file
 from . import copies
 from . import cpu_geometry as cpu
@@ -32,8 +32,7 @@ def _tiled(name: str, **options: Any) -> autotune.Template:
 
 
 def _on_cpu(kernel: str, **options: Any) -> autotune.Template:
-    # A grid of one task needs neither threads nor a proof that it may have them.
-    passes = PASS_CONFIGS["cpu"] | {"tl.cpu_parallel_min_trip": 2}
+    passes = FIXED_GRID_PASS_CONFIGS["cpu"]
     return _template("cpu", kernel, layouts=copies.on_cpu, scratch=["partials"], pass_configs=passes, **options)
 
 

@@ -93,6 +93,20 @@ def test_a_parameter_is_cast_once_in_an_autocast_block():
     assert_close(torch.autograd.grad((first + second).sum(), weight)[0], torch.full_like(weight, 2))
 
 
+def test_a_subclass_that_intercepts_ops_goes_to_torch_even_after_a_plain_call():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    class Owned(torch.nn.Parameter):
+        pass
+
+    x = torch.randn(8, 16)
+    with autotune.configure(allow_torch=True):
+        assert served_by(lambda: (scaled_sine(x), scaled_sine(Owned(x))))[1] == {"default": 2}
+        both, served = served_by(lambda: scaled_sine(TwoTensor(x, -x)))
+    assert served == {"torch": 1}
+    assert_close((both.a, both.b), (2 * x.sin(), -2 * x.sin()))
+
+
 def test_autocast_leaves_batch_norms_parameters_in_float32(device):
     tensors = make(device, torch.bfloat16)
     with torch.autocast(device, torch.bfloat16):

@@ -2,7 +2,7 @@
 
 import autotune
 
-from ...passes import PASS_CONFIGS
+from ...passes import FIXED_GRID_PASS_CONFIGS
 from ...spaces import space_file
 from ..problem import layouts
 from . import geometry
@@ -16,7 +16,7 @@ def _template(module: str, name: str, scratch: str) -> autotune.Template:
         **{rule: getattr(geometry, f"{name}_{rule}") for rule in ("covers", "valid", "default")},
         layouts=layouts,
         scratch=[scratch],
-        pass_configs={**PASS_CONFIGS["cpu"], "tl.cpu_parallel_min_trip": 2},  # or it warns of serial steps
+        pass_configs=FIXED_GRID_PASS_CONFIGS["cpu"],
     )
 
 

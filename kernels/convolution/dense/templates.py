@@ -13,7 +13,11 @@ from . import gather_geometry, halo_geometry, halo_sums_geometry, tiles
 
 def _template(name: str, geometry: ModuleType, **options: Any) -> autotune.Template:
     rules = {"valid": geometry.valid, "default": geometry.default}
-    shared: dict[str, Any] = {"space": space_file("dense"), "layouts": layouts, "pass_configs": PASS_CONFIGS["cuda"]}
+    shared: dict[str, Any] = {
+        "space": space_file("convolution"),
+        "layouts": layouts,
+        "pass_configs": PASS_CONFIGS["cuda"],
+    }
     return autotune.Template(f"{__package__}.{name}:{name}", device="cuda", **rules, **shared, **options)
 
 

@@ -25,7 +25,7 @@ def _template(name: str, **options: Any) -> autotune.Template:
 
 def _strategies(**options: Any) -> tuple[autotune.Template, ...]:
     return (
-        _template("window", space=space_file("depthwise"), valid=valid, default=default, **options),
+        _template("window", space=space_file("convolution"), valid=valid, default=default, **options),
         _template("direct", space={}, default={}, **options),
     )
 

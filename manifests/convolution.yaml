@@ -13,7 +13,7 @@ conv2d:
       padding: 1
       label: dense-padded
       tags: [dense-main]
-    - {<<: *main, padding: 0, bias_shape: [64], label: dense-bias}
+    - {<<: *main, padding: 0, bias_shape: [64], requires_grad: [input, weight], label: dense-bias}
     - {<<: *main, dtypes: [float32], tags: [dense-main-tf32]}
     - &depthwise-main
       <<: *main

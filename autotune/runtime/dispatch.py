@@ -200,7 +200,7 @@ class Dispatcher:
         def all_outputs(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
             """For a compiled graph, which relies on the declared dtypes and strides."""
             results = run((lambda values: op.reference(**values)) if op.hidden else op.run_torch, *arguments)
-            return tuple(map(_conform, results, op.output_specs(workload).values()))
+            return tuple(map(partial(_conform, arguments), results, op.output_specs(workload).values()))
 
         is_plain = len(op.output_names) == 1 and not mutated
         return Plan("torch", all_outputs, _direct_call(op) if is_plain else partial(run, op.run_torch))
@@ -240,10 +240,14 @@ def _counted(count: Callable[[], None], launch: Launch, *arguments: Any) -> tupl
     return launch(*arguments)
 
 
-def _conform(result: torch.Tensor | None, spec: TensorSpec | None) -> torch.Tensor | None:
+def _conform(arguments: Sequence[Any], result: torch.Tensor | None, spec: TensorSpec | None) -> torch.Tensor | None:
+    """Like a kernel's output: no view, which autograd would not let a caller overwrite, and no part of an argument."""
     if result is None or spec is None:
         return None
-    return result if TensorSpec.of(result) == spec else spec.empty(result.device).copy_(result)
+    tensors = (argument for argument in arguments if isinstance(argument, torch.Tensor))
+    if TensorSpec.of(result) != spec or any(torch._C._is_alias_of(result, tensor) for tensor in tensors):
+        return spec.empty(result.device).copy_(result)
+    return result.detach() if result._is_view() else result
 
 
 def _zeros(specs: Any, *arguments: Any) -> tuple[torch.Tensor | None, ...]:

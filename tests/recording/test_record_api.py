@@ -5,6 +5,7 @@ import pytest
 import torch
 import yaml
 from helpers import SUPPORT, entries, served_by, workload_of
+from toy_ops import scaled_sine
 
 import autotune
 from autotune import ops
@@ -41,6 +42,20 @@ def test_forward_and_backward_are_counted_in_short_rows_and_nothing_is_built(out
     }
     assert entries(output)[0].workload.key == workload_of(ops.batch_norm, *arguments, training=True).key
     assert not cache.exists()
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [lambda x: (x + 0).flatten().view_as(x), lambda x: x.view_as(x), lambda x: x],
+    ids=["a view of a temporary", "a view of its argument", "its argument"],
+)
+@pytest.mark.filterwarnings("ignore:same is left out")
+def test_a_recorded_result_can_be_overwritten_as_a_kernels_can(reference, output):
+    same = autotune.op(*scaled_sine.definition.templates, name="same", backward=lambda grad_out: {"x": grad_out})
+    x = torch.tensor([[-1.0, 2.0]], requires_grad=True)
+    with autotune.record(output):
+        same(reference)(x).relu_().sum().backward()
+    assert (x.tolist(), x.grad.tolist()) == ([[-1, 2]], [[0, 1]])
 
 
 def test_a_plan_from_before_does_not_hide_a_call_and_none_outlives_the_recording(output):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .errors import ArgumentError, UnsupportedError
+from .errors import ArgumentError, UnsupportedError, warn_once
 from .workload import digest
 
 KINDS = ("cuda", "cpu")
@@ -61,7 +61,7 @@ def choose(name: str | torch.device | None, threads: int | None = None) -> Devic
     """The device that a user named: by default CUDA where there is a card, else the CPU."""
     name = str(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", name):
-        raise ArgumentError(f"unknown device {name!r}; use cpu, cuda or cuda:N")
+        raise ArgumentError(f"unknown device {name!r}; use cpu, cuda or cuda:N. Only `tune` takes several")
     device = torch.device(name)
     if device.type == "cpu":
         return replace(_processor(), units=threads or torch.get_num_threads())
@@ -70,6 +70,32 @@ def choose(name: str | torch.device | None, threads: int | None = None) -> Devic
             f"no device {name}: PyTorch {torch.__version__} sees {torch.cuda.device_count()} CUDA card(s)"
         )
     return describe(device)
+
+
+def choose_several(names: Any, threads: int | None = None) -> list[Device]:
+    """As `choose`, but also `all`, a list of devices, or their names with commas between them."""
+    listed = names if isinstance(names, list | tuple) else str(names or "").split(",")
+    listed = [str(name).strip() for name in listed]
+    if listed == ["all"]:
+        return _all_cards() if torch.cuda.is_available() else [choose("cpu", threads)]
+    if not listed or (len(listed) > 1 and not all(name.startswith("cuda") for name in listed)):
+        # The cards' builders would disturb the times on a CPU.
+        raise ArgumentError(f"a list of devices names cards only, as in cuda:0,cuda:1; not {names!r}")
+    return list({device.index: device for device in (choose(name, threads) for name in listed)}.values())
+
+
+def _all_cards() -> list[Device]:
+    cards, refusals = [], []
+    for index in range(torch.cuda.device_count()):
+        try:
+            cards.append(choose(f"cuda:{index}"))
+        except UnsupportedError as error:
+            refusals.append(f"cuda:{index} is left out: {error}")
+    if not cards:
+        raise UnsupportedError("; ".join(refusals))
+    for refusal in refusals:
+        warn_once(refusal)
+    return cards
 
 
 @cache

@@ -14,7 +14,7 @@ from .benchmark.run import Bench
 from .errors import ArgumentError
 from .manifest.loading import Entry
 from .runtime import settings
-from .tuning.api import prepare
+from .tuning.api import Order, prepare
 from .workers.pool import Nurseries, Worker
 
 __all__ = ["workload_tests"]
@@ -51,7 +51,7 @@ def workload_tests(
     """
     if min_speedup is not None and (type(min_speedup) not in (int, float) or not min_speedup > 0):
         raise ArgumentError(f"min_speedup must be a positive number, not {min_speedup!r}")
-    entries, place, folder, options = prepare([manifest], ops, tags, match, device, threads, cache_dir, {})
+    entries, place, folder, options = prepare(Order([manifest], ops, tags, match), device, threads, cache_dir)
 
     @pytest.mark.parametrize("entry", entries, ids=[f"{entry.op.name}-{entry.id}" for entry in entries])
     def test(entry: Entry, request: pytest.FixtureRequest) -> None:

@@ -52,14 +52,14 @@ def bench(
         from ..benchmark import comparison, files, terminal
         from ..benchmark.results import BASELINES
         from ..benchmark.run import Bench
-        from ..tuning.api import prepare
+        from ..tuning.api import Order, prepare
 
         for name in baselines or ():
             if name not in BASELINES:
                 raise ArgumentError(f"unknown baseline {name!r}; {suggest(name, BASELINES)}")
         for path in outputs or ():
             files.check_output(path, list(files.FORMATS), manifests)
-        run = Bench(*prepare(manifests, ops or (), tags or (), match, device, threads, cache_dir, {}, skip_unknown))
+        run = Bench(*prepare(Order(manifests, ops or (), tags or (), match, skip_unknown), device, threads, cache_dir))
         old = earlier and comparison.read_comparable(earlier, run.document)
         chosen = [name for name in BASELINES if not baselines or name in baselines]
 

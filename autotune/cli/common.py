@@ -41,10 +41,10 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="List the workloads, and
 
 
 @contextmanager
-def workers(device: str | None, dry_run: bool) -> Iterator[Nurseries]:
+def workers(device: str | None, unneeded: bool) -> Iterator[Nurseries]:
     """Stdout is kept for the results: an imported file may print."""
     with Nurseries() as nurseries, redirect_stdout(sys.stderr):
-        if not dry_run and len(os.sched_getaffinity(0)) > 2:  # with cores to spare, they load while we do
+        if not unneeded and len(os.sched_getaffinity(0)) > 2:  # with cores to spare, they load while we do
             nurseries.for_building()
             nurseries.for_running("cuda" if device != "cpu" and os.path.exists("/dev/nvidiactl") else "cpu")
         thresholds = gc.get_threshold()

@@ -39,7 +39,7 @@ def report(
     from ..report.records import gather
     from ..runtime import settings
     from ..store.winners import Winners
-    from ..tuning.api import prepare
+    from ..tuning.api import Order, prepare
 
     plotting_library()
     check_output(output, (".html", ".htm"), manifests or ())
@@ -52,7 +52,7 @@ def report(
             import_ops(name, Path())
         entries = None
         if manifests:  # rows give the same workloads on every device
-            entries = prepare(manifests, ops or (), tags or (), match, "cpu", None, folder, {}, skip_unknown)[0]
+            entries = prepare(Order(manifests, ops or (), tags or (), match, skip_unknown), "cpu", None, folder)[0]
         selection = Selection.checked(
             () if manifests else ops or (), device, [*Winners(folder).folders, folder / "trials"]
         )

@@ -18,7 +18,6 @@ from .common import (
     INTERRUPTED,
     AsJson,
     CacheDir,
-    DeviceName,
     DryRun,
     Jobs,
     Manifests,
@@ -37,7 +36,12 @@ def tune(
     ops: Ops = None,
     tags: Tags = None,
     match: Match = None,
-    device: DeviceName = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            help="cpu, cuda, cuda:N, several as in cuda:0,cuda:1, or all. By default CUDA where there is a card."
+        ),
+    ] = None,
     threads: Threads = None,
     cache_dir: CacheDir = None,
     skip_unknown: SkipUnknown = False,
@@ -66,6 +70,12 @@ def tune(
         float | None, typer.Option(help=f"Seconds for a build. Default {Options.build_timeout:g}.")
     ] = None,
     export_studies: Annotated[Path | None, typer.Option(help="Also write the studies to this SQLite file.")] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Tune on this Ray cluster. `local` starts one.")
+    ] = None,
+    storage: Annotated[
+        str | None, typer.Option(metavar="URL", help="Share the studies in this database. Also AUTOTUNE_STORAGE.")
+    ] = None,
 ) -> None:
     """Search each workload's space, and store the winners."""
     started = time.monotonic()
@@ -83,20 +93,21 @@ def tune(
     }
     if export_studies:
         _check_database(export_studies)
-    with workers(device, dry_run) as nurseries:
-        from ..tuning.api import prepare
-        from ..tuning.run import Run
+    with workers(device, dry_run or ray is not None) as nurseries:
+        from ..tuning.api import Order, open_studies, planned
 
-        run = Run(*prepare(manifests, ops or (), tags or (), match, device, threads, cache_dir, flags, skip_unknown))
+        studies = None if dry_run else open_studies(storage)
+        order = Order(manifests, ops or (), tags or (), match, skip_unknown)
+        with planned(order, device, threads, ray, cache_dir, flags, nurseries) as (run, site):
 
-        def work() -> None:
-            if not dry_run:
-                run.execute(nurseries, started, show_progress=True)
-            if export_studies:
-                run.export_studies(export_studies)
+            def work() -> None:
+                if not dry_run:
+                    run.execute(site, started, True, studies)
+                if export_studies:
+                    run.export_studies(export_studies)
 
-        interrupted = was_interrupted(work)
-    _report(run.results, run.device, as_json, interrupted)
+            interrupted = was_interrupted(work)
+    _report(run.results, run.models, as_json, interrupted)
 
 
 def record(
@@ -149,8 +160,8 @@ def _check_database(path: Path) -> None:
                 raise ArgumentError(f"{path} exists and is not an SQLite file; name another for the studies")
 
 
-def _report(results: Sequence[Any], device: Any, as_json: bool, interrupted: bool) -> None:
-    from ..tuning.tables import print_json, print_table
+def _report(results: Sequence[Any], models: Sequence[Any], as_json: bool, interrupted: bool) -> None:
+    from ..tuning.tables import print_json, print_tables
 
-    (print_json if as_json else print_table)(results, device)
+    (print_json if as_json else print_tables)(results, models)
     raise typer.Exit(INTERRUPTED if interrupted else FAILED if any(each.status == "failed" for each in results) else 0)

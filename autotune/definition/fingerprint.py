@@ -121,20 +121,20 @@ def _names_read(node: ast.AST) -> list[str]:
     return names
 
 
-def _locate(module: str) -> tuple[str | None, list[str] | None]:
+def locate(module: str) -> tuple[str | None, list[str] | None]:
     """A module's file and, for a package, its folders. Unlike `find_spec`, this imports no parent."""
     if loaded := sys.modules.get(module):
         return getattr(loaded, "__file__", None), getattr(loaded, "__path__", None)
     parent, _, child = module.rpartition(".")
     if parent:
-        spec = PathFinder.find_spec(child, list(_locate(parent)[1] or ()))
+        spec = PathFinder.find_spec(child, list(locate(parent)[1] or ()))
     else:
         spec = next(filter(None, (finder.find_spec(module, None) for finder in sys.meta_path)), None)
     return (spec.origin, spec.submodule_search_locations) if spec else (None, None)
 
 
 def _find(module: str) -> _Source | None:
-    path, folders = _locate(module)
+    path, folders = locate(module)
     if not path or not path.endswith(".py"):
         return None
     return _read(path, module if folders is not None else module.rpartition(".")[0])
@@ -159,7 +159,7 @@ class _Walk:
             return True
         if top in _LIBRARIES:
             return False
-        path = _locate(module)[0] or ""
+        path = locate(module)[0] or ""
         installed = path.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("platlib")))
         if not installed and "-packages/" not in path:
             return True
@@ -265,8 +265,9 @@ class _Walk:
         else:
             for node in nodes:
                 self.node(source, node)
-        # The source does not show values that were computed, from the environment say.
-        names = sorted({name for node in nodes for name in _names_read(node)} & function.__globals__.keys())
+        # The source does not show values that were computed, from the environment say. Its place is no part of it.
+        read = {name for node in nodes for name in _names_read(node)} - {"__file__", "__name__"}
+        names = sorted(read & function.__globals__.keys())
         self.value({name: value for name in names if _is_plain(value := function.__globals__[name])})
         self.value([function.__defaults__, function.__kwdefaults__, [*_closed_over(function)]])
 

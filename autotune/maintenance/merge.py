@@ -7,9 +7,8 @@ from pathlib import Path
 
 from ..definition import registry
 from ..definition.op import Op
-from ..space import config_key
 from ..store.files import write_atomically
-from ..store.trials import PASSING_FAULTS, Trial, TrialLog
+from ..store.trials import Trial, TrialLog
 from ..store.winners import Winner, Winners, free_rejected_name
 from ..versions import version_of
 from .inventory import Stored, inspect, is_of_our_tilelang, workload_lock
@@ -60,7 +59,6 @@ def merge_trials(path: Path, cache_dir: Path) -> int:
     place = (path.parent.parent.name, path.parent.name, path.stem)
     theirs, log = TrialLog(path.parents[3], *place).read(), TrialLog(cache_dir, *place)
     with workload_lock(cache_dir, path):
-        ours = {config_key(trial.config): trial for trial in log.read()}
         op = registry.names().get(place[1])
         winner = inspect(Winners(cache_dir).folders[0].joinpath(*place).with_suffix(".json")).winner
 
@@ -69,18 +67,7 @@ def merge_trials(path: Path, cache_dir: Path) -> int:
                 return is_current_code(op, trial.code)
             return winner is not None and trial.code.startswith(_code(winner.template_hash))
 
-        def is_news(trial: Trial) -> bool:
-            known = ours.get(config_key(trial.config))
-            if known is None:
-                return True
-            if known.code != trial.code:
-                return is_current(trial) and not is_current(known)
-            return known.status in PASSING_FAULTS and trial.status == "ok"
-
-        news = [trial for trial in theirs if is_news(trial)]
-        for trial in news:
-            log.append(trial)
-    return len(news)
+        return log.merge(theirs, is_current)
 
 
 def is_current_code(op: Op, code: str) -> bool:

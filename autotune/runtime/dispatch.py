@@ -245,7 +245,8 @@ def _conform(arguments: Sequence[Any], result: torch.Tensor | None, spec: Tensor
     if result is None or spec is None:
         return None
     tensors = (argument for argument in arguments if isinstance(argument, torch.Tensor))
-    if TensorSpec.of(result) != spec or any(torch._C._is_alias_of(result, tensor) for tensor in tensors):
+    is_alias = partial(torch._C._is_alias_of, result)  # type: ignore[attr-defined]
+    if TensorSpec.of(result) != spec or any(map(is_alias, tensors)):
         return spec.empty(result.device).copy_(result)
     return result.detach() if result._is_view() else result
 

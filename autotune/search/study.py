@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -40,8 +41,9 @@ class Parameters:
     def value(self, name: str, choice: Any) -> Any:
         return self._values[name][self._distributions[name].choices.index(choice)]
 
-    def finished_trial(self, observation: Observation) -> FrozenTrial:
+    def finished_trial(self, observation: Observation, **attributes: Any) -> FrozenTrial:
         return optuna.trial.create_trial(
+            user_attrs=attributes,
             state=TrialState.FAIL if observation.time_us is None else TrialState.COMPLETE,
             value=observation.time_us,
             params={name: self.choice(name, value) for name, value in observation.config.items()},
@@ -63,6 +65,19 @@ def quiet() -> Iterator[None]:
         yield
     finally:
         optuna.logging.set_verbosity(verbosity)
+
+
+def add_trials(study: optuna.Study, trials: Sequence[FrozenTrial]) -> None:
+    """A database refuses new choices for a parameter, so a widened knob's new values go under `knob (2)`."""
+    stored = {name: each for old in study.get_trials(deepcopy=False) for name, each in old.distributions.items()}
+    for trial in trials:
+        params, distributions = {}, {}
+        for knob, value in trial.params.items():
+            names = (f"{knob} ({number})" if number > 1 else knob for number in itertools.count(1))
+            name = next(name for name in names if name not in stored or value in getattr(stored[name], "choices", ()))
+            params[name], distributions[name] = value, stored.setdefault(name, trial.distributions[knob])
+        trial.params, trial.distributions = params, distributions
+        study.add_trial(trial)
 
 
 def export_study(space: Space, observations: Sequence[Observation], storage: str, name: str) -> None:

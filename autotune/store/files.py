@@ -50,11 +50,16 @@ def parse_json(content: bytes) -> dict[str, Any]:
         document = json.loads(content)
     except (ValueError, RecursionError):
         raise ValueError("it is not whole JSON") from None
-    version = document.pop("format", None) if isinstance(document, dict) else None
+    return checked(document)
+
+
+def checked(document: Any) -> dict[str, Any]:
+    """A parsed document, less its format."""
+    version = document.get("format") if isinstance(document, dict) else None
     if version != FORMAT:
         kind = LaterFormatError if isinstance(version, int | float) and version > FORMAT else ValueError
         raise kind("autotune did not write it" if version is None else f"its format is {version}, not {FORMAT}")
-    return document
+    return {name: value for name, value in document.items() if name != "format"}
 
 
 def report_unusable(path: Path, cause: object) -> None:

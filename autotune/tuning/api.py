@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..backends import BACKENDS
+from ..cluster.connection import connected
 from ..definition.op import Op
 from ..definition.template import as_names
-from ..device import Device, choose
+from ..device import Device, choose, choose_several
 from ..errors import BuildError, ManifestError
 from ..manifest.loading import Entry, load_all
 from ..runtime import settings
 from ..runtime.selection import summarise
 from ..workers.pool import Nurseries
 from ..workload import Workload
+from .host import Host
 from .options import Options, check_count
-from .results import Result
+from .results import TuningResult
 from .run import Run
+from .site import Site
+from .studies import Studies
 
 PathLike = str | os.PathLike[str]
 
@@ -47,12 +52,15 @@ def tune(
     warm_start: bool | None = None,
     timeout: float | None = None,
     build_timeout: float | None = None,
+    ray: str | None = None,
+    storage: Any = None,
     progress: bool = True,
-) -> list[Result]:
+) -> list[TuningResult]:
     """Tune the workloads of a manifest, a folder or a list of these; store the winners, and return a result for each.
 
     The arguments are the flags of `autotune tune`, with `match` for `-k`; they override the manifest's `tuning`.
-    A workload that fails has the status `failed`, and raises nothing.
+    `device` may be a list of cards, and `storage` any Optuna storage object. A workload that fails has the status
+    `failed`, and raises nothing.
     """
     started = time.monotonic()
     flags = {
@@ -68,37 +76,77 @@ def tune(
         "build_timeout": build_timeout,
     }
     manifests = [manifest] if isinstance(manifest, str | os.PathLike) else list(manifest)
-    with Nurseries() as nurseries:
-        run = Run(*prepare(manifests, ops, tags, match, device, threads, cache_dir, flags, skip_unknown))
+    order = Order(manifests, ops, tags, match, skip_unknown)
+    studies = None if dry_run else open_studies(storage)
+    with Nurseries() as nurseries, planned(order, device, threads, ray, cache_dir, flags, nurseries) as (run, site):
         if not dry_run:
-            run.execute(nurseries, started, progress)
+            run.execute(site, started, progress, studies)
     return run.results
 
 
-def prepare(
-    manifests: Sequence[PathLike],
-    ops: str | Sequence[str],
-    tags: str | Sequence[str],
-    match: str | None,
+@dataclass(frozen=True)
+class Order:
+    """Manifests, and which of their workloads are meant."""
+
+    manifests: Sequence[PathLike]
+    ops: str | Sequence[str] = ()
+    tags: str | Sequence[str] = ()
+    match: str | None = None
+    skip_unknown: bool = False
+
+    def read(self, device: Device, flags: dict[str, Any]) -> tuple[list[Entry], Options]:
+        """`flags` has the options that the caller uses, with None for those that the user did not give."""
+        loaded = load_all([Path(each) for each in self.manifests], device, as_names(self.ops), self.skip_unknown)
+        if conflicts := [message for key, message in loaded.conflicts.items() if key in flags and flags[key] is None]:
+            raise ManifestError("\n".join(conflicts))
+        chosen = loaded.select(as_names(self.ops), as_names(self.tags), self.match)
+        return [_overruled(entry, flags) for entry in chosen], Options.merged(loaded.tuning, flags)
+
+
+def open_studies(storage: Any) -> Studies | None:
+    storage = os.environ.get("AUTOTUNE_STORAGE") if storage is None else storage
+    return Studies(storage) if storage else None
+
+
+@contextmanager
+def planned(
+    order: Order,
     device: Any,
     threads: int | None,
+    ray: str | None,
     cache_dir: PathLike | None,
     flags: dict[str, Any],
-    skip_unknown: bool = False,
-) -> tuple[list[Entry], Device, Path, Options]:
-    """Everything that can be wrong with the input is found here, before any work.
-
-    `flags` has the options that the caller uses, with None for those that the user did not give.
-    """
+    nurseries: Nurseries,
+) -> Iterator[tuple[Run, Site]]:
+    """Everything that can be wrong with the input is found here, before any work."""
     check_count("threads", threads, 1)
     Options.merged(flags)
+    if ray is None:
+        host = Host(choose_several(device, threads), nurseries)
+        entries, options = order.read(host.devices[0], flags)
+        yield Run(entries, host.devices, _folder(cache_dir), options), host
+        return
+    with connected(ray):
+        from ..cluster.site import Cluster
+
+        cluster = Cluster(device, threads)
+        entries, options = order.read(cluster.devices[0], flags)
+        cluster.send({entry.op for entry in entries})
+        yield Run(entries, cluster.devices, _folder(cache_dir), options), cluster
+
+
+def prepare(
+    order: Order, device: Any, threads: int | None, cache_dir: PathLike | None
+) -> tuple[list[Entry], Device, Path, Options]:
+    """As `planned`, for the commands that use one device of this machine and search nothing."""
+    check_count("threads", threads, 1)
     place = choose(device, threads)
-    loaded = load_all([Path(each) for each in manifests], place, as_names(ops), skip_unknown)
-    if conflicts := [message for key, message in loaded.conflicts.items() if key in flags and flags[key] is None]:
-        raise ManifestError("\n".join(conflicts))
-    folder = settings.current().cache_dir if cache_dir is None else settings.as_folder(cache_dir)
-    entries = [_overruled(entry, flags) for entry in loaded.select(as_names(ops), as_names(tags), match)]
-    return entries, place, folder, Options.merged(loaded.tuning, flags)
+    entries, options = order.read(place, {})
+    return entries, place, _folder(cache_dir), options
+
+
+def _folder(cache_dir: PathLike | None) -> Path:
+    return settings.current().cache_dir if cache_dir is None else settings.as_folder(cache_dir)
 
 
 def _overruled(entry: Entry, flags: dict[str, Any]) -> Entry:
@@ -110,8 +158,8 @@ def tune_one(op: Op, workload: Workload, device: Device, cache_dir: Path) -> Non
     """The workers make their own tensors, so the caller's are never touched."""
     BACKENDS[device.kind].require_compiler()
     shape = next(iter(workload.present.values())).shape
-    run = Run([Entry(op, "x".join(map(str, shape)), workload)], device, cache_dir, Options())
+    run = Run([Entry(op, "x".join(map(str, shape)), workload)], [device], cache_dir, Options())
     with Nurseries() as nurseries:
-        run.execute(nurseries, time.monotonic(), show_progress=True)
+        run.execute(Host([device], nurseries), time.monotonic(), show_progress=True)
     if run.results[0].reason:
         raise BuildError(f"tuning {summarise(workload)} failed: {run.results[0].reason}")

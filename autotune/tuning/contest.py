@@ -26,7 +26,7 @@ from ..workers.jobs import ALONE, TORCH
 from ..workers.task import Task
 from ..workload import digest
 from .options import Options
-from .results import Result
+from .results import TuningResult
 
 _FINALISTS = 5
 OUT_OF_TIME = "time"
@@ -48,6 +48,7 @@ class Contest:
     def __init__(self, entry: Entry, device: Device, cache_dir: Path, options: Options) -> None:
         self.entry, self.device, self.options = entry, device, options
         self.op, self.workload = entry.op, entry.workload
+        self.key = device.name, entry.workload.key
         self.task = Task.of(self.op, self.workload, device, cache_dir, entry.inputs, options)
         self.winners, self.binaries = Winners(cache_dir), Binaries(cache_dir)
         self.space = self.op.space(self.workload, device, entry.overrides)
@@ -60,7 +61,7 @@ class Contest:
         self.incumbent: Winner | None = None
         self.hints: list[Prior] = []
 
-    def cached(self) -> Result | None:
+    def cached(self) -> TuningResult | None:
         """Reads the store. Gives the result if there is nothing to search or to check again."""
         stored = list(self.winners.find(self.workload, self.device))
         self.incumbent = next((each for each in stored if not each.staleness(self.op, self.device.kind)), None)
@@ -142,6 +143,10 @@ class Contest:
             self.pending.remove(key)
             self.search.tell(trial.config, trial.time_us)
 
+    def count(self, trial: Trial) -> None:
+        """A trial of a search that runs elsewhere."""
+        self.trials[config_key(trial.config)] = self.new_trials[config_key(trial.config)] = trial
+
     def is_built(self, config: Config) -> bool:
         return self.binaries.find(self._request(config).key) is not None
 
@@ -175,7 +180,7 @@ class Contest:
             configs.append(self.incumbent.config)
         return list({config_key(config): config for config in configs}.values())
 
-    def crown(self, configs: list[Config], summaries: Mapping[Any, Summary], out_of_time: bool) -> Result:
+    def crown(self, configs: list[Config], summaries: Mapping[Any, Summary], out_of_time: bool) -> TuningResult:
         timed = [(config, summaries[index]) for index, config in enumerate(configs)]
         regrets = _regrets(len(configs), summaries)
         timed.sort(key=lambda pair: regrets[configs.index(pair[0])])
@@ -222,7 +227,7 @@ class Contest:
         failure = self._failed(winner.config)
         return failure is not None and failure.status in PASSING_FAULTS and not self._in_doubt(winner)
 
-    def no_winner(self) -> Result:
+    def no_winner(self) -> TuningResult:
         """Every config has failed."""
         if self.incumbent and not self._absent_by_chance(self.incumbent):
             self.winners.set_aside(self.workload, self.device)
@@ -233,14 +238,15 @@ class Contest:
         message, _ = Counter(trial.message for trial in failed if trial.status == status).most_common(1)[0]
         return self.ended("failed", f"all {len(failed)} configs failed, {count} with {status}: {message}")
 
-    def ended(self, status: str, reason: str) -> Result:
+    def ended(self, status: str, reason: str | None) -> TuningResult:
         result = self._result(status, None)
         result.reason = reason
         return result
 
-    def _result(self, status: str, winner: Winner | None) -> Result:
+    def _result(self, status: str, winner: Winner | None) -> TuningResult:
         failures = Counter(trial.status for trial in self.new_trials.values() if trial.status != "ok")
-        result = Result(self.op.name, self.entry.id, status, len(self.new_trials), failures=dict(failures))
+        result = TuningResult(self.op.name, self.entry.id, status, len(self.new_trials), device=self.device.name)
+        result.failures = dict(failures)
         if winner is not None:
             result.config, result.time_us, result.interval_us = winner.config, winner.time_us, winner.interval_us
             result.torch_us, result.default_us = winner.torch_us, winner.default_us

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from ..benchmark.text import printable
-from .results import Result
+from .results import Result, TuningResult
 
 if TYPE_CHECKING:
     from .contest import Contest
@@ -21,9 +21,12 @@ _REFRESH_SECONDS, _LINE_SECONDS = 0.25, 10.0
 
 
 class Progress:
-    def __init__(self, workloads: int, trials: int, deadline: float, enabled: bool) -> None:
+    def __init__(
+        self, workloads: int, trials: int, deadline: float, enabled: bool, names_devices: bool = False
+    ) -> None:
         self.console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False, emoji=False)
         self.workloads, self.trials, self.deadline = workloads, trials, deadline
+        self.names_devices = names_devices
         self.finished: list[Result] = []
         self.started = self.shown = time.monotonic()
         # Refreshed by hand: a thread that wakes on a timer would disturb timing on a CPU.
@@ -45,9 +48,10 @@ class Progress:
     def finish(self, result: Result) -> None:
         self.finished.append(result)
         outcome = result.reason or (f"{result.time_us:.2f} µs" if result.time_us else "")
+        place = f" on {result.device}" if self.names_devices and isinstance(result, TuningResult) else ""
+        name = f"{result.op} {printable(result.id)}{place}"
         self.console.print(
-            f"[{len(self.finished)}/{self.workloads}] {result.op} {printable(result.id)}: {result.status}, {outcome}",
-            soft_wrap=True,
+            f"[{len(self.finished)}/{self.workloads}] {name}: {result.status}, {outcome}", soft_wrap=True
         )
 
     def show(self, running: Sequence[Contest]) -> None:

@@ -26,3 +26,10 @@ class Result:
     default_us: float | None = None
     failures: dict[str, int] = field(default_factory=dict)
     reason: str | None = None
+
+
+@dataclass
+class TuningResult(Result):
+    """`device` is the name that the winner is stored under. A run over several models of card has a result for each."""
+
+    device: str = ""

@@ -7,26 +7,26 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
-from ..backends import BACKENDS
 from ..device import Device
-from ..errors import CompilerMissingError, ManifestError
+from ..errors import ManifestError
 from ..manifest.loading import Entry
 from ..manifest.sources import LARGE_RUN
 from ..runtime.dispatch import forget_plans
 from ..search import export_study
 from ..store.files import require_writable
+from ..store.trials import Trial
 from ..store.winners import Winners
-from ..workers.pool import Nurseries
-from ..workload import Workload
 from .contest import OUT_OF_TIME, Contest
 from .options import Options
-from .priors import Experience
 from .progress import Progress
-from .results import Result
-from .scheduler import Scheduler
+from .results import TuningResult
+from .site import Listener, Site
+from .studies import Studies
+
+Key = tuple[str, str]  # a device's name and a workload's key
 
 _LEAST_ROUND_SECONDS = 5.0  # about one build
 
@@ -42,93 +42,102 @@ def reason_to_skip(entry: Entry, device: Device) -> str | None:
 
 
 class Run:
-    """`results` is complete at any moment, so an interrupted run can still report."""
+    """Each entry is tuned on each model of device. `results` is complete at any moment, for an interrupted run."""
 
-    def __init__(self, entries: Sequence[Entry], device: Device, cache_dir: Path, options: Options) -> None:
-        self.device, self.cache_dir, self.options = device, cache_dir, options
-        self.results: list[Result] = []
-        self._entries: dict[str, Entry] = {}  # equal workloads are tuned once
-        self._places: dict[str, list[int]] = {}
-        self._contests: dict[str, Contest] = {}
+    def __init__(self, entries: Sequence[Entry], devices: Sequence[Device], cache_dir: Path, options: Options) -> None:
+        self.cache_dir, self.options = cache_dir, options
+        self.models = list({device.name: device for device in devices}.values())
+        self.results: list[TuningResult] = []
+        self._entries: dict[Key, tuple[Entry, Device]] = {}  # equal workloads are tuned once
+        self._places: dict[Key, list[int]] = {}
+        self._contests: dict[Key, Contest] = {}
         self._is_large = len(entries) > LARGE_RUN
-        self._stored: dict[str, set[str]] = {}
+        self._stored: dict[tuple[str, str], set[str]] = {}
         self._calls: Counter[str] = Counter()
         for entry in entries:
-            if device.kind in entry.devices:
+            if devices[0].kind in entry.devices:
                 self._calls[entry.workload.key] += entry.calls
         for entry in entries:
-            self.results.append(_guarded(self._plan, entry))
+            for device in self.models:
+                self.results.append(_guarded(self._plan, entry, device))
 
-    def _plan(self, entry: Entry) -> Result:
-        if reason := reason_to_skip(entry, self.device):
-            return Result(entry.op.name, entry.id, "skipped", reason=reason)
-        key = entry.workload.key
+    def _plan(self, entry: Entry, device: Device) -> TuningResult:
+        if reason := reason_to_skip(entry, device):
+            return TuningResult(entry.op.name, entry.id, "skipped", reason=reason, device=device.name)
+        key = device.name, entry.workload.key
         if key in self._entries:
             result = replace(self.results[self._places[key][0]], id=entry.id)
-        elif self._is_large and key not in self._stored_keys(entry.workload):
-            result = Result(entry.op.name, entry.id, "planned")
+        elif self._is_large and entry.workload.key not in self._stored_keys(device.name, entry.workload.op):
+            result = TuningResult(entry.op.name, entry.id, "planned", device=device.name)
         else:
-            result = self._open(entry)
-        self._entries.setdefault(key, entry)
+            result = self._open(entry, device)
+        self._entries.setdefault(key, (entry, device))
         self._places.setdefault(key, []).append(len(self.results))
         return result
 
-    def _stored_keys(self, workload: Workload) -> set[str]:
-        if workload.op not in self._stored:
-            places = (folder / self.device.name / workload.op for folder in Winners(self.cache_dir).folders)
-            self._stored[workload.op] = {path.stem for place in places for path in place.glob("*.json")}
-        return self._stored[workload.op]
+    def _stored_keys(self, model: str, op: str) -> set[str]:
+        if (model, op) not in self._stored:
+            places = (folder / model / op for folder in Winners(self.cache_dir).folders)
+            self._stored[model, op] = {path.stem for place in places for path in place.glob("*.json")}
+        return self._stored[model, op]
 
-    def _open(self, entry: Entry) -> Result:
-        key, options = entry.workload.key, replace(self.options, **entry.tuning)
-        contest = Contest(replace(entry, calls=self._calls[key]), self.device, self.cache_dir, options)
-        result = contest.cached() or Result(entry.op.name, entry.id, "planned", config=contest.default)
-        self._contests[key] = contest
+    def _open(self, entry: Entry, device: Device) -> TuningResult:
+        options = replace(self.options, **entry.tuning)
+        contest = Contest(replace(entry, calls=self._calls[entry.workload.key]), device, self.cache_dir, options)
+        result = contest.cached() or replace(contest.ended("planned", None), config=contest.default)
+        self._contests[contest.key] = contest
         return result
 
     @cached_property
-    def contests(self) -> dict[str, Contest]:
-        """By workload key, in the manifest's order."""
-        for key, entry in self._entries.items():
+    def contests(self) -> dict[Key, Contest]:
+        """In the manifest's order."""
+        for key, (entry, device) in self._entries.items():
             if key not in self._contests:
-                self._record(key, _guarded(self._open, entry))
+                self._record(key, _guarded(self._open, entry, device))
         return {key: self._contests[key] for key in self._entries if key in self._contests}
 
-    def execute(self, nurseries: Nurseries, started: float, show_progress: bool) -> None:
-        to_do = [contest for contest in self.contests.values() if self._result_of(contest).status == "planned"]
-        if not to_do:
-            return
-        require_writable(self.cache_dir)
-        try:
-            BACKENDS[self.device.kind].require_compiler()
-        except CompilerMissingError as error:
-            for contest in to_do:
-                self._record(contest.workload.key, contest.ended("failed", str(error)))
-            return
-        nurseries.for_building(), nurseries.for_running(self.device.kind)
+    def execute(
+        self,
+        site: Site,
+        started: float,
+        show_progress: bool,
+        studies: Studies | None = None,
+        on_trial: Callable[[Trial], None] = lambda trial: None,
+        rounds: float = math.inf,
+    ) -> None:
+        contests = to_do = [each for each in self.contests.values() if self._result_of(each).status == "planned"]
+        if to_do:
+            require_writable(self.cache_dir)
         deadline = started + (self.options.time_limit or math.inf)
-        contests = to_do
+        unshared = dict(self.contests)
+
+        def share(contest: Contest, takes: bool) -> None:
+            if studies:
+                studies.exchange(contest, takes)
+
+        def on_result(contest: Contest, result: TuningResult) -> None:
+            self._record(contest.key, _after(self._result_of(contest), result))
+            progress.finish(result)
+            share(unshared.pop(contest.key, contest), takes=False)
+
         try:
             while contests:
-                self._search(contests, nurseries, deadline, show_progress)
-                contests = self._cut_short(contests) if deadline - time.monotonic() > _LEAST_ROUND_SECONDS else []
+                trials = max(contest.options.trials for contest in contests)
+                with Progress(len(contests), trials, deadline, show_progress, len(self.models) > 1) as progress:
+                    listener = Listener(partial(share, takes=True), on_trial, on_result, progress.show)
+                    site.search(contests, self.options, deadline, listener)
+                rounds -= 1
+                has_time = rounds and deadline - time.monotonic() > _LEAST_ROUND_SECONDS
+                contests = self._cut_short(contests) if has_time else []
         finally:
-            forget_plans()
+            if to_do:
+                forget_plans()
             for contest in to_do:
                 if self._result_of(contest).status == "planned":
                     reason = "interrupted; its trials are kept for the next run"
-                    self._record(contest.workload.key, contest.ended("skipped", reason))
-
-    def _search(self, contests: Sequence[Contest], nurseries: Nurseries, deadline: float, show_progress: bool) -> None:
-        experience = Experience(self.cache_dir, self.device)
-        trials = max(contest.options.trials for contest in contests)
-        with Progress(len(contests), trials, deadline, show_progress) as progress:
-
-            def on_result(contest: Contest, result: Result) -> None:
-                self._record(contest.workload.key, _after(self._result_of(contest), result))
-                progress.finish(result)
-
-            Scheduler(self.device, self.options, nurseries, experience, progress, deadline).run(contests, on_result)
+                    self._record(contest.key, contest.ended("skipped", reason))
+        for contest in unshared.values():
+            share(contest, takes=False)
 
     def _cut_short(self, contests: Sequence[Contest]) -> list[Contest]:
         """Those that used up their share of the time go on with what the others have left."""
@@ -137,16 +146,16 @@ class Run:
         reopened = []
         for contest in contests:
             if self._result_of(contest).status == "tuned":
-                again = Contest(contest.entry, self.device, self.cache_dir, replace(contest.options, force=False))
+                again = Contest(contest.entry, contest.device, self.cache_dir, replace(contest.options, force=False))
                 if again.cached() is None and again.incumbent and again.incumbent.search.get("stop") == OUT_OF_TIME:
-                    self.contests[contest.workload.key] = again
+                    self.contests[contest.key] = again
                     reopened.append(again)
         return reopened
 
-    def _result_of(self, contest: Contest) -> Result:
-        return self.results[self._places[contest.workload.key][0]]
+    def _result_of(self, contest: Contest) -> TuningResult:
+        return self.results[self._places[contest.key][0]]
 
-    def _record(self, key: str, result: Result) -> None:
+    def _record(self, key: Key, result: TuningResult) -> None:
         first, *others = self._places[key]
         self.results[first] = result
         for place in others:
@@ -156,20 +165,21 @@ class Run:
     def export_studies(self, path: Path) -> None:
         """Write each workload's study to an SQLite file, for optuna-dashboard."""
         for contest in self.contests.values():
-            name = f"{contest.op.name}/{contest.entry.id}/{self.device.name}"
+            name = f"{contest.op.name}/{contest.entry.id}/{contest.device.name}"
             export_study(contest.space, contest.observations(), f"sqlite:///{path.absolute()}", name)
 
 
-def _guarded(plan: Callable[[Entry], Result], entry: Entry) -> Result:
+def _guarded(plan: Callable[[Entry, Device], TuningResult], entry: Entry, device: Device) -> TuningResult:
     try:
-        return plan(entry)
+        return plan(entry, device)
     except ManifestError:  # in a search-space file, which is bad input
         raise
     except Exception as error:  # from the op's own callbacks
-        return Result(entry.op.name, entry.id, "failed", reason=f"{type(error).__name__}: {error}")
+        reason = f"{type(error).__name__}: {error}"
+        return TuningResult(entry.op.name, entry.id, "failed", reason=reason, device=device.name)
 
 
-def _after(earlier: Result, later: Result) -> Result:
+def _after(earlier: TuningResult, later: TuningResult) -> TuningResult:
     """A workload's result over two rounds of one run."""
     if earlier.status == "planned":
         return later

@@ -1,4 +1,4 @@
-"""Keeps the builders and the one runner busy with several contests at once."""
+"""Keeps one pool of builders, and a runner for each device, busy with several contests at once."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -22,9 +22,9 @@ from ..workers.pool import Nurseries, Worker
 from .contest import Contest
 from .options import Options
 from .priors import Experience
-from .progress import Progress
-from .results import Result
+from .results import TuningResult
 from .shares import TimeShares
+from .site import Listener
 
 _BATCH = 8  # kernels in one compiler run; more saves little, and holds back the first of them
 _HEAD_START = 40  # trials of an op's first workload before the others begin, so that they can learn from it
@@ -32,10 +32,17 @@ _POLL_SECONDS = 0.2
 
 
 @dataclass(eq=False)
+class _Card:
+    device: Device
+    runner: Worker | None = None
+
+
+@dataclass(eq=False)
 class _Lane:
-    """A contest under way, and its configs at each stage."""
+    """A contest under way, and its configs at each stage. All of its times are taken on one card."""
 
     contest: Contest
+    card: _Card
     lock: Lock
     admitted: float
     deadline: float
@@ -58,48 +65,46 @@ class _Job:
 
 class Scheduler:
     def __init__(
-        self,
-        device: Device,
-        options: Options,
-        nurseries: Nurseries,
-        experience: Experience,
-        progress: Progress,
-        deadline: float,
+        self, devices: Sequence[Device], options: Options, nurseries: Nurseries, listener: Listener, deadline: float
     ) -> None:
-        self.device, self.options, self.nurseries = device, options, nurseries
-        self.experience, self.progress, self.deadline = experience, progress, deadline
+        self.options, self.nurseries, self.listener, self.deadline = options, nurseries, listener, deadline
+        self.cards, self.kind = [_Card(device) for device in devices], devices[0].kind
         cores = len(os.sched_getaffinity(0))
-        self.builders = options.jobs or (max(cores - 1, 1) if device.kind == "cuda" else cores)
+        self.builders = options.jobs or (max(cores - len(devices), 1) if self.kind == "cuda" else cores)
+        self.experiences: dict[str, Experience] = {}  # by device model
         self.waiting: deque[Contest] = deque()
         self.lanes: list[_Lane] = []
         self.jobs: dict[Worker, _Job] = {}
         self.idle_builders: list[Worker] = []
-        self.runner: Worker | None = None
         self.shares: TimeShares | None = None
-        self.on_result: Callable[[Contest, Result], None] = lambda contest, result: None
+        self.share = 1.0
 
-    def run(self, contests: Sequence[Contest], on_result: Callable[[Contest, Result], None]) -> None:
-        self.waiting, self.on_result = deque(contests), on_result
+    def run(self, contests: Sequence[Contest], share: float = 1.0) -> None:
+        self.waiting, self.share = deque(contests), share
         if self.deadline < math.inf:
-            self.shares = TimeShares(contests, self.device)
+            self.shares = TimeShares(contests)
             self.waiting = deque(self.shares.heaviest_first())
-        warn_if_busy(self.device, workers=0)
+        for card in self.cards:
+            warn_if_busy(card.device, workers=0)
         try:
             while self.waiting or self.lanes:
                 self._admit()
-                self._start_runner()
+                self._start_runners()
                 for lane in list(self.lanes):
                     self._guarded(lane, self._advance)
-                self._start_runner()
+                self._start_runners()
                 self._start_builders()
-                if self.options.sampler == "model" and self.device.kind == "cuda" and self.jobs:
+                if self.options.sampler == "model" and self.kind == "cuda" and self.jobs:
                     load_libraries()  # while the first kernels are built, and not when builders wait for a round
-                self.progress.show([lane.contest for lane in self.lanes])
+                self.listener.on_tick([lane.contest for lane in self.lanes])
                 if self.jobs or (self.waiting and not self.lanes):
                     wait([worker.connection for worker in self.jobs], _POLL_SECONDS)
                 for worker, job in list(self.jobs.items()):
                     for kind, content in worker.events():
                         self._guarded(job.lane, lambda _: self._handle(worker, job, kind, content))  # noqa: B023
+            for worker in {*self.jobs, *self.idle_builders, *(card.runner for card in self.cards if card.runner)}:
+                if worker.alive:  # the nurseries may outlive this run, and a runner holds memory on its card
+                    worker.end()
         finally:
             for lane in self.lanes:
                 lane.lock.release()
@@ -113,24 +118,34 @@ class Scheduler:
                 self._finish(lane, lane.contest.ended("failed", f"{type(error).__name__}: {error}"))
 
     def _admit(self) -> None:
-        width = max(self.builders, 2)
+        width = max(self.builders, 2 * len(self.cards))
         for _ in range(min(len(self.waiting), 4 * width)):
             if len(self.lanes) >= width:
                 break
             contest = self.waiting.popleft()
             now = time.monotonic()
-            lock = contest.winners.lock(contest.workload, self.device)
+            lock = contest.winners.lock(contest.workload, contest.device)
+            card = min((card for card in self.cards if card.device.name == contest.device.name), key=self._load)
+            is_full = self._load(card) >= width / len(self.cards)  # a slow model must leave lanes for the others
             if now > self.deadline:
-                self.on_result(contest, contest.ended("skipped", "the time limit came before its turn"))
-            elif self._should_learn_first(contest) or not lock.acquire(wait=False):  # another tuner may have it
+                self.listener.on_result(contest, contest.ended("skipped", "the time limit came before its turn"))
+            elif is_full or self._should_learn_first(contest) or not lock.acquire(wait=False):  # held by another tuner
                 self.waiting.append(contest)
             else:
-                self.lanes.append(_Lane(contest, lock, now, self.deadline))
+                self.lanes.append(_Lane(contest, card, lock, now, self.deadline))
                 self._guarded(self.lanes[-1], self._open)
         if self.shares:  # they move as times are measured and as other contests finish
             shares = self.shares.among([*(lane.contest for lane in self.lanes), *self.waiting], width)
             for lane in self.lanes:
-                lane.deadline = lane.admitted + shares[lane.contest] * (self.deadline - lane.admitted)
+                lane.deadline = lane.admitted + self.share * shares[lane.contest] * (self.deadline - lane.admitted)
+
+    def _load(self, card: _Card) -> int:
+        return sum(lane.card is card for lane in self.lanes)
+
+    def _experience(self, contest: Contest) -> Experience:
+        if contest.device.name not in self.experiences:
+            self.experiences[contest.device.name] = Experience(contest.task.cache_dir, contest.device)
+        return self.experiences[contest.device.name]
 
     def _should_learn_first(self, contest: Contest) -> bool:
         options = contest.options
@@ -138,24 +153,27 @@ class Scheduler:
             return False
         if contest.space.combinations <= options.trials:
             return False
-        if not any(lane.contest.op is contest.op and not lane.in_finals for lane in self.lanes):
+        searching = (lane.contest for lane in self.lanes if not lane.in_finals)
+        if not any(other.op is contest.op and other.device.name == contest.device.name for other in searching):
             return False
-        return sum(len(prior.observations) for prior in self.experience.priors(contest.workload)) < _HEAD_START
+        priors = self._experience(contest).priors(contest.workload)
+        return sum(len(prior.observations) for prior in priors) < _HEAD_START
 
     def _open(self, lane: _Lane) -> None:
+        self.listener.on_open(lane.contest)
         if result := lane.contest.cached():
             self._finish(lane, result)
         else:
             lane.contest.open()
-            if self.runner is None and self.device.kind == "cuda":  # it starts CUDA while the first kernels are built
-                self._start(self._runner(), "measure", lane, [], best_us=None)
+            if lane.card.runner is None and self.kind == "cuda":  # it starts CUDA while the first kernels are built
+                self._start(self._runner(lane.card), "measure", lane, [], best_us=None)
 
     def _busy(self, lane: _Lane) -> bool:
         queued = lane.to_build or lane.to_build_alone or lane.to_measure
         return bool(queued) or any(job.lane is lane for job in self.jobs.values())
 
     def _cpu_is_timing(self) -> bool:
-        return self.device.kind == "cpu" and self.runner in self.jobs
+        return self.kind == "cpu" and any(card.runner in self.jobs for card in self.cards)
 
     def _advance(self, lane: _Lane) -> None:
         contest = lane.contest
@@ -180,34 +198,34 @@ class Scheduler:
             ]:
                 lane.to_build += unbuilt
                 lane.rebuilt += unbuilt
-            elif self.runner not in self.jobs:
-                warn_if_busy(self.device, workers=1)
-                self._start(self._runner(), "finals", lane, finalists)
+            elif lane.card.runner not in self.jobs:
+                warn_if_busy(lane.card.device, workers=1)
+                self._start(self._runner(lane.card), "finals", lane, finalists)
 
     def _ask(self, lane: _Lane) -> None:
         contest = lane.contest
         if contest.search.stop_reason is None:
-            for config in contest.ask(self.builders * _BATCH, self.experience.priors(contest.workload)):
+            for config in contest.ask(self.builders * _BATCH, self._experience(contest).priors(contest.workload)):
                 (lane.to_measure if contest.is_built(config) else lane.to_build).append(config)
 
     def _idle_builders(self) -> int:
         """Those that would have nothing to build, were each lane to take a round."""
         return self.builders - sum(max(len(lane.contest.pending), ROUND) for lane in self.lanes if not lane.in_finals)
 
-    def _runner(self) -> Worker:
-        if self.runner is None or not self.runner.usable():
-            self.runner = self.nurseries.for_running(self.device.kind).fork()
-        return self.runner
+    def _runner(self, card: _Card) -> Worker:
+        if card.runner is None or not card.runner.usable():
+            card.runner = self.nurseries.for_running(self.kind).fork()
+        return card.runner
 
     def _start(self, worker: Worker, kind: str, lane: _Lane, configs: list[Config], **more: Any) -> None:
         self.jobs[worker] = _Job(kind, lane, configs, set(range(len(configs))))
-        worker.start(kind, task=lane.contest.task, configs=configs, **more)
+        worker.start(kind, task=replace(lane.contest.task, device=lane.card.device), configs=configs, **more)
 
-    def _start_runner(self) -> None:
-        if self.runner in self.jobs or not (lane := next((each for each in self.lanes if each.to_measure), None)):
-            return
-        configs, lane.to_measure = lane.to_measure, []
-        self._start(self._runner(), "measure", lane, configs, best_us=lane.contest.best_us)
+    def _start_runners(self) -> None:
+        for lane in self.lanes:
+            if lane.to_measure and lane.card.runner not in self.jobs:
+                configs, lane.to_measure = lane.to_measure, []
+                self._start(self._runner(lane.card), "measure", lane, configs, best_us=lane.contest.best_us)
 
     def _start_builders(self) -> None:
         if self._cpu_is_timing():
@@ -260,7 +278,8 @@ class Scheduler:
 
     def _tell(self, lane: _Lane, trial: Any) -> None:
         lane.contest.tell(trial)
-        self.experience.share(lane.contest.workload, lane.contest.observations())
+        self._experience(lane.contest).share(lane.contest.workload, lane.contest.observations())
+        self.listener.on_trial(trial)
 
     def _blame(self, job: _Job, blamed: list[int], status: str, message: str) -> None:
         lane, contest = job.lane, job.lane.contest
@@ -268,7 +287,7 @@ class Scheduler:
             lane.was_crowded = True  # other workloads' tensors may be to blame, and a new worker has none
             return
         if not blamed:
-            too_large = f"is too large for {self.device.model}, with the copies that checking needs"
+            too_large = f"is too large for {contest.device.model}, with the copies that checking needs"
             cause = too_large if status == "memory" else "cannot be prepared"
             self._finish(lane, contest.ended("failed", f"the workload {cause}: {message}"))
             return
@@ -289,9 +308,9 @@ class Scheduler:
                 del self.jobs[worker]
                 worker.end()
 
-    def _finish(self, lane: _Lane, result: Result, spare: Worker | None = None) -> None:
+    def _finish(self, lane: _Lane, result: TuningResult, spare: Worker | None = None) -> None:
         if lane in self.lanes:
             self.lanes.remove(lane)
             self._cancel(lane, spare)
             lane.lock.release()
-            self.on_result(lane.contest, result)
+            self.listener.on_result(lane.contest, result)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 
-from ..device import Device
 from .contest import Contest
 
 # Bytes and flops per microsecond. They only rank workloads until these are measured, so rough figures do.
@@ -14,8 +13,8 @@ _LAUNCH_US = 2.0
 
 
 class TimeShares:
-    def __init__(self, contests: Sequence[Contest], device: Device) -> None:
-        self._estimates = {contest: _estimate_us(contest, device) for contest in contests}
+    def __init__(self, contests: Sequence[Contest]) -> None:
+        self._estimates = {contest: _estimate_us(contest) for contest in contests}
 
     def weights(self) -> dict[Contest, float]:
         """An op's measured workloads correct the estimates of its others."""
@@ -44,9 +43,10 @@ def _measured_us(contest: Contest) -> float | None:
     return contest.best_us or (contest.incumbent.time_us if contest.incumbent else None)
 
 
-def _estimate_us(contest: Contest, device: Device) -> float:
+def _estimate_us(contest: Contest) -> float:
     try:
         amounts = contest.op.traffic(contest.workload)[:2]
-        return _LAUNCH_US + max(amount / rate for amount, rate in zip(amounts, _RATES[device.kind], strict=True))
+        rates = _RATES[contest.device.kind]
+        return _LAUNCH_US + max(amount / rate for amount, rate in zip(amounts, rates, strict=True))
     except Exception:  # from the op's own `cost`; the worker meets it too, and fails this one workload
         return _LAUNCH_US

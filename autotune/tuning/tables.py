@@ -13,18 +13,28 @@ from rich.table import Table
 from ..benchmark.text import describe_config, printable
 from ..device import Device
 from ..versions import all_versions
-from .results import Result
+from .results import Result, TuningResult
 
 _MOST_DRAWN_ROWS = 200  # Rich folds cells to the terminal's width, but takes about a millisecond for each row
 _NUMERIC = ("trials", "µs", "torch µs", "speed-up")
 
 
-def print_json(results: Sequence[Result], device: Device) -> None:
-    document = {"device": device.to_json(), "versions": all_versions(), "workloads": list(map(vars, results))}
+def print_json(results: Sequence[TuningResult], models: Sequence[Device]) -> None:
+    document = {
+        "device": models[0].to_json(),
+        "devices": {device.name: device.to_json() for device in models},
+        "versions": all_versions(),
+        "workloads": list(map(vars, results)),
+    }
     print(json.dumps(document, indent=2))
 
 
-def print_table(results: Sequence[Result], device: Device) -> None:
+def print_tables(results: Sequence[TuningResult], models: Sequence[Device]) -> None:
+    for device in models:
+        _print_table([result for result in results if result.device == device.name], device)
+
+
+def _print_table(results: Sequence[Result], device: Device) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 240

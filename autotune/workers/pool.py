@@ -24,9 +24,10 @@ class Nursery:
     def __init__(self, *preload: str) -> None:
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._names = itertools.count()
+        self.folder = tempfile.mkdtemp(prefix="autotune-")
         environment = {
             **os.environ,
-            WORKER_TEMP: tempfile.mkdtemp(prefix="autotune-"),
+            WORKER_TEMP: self.folder,
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking the driver would make forking unsafe
             "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
         }

@@ -53,6 +53,11 @@ def test_edits_that_change_nothing(hashes, edit):
     assert hashes(*edit) == hashes()
 
 
+def test_a_files_place_is_no_part_of_it(hashes):
+    edit = ("template.py", "return f'", "print(__file__, __name__)\n    return f'")
+    assert hashes(*edit) == hashes(*edit)
+
+
 @pytest.mark.parametrize(
     "edit",
     [

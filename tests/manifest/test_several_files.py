@@ -6,8 +6,8 @@ import autotune
 from autotune.benchmark import run as benches
 from autotune.manifest import entries
 from autotune.recording.imports import imports_of
+from autotune.tuning import api
 from autotune.tuning import run as runs
-from autotune.tuning.api import prepare
 from autotune.workers.origin import Origin
 
 ROW = "batch_norm: {workloads: [{x_shape: [%d, 4], training: true, tags: [%s]}]}\n"
@@ -18,7 +18,8 @@ def ids(*arguments, **options):
 
 
 def planned(paths, **flags):
-    return runs.Run(*prepare(paths, (), (), None, "cpu", None, None, {"trials": None, "jobs": None, **flags}))
+    with api.planned(api.Order(paths), "cpu", None, None, None, {"trials": None, "jobs": None, **flags}, None) as both:
+        return both[0]
 
 
 @pytest.fixture
@@ -120,7 +121,7 @@ def test_a_large_run_opens_its_searches_late_and_they_are_the_same(folder, monke
 
 
 def test_a_large_benchmark_chooses_its_configs_late_and_they_are_the_same(folder, monkeypatch):
-    inputs = prepare([folder], (), (), None, "cpu", None, None, {})
+    inputs = api.prepare(api.Order([folder]), "cpu", None, None)
     eager = benches.Bench(*inputs)
     monkeypatch.setattr(benches, "LARGE_RUN", 1)
     late = benches.Bench(*inputs)

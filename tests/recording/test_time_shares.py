@@ -9,6 +9,7 @@ from helpers import entries, write_manifest
 from autotune.device import choose
 from autotune.measure.summary import Summary
 from autotune.store.trials import Trial
+from autotune.tuning.host import Host
 from autotune.tuning.options import Options
 from autotune.tuning.run import Run
 from autotune.tuning.scheduler import Scheduler
@@ -18,7 +19,7 @@ from autotune.tuning.shares import TimeShares
 def planned(folder, *rows, **options):
     rows = [{"x_shape": [size], "calls": calls, **dict(more)} for size, calls, *more in rows]
     manifest = write_manifest(folder, "scaled_sine", *rows, imports=["toy_ops.py"])
-    return Run(entries(manifest), choose("cpu"), folder / "cache", Options(**options))
+    return Run(entries(manifest), [choose("cpu")], folder / "cache", Options(**options))
 
 
 def size_of(contest):
@@ -33,10 +34,10 @@ def test_equal_workloads_add_their_calls_but_not_those_of_another_device(tmp_pat
 def test_the_heaviest_goes_first_and_gets_the_most_time(tmp_path, monkeypatch):
     run = planned(tmp_path, (64, 1), (2**22, 10), (2**20, 1000), jobs=1)
     deadline = time.monotonic() + 1000
-    scheduler = Scheduler(run.device, run.options, Mock(), Mock(), Mock(), deadline)
-    monkeypatch.setattr(scheduler, "_start_runner", Mock(side_effect=KeyboardInterrupt))
+    scheduler = Scheduler(run.models, run.options, Mock(), Mock(), deadline)
+    monkeypatch.setattr(scheduler, "_start_runners", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
-        scheduler.run(list(run.contests.values()), Mock())
+        scheduler.run(list(run.contests.values()))
     seconds = {size_of(lane.contest): lane.deadline - lane.admitted for lane in scheduler.lanes}
     assert list(seconds) == [2**20, 2**22]
     assert seconds == pytest.approx({2**20: 1000, 2**22: 2 * 1000 * 40 / 1040}, rel=0.05)
@@ -45,7 +46,7 @@ def test_the_heaviest_goes_first_and_gets_the_most_time(tmp_path, monkeypatch):
 def test_a_measurement_overrules_the_estimate(tmp_path):
     run = planned(tmp_path, (2**20, 1), (2**22, 1), (2**24, 0))
     small, large, uncalled = contests = list(run.contests.values())
-    shares = TimeShares(contests, run.device)
+    shares = TimeShares(contests)
     assert shares.heaviest_first() == [large, small, uncalled]
     small.tell(Trial({"block": 8, "laps": 1}, "ok", 9000))
     assert shares.weights()[large] == pytest.approx(36000, rel=0.02)
@@ -56,7 +57,7 @@ def test_a_measurement_overrules_the_estimate(tmp_path):
 def test_a_search_that_its_share_cut_short_gets_the_time_that_is_left(tmp_path, monkeypatch):
     rounds = []
 
-    def one_trial_each(scheduler, contests, on_result):
+    def one_trial_each(scheduler, contests, share):
         rounds.append([size_of(contest) for contest in contests])
         for contest in contests:
             contest.open()
@@ -64,10 +65,10 @@ def test_a_search_that_its_share_cut_short_gets_the_time_that_is_left(tmp_path, 
             trial = contest.task.trial(contest.op, config, "ok", 5.0)
             contest.task.log.append(trial), contest.tell(trial)
             cut_short = size_of(contest) == 64 and len(rounds) == 1
-            on_result(contest, contest.crown([config], {0: Summary.of([5.0] * 11)}, cut_short))
+            scheduler.listener.on_result(contest, contest.crown([config], {0: Summary.of([5.0] * 11)}, cut_short))
 
     monkeypatch.setattr(Scheduler, "run", one_trial_each)
     run = planned(tmp_path, (64, 1), (128, 100), time_limit=1000)
-    run.execute(Mock(), time.monotonic(), show_progress=False)
+    run.execute(Host(run.models, Mock()), time.monotonic(), show_progress=False)
     assert rounds == [[64, 128], [64]]
     assert [(result.status, result.trials_run) for result in run.results] == [("tuned", 2), ("tuned", 1)]

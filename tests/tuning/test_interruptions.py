@@ -7,20 +7,13 @@ import time
 
 import psutil
 import pytest
-from helpers import cli, command, logged_trials, tune, winner_files, write_manifest
+from helpers import cli, command, logged_trials, tune, wait_until, winner_files, write_manifest
 
 import autotune
 from autotune.device import choose
 from autotune.workers.card import device_lock
 
 HARMLESS = ["none", "first", "second"]
-
-
-def wait_until(condition, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def hanging_manifest(folder):

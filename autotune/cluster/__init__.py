@@ -1,0 +1,1 @@
+"""`autotune tune --ray`: each workload is a Ray task that runs an ordinary local search."""

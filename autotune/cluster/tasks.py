@@ -1,0 +1,123 @@
+"""What runs on a cluster's nodes. A Ray worker serves one driver, so what it keeps between tasks is that run's."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+
+from ..backends import BACKENDS
+from ..definition.op import Op
+from ..device import Device, choose
+from ..errors import AutotuneWarning, DefinitionError
+from ..manifest.loading import Entry
+from ..store.winners import Winner
+from ..tuning.host import Host
+from ..tuning.options import Options
+from ..tuning.results import TuningResult
+from ..tuning.run import Run
+from ..versions import all_versions
+from ..workers.origin import Origin
+from ..workers.pool import Nurseries
+from ..workers.task import codes_of
+from .code import Code
+from .parcels import Parcel, binaries_of, unpack
+
+_nurseries = Nurseries()  # they end with this process, and take their folders with them
+_ops: dict[Origin, Op] = {}
+
+
+@dataclass(frozen=True)
+class Assignment:
+    ticket: int  # marks its messages: None when it starts, and then each trial
+    origin: Origin
+    entry: Entry  # with no op, since TileLang's objects do not pickle
+    device: Device
+    options: Options  # its time limit is all that the run has left
+    share: float  # of that time, which it passes only until a config has worked
+    history: Parcel
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: TuningResult
+    winner: Winner | None  # None if it has none of its own, or no longer has
+    binaries: Parcel
+    warnings: list[str]
+
+
+def versions() -> dict[str, str | None]:
+    return all_versions()
+
+
+def devices(kind: str, threads: int) -> list[Device]:
+    BACKENDS[kind].require_compiler()
+    if kind == "cpu":
+        return [choose("cpu", threads)]
+    return [choose(f"cuda:{index}") for index in range(max(torch.cuda.device_count(), 1))]
+
+
+def identity(op: Op, device: Device) -> dict[str, str]:
+    """All that must agree between the driver and a worker, by what to call it."""
+    templates = {f"the template {name} of {op.name}": code for name, code in codes_of(op, device).items()}
+    return templates | {f"the reference of {op.name}": op.reference_hash}
+
+
+def identities(code: Code, origins: Sequence[Origin], device: Device) -> dict[str, str]:
+    return {name: value for origin in origins for name, value in identity(_load(code, origin), device).items()}
+
+
+def tune(code: Code, assignment: Assignment, messages: Any) -> Outcome:
+    started = time.monotonic()
+    messages.put((assignment.ticket, None))
+    entry, device = replace(assignment.entry, op=_load(code, assignment.origin)), _held(assignment.device)
+    with tempfile.TemporaryDirectory(dir=_folder()) as folder, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", AutotuneWarning)
+        unpack(assignment.history, Path(folder))
+        run = Run([entry], [device], Path(folder), assignment.options)
+        host = Host([device], _nurseries, assignment.share)
+        run.execute(host, started, False, on_trial=lambda trial: messages.put((assignment.ticket, trial)), rounds=1)
+        if not run.contests:
+            raise DefinitionError(run.results[0].reason)
+        (contest,) = run.contests.values()
+        winner = next(contest.winners.find(contest.workload, device), None)
+        binaries = binaries_of(contest, winner) if winner and run.results[0].reason is None else {}
+        own = winner if contest.winners.path(contest.workload, device).exists() else None
+    return Outcome(
+        run.results[0], own, binaries, [str(each.message) for each in caught if each.category is AutotuneWarning]
+    )
+
+
+def card_index(assigned: str, visible: str | None) -> int:
+    """Ray names a card as CUDA_VISIBLE_DEVICES does, and PyTorch by its place there."""
+    return int(assigned) if visible is None else [name.strip() for name in visible.split(",")].index(assigned)
+
+
+def _held(model: Device) -> Device:
+    if model.kind == "cpu":
+        return choose("cpu", model.units)
+    (assigned,) = ray.get_runtime_context().get_accelerator_ids()["GPU"]
+    return choose(f"cuda:{card_index(assigned, os.environ.get('CUDA_VISIBLE_DEVICES'))}")
+
+
+@cache
+def _folder() -> Path:
+    return Path(_nurseries.for_building().folder)
+
+
+def _load(code: Code, origin: Origin) -> Op:
+    mirror = _folder() / "imports"
+    if not _ops:
+        code.unpack(mirror)
+    if origin not in _ops:
+        _ops[origin] = code.moved(origin, mirror).load()
+    return _ops[origin]

@@ -1,0 +1,31 @@
+"""Where searches run, and what they report as they go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..device import Device
+from ..store.trials import Trial
+from .contest import Contest
+from .options import Options
+from .results import TuningResult
+
+
+@dataclass(frozen=True)
+class Listener:
+    on_open: Callable[[Contest], None]  # with the workload's lock held, before its log is read
+    on_trial: Callable[[Trial], None]
+    on_result: Callable[[Contest, TuningResult], None]
+    on_tick: Callable[[Sequence[Contest]], None]  # gets those that are under way
+
+
+class Site(Protocol):
+    """This host, or a cluster."""
+
+    @property
+    def devices(self) -> Sequence[Device]: ...
+
+    def search(self, contests: Sequence[Contest], options: Options, deadline: float, listener: Listener) -> None:
+        """Gives each contest a result."""

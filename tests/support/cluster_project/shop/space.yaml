@@ -1,0 +1,3 @@
+cpu:
+  tiled:
+    block: [8, 16, 32]

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MANIFEST ?= manifest.yaml
 
-.PHONY: install tune bench test lint
+.PHONY: install tune bench winners test lint
 
 install: $(VENV)/.installed
 
@@ -16,6 +16,9 @@ tune: install
 
 bench: install
 	$(VENV)/bin/autotune bench $(MANIFEST)
+
+winners: install
+	$(VENV)/bin/python benchmarks/ship_winners.py
 
 test: install
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile

@@ -19,7 +19,7 @@ from ..device import Device
 from ..space import Config
 from ..versions import version_of
 from ..workload import Workload, digest, distance
-from .files import Lock, parse_json, report_unusable, write_json
+from .files import Lock, parse_json, report_unusable, write_atomically, write_json
 from .index import Index, outline
 
 OTHER_DEVICE = 2.0
@@ -148,6 +148,14 @@ class Winners:
     def set_aside(self, workload: Workload, device: Device) -> None:
         if (path := self.path(workload, device)).exists():
             os.replace(path, free_rejected_name(path))
+
+    def reject(self, workload: Workload, device: Device, winner: Winner) -> None:
+        """It is served no more, be it the user's or a shipped one."""
+        own = self.path(workload, device)
+        shipped = self.folders[1].joinpath(*own.parts[-3:])
+        self.set_aside(workload, device)
+        if (other := self._usable(shipped)) and other.config == winner.config:
+            write_atomically(free_rejected_name(own), shipped.read_bytes())
 
     def lock(self, workload: Workload, device: Device) -> Lock:
         """Held by whoever tunes the workload, so that two tuners never undo each other's winner."""

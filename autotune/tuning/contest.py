@@ -60,6 +60,9 @@ class Contest:
         self.pending: set[str] = set()
         self.incumbent: Winner | None = None
         self.hints: list[Prior] = []
+        self.on_approval: Winner | None = (
+            None  # a finished search's winner that came without trials, as shipped ones do
+        )
 
     def cached(self) -> TuningResult | None:
         """Reads the store. Gives the result if there is nothing to search or to check again."""
@@ -110,6 +113,11 @@ class Contest:
             first.append(self.incumbent.config)
         # A finished search only makes up its retries.
         budget = len(self.trials) + len(self.retries) if self.covered and self.trials else self.options.trials
+        winner = self.incumbent
+        is_unproven = winner and self.covered and not (self.trials or self.retries or self._in_doubt(winner))
+        self.on_approval = winner if is_unproven else None
+        if self.on_approval:
+            first, budget = [self.on_approval.config], 1
         self.search = Search(
             self.space,
             budget=budget,
@@ -142,6 +150,9 @@ class Contest:
         if key in self.pending:
             self.pending.remove(key)
             self.search.tell(trial.config, trial.time_us)
+        if self.on_approval and trial.status != "ok":
+            self.covered = False
+            self.open()
 
     def count(self, trial: Trial) -> None:
         """A trial of a search that runs elsewhere."""
@@ -181,6 +192,8 @@ class Contest:
         return list({config_key(config): config for config in configs}.values())
 
     def crown(self, configs: list[Config], summaries: Mapping[Any, Summary], out_of_time: bool) -> TuningResult:
+        if self.on_approval:  # it stays where it is, with its runner-up, so that a later release can replace it
+            return self._result("cached", self.on_approval)
         timed = [(config, summaries[index]) for index, config in enumerate(configs)]
         regrets = _regrets(len(configs), summaries)
         timed.sort(key=lambda pair: regrets[configs.index(pair[0])])
@@ -230,7 +243,7 @@ class Contest:
     def no_winner(self) -> TuningResult:
         """Every config has failed."""
         if self.incumbent and not self._absent_by_chance(self.incumbent):
-            self.winners.set_aside(self.workload, self.device)
+            self.winners.reject(self.workload, self.device, self.incumbent)
         failed = [trial for trial in self.trials.values() if trial.status != "ok"]
         if not failed:
             return self.ended("failed", "no config of its space is valid for this workload")

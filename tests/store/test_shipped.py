@@ -1,0 +1,106 @@
+"""The winners in cache/, and what becomes of a shipped winner on a user's machine."""
+
+import runpy
+import shutil
+from dataclasses import fields
+
+import pytest
+from helpers import A100, H100, ROOT, entries, logged_trials, tune, winner_files, write_manifest
+from stored_winners import store_winner
+
+from autotune.definition import registry
+from autotune.device import Device, choose
+from autotune.maintenance.inventory import inspect
+from autotune.manifest.rows import workloads_of
+from autotune.store import winners
+from autotune.tuning.priors import Experience
+
+
+def invalid_among(folder):
+    """A changed template only makes a winner stale. Its config must still be one that the template takes."""
+    invalid = []
+    for path in sorted(folder.glob("*/*/*.json")):
+        winner = inspect(path).winner
+        op = registry.names()[winner.workload["op"]]
+        device = Device(**{each.name: winner.device[each.name] for each in fields(Device) if each.compare})
+        workloads = [each for each in workloads_of(op, winner.row) if each.key == winner.key]
+        configs = filter(None, [winner.config, winner.runner_up])
+        if not (workloads and all(op.accepts(config, workloads[0], device) for config in configs)):
+            invalid.append(path)
+    return invalid
+
+
+@pytest.fixture
+def batch_norm(tmp_path):
+    (entry,) = entries(write_manifest(tmp_path, "batch_norm", {"x_shape": [8, 64, 32, 32], "training": True}))
+    return entry, entry.op.default_config(entry.workload, H100)
+
+
+def test_every_shipped_config_is_valid_for_its_template(batch_norm, tmp_path):
+    assert invalid_among(ROOT / "cache") == []
+    entry, config = batch_norm
+    store_winner(tmp_path, entry, H100, config, template_hash="an earlier one")
+    assert invalid_among(tmp_path / "winners") == []
+    store_winner(tmp_path, entry, H100, config | {"threads": 4096})
+    assert invalid_among(tmp_path / "winners") == winner_files(tmp_path)
+
+
+def test_a_stale_winner_is_reported_and_starts_the_search_on_another_card(batch_norm, tmp_path, monkeypatch):
+    entry, config = batch_norm
+    store_winner(tmp_path, entry, H100, config, template_hash="an earlier one")
+    monkeypatch.setattr(winners, "shipped_folder", lambda: tmp_path / "winners")
+    assert inspect(winner_files(tmp_path)[0], shipped=True).status == "stale"
+    (prior,) = Experience(tmp_path / "empty", A100).priors(entry.workload)
+    assert [each.config for each in prior.observations] == [config]
+
+
+def test_only_current_winners_are_published(batch_norm, tmp_path):
+    publish = runpy.run_path(str(ROOT / "benchmarks" / "ship_winners.py"))["publish"]
+    tuned, shipped = tmp_path / "winners" / H100.name, tmp_path / "shipped" / H100.name
+    store_winner(tmp_path, batch_norm[0], H100, batch_norm[1], template_hash="an earlier one")
+    assert (publish(tuned, shipped), shipped.exists()) == (0, False)
+    store_winner(tmp_path, batch_norm[0], H100, batch_norm[1])
+    assert publish(tuned, shipped) == 1
+    assert [inspect(path).status for path in shipped.glob("*/*")] == ["current"]
+
+
+def faulty_manifest(folder, *faults):
+    row = {"x_shape": [1000], "total_shape": [1000]}
+    return write_manifest(folder, "accumulate", row, imports=["faulty_ops.py"], space={"fault": list(faults)})
+
+
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("searched")
+    manifest = faulty_manifest(folder, "none", "one_wrong_element")
+    assert [each.trials_run for each in tune(manifest, cache_dir=folder)] == [2]
+    return manifest
+
+
+@pytest.fixture
+def shipped(searched, tmp_path, monkeypatch):
+    shutil.copytree(searched.parent / "winners", tmp_path / "shipped")
+    monkeypatch.setattr(winners, "shipped_folder", lambda: tmp_path / "shipped")
+    return next(tmp_path.glob("shipped/*/*/*.json"))
+
+
+def test_tune_builds_and_checks_a_shipped_winner_and_searches_nothing(searched, shipped, cache):
+    runs = [tune(searched)[0] for _ in range(2)]
+    assert [(each.status, each.trials_run) for each in runs] == [("cached", 1), ("cached", 0)]
+    assert (winner_files(cache), len(list(cache.glob("binaries/*.json")))) == ([], 1)
+
+
+def test_a_shipped_winner_that_is_wrong_here_gives_way_to_a_search(searched, shipped, cache):
+    shipped.write_text(shipped.read_text().replace('"fault": "none"', '"fault": "one_wrong_element"'))
+    (result,) = tune(searched)
+    assert (result.status, result.config) == ("tuned", {"fault": "none"})
+    assert [trial["status"] for trial in logged_trials(cache)] == ["wrong", "ok"]
+
+
+def test_a_rejected_shipped_winner_is_not_served(searched, shipped, cache):
+    (entry,) = entries(searched)
+    winner, device = inspect(shipped).winner, choose("cpu")
+    store = winners.Winners(cache)
+    assert list(store.find(entry.workload, device)) == [winner]
+    store.reject(entry.workload, device, winner)
+    assert (list(store.find(entry.workload, device)), shipped.exists()) == ([], True)

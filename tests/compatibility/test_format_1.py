@@ -1,0 +1,82 @@
+"""What users stored in format 1 opens whole. The files under format_1/ are never made again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import entries, logged_trials, winner_files
+
+import autotune
+from autotune import device as devices
+from autotune.cli import app
+from autotune.store import winners
+from autotune.tuning.contest import Contest
+from autotune.tuning.options import Options
+from autotune.tuning.studies import Studies
+from autotune.workers import task
+
+STORED = Path(__file__).with_name("format_1")
+PROCESSOR = devices.Device("cpu", "Example CPU", 1, "x86_64-00000000")
+
+pytestmark = pytest.mark.filterwarnings("error::autotune.AutotuneWarning")
+
+
+@pytest.fixture(autouse=True)
+def rows(monkeypatch):
+    """On the processor and the TileLang that wrote the files."""
+    monkeypatch.setattr(devices, "_processor", lambda: PROCESSOR)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    for module in (winners, task):
+        monkeypatch.setattr(module, "version_of", lambda name: "0.1.16")
+    return entries(STORED / "manifest.yaml")
+
+
+@pytest.fixture
+def stocked(cache):
+    return shutil.copytree(STORED / "cache", cache)
+
+
+def test_the_manifest_gives_the_stored_workloads_under_the_same_ids(rows):
+    assert [each.id for each in rows] == [
+        "plain-float32",
+        "2x4x4x4-float32-x_align-4-negated-channels-last",
+        "4x8x16-float32-no-weight",
+        "4x8x16-float32-no-weight-grad-input",
+    ]
+    assert {each.workload.key for each in rows} == {path.stem for path in winner_files(STORED / "cache")}
+
+
+def test_every_winner_and_trial_is_read(rows, stocked):
+    contests = [Contest(entry, PROCESSOR, stocked, Options()) for entry in rows]
+    found = [winner for each in contests for winner in each.winners.find(each.workload, PROCESSOR)]
+    assert [each.time_us for each in found] == [1.7456, 6.6986, 4.7239, 3.9947]
+    assert [len(each.task.log.read()) for each in contests] == [3, 3, 4, 4]
+
+
+def test_an_unchanged_op_is_served_by_its_winner_and_not_searched_again(rows, stocked):
+    choice = autotune.explain(rows[0].op.function, torch.randn(64))
+    assert (choice.source, choice.config) == ("exact", {"block": 8})
+    contest = Contest(rows[0], PROCESSOR, stocked, Options(trials=8))
+    contest.cached()
+    contest.open()
+    assert ([trial.status for trial in contest.trials.values()], contest.ask(8, [])) == (["ok", "ok", "wrong"], [])
+
+
+def test_the_archive_is_imported(cache):
+    app(["cache", "import", str(STORED / "exported.tar.gz"), "--cache-dir", str(cache)], standalone_mode=False)
+    ours, theirs = (
+        [json.loads(path.read_text())["config"] for path in winner_files(each)] for each in (cache, STORED / "cache")
+    )
+    assert (ours, len(logged_trials(cache))) == (theirs, 14)
+
+
+def test_the_studies_give_back_their_trials(rows, cache, tmp_path):
+    contest = Contest(rows[0], PROCESSOR, cache, Options())
+    Studies(shutil.copy(STORED / "studies.journal", tmp_path)).exchange(contest, takes=True)
+    assert [(each.config["block"], each.time_us) for each in contest.task.log.read()] == [
+        (8, 1.8428),
+        (16, 1.7372),
+        (48, None),
+    ]

@@ -1,7 +1,7 @@
 """What `--ray local` adds to a run, at its start and for each workload. It uses the CPU back end, and needs no card.
 
-Each run is a new process with an empty cache, one builder and two trials for each workload, so that neither way overlaps
-its work. The cost of a workload is the slope between a short run and a long one.
+Each run is a new process with an empty cache, one builder and two trials for each workload, so that neither way
+overlaps its work. The cost of a workload is the slope between a short run and a long one.
 """
 
 import json

@@ -140,12 +140,12 @@ def test_results_are_bit_identical_from_run_to_run(device):
         assert_close(other, first, rtol=0, atol=0)
 
 
-def test_momentum_and_eps_build_nothing(device, shared_cache):
+def test_momentum_and_eps_build_nothing(device, cache):
     assert_like_torch(make(SHAPE, device), training=True)
-    built = set(shared_cache.glob("binaries/*"))
+    built = set(cache.glob("binaries/*"))
     assert_like_torch(make(SHAPE, device), training=True, momentum=0.7, eps=0.5)
     assert_like_torch(make(SHAPE, device), training=True, momentum=1, eps=1)
-    assert set(shared_cache.glob("binaries/*")) == built
+    assert set(cache.glob("binaries/*")) == built
 
 
 def test_two_forward_calls_before_one_backward(device):

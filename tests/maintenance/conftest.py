@@ -13,6 +13,7 @@ from helpers import SUPPORT, tune
 
 from autotune.cli import main
 from autotune.definition import registry
+from autotune.device import choose
 from autotune.manifest.imports import import_ops
 from autotune.runtime.dispatch import forget_plans
 from autotune.store import winners
@@ -75,7 +76,8 @@ class Cache:
         return {str(path.relative_to(self.folder)): path.read_bytes() for path in paths}
 
     def winner(self, op="scaled_sine"):
-        return next(self.folder.glob(f"winners/*t/{op}/*.json"))
+        (path,) = (self.folder / "winners" / choose("cpu").name / op).glob("*.json")
+        return path
 
     def read(self, op="scaled_sine"):
         return json.loads(self.winner(op).read_text())

@@ -50,7 +50,8 @@ def test_damage_and_earlier_templates_cost_no_other_row(project):
     log = TrialLog(project.cache, H100.name, "scaled_sine", project.built.workload.key)
     log.append(Trial({"block": 64, "laps": 1}, "ok", 0.5, code="another template"))
     log.path.write_text(log.path.read_text() + '{"format": 1, "con')
-    torn, odd = [path for path in project.cache.glob(f"winners/{H100.name}/*/*") if path.stem != log.path.stem][:2]
+    stored = sorted(project.cache.glob(f"winners/{H100.name}/*/*"))
+    torn, odd = [path for path in stored if path.stem != log.path.stem][:2]
     torn.write_text("{")
     document = json.loads(odd.read_text())
     document["finalists"][0]["interval_us"] = "wide"

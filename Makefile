@@ -20,8 +20,11 @@ bench: install
 winners: install
 	$(VENV)/bin/python benchmarks/ship_winners.py
 
+# The tests start many processes, which would each compile the source where Python writes no bytecode.
+# They also share cores, so an OpenMP thread that spins takes time from the one that it waits for.
 test: install
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile
+	$(VENV)/bin/python -m compileall -q autotune kernels
+	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(VENV)/bin/ruff check .

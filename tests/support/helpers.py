@@ -7,8 +7,10 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
 import yaml
+from kept_workers import kept_nurseries
 
 import autotune
 from autotune.backends.request import Request
@@ -30,7 +32,8 @@ def write_manifest(folder, op, *rows, imports=(), **entry):
 
 
 def tune(manifest, **options):
-    return autotune.tune(manifest, **{"device": "cpu", "progress": False, **options})
+    with mock.patch("autotune.tuning.api.Nurseries", kept_nurseries):
+        return autotune.tune(manifest, **{"device": "cpu", "progress": False, **options})
 
 
 def entries(manifest):

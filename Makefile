@@ -6,9 +6,11 @@ MANIFEST ?= manifest.yaml
 
 install: $(VENV)/.installed
 
+# pip compiles on one core. Like pip, we pass over the files that are written for another version of Python.
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(VENV)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(VENV)/bin/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@
 
 tune: install

@@ -3,13 +3,13 @@ import shutil
 import signal
 import sys
 import warnings
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import yaml
 from helpers import SUPPORT, tune
+from kept_workers import kept_nurseries
 
 from autotune.cli import main
 from autotune.definition import registry
@@ -17,15 +17,6 @@ from autotune.device import choose
 from autotune.manifest.imports import import_ops
 from autotune.runtime.dispatch import forget_plans
 from autotune.store import winners
-from autotune.workers.pool import Nurseries
-
-
-@pytest.fixture(scope="package")
-def nurseries():
-    """Starting one takes longer than most of these tests."""
-    with Nurseries() as shared:
-        shared.for_building()
-        yield shared
 
 
 @pytest.fixture(scope="session")
@@ -101,13 +92,13 @@ def shipped(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def stocked(nurseries, tuned_once, cache, shipped, capsys, monkeypatch):
+def stocked(tuned_once, cache, shipped, capsys, monkeypatch):
     """The active cache, with a winner of scaled_sine and one of accumulate."""
     shutil.copytree(tuned_once, cache)
     for name in ("toy_ops.py", "faulty_ops.py"):
         import_ops(name, SUPPORT)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr("autotune.cli.cache.Nurseries", lambda: nullcontext(nurseries))
+    monkeypatch.setattr("autotune.cli.cache.Nurseries", kept_nurseries)
     return Cache(cache, capsys, monkeypatch)
 
 

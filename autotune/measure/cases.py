@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,12 +100,23 @@ def _random(spec: TensorSpec, workload: Workload, device: torch.device, recipe: 
     return torch.randint(2 if dtype is torch.bool else max(min([100, *sizes]), 1), spec.shape, device=device).to(dtype)
 
 
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """In benchmark mode, which the baselines need, cuDNN would first time each of its slow float64 kernels."""
+    was_on, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_on
+
+
 def _expected(op: Op, workload: Workload, values: dict[str, Any]) -> dict[str, torch.Tensor]:
     own = dict(values)
     for name in workload.present:
         precise = op.reference_dtype if values[name].is_floating_point() else None
         own[name] = values[name].to(precise or values[name].dtype, copy=True)
-    results = dict(zip(op.output_names, as_results(op.reference(**own)), strict=True))
+    with _without_cudnn() if op.reference_dtype == torch.float64 else nullcontext():
+        results = dict(zip(op.output_names, as_results(op.reference(**own)), strict=True))
     results.update({name: own[name] for name in op.mutated(workload)})
     own.clear()
     specs = {**workload.tensors, **op.output_specs(workload)}

@@ -155,9 +155,11 @@ def _release_stations(keep_bytes: int) -> None:
     """Drop those unused for longest."""
     while _stations and sum(station.size for station in _stations.values()) > keep_bytes:
         del _stations[next(iter(_stations))]
-    if torch.cuda.is_initialized() and torch.cuda.memory_allocated() > keep_bytes:
+    if not torch.cuda.is_initialized():
+        return
+    if torch.cuda.memory_allocated() > keep_bytes:
         gc.collect()  # a station that failed a check lives on in a cycle through the traceback
-    if not _stations and torch.cuda.is_initialized():
+    if not _stations and torch.cuda.memory_reserved() > keep_bytes:  # getting it back from the driver is slow
         timing.release_graph_memory()
 
 

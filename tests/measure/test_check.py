@@ -1,9 +1,12 @@
+import copy
 import random
 
 import pytest
 import torch
+from helpers import entries, write_manifest
 
 from autotune.definition.tolerance import Tolerance
+from autotune.measure.cases import make_case, recipes
 from autotune.measure.check import compare
 from autotune.measure.station import interleave, quick_time
 from autotune.measure.summary import Summary
@@ -61,3 +64,16 @@ def test_contenders_take_turns():
     rounds = [tuple(order[start : start + 3]) for start in range(0, len(order), 3)]
     assert {frozenset(each) for each in rounds} == {frozenset("abc")}
     assert len(set(rounds)) > 1
+
+
+def test_a_float64_reference_runs_without_cudnn_and_the_baselines_get_it_back(tmp_path):
+    (entry,) = entries(write_manifest(tmp_path, "batch_norm", {"x_shape": [2, 3, 4], "training": True}))
+    op, seen = copy.copy(entry.op), []
+
+    def reference(**values):
+        seen.append((values["input"].dtype, torch.backends.cudnn.enabled))
+        return entry.op.reference(**values)
+
+    vars(op)["reference"] = reference
+    make_case(op, recipes(op, entry.workload, None)[0], torch.device("cpu"))
+    assert (seen[0], torch.backends.cudnn.enabled) == ((torch.float64, False), True)

@@ -48,6 +48,11 @@ class Device:
         return {name: value for name, value in asdict(self).items() if name not in ("index", "uuid")}
 
 
+def kind_of(name: str) -> str:
+    """Of a `Device.name`."""
+    return "cuda" if name.endswith("sm") else "cpu"
+
+
 def describe(device: torch.device) -> Device:
     """The `Device` behind a tensor's device. Raises `UnsupportedError` if no back end runs on it."""
     if device.type == "cpu":

@@ -5,6 +5,7 @@ It also compares the patched model's gradients and its loss curve with the unpat
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -120,6 +121,7 @@ if __name__ == "__main__":
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes a minute")
     parser.add_argument("--cache-dir", type=Path, help="by default an empty one")
     arguments = parser.parse_args()
+    os.environ["AUTOTUNE_SHIPPED_WINNERS"] = "0"  # they hold these shapes
     with tempfile.TemporaryDirectory() as temporary:
         folder = (arguments.cache_dir or Path(temporary)).absolute()
         main(arguments.channels_last, not arguments.no_fuse, arguments.all_layers, not arguments.no_compile, folder)

@@ -5,6 +5,7 @@ The cache folder is not changed; the manifest is tuned in a copy. Shapes that it
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import tempfile
@@ -43,5 +44,6 @@ if __name__ == "__main__":
     parser.add_argument("manifest", type=Path)
     parser.add_argument("--cache-dir", type=Path, required=True)
     arguments = parser.parse_args()
+    os.environ["AUTOTUNE_SHIPPED_WINNERS"] = "0"  # they hold these shapes
     with tempfile.TemporaryDirectory() as temporary:
         main(arguments.manifest, arguments.cache_dir.absolute(), Path(temporary, "cache"))

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import tempfile
@@ -39,5 +40,6 @@ if __name__ == "__main__":
     parser.add_argument("manifest", type=Path)
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave both caches")
     arguments = parser.parse_args()
+    os.environ["AUTOTUNE_SHIPPED_WINNERS"] = "0"  # they hold these shapes
     with tempfile.TemporaryDirectory() as temporary:
         main(arguments.manifest, arguments.keep or Path(temporary))

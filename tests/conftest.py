@@ -9,6 +9,8 @@ from autotune import errors
 from autotune.definition.modes import MODES
 from autotune.runtime import dispatch
 
+os.environ["AUTOTUNE_SHIPPED_WINNERS"] = "0"  # or an H100 would find most of the tests' workloads tuned already
+
 
 def pytest_collection_modifyitems(items):
     missing = {

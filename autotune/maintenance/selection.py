@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..definition import registry
-from ..device import KINDS, choose
+from ..device import KINDS, choose, kind_of
 from ..errors import ArgumentError, suggest
 
 
@@ -45,5 +45,5 @@ class Selection:
 
     def _covers(self, device_name: str) -> bool:
         if self.device in KINDS:
-            return device_name.endswith("sm") == (self.device == "cuda")
+            return kind_of(device_name) == self.device
         return self.device is None or self.device in device_name

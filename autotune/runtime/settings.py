@@ -9,6 +9,7 @@ from pathlib import Path
 
 import platformdirs
 
+from .. import environment
 from ..errors import ArgumentError, suggest
 
 MISS_POLICIES = ("nearest", "default", "tune", "torch", "error")
@@ -42,12 +43,6 @@ def _checked_policy(on_miss: str, origin: str) -> str:
     return on_miss
 
 
-def _switch_in_environment(name: str) -> bool:
-    if (value := os.environ.get(name) or "1") not in ("0", "1"):
-        raise ArgumentError(f"{name} must be 0 or 1, not {value!r}")
-    return value == "1"
-
-
 def _checked_switch(name: str, value: bool | None, previous: bool) -> bool:
     if value not in (None, True, False):
         raise ArgumentError(f"{name} must be True or False, not {value!r}")
@@ -63,8 +58,8 @@ def current() -> Settings:
         state.active = _intern(
             as_folder(os.environ.get("AUTOTUNE_CACHE_DIR") or platformdirs.user_cache_path("tilelang-autotune")),
             _checked_policy(os.environ.get("AUTOTUNE_ON_MISS") or "nearest", "AUTOTUNE_ON_MISS"),
-            _switch_in_environment("AUTOTUNE_ALLOW_TORCH"),
-            _switch_in_environment("AUTOTUNE_ALLOW_GRID_BARRIERS"),
+            environment.switch("AUTOTUNE_ALLOW_TORCH"),
+            environment.switch("AUTOTUNE_ALLOW_GRID_BARRIERS"),
         )
     return state.active
 

@@ -13,9 +13,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from .. import environment
 from ..definition.op import Op
 from ..definition.registry import BUILT_IN
-from ..device import Device
+from ..device import Device, kind_of
 from ..space import Config
 from ..versions import version_of
 from ..workload import Workload, digest, distance
@@ -88,8 +89,13 @@ class Winner:
         return None
 
 
-@cache
 def shipped_folder() -> Path:
+    """If shipped winners are turned off, a path that holds nothing."""
+    return _installed_folder() if environment.switch("AUTOTUNE_SHIPPED_WINNERS") else Path(os.devnull)
+
+
+@cache
+def _installed_folder() -> Path:
     return Path(next(iter(importlib.import_module(f"{BUILT_IN}.cache").__path__)))
 
 
@@ -114,9 +120,10 @@ class Winners:
         found = []
         for folder in self.folders:
             with suppress(OSError):
-                for place in sorted(folder.glob(f"*/{workload.op}")):
+                places = sorted(folder.glob(f"*/{workload.op}"))
+                for place in (each for each in places if kind_of(each.parent.name) == device.kind):
                     for key in self._shortlist(place, described):
-                        if (winner := self._usable(place / f"{key}.json")) and winner.device.get("kind") == device.kind:
+                        if winner := self._usable(place / f"{key}.json"):
                             elsewhere = OTHER_DEVICE * (winner.device["name"] != device.name)
                             found.append((distance(described, winner.workload) + elsewhere, winner))
         return sorted(found, key=lambda pair: pair[0])

@@ -10,6 +10,7 @@ from stored_winners import store_winner
 
 from autotune.definition import registry
 from autotune.device import Device, choose
+from autotune.errors import ArgumentError
 from autotune.maintenance.inventory import inspect
 from autotune.manifest.rows import workloads_of
 from autotune.store import winners
@@ -43,6 +44,16 @@ def test_every_shipped_config_is_valid_for_its_template(batch_norm, tmp_path):
     assert invalid_among(tmp_path / "winners") == []
     store_winner(tmp_path, entry, H100, config | {"threads": 4096})
     assert invalid_among(tmp_path / "winners") == winner_files(tmp_path)
+
+
+def test_the_environment_hides_the_shipped_winners(monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_SHIPPED_WINNERS", "1")
+    assert winners.shipped_folder() == ROOT / "cache"
+    monkeypatch.setenv("AUTOTUNE_SHIPPED_WINNERS", "0")
+    assert not winners.shipped_folder().is_dir()
+    monkeypatch.setenv("AUTOTUNE_SHIPPED_WINNERS", "no")
+    with pytest.raises(ArgumentError, match="AUTOTUNE_SHIPPED_WINNERS must be 0 or 1"):
+        winners.shipped_folder()
 
 
 def test_a_stale_winner_is_reported_and_starts_the_search_on_another_card(batch_norm, tmp_path, monkeypatch):

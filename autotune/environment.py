@@ -1,0 +1,14 @@
+"""Reads environment variables."""
+
+from __future__ import annotations
+
+import os
+
+from .errors import ArgumentError
+
+
+def switch(name: str) -> bool:
+    """On unless it is set to 0."""
+    if (value := os.environ.get(name) or "1") not in ("0", "1"):
+        raise ArgumentError(f"{name} must be 0 or 1, not {value!r}")
+    return value == "1"

@@ -7,6 +7,7 @@ import argparse
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from autotune.device import choose
@@ -21,16 +22,29 @@ RESNET_FORMS = {
     "channels-last": ["--channels-last"],
     "channels-last-unfused": ["--channels-last", "--no-fuse"],
 }
+NEAR_THE_FLOOR = ["--trials", "8", "--no-warm-start"]  # defaults that run at the speed of memory leave little to find
+BUDGETS = {
+    "pointwise": NEAR_THE_FLOOR,
+    "fake_quantize": NEAR_THE_FLOOR,
+    "embedding": NEAR_THE_FLOOR,
+    "convolution": ["--trials", "24"],
+    "matmul": ["--trials", "24"],
+    "resnet50": ["--trials", "12"],
+}
+
+
+def record(manifest: Path, flags: list[str]) -> None:
+    if not manifest.exists():
+        script = [sys.executable, ROOT / "examples" / "resnet50" / "train.py", "--steps", "1", "--all-layers", *flags]
+        partial = manifest.with_name(f".{manifest.name}")  # a program that fails still leaves its recording
+        subprocess.run([*COMMAND, "record", "-o", partial, "--", *script], check=True)
+        partial.rename(manifest)
 
 
 def record_resnet(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    script = [sys.executable, ROOT / "examples" / "resnet50" / "train.py", "--steps", "1", "--all-layers"]
-    for name, flags in RESNET_FORMS.items():
-        if not (manifest := folder / f"{name}.yaml").exists():
-            partial = folder / f".{name}.yaml"  # a program that fails still leaves its recording
-            subprocess.run([*COMMAND, "record", "-o", partial, "--", *script, *flags], check=True)
-            partial.rename(manifest)
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(record, [folder / f"{name}.yaml" for name in RESNET_FORMS], RESNET_FORMS.values()))
 
 
 def publish(tuned: Path, shipped: Path) -> int:
@@ -45,9 +59,14 @@ def publish(tuned: Path, shipped: Path) -> int:
 def main(cache_dir: Path, flags: list[str]) -> int:
     name = choose("cuda").name
     record_resnet(recordings := cache_dir / "resnet50")
-    tuning = subprocess.run([*COMMAND, "tune", ROOT / "manifests", recordings, "--cache-dir", cache_dir, *flags])
+    statuses = [
+        subprocess.run(
+            [*COMMAND, "tune", path, "--cache-dir", cache_dir, *BUDGETS.get(path.stem, []), *flags]
+        ).returncode
+        for path in [*sorted(ROOT.glob("manifests/*.yaml")), recordings]
+    ]
     print(f"copied {publish(cache_dir / 'winners' / name, ROOT / 'cache' / name)} winners to cache/{name}")
-    return tuning.returncode
+    return max(statuses)
 
 
 if __name__ == "__main__":

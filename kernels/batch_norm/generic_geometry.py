@@ -69,6 +69,17 @@ def _blocks(problem: Problem, device: Any, group: int, short: bool, whole: bool)
     return replace(blocks, span=min(tiles * blocks.streaming_steps * blocks.stride, blocks.positions))
 
 
+def _enough_groups(device: Any) -> int:
+    return device.units * 3 // 4
+
+
+def _plane_group(problem: Problem, device: Any) -> int:
+    """The widest loads that still give most of the card a block, or else the widest of all."""
+    widest = vector_width(problem, WIDEST_LOAD, problem.channels)
+    filling = (group for group in (8, 4, 2) if group <= widest and problem.channels >= group * _enough_groups(device))
+    return next(filling, widest)
+
+
 def cuda_default(workload: Any, device: Any) -> dict[str, Any]:
     """The few facts that a build fixes.
 
@@ -81,10 +92,10 @@ def cuda_default(workload: Any, device: Any) -> dict[str, Any]:
         group = 32 if problem.channels > 8 else 8
     else:
         narrow = problem.plane <= _LARGEST_FIXED_PLANE and width * problem.x.itemsize < WIDEST_LOAD
-        group = vector_width(problem, WIDEST_LOAD, problem.channels) if narrow else 0
+        group = _plane_group(problem, device) if narrow else 0
     short = not group and problem.plane <= THREADS * width
     blocks = _blocks(problem, device, group, short, whole=True)
-    fills_card = blocks.groups >= (device.units * 3 // 4 if group else device.units * 2)
+    fills_card = blocks.groups >= (_enough_groups(device) if group else device.units * 2)
     whole = blocks.all_steps <= _FEW_STEPS or (fills_card and blocks.group * problem.length <= _LARGEST_WHOLE)
     plane = problem.plane if group else 0
     return {"group": group, "plane": plane, "width": blocks.width, "short": short, "whole": whole}

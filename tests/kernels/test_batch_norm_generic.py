@@ -12,6 +12,7 @@ FORMS = {  # fixed plane, short, whole
     (37, 5, 14, 14): (0, True, True),
     (1201, 3, 9, 11): (0, True, False),
     (53, 24, 7, 7): (49, False, True),
+    (67, 512, 7, 7): (49, False, True),
     (3, 6, 5): (5, False, True),
     (701, 12, 5, 6): (30, False, False),
     (301, 72): (1, False, True),
@@ -30,6 +31,12 @@ def generic_requests(folder, op, shapes, device, **row):
 def test_each_shape_gets_its_form(tmp_path):
     requests = generic_requests(tmp_path, "batch_norm", FORMS, H100, training=True)
     assert [tuple(map(each.config.get, ("plane", "short", "whole"))) for each in requests] == list(FORMS.values())
+
+
+@pytest.mark.parametrize(("channels", "group"), [(2048, 8), (512, 4), (256, 2), (64, 8)])
+def test_small_planes_are_grouped_so_as_to_fill_the_card(channels, group, tmp_path):
+    (request,) = generic_requests(tmp_path, "batch_norm", [(128, channels, 7, 7)], H100, training=True)
+    assert request.config["group"] == group
 
 
 @pytest.mark.parametrize("rest", [(64, 112, 112), (256, 14, 14), (512, 7, 7), (1000,)], ids=str)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import math
 import time
 import warnings
@@ -78,7 +79,8 @@ class Stopwatch:
 
     def stream_sampler(self, call: Call) -> Sampler:
         """One call on an idle card, with a constant overhead of a few microseconds. It need not be capturable."""
-        return lambda: self._time_cold(lambda: call(*self.sets[0]))
+        sets = itertools.cycle(self.sets)  # where in memory a small tensor lies moves its time
+        return lambda: self._time_cold(lambda: call(*next(sets)))
 
     def _time_cold(self, work: Callable[[], Any]) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

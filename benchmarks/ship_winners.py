@@ -1,4 +1,4 @@
-"""Tunes manifests/ and ResNet-50's recorded workloads on this card, and copies the winners to cache/.
+"""Tunes manifests/, manifest.yaml and ResNet-50's recorded workloads on this card, and copies the winners to cache/.
 
 Other flags go to `autotune tune`. A second run with the same --cache-dir goes on where the first one stopped.
 """
@@ -63,7 +63,7 @@ def main(cache_dir: Path, flags: list[str]) -> int:
         subprocess.run(
             [*COMMAND, "tune", path, "--cache-dir", cache_dir, *BUDGETS.get(path.stem, []), *flags]
         ).returncode
-        for path in [*sorted(ROOT.glob("manifests/*.yaml")), recordings]
+        for path in [*sorted(ROOT.glob("manifests/*.yaml")), ROOT / "manifest.yaml", recordings]
     ]
     print(f"copied {publish(cache_dir / 'winners' / name, ROOT / 'cache' / name)} winners to cache/{name}")
     return max(statuses)

@@ -15,6 +15,9 @@ from ..store.winners import Winner, Winners
 from ..workload import Workload
 from .settings import Settings
 
+# Two doublings. A far shape's winner can be half as fast as the default, and a user did not choose the shipped shapes.
+_SHIPPED_REACH = 2.0
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -74,7 +77,7 @@ def choices(
         yield replace(_past_limit(op, workload, device, settings, refusal), past_limit=True)
         return
     if on_miss == "nearest":
-        for _, winner in winners.nearest(workload, device):
+        for _, winner in winners.nearest(workload, device, _SHIPPED_REACH):
             config = _allowed(winner, settings)
             if config is not None and config_key(config) not in doubted and op.accepts(config, workload, device):
                 shape = next(iter(winner.workload["tensors"].values()))["shape"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import importlib
 import itertools
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -114,18 +115,20 @@ class Winners:
             if winner := self._usable(folder / device.name / workload.op / f"{workload.key}.json"):
                 yield winner
 
-    def nearest(self, workload: Workload, device: Device) -> list[tuple[float, Winner]]:
+    def nearest(
+        self, workload: Workload, device: Device, shipped_within: float = math.inf
+    ) -> list[tuple[float, Winner]]:
         """The op's closest winners on devices of this kind, with their distances, the closest first."""
         described = workload.to_json()
         found = []
-        for folder in self.folders:
+        for folder, limit in zip(self.folders, (math.inf, shipped_within), strict=True):
             with suppress(OSError):
                 places = sorted(folder.glob(f"*/{workload.op}"))
                 for place in (each for each in places if kind_of(each.parent.name) == device.kind):
                     for key in self._shortlist(place, described):
-                        if winner := self._usable(place / f"{key}.json"):
-                            elsewhere = OTHER_DEVICE * (winner.device["name"] != device.name)
-                            found.append((distance(described, winner.workload) + elsewhere, winner))
+                        winner = self._usable(place / f"{key}.json")
+                        if winner and (apart := distance(described, winner.workload)) <= limit:
+                            found.append((apart + OTHER_DEVICE * (winner.device["name"] != device.name), winner))
         return sorted(found, key=lambda pair: pair[0])
 
     def _shortlist(self, place: Path, described: dict[str, Any]) -> list[str]:

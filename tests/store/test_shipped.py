@@ -13,6 +13,8 @@ from autotune.device import Device, choose
 from autotune.errors import ArgumentError
 from autotune.maintenance.inventory import inspect
 from autotune.manifest.rows import workloads_of
+from autotune.runtime.selection import choices
+from autotune.runtime.settings import Settings
 from autotune.store import winners
 from autotune.tuning.priors import Experience
 
@@ -63,6 +65,19 @@ def test_a_stale_winner_is_reported_and_starts_the_search_on_another_card(batch_
     assert inspect(winner_files(tmp_path)[0], shipped=True).status == "stale"
     (prior,) = Experience(tmp_path / "empty", A100).priors(entry.workload)
     assert [each.config for each in prior.observations] == [config]
+
+
+@pytest.mark.parametrize(("batch", "shipped_source"), [(2, "nearest"), (1, "default")])
+def test_a_shipped_winner_serves_only_shapes_near_its_own(batch, shipped_source, batch_norm, tmp_path, monkeypatch):
+    (other,) = entries(write_manifest(tmp_path, "batch_norm", {"x_shape": [batch, 64, 32, 32], "training": True}))
+    store_winner(tmp_path, batch_norm[0], H100, other.op.default_config(other.workload, H100))
+
+    def source(cache_dir):
+        return next(choices(other.op, other.workload, H100, Settings(cache_dir, "nearest", False), "nearest")).source
+
+    assert source(tmp_path) == "nearest"
+    monkeypatch.setattr(winners, "shipped_folder", lambda: tmp_path / "winners")
+    assert source(tmp_path / "empty") == shipped_source
 
 
 def test_only_current_winners_are_published(batch_norm, tmp_path):

@@ -24,6 +24,10 @@ def run(*command, cwd):
     return done.stdout
 
 
+def winners_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*.json")}
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_copy_tunes_and_dispatches(origin, tmp_path):
     source = shutil.copytree(
@@ -63,6 +67,7 @@ def test_an_installed_copy_tunes_and_dispatches(origin, tmp_path):
         "autotune",
         "autotune_kernels",
     }
+    assert winners_in(packages / "autotune_kernels" / "cache") == winners_in(ROOT / "cache") != set()
 
     (tmp_path / "m.yaml").write_text("batch_norm: {workloads: [{x_shape: [4, 8, 32], training: true}]}")
     run(

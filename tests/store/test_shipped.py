@@ -5,9 +5,12 @@ import shutil
 from dataclasses import fields
 
 import pytest
-from helpers import A100, H100, ROOT, entries, logged_trials, tune, winner_files, write_manifest
+import torch
+import torch.nn.functional as F
+from helpers import A100, H100, ROOT, entries, logged_trials, served_by, tune, winner_files, write_manifest
 from stored_winners import store_winner
 
+from autotune import ops
 from autotune.definition import registry
 from autotune.device import Device, choose
 from autotune.errors import ArgumentError
@@ -46,6 +49,22 @@ def test_every_shipped_config_is_valid_for_its_template(batch_norm, tmp_path):
     assert invalid_among(tmp_path / "winners") == []
     store_winner(tmp_path, entry, H100, config | {"threads": 4096})
     assert invalid_among(tmp_path / "winners") == winner_files(tmp_path)
+
+
+def test_the_readmes_manifest_has_shipped_winners():
+    shipped = {path.stem for path in ROOT.glob("cache/nvidia-h100-*/*/*.json")}
+    assert {entry.workload.key for entry in entries(ROOT / "manifest.yaml")} <= shipped
+
+
+@pytest.mark.gpu
+def test_a_first_call_runs_the_shipped_winner(cache, monkeypatch):
+    if not (ROOT / "cache" / choose("cuda").name).is_dir():
+        pytest.skip("no winners are shipped for this card")
+    monkeypatch.setenv("AUTOTUNE_SHIPPED_WINNERS", "1")
+    x = torch.randn(8, 64, 32, 32, device="cuda")
+    y, served = served_by(lambda: ops.batch_norm(x, *torch.ones(4, 64, device="cuda"), training=True))
+    torch.testing.assert_close(y, F.batch_norm(x, *torch.ones(4, 64, device="cuda"), training=True))
+    assert (served, logged_trials(cache)) == ({"exact": 1}, [])
 
 
 def test_the_environment_hides_the_shipped_winners(monkeypatch):

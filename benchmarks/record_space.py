@@ -21,7 +21,8 @@ def main(manifest: Path, output: Path, cache_dir: Path) -> None:
         raise SystemExit(f"{manifest} must list one workload, and lists {len(entries)}")
     op, workload = entries[0].op, entries[0].workload
     configs = list(op.space(workload, device, entries[0].overrides))
-    autotune.tune(manifest, cache_dir=cache_dir, trials=len(configs), sampler="grid", early_stop=False)
+    budget = len(configs) + 1  # the default is timed too, even if the space leaves it out
+    autotune.tune(manifest, cache_dir=cache_dir, trials=budget, sampler="grid", early_stop=False)
     trials = TrialLog(cache_dir, device.name, op.name, workload.key).read()
     times = {config_key(trial.config): trial.time_us for trial in trials}
     with gzip.open(output, "wt", newline="") as file:

@@ -22,29 +22,31 @@ RESNET_FORMS = {
     "channels-last": ["--channels-last"],
     "channels-last-unfused": ["--channels-last", "--no-fuse"],
 }
-NEAR_THE_FLOOR = ["--trials", "8", "--no-warm-start"]  # defaults that run at the speed of memory leave little to find
+SHORT = ["--trials", "8", "--no-warm-start"]  # for defaults that run at the speed of memory, and for many workloads
 BUDGETS = {
-    "pointwise": NEAR_THE_FLOOR,
-    "fake_quantize": NEAR_THE_FLOOR,
-    "embedding": NEAR_THE_FLOOR,
+    "pointwise": SHORT,
+    "fake_quantize": SHORT,
+    "embedding": SHORT,
     "convolution": ["--trials", "24"],
     "matmul": ["--trials", "24"],
     "resnet50": ["--trials", "12"],
+    "resnet50-all-layers": SHORT,
 }
 
 
 def record(manifest: Path, flags: list[str]) -> None:
     if not manifest.exists():
-        script = [sys.executable, ROOT / "examples" / "resnet50" / "train.py", "--steps", "1", "--all-layers", *flags]
+        script = [sys.executable, ROOT / "examples" / "resnet50" / "train.py", "--steps", "1", *flags]
         partial = manifest.with_name(f".{manifest.name}")  # a program that fails still leaves its recording
         subprocess.run([*COMMAND, "record", "-o", partial, "--", *script], check=True)
         partial.rename(manifest)
 
 
-def record_resnet(folder: Path) -> None:
+def record_resnet(folder: Path, *flags: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor() as threads:
-        list(threads.map(record, [folder / f"{name}.yaml" for name in RESNET_FORMS], RESNET_FORMS.values()))
+        list(threads.map(lambda name: record(folder / f"{name}.yaml", [*RESNET_FORMS[name], *flags]), RESNET_FORMS))
+    return folder
 
 
 def publish(tuned: Path, shipped: Path) -> int:
@@ -58,12 +60,13 @@ def publish(tuned: Path, shipped: Path) -> int:
 
 def main(cache_dir: Path, flags: list[str]) -> int:
     name = choose("cuda").name
-    record_resnet(recordings := cache_dir / "resnet50")
+    # The second holds the batch norms too, which by then have had their larger budget.
+    recordings = record_resnet(cache_dir / "resnet50"), record_resnet(cache_dir / "resnet50-all-layers", "--all-layers")
     statuses = [
         subprocess.run(
             [*COMMAND, "tune", path, "--cache-dir", cache_dir, *BUDGETS.get(path.stem, []), *flags]
         ).returncode
-        for path in [*sorted(ROOT.glob("manifests/*.yaml")), ROOT / "manifest.yaml", recordings]
+        for path in [*sorted(ROOT.glob("manifests/*.yaml")), ROOT / "manifest.yaml", *recordings]
     ]
     print(f"copied {publish(cache_dir / 'winners' / name, ROOT / 'cache' / name)} winners to cache/{name}")
     return max(statuses)

@@ -104,7 +104,7 @@ class Station:
         return self.stopwatch.sampler(make_launch(self.request(config), self.kernel(config)))
 
     def lone_sampler(self, config: Config) -> Sampler:
-        return self.stopwatch.stream_sampler(make_launch(self.request(config), self.kernel(config)))
+        return self.stopwatch.lone_sampler(make_launch(self.request(config), self.kernel(config)))
 
     def torch_call(self, *arguments: Any) -> Any:
         return self.op.run_torch(dict(zip(self.op.names, arguments, strict=True)))

@@ -24,6 +24,7 @@ Sampler = Callable[[], float]
 _ROTATION_BYTES = 512 << 20
 _MOST_SETS = 64
 _CPU_SAMPLE_SECONDS = 2e-3
+_LEAD_CYCLES = 1_000_000  # about half a millisecond
 
 
 class Stopwatch:
@@ -81,6 +82,16 @@ class Stopwatch:
         """One call on an idle card, with a constant overhead of a few microseconds. It need not be capturable."""
         sets = itertools.cycle(self.sets)  # where in memory a small tensor lies moves its time
         return lambda: self._time_cold(lambda: call(*next(sets)))
+
+    def lone_sampler(self, call: Call) -> Sampler:
+        """The card spins first, so that a host that is busy building still queues the call before it is due."""
+        sample = self.stream_sampler(call)
+
+        def after_a_lead() -> float:
+            torch.cuda._sleep(_LEAD_CYCLES)
+            return sample()
+
+        return after_a_lead
 
     def _time_cold(self, work: Callable[[], Any]) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -115,3 +115,10 @@ def test_a_space_is_recorded_whole_and_can_be_replayed(tmp_path, last_line_of):
     assert header == "block,laps,time_ms"
     assert [row.rpartition(",")[0] for row in rows] == ["8,1", "8,20", "32,1", "32,20"]
     assert last_line_of("search_quality.py", space, "--seeds", 1, "--budgets", 4) == {"4": 1.0}
+
+
+def test_a_space_that_leaves_out_the_default_is_recorded_whole(tmp_path, last_line_of):
+    manifest = write_manifest(tmp_path, "scaled_sine", {"x_shape": [32]}, imports=["toy_ops.py"], space={"block": [16]})
+    summary = last_line_of("record_space.py", manifest, tmp_path / "space.csv.gz")
+    assert summary["configs"] == 2
+    assert summary["default_us"] > 0

@@ -3,6 +3,8 @@
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 import typer
@@ -82,6 +84,15 @@ def test_the_commands_and_their_flags_and_files_exist(page):
         for word in words:
             if word.startswith(("manifests/", "benchmarks/", "examples/")) and "{" not in word:
                 assert (ROOT / word).exists(), word
+
+
+def test_the_performance_page_is_made_from_the_results_file(tmp_path):
+    page, copy = ROOT / "docs" / "performance.md", tmp_path / "performance.md"
+    copy.write_text(re.sub(r"(?s)(<!-- (\w+) -->\n).*?(<!-- /\2 -->)", r"\1\3", page.read_text()))
+    assert copy.read_text() != page.read_text()
+    script, results = ROOT / "benchmarks" / "performance_page.py", ROOT / "docs" / "results" / "h100.json"
+    subprocess.run([sys.executable, script, results, copy], check=True)
+    assert copy.read_text() == page.read_text()
 
 
 def anchors(page):

@@ -94,9 +94,10 @@ def accuracy(makers, batch) -> dict:
     return results
 
 
-def main(channels_last: bool, fuse: bool, all_layers: bool, compiled: bool, cache_dir: Path) -> None:
+def main(channels_last: bool, fuse: bool, all_layers: bool, compiled: bool, shipped: bool, cache_dir: Path) -> None:
     flags = ["--channels-last"] * channels_last + ["--no-fuse"] * (not fuse) + ["--all-layers"] * all_layers
-    print(json.dumps({"channels_last": channels_last, "fuse": fuse, **record_and_tune(flags, cache_dir)}), flush=True)
+    tuning = {} if shipped else record_and_tune(flags, cache_dir)
+    print(json.dumps({"channels_last": channels_last, "fuse": fuse, "all_layers": all_layers, **tuning}), flush=True)
     autotune.configure(cache_dir, on_miss="error", allow_torch=False)
     torch.backends.cudnn.benchmark = True
     layout = torch.channels_last if channels_last else torch.contiguous_format
@@ -108,6 +109,9 @@ def main(channels_last: bool, fuse: bool, all_layers: bool, compiled: bool, cach
     batch = train.make_batch(BATCH, layout)
     print(json.dumps({name: step_times(stepper(make(), batch)) for name, make in makers.items()}), flush=True)
     print(json.dumps({**accuracy(makers, batch), "served_by": autotune.stats()}), flush=True)
+    if all_layers:
+        with autotune.configure(allow_torch=True):  # as by default: cuDNN serves the convolutions on which it won
+            print(json.dumps({"patched_allow_torch": step_times(stepper(makers["patched"](), batch))}), flush=True)
     if compiled:
         model = torch.compile(train.make_model(layout), dynamic=False, fullgraph=True)
         print(json.dumps({"compile": step_times(stepper(model, batch))}))
@@ -119,9 +123,11 @@ if __name__ == "__main__":
     parser.add_argument("--no-fuse", action="store_true")
     parser.add_argument("--all-layers", action="store_true", help="by default, only the batch norms are patched")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes a minute")
+    parser.add_argument("--shipped", action="store_true", help="tune nothing, and run the shipped winners")
     parser.add_argument("--cache-dir", type=Path, help="by default an empty one")
     arguments = parser.parse_args()
-    os.environ["AUTOTUNE_SHIPPED_WINNERS"] = "0"  # they hold these shapes
+    os.environ["AUTOTUNE_SHIPPED_WINNERS"] = str(int(arguments.shipped))  # they hold these shapes
     with tempfile.TemporaryDirectory() as temporary:
         folder = (arguments.cache_dir or Path(temporary)).absolute()
-        main(arguments.channels_last, not arguments.no_fuse, arguments.all_layers, not arguments.no_compile, folder)
+        fuse, compiled = not arguments.no_fuse, not arguments.no_compile
+        main(arguments.channels_last, fuse, arguments.all_layers, compiled, arguments.shipped, folder)

@@ -197,8 +197,7 @@ class Contest:
         timed = [(config, summaries[index]) for index, config in enumerate(configs)]
         regrets = _regrets(len(configs), summaries)
         timed.sort(key=lambda pair: regrets[configs.index(pair[0])])
-        # A default that the manifest's space leaves out is timed for comparison, and wins only if nothing else works.
-        config, summary = next((pair for pair in timed if pair[0] in self.space), timed[0])
+        config, summary = next((pair for pair in timed if self._may_win(pair[0])), timed[0])
         for other, defended in timed:
             if self.incumbent and other == self.incumbent.config and defended.interval_us[0] <= summary.interval_us[1]:
                 config, summary = other, defended  # a challenger must be clearly faster
@@ -234,6 +233,10 @@ class Contest:
         )
         self.winners.save(self.workload, self.device, winner)
         return self._result("tuned", winner)
+
+    def _may_win(self, config: Config) -> bool:
+        """A default that the manifest rules out is timed for comparison, and wins only if nothing else works."""
+        return config in self.space or (config == self.default and not self.entry.overrides)
 
     def _absent_by_chance(self, winner: Winner) -> bool:
         """A time-out or a lack of memory does not unseat a winner."""

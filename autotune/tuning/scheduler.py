@@ -287,7 +287,8 @@ class Scheduler:
             lane.was_crowded = True  # other workloads' tensors may be to blame, and a new worker has none
             return
         if not blamed:
-            too_large = f"is too large for {contest.device.model}, with the copies that checking needs"
+            room = f"the free memory of {contest.device.model}"
+            too_large = f"is too large for {room}, with the copies that checking needs"
             cause = too_large if status == "memory" else "cannot be prepared"
             self._finish(lane, contest.ended("failed", f"the workload {cause}: {message}"))
             return

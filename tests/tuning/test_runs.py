@@ -87,6 +87,17 @@ def test_trials_add_up_over_runs_and_the_default_comes_first(tmp_path, cache):
     assert [tune(path, trials=count)[0].trials_run for count in (3, 3, 2)] == [2, 0, 0]
 
 
+@pytest.mark.parametrize(("narrowed", "laps"), [({}, 1), ({"space": {"laps": [20]}}, 20)])
+def test_a_default_outside_the_space_wins_unless_the_manifest_rules_it_out(narrowed, laps, tmp_path, cache):
+    space = ('"block": [8, 32, 128], "laps": [1, 20]', '"block": [8], "laps": [20]')
+    source = edited_ops(tmp_path, space, ('"block": 8, "laps": 20', '"block": 8, "laps": 1'))
+    path = manifest(tmp_path, source=source, **narrowed)
+    assert [(each.status, each.config["laps"]) for _ in range(2) for each in tune(path)] == [
+        ("tuned", laps),
+        ("cached", laps),
+    ]
+
+
 def test_a_torn_log_and_a_widened_space_resume(tuned, tmp_path, cache):
     (log,) = cache.glob("trials/*/*/*.jsonl")
     log.write_bytes(log.read_bytes()[:-30])

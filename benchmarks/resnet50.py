@@ -24,7 +24,7 @@ EXAMPLE = Path(__file__).absolute().parents[1] / "examples" / "resnet50"
 sys.path.append(str(EXAMPLE))
 import train  # noqa: E402
 
-BATCH, PROFILED_STEPS, LOSS_STEPS = 128, 3, 50
+BATCH, ROUNDS, TIMED_STEPS, PROFILED_STEPS, LOSS_STEPS = 128, 5, 5, 3, 50
 
 
 def record_and_tune(flags: list[str], cache_dir: Path) -> dict:
@@ -47,33 +47,50 @@ def stepper(model, batch):
     return partial(train.step, model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), *batch)
 
 
-def step_times(step) -> dict:
-    """Kernel time is the sum of all that runs on the card, and wall time the median of five runs of five steps."""
-    for _ in range(4):
+def seconds(step, count: int) -> tuple[float, float]:
+    """Per step, from an idle card: until the host has queued the work, and until the card has done it."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
         step()
-    walls = []
-    for _ in range(5):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(5):
-            step()
-        torch.cuda.synchronize()
-        walls.append((time.perf_counter() - start) / 5)
+    queued = time.perf_counter()
+    torch.cuda.synchronize()
+    return (queued - start) / count, (time.perf_counter() - start) / count
+
+
+def kernel_times(step) -> dict:
+    """The sum of all that runs on the card."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for _ in range(PROFILED_STEPS):
-            step()
-        torch.cuda.synchronize()
+        seconds(step, PROFILED_STEPS)
     on_card = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
     def kernel_ms(pattern: str) -> float:
         total_us = sum(event.time_range.elapsed_us() for event in on_card if re.search(pattern, event.name))
         return round(total_us / PROFILED_STEPS / 1e3, 2)
 
+    return {"kernel_ms": kernel_ms(""), "of_which_batch_norm": kernel_ms("batch_?norm|bn_")}
+
+
+def step_times(steps: dict) -> dict:
+    """Medians over rounds in which the models take turns. The profiler comes last, since it can slow later launches."""
+    for step in steps.values():
+        seconds(step, 4)
+    samples = {name: {"wall_ms": [], "host_ms": []} for name in steps}
+    for _ in range(ROUNDS):
+        for name, step in steps.items():
+            samples[name]["wall_ms"].append(seconds(step, TIMED_STEPS)[1])
+            samples[name]["host_ms"].append(seconds(step, 1)[0])  # more steps would fill the launch queue
     return {
-        "kernel_ms": kernel_ms(""),
-        "of_which_batch_norm": kernel_ms("batch_?norm|bn_"),
-        "wall_ms": round(1e3 * statistics.median(walls), 2),
+        name: {kind: round(1e3 * statistics.median(each), 2) for kind, each in samples[name].items()}
+        | kernel_times(step)
+        for name, step in steps.items()
     }
+
+
+def allowing_torch(step):
+    """As by default: cuDNN and cuBLAS serve the workloads on which they measured faster."""
+    with autotune.configure(allow_torch=True):
+        return step()
 
 
 def gradients(model, images, labels) -> torch.Tensor:
@@ -101,20 +118,19 @@ def main(channels_last: bool, fuse: bool, all_layers: bool, compiled: bool, ship
     autotune.configure(cache_dir, on_miss="error", allow_torch=False)
     torch.backends.cudnn.benchmark = True
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    only = torch.nn.Module if all_layers else torch.nn.BatchNorm2d
-    makers = {
-        "eager": lambda: train.make_model(layout),
-        "patched": lambda: autotune.patch(train.make_model(layout), fuse=fuse, only=only, verbose=False),
-    }
-    batch = train.make_batch(BATCH, layout)
-    print(json.dumps({name: step_times(stepper(make(), batch)) for name, make in makers.items()}), flush=True)
-    print(json.dumps({**accuracy(makers, batch), "served_by": autotune.stats()}), flush=True)
+
+    def patched(only=torch.nn.Module if all_layers else torch.nn.BatchNorm2d):
+        return autotune.patch(train.make_model(layout), fuse=fuse, only=only, verbose=False)
+
+    makers, batch = {"eager": partial(train.make_model, layout), "patched": patched}, train.make_batch(BATCH, layout)
+    steps = {name: stepper(make(), batch) for name, make in makers.items()}
     if all_layers:
-        with autotune.configure(allow_torch=True):  # as by default: cuDNN serves the convolutions on which it won
-            print(json.dumps({"patched_allow_torch": step_times(stepper(makers["patched"](), batch))}), flush=True)
+        steps["patched, with allow_torch"] = partial(allowing_torch, stepper(patched(), batch))
+        steps["batch norms only"] = stepper(patched(torch.nn.BatchNorm2d), batch)
     if compiled:
-        model = torch.compile(train.make_model(layout), dynamic=False, fullgraph=True)
-        print(json.dumps({"compile": step_times(stepper(model, batch))}))
+        steps["compile"] = stepper(torch.compile(train.make_model(layout), dynamic=False, fullgraph=True), batch)
+    print(json.dumps(step_times(steps)), flush=True)
+    print(json.dumps({**accuracy(makers, batch), "served_by": autotune.stats()}))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,9 @@ import torch
 
 from ..definition.op import Op, as_results
 
+Casts = Callable[..., list[Any] | None]
+"""Takes an op's arguments in order and gives them cast, or None if they no longer suit the plan."""
+
 _inferred: dict[Any, torch.dtype | None] = {}
 
 
@@ -22,6 +25,26 @@ def call_with_casts(op: Op, function: Callable[..., Any], *arguments: Any) -> An
         )
     with torch._C._DisableAutocast():
         return function(*arguments)
+
+
+def repeat_casts(arguments: Sequence[Any], cast: Sequence[Any]) -> Casts:
+    """Makes the casts that turned `arguments` into `cast`, for later calls that have the same key."""
+    pairs = enumerate(zip(arguments, cast, strict=True))
+    changed = [(index, after.dtype, _layout(after)) for index, (before, after) in pairs if after is not before]
+
+    def casts(*arguments: Any) -> list[Any] | None:
+        values = list(arguments)
+        for index, dtype, layout in changed:
+            values[index] = _cast(values[index], dtype)
+            if _layout(values[index]) != layout:  # under torch.func, or autocast's copy of a parameter is stale
+                return None
+        return values
+
+    return casts
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return type(tensor), tensor.shape, tensor.stride(), torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def casts_itself(op: Op, arguments: Sequence[Any]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 
 from ..backends import BACKENDS
 from ..backends.request import Request
+from ..definition.calling import call_by_name
 from ..definition.op import Op, as_results
 from ..device import Device, describe
 from ..errors import ArgumentError, BuildError, CompilerMissingError, GridBarrierError, UnsupportedError, warn_once
@@ -21,7 +22,7 @@ from ..store.binaries import Binaries
 from ..workload import TensorSpec, Workload
 from . import kernels, recorder, settings
 from .allowance import Allowance
-from .autocast import call_with_casts, casts_itself
+from .autocast import Casts, call_with_casts, casts_itself, repeat_casts
 from .launch import Launch, define, make_launch
 from .selection import Choice, choices, torch_or_raise
 
@@ -50,6 +51,7 @@ class Plan:
     source: str
     launch: Launch
     through_torch: Launch | None = None  # gives the public outputs, with PyTorch's own gradient
+    casts: Casts | None = None  # under autocast, gives the arguments that `launch` takes
 
 
 class Dispatcher:
@@ -66,9 +68,12 @@ class Dispatcher:
 
     def plan_under_autocast(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
         """The plan of the cast call. It has a `through_torch` only if that can be given the arguments uncast."""
-        plan = call_with_casts(self.op, lambda *cast: self._resolve(*self._inspect(cast)), *arguments)
-        if plan.through_torch is not None and not casts_itself(self.op, arguments):
+        op = self.op
+        cast, plan = call_with_casts(op, lambda *cast: (cast, self._resolve(*self._inspect(cast))), *arguments)
+        if plan.through_torch is not None and not casts_itself(op, arguments):
             plan = Plan(plan.source, plan.launch)
+        if plan.source != "torch" and not (op.route and call_by_name(op.route, dict(zip(op.names, cast, strict=True)))):
+            plan = replace(plan, casts=repeat_casts(arguments, cast))
         return self._remembered(key, plan)
 
     def _remembered(self, key: Hashable | None, plan: Plan) -> Plan:

@@ -52,9 +52,9 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
         **{f"_default_{name}": parameter.default for name, parameter in op.signature.parameters.items()},
     }
     names = ", ".join(op.names)
-    find_plan = [*_lookup(op, _key_source(op), "_resolve"), _COUNT]
+    find_plan = _lookup(op, _key_source(op), "_resolve")
     if on_miss is None:
-        library.register(op, define("_run", names, [*find_plan, f"return _plan.launch({names})"], namespace))
+        library.register(op, define("_run", names, [*find_plan, _COUNT, f"return _plan.launch({names})"], namespace))
     traced = library.traced_call(op, namespace)
     tracked = " or ".join(
         _if_present(each, f"{each.name}.requires_grad") for each in op.arguments if each.kind == "tensor"
@@ -66,8 +66,8 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
         "if _is_compiling() or _dispatch_modes() or _is_jit_tracing():",
         f"    _results = {traced}",
         f"    return {_pick(among_all)}",
-        *_autocasting(op),
-        *find_plan,
+        *_minding_autocast(op, find_plan),
+        _COUNT,
         "if _plan.through_torch is not None:",
         f"    _results = _plan.through_torch({names})",
         f"    return {_pick(public)}",
@@ -99,17 +99,27 @@ def _lookup(op: Op, key: str, resolve: str) -> list[str]:
     ]
 
 
-def _autocasting(op: Op) -> list[str]:
+def _minding_autocast(op: Op, find_plan: list[str]) -> list[str]:
+    """Lines that return the result, or leave `_plan` and the arguments that it takes."""
     if op.autocast == "keep":
-        return []
+        return find_plan
     names = ", ".join(op.names)
-    lines = [f"return _with_casts(_again, {names})"]
-    if op.autocast == "lower":  # where PyTorch serves, its own casts are quicker, and it keeps those of weights
+    call_again = f"return _with_casts(_again, {names})"
+    lines = [call_again]
+    if op.autocast == "lower":
         state = ", ".join(f"_autocasts({kind!r}) and _autocast_dtype({kind!r})" for kind in KINDS)
-        lookup = _lookup(op, f"{_key_source(op)}, {state}", "_resolve_under_autocast")
-        direct = ["if _plan.through_torch is not None:", f"    {_COUNT}", f"    return _plan.through_torch({names})[0]"]
-        lines = [*lookup, *direct, *lines]
-    return ["if _autocast_enabled():", *(f"    {line}" for line in lines)]
+        lines = [
+            *_lookup(op, f"{_key_source(op)}, {state}", "_resolve_under_autocast"),
+            "if _plan.through_torch is None:",  # else PyTorch's own casts are quicker
+            f"    _cast = _plan.casts and _plan.casts({names})",
+            f"    if _cast is None: {call_again}",
+            f"    [{names}] = _cast",
+        ]
+    return ["if _autocast_enabled():", *_indented(lines), "else:", *_indented(find_plan)]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def _routing(op: Op, on_miss: str | None) -> list[str]:

@@ -83,6 +83,34 @@ def test_where_torch_serves_a_lowered_op_it_has_the_same_dtypes_and_one_count(re
             assert_close(*(torch.autograd.grad(each.sum(), (a, b)) for each in (out, reference(a, b))))
 
 
+def lowered_product(**options):
+    return autotune.op(*product.definition.templates, name="declared", autocast="lower", **options)(product.__wrapped__)
+
+
+def test_a_warm_call_under_autocast_casts_its_own_arguments_and_finds_one_plan(device):
+    op = lowered_product()
+    for _ in range(2):
+        a, b = whole_numbers(device)
+        with torch.autocast(device, torch.float16):
+            assert_close(op(a.detach(), b.detach().half()), a @ b)
+    assert len(op.dispatcher.plans) == 1
+
+
+def test_a_warm_call_under_autocast_goes_to_torch_when_its_casts_are_wrapped():
+    op, (a, b) = lowered_product(), (each.detach() for each in whole_numbers("cpu"))
+    gradient = torch.func.grad(lambda scale: (scale * op(a, b).float()).sum())
+    with autotune.configure(allow_torch=True), torch.autocast("cpu", torch.float16):
+        assert served_by(lambda: op(a, b))[1] == {"default": 1}
+        total, served = served_by(lambda: gradient(torch.ones(())))
+        assert (total, served) == ((a @ b).float().sum(), {"torch": 1})
+
+
+def test_a_route_sees_the_arguments_that_autocast_has_cast():
+    op = lowered_product(route=lambda a: (lambda: "routed", {}) if a.dtype == torch.float16 else None)
+    with torch.autocast("cpu", torch.float16):
+        assert [op(*whole_numbers("cpu")) for _ in range(2)] == ["routed"] * 2
+
+
 @pytest.mark.gpu
 def test_a_parameter_is_cast_once_in_an_autocast_block():
     x, weight = whole_numbers("cuda")

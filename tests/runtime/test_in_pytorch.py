@@ -60,9 +60,13 @@ def test_autocast_treats_an_op_as_it_treats_its_reference(device, compiled):
     assert_close(*(torch.autograd.grad((each[0] * each[0].detach()).sum(), (a, b)) for each in (outputs, expected)))
 
 
+def declared(autocast, reference=product.__wrapped__, **options):
+    return autotune.op(*product.definition.templates, name="declared", autocast=autocast, **options)(reference)
+
+
 @pytest.mark.parametrize(("policy", "dtype"), [("keep", "float16"), ("lower", "bfloat16"), ("float32", "float32")])
 def test_an_op_can_declare_what_autocast_does(policy, dtype):
-    op = autotune.op(*product.definition.templates, name="declared", autocast=policy)(product.__wrapped__)
+    op = declared(policy)
     a, b = (each.detach().half() for each in whole_numbers("cpu"))
     missed = pytest.raises(autotune.NotTunedError, match=rf"a: {dtype}\[4, 4\], b: {dtype}")
     with torch.autocast("cpu", torch.bfloat16), autotune.configure(on_miss="error"), missed:
@@ -73,7 +77,7 @@ def test_an_op_can_declare_what_autocast_does(policy, dtype):
     "reference", [lambda a, b: a @ b, lambda a, b: a + b], ids=["lowered by torch", "kept by torch"]
 )
 def test_where_torch_serves_a_lowered_op_it_has_the_same_dtypes_and_one_count(reference):
-    op = autotune.op(*product.definition.templates, name="declared", autocast="lower")(reference)
+    op = declared("lower", reference)
     a, b = whole_numbers("cpu")
     with autotune.configure(on_miss="torch", allow_torch=True):
         for dtype in (torch.bfloat16, torch.float16, torch.bfloat16, None):
@@ -83,12 +87,8 @@ def test_where_torch_serves_a_lowered_op_it_has_the_same_dtypes_and_one_count(re
             assert_close(*(torch.autograd.grad(each.sum(), (a, b)) for each in (out, reference(a, b))))
 
 
-def lowered_product(**options):
-    return autotune.op(*product.definition.templates, name="declared", autocast="lower", **options)(product.__wrapped__)
-
-
 def test_a_warm_call_under_autocast_casts_its_own_arguments_and_finds_one_plan(device):
-    op = lowered_product()
+    op = declared("lower")
     for _ in range(2):
         a, b = whole_numbers(device)
         with torch.autocast(device, torch.float16):
@@ -97,7 +97,7 @@ def test_a_warm_call_under_autocast_casts_its_own_arguments_and_finds_one_plan(d
 
 
 def test_a_warm_call_under_autocast_goes_to_torch_when_its_casts_are_wrapped():
-    op, (a, b) = lowered_product(), (each.detach() for each in whole_numbers("cpu"))
+    op, (a, b) = declared("lower"), (each.detach() for each in whole_numbers("cpu"))
     gradient = torch.func.grad(lambda scale: (scale * op(a, b).float()).sum())
     with autotune.configure(allow_torch=True), torch.autocast("cpu", torch.float16):
         assert served_by(lambda: op(a, b))[1] == {"default": 1}
@@ -106,7 +106,7 @@ def test_a_warm_call_under_autocast_goes_to_torch_when_its_casts_are_wrapped():
 
 
 def test_a_route_sees_the_arguments_that_autocast_has_cast():
-    op = lowered_product(route=lambda a: (lambda: "routed", {}) if a.dtype == torch.float16 else None)
+    op = declared("lower", route=lambda a: (lambda: "routed", {}) if a.dtype == torch.float16 else None)
     with torch.autocast("cpu", torch.float16):
         assert [op(*whole_numbers("cpu")) for _ in range(2)] == ["routed"] * 2
 

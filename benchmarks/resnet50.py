@@ -130,7 +130,10 @@ def main(channels_last: bool, fuse: bool, all_layers: bool, compiled: bool, ship
     if compiled:
         steps["compile"] = stepper(torch.compile(train.make_model(layout), dynamic=False, fullgraph=True), batch)
     print(json.dumps(step_times(steps)), flush=True)
-    print(json.dumps({**accuracy(makers, batch), "served_by": autotune.stats()}))
+    before = autotune.stats()  # which may hold the calls of the model that allows PyTorch
+    results = accuracy(makers, batch)
+    served = {source: count - before[source] for source, count in autotune.stats().items()}
+    print(json.dumps({**results, "served_by": served}))
 
 
 if __name__ == "__main__":

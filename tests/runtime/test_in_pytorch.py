@@ -121,6 +121,18 @@ def test_a_parameter_is_cast_once_in_an_autocast_block():
     assert_close(torch.autograd.grad((first + second).sum(), weight)[0], torch.full_like(weight, 2))
 
 
+@pytest.mark.gpu
+def test_a_plan_made_for_autocasts_stale_copy_of_a_parameter_does_not_serve_a_fresh_one():
+    op, (x, weight) = declared("lower"), (each.detach() for each in whole_numbers("cuda"))
+    weight = torch.nn.Parameter(weight)
+    with torch.autocast("cuda", torch.float16):
+        op(x, weight)
+        weight.data = weight.data.t()  # autocast's copy keeps the old strides until the block ends
+        op(x, weight)
+    with torch.autocast("cuda", torch.float16):
+        assert_close(op(x, weight), x @ weight)
+
+
 def test_a_subclass_that_intercepts_ops_goes_to_torch_even_after_a_plain_call():
     from torch.testing._internal.two_tensor import TwoTensor
 

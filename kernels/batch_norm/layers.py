@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..leaves import record_as_leaf
+from ..leaves import record_as_leaf, tracer_of
 from .definition import batch_norm
 
 
@@ -22,8 +21,9 @@ class _TunedBatchNorm(_BatchNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
-            if isinstance(input, Proxy):
-                return record_as_leaf(self, input)
+            tracer = tracer_of(self, input)
+            if tracer is not None:
+                return record_as_leaf(tracer, self, input)
             if not torch.jit.is_tracing():
                 return batch_norm(input, *begin_batch(self, input))
         return self._torch_forward(input)  # a TorchScript program runs without Python, so it cannot call the kernels

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from ..leaves import record_as_leaf
+from ..leaves import record_as_leaf, tracer_of
+from ..parameters import weight_and_bias
 from .definition import conv2d
 
 
@@ -17,9 +18,13 @@ class Conv2d(torch.nn.Conv2d):
     """`torch.nn.Conv2d`, on tuned kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips this block, and only in this spelling
-            if isinstance(input, Proxy) and input.tracer.root is not self:
-                return record_as_leaf(self, input)
+        if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
+            tracer = tracer_of(self, input)
+            if tracer is None:
+                weight, bias = weight_and_bias(self)
+                return self._conv_forward(input, weight, bias)
+            if tracer.root is not self:
+                return record_as_leaf(tracer, self, input)
         return self._conv_forward(input, self.weight, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

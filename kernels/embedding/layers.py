@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.ao.nn import qat, quantized
 from torch.ao.quantization.quantization_mappings import DEFAULT_STATIC_QUANT_MODULE_MAPPINGS
-from torch.fx import Proxy
 
-from ..leaves import record_as_leaf
+from ..leaves import record_as_leaf, tracer_of
 from . import indices
 from .definition import embedding, embedding_bag, qat_embedding, qat_embedding_bag
 from .observing import table_of
@@ -25,10 +24,9 @@ def _renamed(forward: Any) -> Any:
 
 
 def _serve(layer: Any, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    if isinstance(inputs[0], Proxy):
-        tracer: Any = inputs[0].tracer
+    if (tracer := tracer_of(layer, inputs[0])) is not None:
         if tracer.root is not layer:
-            return record_as_leaf(layer, *inputs)
+            return record_as_leaf(tracer, layer, *inputs)
     elif not torch.jit.is_tracing():  # a TorchScript program runs without Python, so it cannot call the kernels
         return function(layer, *inputs)
     return layer._torch_forward(*inputs)

@@ -6,7 +6,7 @@ import torch
 from helpers import served_by
 from patch_models import SHAPE, Initialised, ResNet, check_same, with_patched
 from torch import nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 
 import autotune
 
@@ -121,6 +121,61 @@ def test_a_parametrized_layer():
 def test_torch_can_convert_a_patched_model(convert, fuse):
     model, patched = with_patched(ResNet().eval(), fuse)
     check_same(model, convert(patched, torch.zeros(SHAPE)))
+
+
+class OnABuffer(nn.Module):
+    def __init__(self, layer, table):
+        super().__init__()
+        self.layer = layer
+        self.register_buffer("table", table)
+
+    def forward(self, x):
+        return x + self.layer(self.table)
+
+
+LAYERS_AND_INPUTS = {
+    "linear": lambda: (nn.Linear(2, 3), torch.randn(4, 2)),
+    "convolution": lambda: (nn.Conv2d(2, 3, 1), torch.randn(4, 2, 2, 2)),
+    "batch norm": lambda: (nn.BatchNorm1d(2), torch.randn(4, 2)),
+    "embedding": lambda: (nn.Embedding(3, 2), torch.tensor([0, 2])),
+    "bag": lambda: (nn.EmbeddingBag(3, 2), torch.tensor([[0, 2]])),
+}
+
+
+@pytest.mark.usefixtures("without_builds")
+@pytest.mark.parametrize("name", LAYERS_AND_INPUTS)
+def test_a_traced_layer_whose_input_is_a_buffer_follows_its_weight(name):
+    model, x = OnABuffer(*LAYERS_AND_INPUTS[name]()), torch.ones(())
+    traced = torch.fx.symbolic_trace(autotune.patch(copy.deepcopy(model)))
+    for each in (model, traced):
+        nn.init.constant_(each.layer.weight, 3)
+    torch.testing.assert_close(traced(x), model(x))
+
+
+@pytest.mark.usefixtures("without_builds")
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_layer_with_a_hook_is_traced_before_it_is_patched(register):
+    model, x = nn.Sequential(nn.Linear(2, 3)), torch.randn(4, 2)
+    getattr(model[0], register)(lambda layer, inputs, out=None: 2 * (inputs[0] if out is None else out))
+    with pytest.raises(autotune.UnsupportedError, match="layer '0' has hooks"):
+        torch.fx.symbolic_trace(autotune.patch(copy.deepcopy(model)))
+    traced = autotune.patch(torch.fx.symbolic_trace(copy.deepcopy(model)))
+    torch.testing.assert_close(served_by(lambda: traced(x)), (model(x), {"torch": 1}))
+
+
+@pytest.mark.usefixtures("without_builds")
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("name", ["linear", "convolution"])
+@pytest.mark.parametrize(
+    "compute_weight",
+    [lambda layer: prune.l1_unstructured(layer, "weight", 0.5), nn.utils.parametrizations.weight_norm],
+    ids=["pruned", "parametrized"],
+)
+def test_a_layer_whose_weight_is_computed(compute_weight, name, compiled):
+    theirs, x = LAYERS_AND_INPUTS[name]()
+    ours = compute_weight(autotune.patch(copy.deepcopy(theirs)))
+    run = torch.compile(ours, fullgraph=True, backend="eager") if compiled else ours
+    torch.testing.assert_close(served_by(lambda: run(x)), (compute_weight(theirs)(x), {"torch": 1}))
 
 
 def test_patch_needs_a_module():

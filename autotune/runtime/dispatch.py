@@ -108,6 +108,8 @@ class Dispatcher:
         op = self.op
         values = dict(zip(op.names, arguments, strict=True))
         tensors = {name: value for name in op.tensor_names if isinstance(value := values[name], torch.Tensor)}
+        if any(tensor.is_nested and tensor.layout == torch.strided for tensor in tensors.values()):  # it has no shape
+            raise UnsupportedError(f"{op.name} takes a nested tensor only with layout=torch.jagged")
         obstacle = next(filter(None, map(_obstacle, tensors.values())), None)
         specs = {
             name: TensorSpec(tensor.shape, tensor.dtype) if obstacle else TensorSpec.of(tensor, tensor.data_ptr())  # type: ignore[arg-type]
@@ -228,8 +230,12 @@ def _obstacle(tensor: torch.Tensor) -> str | None:
         return f"{type(tensor).__name__}, which has its own meaning for ops"
     if tensor.is_neg():
         return "lazily negated views; call resolve_neg() on it"
+    if torch._C._functorch.is_legacy_batchedtensor(tensor):
+        return "batched gradients, as from is_grads_batched or vectorize"
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return "the transforms of torch.func"
+    if tensor.numel() and not tensor.is_meta and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize:
+        return "tensors that have no memory, such as the gradient of torch.sgn"
     return "forward-mode derivatives" if torch.autograd.forward_ad._current_level >= 0 else None
 
 

@@ -23,7 +23,11 @@ from .dispatch import Dispatcher
 from .launch import define
 from .selection import Choice
 
-_TENSOR_FACTS = ("__class__", "shape", "stride()", "dtype", "device", f"data_ptr() % {FULL_ALIGNMENT}", "is_neg()")
+_TENSOR_FACTS = (
+    "({0}.__class__, {0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.is_neg(), "
+    f"(_address := {{0}}.data_ptr()) % {FULL_ALIGNMENT}, "
+    "_address == {0}.storage_offset() * {0}.itemsize)"  # its storage has no memory
+)
 _COUNT = "_counts[_plan.source] += 1"
 
 
@@ -141,7 +145,7 @@ def _key_source(op: Op) -> str:
     for argument in op.arguments:
         name = argument.name
         if argument.kind == "tensor":
-            parts.append(_if_present(argument, f"({', '.join(f'{name}.{fact}' for fact in _TENSOR_FACTS)})"))
+            parts.append(_if_present(argument, _TENSOR_FACTS.format(name)))
         elif argument.kind == "scalar" and name not in validated:
             parts.append(f"{name}.__class__")  # so that a value of the wrong type takes the slow path
         elif argument.type in ("bool", "str", "float"):

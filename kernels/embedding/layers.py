@@ -27,7 +27,7 @@ def _serve(layer: Any, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
     if (tracer := tracer_of(layer, inputs[0])) is not None:
         if tracer.root is not layer:
             return record_as_leaf(tracer, layer, *inputs)
-    elif not torch.jit.is_tracing():  # a TorchScript program runs without Python, so it cannot call the kernels
+    elif not (torch.jit.is_tracing() or inputs[0].is_nested):  # a TorchScript program cannot call the kernels
         return function(layer, *inputs)
     return layer._torch_forward(*inputs)
 

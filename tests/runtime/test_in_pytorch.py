@@ -219,6 +219,46 @@ def test_other_kinds_of_derivative_go_to_torch_or_are_refused(derivative):
         assert_close(derivative(scaled_sine, x), 2 * x.cos())
 
 
+@pytest.mark.parametrize(
+    ("derivative", "cause"),
+    [
+        (lambda function, x: torch.autograd.grad(function(x).sgn().sum(), x), "no memory"),
+        (lambda function, x: torch.autograd.grad(torch.cat([x, function(x)]).sgn().sum(), x), "no memory"),
+        (partial(torch.autograd.functional.jacobian, vectorize=True), "batched gradients"),
+    ],
+    ids=["zeros", "a view of zeros", "batched"],
+)
+def test_gradients_that_have_no_address_go_to_torch_or_are_refused(derivative, cause, device):
+    x, _, _, weight, bias = make(device)
+    options = {"running_mean": None, "running_var": None, "weight": weight, "bias": bias, "training": True}
+    ours, theirs = partial(ops.batch_norm, **options), partial(F.batch_norm, **options)
+    torch.autograd.grad(ours(x), x, torch.ones_like(x))  # a plan for the plain gradient must not serve these
+    with pytest.raises(autotune.UnsupportedError, match=cause):
+        derivative(ours, x)
+    with autotune.configure(allow_torch=True):
+        assert_close(derivative(ours, x), derivative(theirs, x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("first_row", [0, 1])
+def test_a_functionalized_call_does_not_share_a_plan_with_the_plain_one(first_row):
+    def function(x):
+        return scaled_sine(x[first_row:])
+
+    x = torch.randn(8 + first_row, 16)
+    expected = function(x)
+    with autotune.configure(allow_torch=True):
+        assert served_by(lambda: function(x))[1] == {"default": 1}
+        assert_close(served_by(lambda: torch.func.functionalize(function)(x)), (expected, {"torch": 1}))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_strided_nested_tensor_is_refused_by_an_op_and_left_to_torch_by_a_layer():
+    indices, plain = torch.nested.nested_tensor([torch.tensor([0, 1]), torch.tensor([2])]), torch.nn.Embedding(3, 2)
+    with pytest.raises(autotune.UnsupportedError, match=r"torch\.jagged"):
+        ops.embedding(indices, plain.weight)
+    assert_close(autotune.patch(copy.deepcopy(plain))(indices).unbind(), plain(indices).unbind())
+
+
 RANKS = """
     import json, os, sys, torch, torch.distributed as dist, autotune, copy
     folder, ranks = sys.argv[1], 8

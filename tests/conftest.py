@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,8 +10,11 @@ import autotune
 from autotune import errors
 from autotune.definition.modes import MODES
 from autotune.runtime import dispatch
+from autotune.store.files import Lock
 
 os.environ["AUTOTUNE_SHIPPED_WINNERS"] = "0"  # or an H100 would find most of the tests' workloads tuned already
+
+HUGE_TESTS_PER_CARD = 2
 
 
 def pytest_collection_modifyitems(items):
@@ -48,6 +53,19 @@ def kernels_only(shared_cache):
     for mode, was_on in modes.items():  # checking a workload sets its modes
         if mode.read() != was_on:
             mode.write(was_on)
+
+
+@pytest.fixture(autouse=True)
+def shared_memory(request, shared_cache):
+    """Parallel workers take turns at `huge` tests, and give the card's memory back after each test."""
+    on_card, is_huge = map(request.node.get_closest_marker, ("gpu", "huge"))
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    queue = worker % HUGE_TESTS_PER_CARD if on_card else "cpu"
+    with Lock(shared_cache.with_name(f"huge-{queue}.lock")) if is_huge else nullcontext():
+        yield
+        if on_card:
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture

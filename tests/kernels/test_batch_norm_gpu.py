@@ -10,7 +10,6 @@ from autotune import ops
 from autotune.device import choose
 from autotune.runtime import kernels
 from autotune.runtime.launch import make_launch
-from autotune.store.files import Lock
 
 pytestmark = pytest.mark.gpu
 
@@ -94,18 +93,16 @@ def launch_of(function, strategy, arguments, cache):
     ],
     ids=str,
 )
+@pytest.mark.huge
 def test_past_two_to_the_31_elements(strategy, shape, shared_cache):
-    with Lock(shared_cache.parent.parent / "large-tensors.lock"):  # one at a time, under xdist too
-        x, *rest = make(shape, torch.float16)
-        assert x.numel() > 2**31
-        before, gradient = [tensor.clone() for tensor in rest], torch.randn_like(x)
-        arguments = (x, *rest, True, 0.1, 1e-5)
-        y, mean, rstd = launch_of(ops.batch_norm, strategy, arguments, shared_cache)(*arguments)
-        arguments = (gradient, x, rest[2], mean, rstd, True, None, 1e-5)
-        gradients = launch_of(ops.batch_norm_backward, strategy, arguments, shared_cache)(*arguments)
-        assert_matches_torch(x, before, True, y, rest, gradient, gradients)
-        del x, y, gradient, gradients, arguments
-        torch.cuda.empty_cache()
+    x, *rest = make(shape, torch.float16)
+    assert x.numel() > 2**31
+    before, gradient = [tensor.clone() for tensor in rest], torch.randn_like(x)
+    arguments = (x, *rest, True, 0.1, 1e-5)
+    y, mean, rstd = launch_of(ops.batch_norm, strategy, arguments, shared_cache)(*arguments)
+    arguments = (gradient, x, rest[2], mean, rstd, True, None, 1e-5)
+    gradients = launch_of(ops.batch_norm_backward, strategy, arguments, shared_cache)(*arguments)
+    assert_matches_torch(x, before, True, y, rest, gradient, gradients)
 
 
 def test_the_current_stream_is_used():

@@ -165,6 +165,7 @@ def test_defaults_are_right_on_drawn_problems(direction, cache):
 @pytest.mark.gpu
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(("last", "stride"), [(False, 1), (True, 1), (False, (1, 2))])
+@pytest.mark.huge
 def test_past_int32(direction, last, stride):
     """Only the two images at the ends are not zero, so PyTorch need only be asked about those."""
     options = {"padding": 1, "stride": stride}

@@ -16,7 +16,6 @@ from torch.testing import assert_close
 
 from autotune import TensorSpec
 from autotune.device import choose
-from autotune.store.files import Lock
 
 OPS = {
     "forward": conv2d.definition,
@@ -143,24 +142,22 @@ def test_both_strategies_are_right_on_large_planes(last, cache):
 @pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("dilation", [1, 40], ids=STRATEGIES)
-def test_past_two_to_the_31_elements(layout, dilation, shared_cache):
+@pytest.mark.huge
+def test_past_two_to_the_31_elements(layout, dilation):
     shape, options = (260, 32, 512, 512), {"padding": dilation, "dilation": dilation, "groups": 32}
     assert math.prod(shape) > 2**31
-    with Lock(shared_cache.parent.parent / "large-tensors.lock"):  # one at a time, under xdist too
-        x, gradient = (torch.empty(shape, dtype=torch.half, device="cuda", memory_format=layout) for _ in range(2))
-        x.normal_()
-        gradient.normal_(std=0.1)
-        weight = torch.randn(32, 1, 3, 3, dtype=torch.half, device="cuda")
-        out = conv2d(x, weight, **options)
-        grad_input = conv2d_input_gradient(gradient, weight, shape, **options)
-        grad_weight, total = conv2d_weight_gradient(gradient, x, weight.shape, **options), 0
-        for part in (slice(start, start + 4) for start in range(0, shape[0], 4)):
-            leaves = x[part].double().contiguous().requires_grad_(), weight.double().requires_grad_()
-            expected = torch.nn.functional.conv2d(*leaves, **options)
-            gradients = torch.autograd.grad(expected, leaves, gradient[part].double())
-            assert_close(out[part], expected.detach().half())
-            assert_close(grad_input[part], gradients[0].half())
-            total += gradients[1]
-        assert_close(grad_weight, total.half(), rtol=1e-3, atol=0.05)
-        del x, gradient, out, grad_input
-    torch.cuda.empty_cache()
+    x, gradient = (torch.empty(shape, dtype=torch.half, device="cuda", memory_format=layout) for _ in range(2))
+    x.normal_()
+    gradient.normal_(std=0.1)
+    weight = torch.randn(32, 1, 3, 3, dtype=torch.half, device="cuda")
+    out = conv2d(x, weight, **options)
+    grad_input = conv2d_input_gradient(gradient, weight, shape, **options)
+    grad_weight, total = conv2d_weight_gradient(gradient, x, weight.shape, **options), 0
+    for part in (slice(start, start + 4) for start in range(0, shape[0], 4)):
+        leaves = x[part].double().contiguous().requires_grad_(), weight.double().requires_grad_()
+        expected = torch.nn.functional.conv2d(*leaves, **options)
+        gradients = torch.autograd.grad(expected, leaves, gradient[part].double())
+        assert_close(out[part], expected.detach().half())
+        assert_close(grad_input[part], gradients[0].half())
+        total += gradients[1]
+    assert_close(grad_weight, total.half(), rtol=1e-3, atol=0.05)

@@ -182,6 +182,7 @@ def test_options_that_are_left_to_pytorch(name, dtype, options):
     assert_close((result, ours.arguments), (theirs.run(getattr(F, name)), theirs.arguments))
 
 
+@pytest.mark.huge
 def test_a_table_past_two_to_the_31_elements(device):
     """On a CPU its pages stay untouched, so it takes no memory, and the kernel of its dense gradient is only built."""
     rows, dim = 2**24 + 3, 128

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 import autotune
 from autotune.measure.timing import waits_for_device
 from autotune.runtime import allowance
-from autotune.store.files import Lock
 
 pytestmark = pytest.mark.gpu
 
@@ -76,22 +75,20 @@ def test_the_largest_benchmark_shape():
     ],
     ids=str,
 )
-def test_past_two_to_the_31_elements(form, shape, strategy, shared_cache, monkeypatch):
+@pytest.mark.huge
+def test_past_two_to_the_31_elements(form, shape, strategy, monkeypatch):
     if strategy == "generic":
         monkeypatch.setattr(allowance, "PER_OP", 0)
-    with Lock(shared_cache.parent.parent / "large-tensors.lock"):  # one at a time, under xdist too
-        x, gradient = (torch.randn(shape, dtype=torch.float16, device="cuda") for _ in range(2))
-        assert x.numel() > 2**31
-        call = call_of(form, x, torch.rand(shape[1]) / 8 + 0.1, torch.rand(shape[1]) * 15, (0, 15))
-        assert autotune.explain(call.ours, *call.arguments).config["strategy"] == strategy
-        result, grad_input, *sums = both_directions(call.ours, call.arguments, gradient)
-        expected_sums, rows = [0] * len(sums), max(shape[0] // 256, 1)
-        for start in range(0, shape[0], rows):  # a part at a time, so that PyTorch's copies and sums stay small
-            part = slice(start, start + rows)
-            expected = both_directions(call.theirs, (x[part].requires_grad_(), *call.arguments[1:]), gradient[part])
-            assert torch.equal(result[part], expected[0])
-            assert torch.equal(grad_input[part], expected[1])
-            expected_sums = [total + each.double() for total, each in zip(expected_sums, expected[2:], strict=True)]
-        assert_close(sums, expected_sums, check_dtype=False, **call.gradient_tolerance)
-        del x, gradient, call, result, grad_input, expected
-        torch.cuda.empty_cache()
+    x, gradient = (torch.randn(shape, dtype=torch.float16, device="cuda") for _ in range(2))
+    assert x.numel() > 2**31
+    call = call_of(form, x, torch.rand(shape[1]) / 8 + 0.1, torch.rand(shape[1]) * 15, (0, 15))
+    assert autotune.explain(call.ours, *call.arguments).config["strategy"] == strategy
+    result, grad_input, *sums = both_directions(call.ours, call.arguments, gradient)
+    expected_sums, rows = [0] * len(sums), max(shape[0] // 256, 1)
+    for start in range(0, shape[0], rows):  # a part at a time, so that PyTorch's copies and sums stay small
+        part = slice(start, start + rows)
+        expected = both_directions(call.theirs, (x[part].requires_grad_(), *call.arguments[1:]), gradient[part])
+        assert torch.equal(result[part], expected[0])
+        assert torch.equal(grad_input[part], expected[1])
+        expected_sums = [total + each.double() for total, each in zip(expected_sums, expected[2:], strict=True)]
+    assert_close(sums, expected_sums, check_dtype=False, **call.gradient_tolerance)

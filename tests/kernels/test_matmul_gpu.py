@@ -40,6 +40,7 @@ def test_split_sums_are_the_same_in_every_run_and_in_a_graph():
     assert all(torch.equal(each, first) for each in results)
 
 
+@pytest.mark.huge
 def test_more_than_two_to_the_31_elements():
     if choose("cuda").arch != "sm_90a":
         pytest.skip("needs Hopper")
@@ -54,5 +55,3 @@ def test_more_than_two_to_the_31_elements():
             rtol=2e-3,
             atol=2e-2,
         )
-    del left, result
-    torch.cuda.empty_cache()

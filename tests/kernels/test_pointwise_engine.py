@@ -18,7 +18,6 @@ from autotune.device import choose
 from autotune.runtime import allowance, kernels
 from autotune.runtime.launch import make_launch
 from autotune.store.binaries import Binaries
-from autotune.store.files import Lock
 
 SIZES = st.one_of(st.integers(1, 70), st.integers(1, 5000), st.sampled_from([2**power for power in range(22)]))
 
@@ -106,18 +105,16 @@ def test_many_batch_sizes_share_one_generic_kernel(device, cache, monkeypatch):
 
 
 @pytest.mark.parametrize("generic", [False, True], ids=["for one shape", "generic"])
+@pytest.mark.huge
 def test_past_two_to_the_31_elements(generic, device, shared_cache):
-    with Lock(shared_cache.parent.parent / "large-tensors.lock"):  # one at a time, under xdist too
-        column = torch.randint(100, (2**16 + 3, 1), dtype=torch.uint8, device=device)
-        row = torch.randint(100, (2**15 + 5,), dtype=torch.uint8, device=device)
-        request = random_request(ops.add, (column, row), choose(device), random.Random(0), generic)
-        (table,) = make_launch(request, kernels.obtain(request, shared_cache))(column, row, 1)
-        assert table.numel() > 2**31
-        assert all(
-            torch.equal(part, own + row) for part, own in zip(table.split(4096), column.split(4096), strict=True)
-        )
-        assert torch.equal(ops.neg(table).view(-1)[-(2**24) :], -table.view(-1)[-(2**24) :])
-        assert torch.equal(ops.neg(table[:: 2**12 + 1, 1::999]), -table[:: 2**12 + 1, 1::999])
+    column = torch.randint(100, (2**16 + 3, 1), dtype=torch.uint8, device=device)
+    row = torch.randint(100, (2**15 + 5,), dtype=torch.uint8, device=device)
+    request = random_request(ops.add, (column, row), choose(device), random.Random(0), generic)
+    (table,) = make_launch(request, kernels.obtain(request, shared_cache))(column, row, 1)
+    assert table.numel() > 2**31
+    assert all(torch.equal(part, own + row) for part, own in zip(table.split(4096), column.split(4096), strict=True))
+    assert torch.equal(ops.neg(table).view(-1)[-(2**24) :], -table.view(-1)[-(2**24) :])
+    assert torch.equal(ops.neg(table[:: 2**12 + 1, 1::999]), -table[:: 2**12 + 1, 1::999])
 
 
 @pytest.mark.parametrize(
@@ -144,7 +141,7 @@ def test_every_strategy_lowers_past_two_to_the_31_elements(shape, small):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(2**16 + 3, 1), (2**15 + 8,)], ids=["rows", "columns"])
-def test_a_sum_of_over_two_to_the_31_elements(shape, shared_cache):
-    with Lock(shared_cache.parent.parent / "large-tensors.lock"):
-        x = torch.randn(2**16 + 3, 2**15 + 8, dtype=torch.float16, device="cuda")
-        torch.testing.assert_close(sum_to_shape(x, shape), x.sum_to_size(shape), rtol=2e-3, atol=0.01)
+@pytest.mark.huge
+def test_a_sum_of_over_two_to_the_31_elements(shape):
+    x = torch.randn(2**16 + 3, 2**15 + 8, dtype=torch.float16, device="cuda")
+    torch.testing.assert_close(sum_to_shape(x, shape), x.sum_to_size(shape), rtol=2e-3, atol=0.01)

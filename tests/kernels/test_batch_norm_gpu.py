@@ -27,12 +27,6 @@ INFERENCE = [(32, 64), (4, 8, 4, 4), (8, 64, 2048, 2048)]
 BACKWARD = [(32, 64), (8, 64, 32, 32), (4, 128, 32, 32), (4, 64, 64, 64), (8, 64, 30, 30)]
 
 
-@pytest.fixture(autouse=True)
-def _free_memory():
-    yield
-    torch.cuda.empty_cache()
-
-
 def make(shape, dtype):
     mean, variance, weight, bias = (torch.rand(shape[1], device="cuda") + 0.5 for _ in range(4))
     return torch.randn(shape, dtype=dtype, device="cuda"), mean, variance, weight, bias

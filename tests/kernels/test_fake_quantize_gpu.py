@@ -15,12 +15,6 @@ from autotune.runtime import allowance
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(autouse=True)
-def _free_memory():
-    yield
-    torch.cuda.empty_cache()
-
-
 def both_directions(function, arguments, gradient):
     result = function(*arguments)
     leaves = [each for each in arguments if torch.is_tensor(each) and each.requires_grad]

@@ -27,9 +27,14 @@ def _serve(layer: Any, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
     if (tracer := tracer_of(layer, inputs[0])) is not None:
         if tracer.root is not layer:
             return record_as_leaf(tracer, layer, *inputs)
-    elif not (torch.jit.is_tracing() or inputs[0].is_nested):  # a TorchScript program cannot call the kernels
+    elif not (torch.jit.is_tracing() or _has_no_shape(inputs[0])):  # a TorchScript program cannot call the kernels
         return function(layer, *inputs)
     return layer._torch_forward(*inputs)
+
+
+def _has_no_shape(input: Any) -> bool:
+    """The ops refuse a strided nested tensor, which PyTorch's layer takes."""
+    return getattr(input, "is_nested", False) and input.layout == torch.strided
 
 
 def _look_up(layer: Any, input: Tensor, table: Tensor | None = None) -> Tensor:

@@ -17,7 +17,7 @@ class Linear(torch.nn.Linear):
             if tracer is not None:
                 if tracer.root is not self:
                     return record_as_leaf(tracer, self, input)
-            elif not (torch.jit.is_tracing() or input.is_nested):  # a TorchScript program cannot call the kernels
+            elif not (torch.jit.is_tracing() or getattr(input, "is_nested", False)):  # TorchScript calls no kernels
                 weight, bias = weight_and_bias(self)
                 return linear(input, weight, bias)
         return torch.nn.functional.linear(input, self.weight, self.bias)

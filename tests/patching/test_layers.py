@@ -178,6 +178,21 @@ def test_a_layer_whose_weight_is_computed(compute_weight, name, compiled):
     torch.testing.assert_close(served_by(lambda: run(x)), (compute_weight(theirs)(x), {"torch": 1}))
 
 
+@pytest.mark.parametrize("name", ["linear", "embedding", "bag"])
+def test_a_layer_names_an_input_that_is_no_tensor(name):
+    layer, x = LAYERS_AND_INPUTS[name]()
+    with pytest.raises(autotune.ArgumentError, match="input must be a tensor, not list"):
+        autotune.patch(layer)(x.tolist())
+
+
+@pytest.mark.usefixtures("without_builds")
+def test_jagged_indices_are_counted_as_served_by_torch():
+    layer, rows = LAYERS_AND_INPUTS["embedding"]()
+    indices = torch.nested.nested_tensor([rows, rows[:1]], layout=torch.jagged)
+    ours = autotune.patch(copy.deepcopy(layer))
+    torch.testing.assert_close(served_by(lambda: ours(indices).values()), (layer(indices).values(), {"torch": 1}))
+
+
 def test_patch_needs_a_module():
     with pytest.raises(autotune.ArgumentError, match=r"needs a torch\.nn\.Module, not list"):
         autotune.patch([nn.BatchNorm2d(4)])

@@ -11,6 +11,7 @@ from tilelang.language.meta import inline
 from tilelang.layout import make_swizzled_layout
 
 from ..sizes import WARP, ceil_div
+from . import cuda_tf32
 from .cuda_geometry import is_staged
 from .cuda_jobs import Results, overlaps, place, tiled_program
 from .cuda_tiling import Tiling
@@ -47,7 +48,10 @@ class Block:
 
     def _fetch(self, matrix: Matrix, ring: Any, stage: Any, down: Any, across: Any, mask: int | None = None) -> Any:
         (run, start), (_, height, width) = oriented(matrix, down, across), ring.shape
-        source = runs_of(matrix, self.results.buffers, self.dtype)[run : run + height, start : start + width]
+        if self.problem.itemsize == 4:
+            tensor = self.results.buffers[matrix.name]
+            return cuda_tf32.tma_copy(matrix, tensor, run, start, ring, stage, self.filled, mask)
+        source = runs_of(matrix, self.results.buffers)[run : run + height, start : start + width]
         return T.tma_copy(source, ring[stage, :, :], barrier=self.filled[stage], cluster_mask=mask)
 
     @inline

@@ -12,6 +12,7 @@ from tilelang.language.meta import inline
 
 from .cuda_geometry import FMA_PADDING, fma_patch
 from .cuda_jobs import Results, overlaps, place, tiled_program
+from .cuda_tf32 import Warps
 from .cuda_tiling import Tiling
 from .operands import oriented, runs_of
 from .problem import VECTOR_BYTES, Matrix
@@ -32,6 +33,13 @@ class TensorCores:
     def store(self, results: Results, row: Any, column: Any, share: Any) -> None:
         for down, across in T.Parallel(self.tiling.rows, self.tiling.columns):
             results.store(row + down, column + across, share, self.sums[down, across])
+
+
+class RoundingTensorCores(TensorCores):
+    def multiply(self, left: Any, right: Any) -> None:
+        warps = Warps(self.tiling, self.sums)
+        warps.arrange(left, right)
+        warps.multiply(left, right)
 
 
 class Lines:
@@ -126,7 +134,9 @@ def _launch(kind: Any, tiling: Tiling, results: Results) -> None:
 
 
 def mma(workload: Any, **facts: Any) -> Any:
-    return tiled_program(workload, Tiling.of(workload, **facts), partial(_launch, TensorCores))
+    tiling = Tiling.of(workload, **facts)
+    kind = RoundingTensorCores if tiling.problem.itemsize == 4 else TensorCores
+    return tiled_program(workload, tiling, partial(_launch, kind))
 
 
 def fma(workload: Any, **facts: Any) -> Any:

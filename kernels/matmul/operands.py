@@ -23,9 +23,9 @@ def product_program(
     return program(tensors, ("beta", "alpha") if workload.op == "addmm" else (), body)
 
 
-def runs_of(matrix: Matrix, buffers: Buffers, dtype: Any = None) -> Any:
+def runs_of(matrix: Matrix, buffers: Buffers) -> Any:
     buffer = buffers[matrix.name]
-    return T.StridedTensor((matrix.height, matrix.width), (matrix.pitch, 1), dtype or buffer.dtype, data=buffer.data)
+    return T.StridedTensor((matrix.height, matrix.width), (matrix.pitch, 1), buffer.dtype, data=buffer.data)
 
 
 def oriented(matrix: Matrix, down: Any, across: Any) -> tuple[Any, Any]:

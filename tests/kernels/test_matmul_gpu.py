@@ -13,6 +13,8 @@ import autotune
 from autotune import ops
 from autotune.device import choose
 from autotune.manifest.rows import workloads_of
+from autotune.runtime import kernels
+from autotune.runtime.launch import make_launch
 
 pytestmark = pytest.mark.gpu
 
@@ -27,6 +29,30 @@ def test_each_strategy_reads_each_layout(dtype, tf32, cache):
         for branch in op.space(workload, device).branches:
             requests += [request_for(op, workload, config, device) for config in rng.sample(list(branch), 2)]
     check_requests(requests, cache)
+
+
+@pytest.mark.parametrize(("trans_a", "trans_b"), [(False, True), (True, False)])
+def test_each_strategy_rounds_to_tf32(trans_a, trans_b, cache):
+    """A product with the identity shows each operand as the tensor cores got it."""
+    op, device, size, rng = ops.mm.definition, choose("cuda"), 256, random.Random(0)
+    row = {"m": size, "k": size, "n": size, "trans_a": trans_a, "trans_b": trans_b, "dtypes": ["float32"], "tf32": True}
+    (workload,) = workloads_of(op, row)
+    values, identity = torch.randn(size, size, device="cuda"), torch.eye(size, device="cuda")
+    values.view(torch.int32).bitwise_or_(1)  # no ties
+    rounded = ((values.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+    special = torch.ones(size, size, device="cuda")
+    special.view(torch.int32)[:4, 0] = torch.tensor([0x7F800000, -0x800000, 0x7FFFFFFF, -1])  # inf, -inf and two NaNs
+
+    def product(config, *operands):
+        request, specs = request_for(op, workload, config, device), workload.present.values()
+        laid_out = (spec.empty("cuda").copy_(each) for spec, each in zip(specs, operands, strict=True))
+        return make_launch(request, kernels.obtain(request, cache))(*laid_out)[0]
+
+    for branch in op.space(workload, device).branches:
+        for config in rng.sample(list(branch), 3):
+            assert torch.equal(product(config, values, identity), rounded), config
+            assert torch.equal(product(config, identity, values), rounded), config
+            assert_close(product(config, special, torch.ones_like(special))[:, 0], special.sum(1), equal_nan=True)
 
 
 def test_split_sums_are_the_same_in_every_run_and_in_a_graph():

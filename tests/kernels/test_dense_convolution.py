@@ -194,3 +194,20 @@ def test_float32_keeps_every_bit_without_tf32():
     input = torch.randn(2, 24, 9, 9, device="cuda")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert torch.equal(conv2d(input, torch.eye(24, device="cuda").view(24, 24, 1, 1)), input)
+
+
+@pytest.mark.gpu
+def test_float32_keeps_every_bit_without_cudnn(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    input = torch.randn(2, 24, 9, 9, device="cuda")
+    assert torch.equal(conv2d(input, torch.eye(24, device="cuda").view(24, 24, 1, 1)), input)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_tf32_errors_average_out(direction):
+    function, given, _ = call_of(direction, (4, 32, 16, 16), (32, 32, 3, 3), False, torch.float32, "cuda")
+    arguments = [each.uniform_() if torch.is_tensor(each) else each for each in given]
+    exact = function.definition.reference(*(each.double() if torch.is_tensor(each) else each for each in arguments))
+    errors = function(*arguments) / exact - 1
+    assert errors.mean().abs() < 5e-5

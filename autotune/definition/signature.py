@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
-import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from enum import Enum
 from numbers import Integral
+from types import NoneType
 from typing import Any, Literal
 
 import torch
 
-from ..errors import ArgumentError, DefinitionError
+from ..errors import ArgumentError, DefinitionError, suggest
+from .annotations import Choices, Several, Unresolved, choices_of
 
 REQUIRED = inspect.Parameter.empty
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {"bool": bool, "int": int, "float": float}
+_TYPE_NAMES = {torch.Tensor: "Tensor", float: "float", int: "int", bool: "bool", str: "str", torch.dtype: "ScalarType"}
+"""A union has the first of these that it allows."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Argument:
     default: Any
     keyword_only: bool
     needs_list: bool = False  # as `list[int]` does, and `int | list[int]` does not
+    takes_text: bool = False  # as `int | str` does, whose type is int
+    enum: builtins.type[Enum] | None = None
 
     def normalise(self, value: Any) -> Any:
         """One spelling for equal values, so that `1` and `True` or a list and a tuple share a key."""
@@ -34,6 +41,10 @@ class Argument:
                 raise ArgumentError(f"{self.name} must be one {self.type}, not {list(value)!r}")
             return tuple(map(self.normalise, value))
         if isinstance(value, torch.dtype) or (value is None and (self.optional or self.kind == "static")):
+            return value
+        if self.enum is not None:
+            return _member(self.name, self.enum, value)
+        if self.takes_text and isinstance(value, str):
             return value
         if self.type == "int[]" and isinstance(value, Integral):  # NumPy's too
             return int(value)
@@ -49,50 +60,95 @@ class Argument:
         raise ArgumentError(f"{self.name} must be {self.type or 'a number, text or a list of them'}, not {value!r}")
 
 
+def _member(name: str, enum: type[Enum], value: Any) -> Enum:
+    """A manifest gives a member by its name or its value."""
+    for spelling, member in enum.__members__.items():
+        if value is member or (isinstance(value, int | float | str) and value in (spelling, str(member))):
+            return member
+    try:
+        return enum(value)
+    except ValueError:
+        raise ArgumentError(f"{name} cannot be {value!r}; {suggest(value, enum.__members__)}") from None
+
+
 def read_arguments(reference: Callable[..., Any], scalars: Collection[str]) -> tuple[Argument, ...]:
     """Tensors are the parameters annotated as such, and unannotated ones with no default or a default of None."""
-    arguments = []
-    for parameter in inspect.signature(reference).parameters.values():
-        name = parameter.name
+    parameters = inspect.signature(reference).parameters
+    for name, parameter in parameters.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise DefinitionError(f"{reference.__name__}: name every argument; *{name} cannot be part of a key")
         if name in ("workload", "device") or name.startswith("_"):
             raise DefinitionError(f"{reference.__name__}: an argument cannot be called {name!r}")
-        annotation = "" if parameter.annotation is REQUIRED else str(parameter.annotation)
-        type_name = _type_name(annotation, parameter.default, name in scalars)
-        kind: Any = "scalar" if name in scalars else "tensor" if type_name == "Tensor" else "static"
-        if kind == "scalar" and type_name not in _CONVERTERS:
-            raise DefinitionError(f"{reference.__name__}: the run-time scalar {name} must be a float, int or bool")
-        optional = parameter.default is None or "None" in annotation or "Optional" in annotation
-        keyword_only = parameter.kind is parameter.KEYWORD_ONLY
-        needs_list = _needs_list(annotation, parameter.default)
-        arguments.append(Argument(name, kind, type_name, optional, parameter.default, keyword_only, needs_list))
+    declared = {
+        name: choices_of(each.annotation, reference) if each.annotation is not REQUIRED else None
+        for name, each in parameters.items()
+    }
+    choices = {name: declared[name] or _implied(each.default, name in scalars) for name, each in parameters.items()}
+    # An unknown name may be any type. It tells no more than no annotation where it cannot be a static argument's.
+    has_tensor = any(torch.Tensor in each for each in choices.values())
+    for name, parameter in parameters.items():
+        if Unresolved in choices[name] and (name in scalars or not has_tensor):
+            choices[name] += _implied(parameter.default, name in scalars)
+    arguments = tuple(
+        _argument(each, choices[name], declared[name] is not None, name in scalars) for name, each in parameters.items()
+    )
+    for each in arguments:
+        if each.kind == "scalar" and each.type not in _CONVERTERS:
+            raise DefinitionError(f"{reference.__name__}: the run-time scalar {each.name} must be a float, int or bool")
     if not any(argument.kind == "tensor" for argument in arguments):
         raise DefinitionError(f"{reference.__name__} takes no tensor, so its device cannot be told")
-    return tuple(arguments)
+    return arguments
 
 
-def _type_name(annotation: str, default: Any, scalar: bool) -> str | None:
-    if not annotation:
-        if default is REQUIRED or default is None:
-            return "float" if scalar else "Tensor"
-        annotation = type(default).__name__
-        if isinstance(default, list | tuple) and default:
-            annotation += f" {type(default[0]).__name__}"
-    words = set(re.findall(r"\w+", annotation))
-    suffix = "[]" if words & {"list", "tuple", "List", "Tuple", "Sequence"} else ""
-    names = {"Tensor": "Tensor", "float": "float", "int": "int", "bool": "bool", "str": "str", "dtype": "ScalarType"}
-    return next((name + suffix for word, name in names.items() if word in words), None)
+def _implied(default: Any, scalar: bool) -> Choices:
+    if default is REQUIRED or default is None:
+        return (float if scalar else torch.Tensor,)
+    if isinstance(default, list | tuple):
+        return (Several(tuple((type(each),) for each in default[:1])),)
+    return (torch.Tensor if isinstance(default, torch.Tensor) else type(default),)
 
 
-def _needs_list(annotation: str, default: Any) -> bool:
-    rest, lists = re.subn(r"\b(list|tuple|List|Tuple|Sequence)\b(\[[^\]]*\])?", "", annotation)
-    return lists > 0 and not re.search(r"\b(int|float|bool|str)\b", rest) and not isinstance(default, int | float | str)
+def _argument(parameter: inspect.Parameter, choices: Choices, is_annotated: bool, scalar: bool) -> Argument:
+    alone, classes = [each for each in choices if isinstance(each, type)], list(_classes(choices))
+    is_list = len(alone) < len(choices)
+    type_name = _type_name(classes)
+    takes_one = _type_name(alone) is not None or isinstance(parameter.default, int | float | str)
+    # Members of other enums are numbers or text, and equal to their values.
+    enums = [each for each in classes if issubclass(each, Enum) and not issubclass(each, int | float | str)]
+    return Argument(
+        parameter.name,
+        "scalar" if scalar else "tensor" if type_name == "Tensor" and not is_list else "static",
+        type_name and type_name + "[]" * is_list,
+        optional=parameter.default is None or NoneType in choices,
+        default=parameter.default,
+        keyword_only=parameter.kind is parameter.KEYWORD_ONLY,
+        needs_list=is_annotated and is_list and not takes_one,
+        takes_text=str in classes and not scalar,
+        enum=enums[0] if enums and type_name is None else None,
+    )
+
+
+def _classes(choices: Choices) -> Iterator[type]:
+    for choice in choices:
+        if isinstance(choice, Several):
+            yield from (each for item in choice.items for each in _classes(item))
+        else:
+            yield choice
+
+
+def _type_name(classes: Collection[type]) -> str | None:
+    return next((name for kind, name in _TYPE_NAMES.items() if kind in classes), None)
 
 
 def count_results(reference: Callable[..., Any]) -> int:
     """How many tensors the return annotation promises; one where there is none."""
     annotation = inspect.signature(reference).return_annotation
-    if annotation is REQUIRED:
-        return 1
-    return len(re.findall(r"\bTensor\b", str(annotation)))
+    return 1 if annotation is REQUIRED else _tensors_in(choices_of(annotation, reference))
+
+
+def _tensors_in(choices: Choices) -> int:
+    counts = (
+        sum(map(_tensors_in, each.items)) if isinstance(each, Several) else each in (torch.Tensor, Unresolved)
+        for each in choices
+    )
+    return int(max(counts, default=0))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,8 @@ def as_row(workload: Workload) -> dict[str, Any]:
 def _written(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_written(each) for each in value]
+    if isinstance(value, Enum):
+        return value.value if isinstance(value, int | float | str) else value.name
     return str(value) if isinstance(value, torch.dtype) else value
 
 

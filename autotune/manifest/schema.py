@@ -150,7 +150,8 @@ def _argument(argument: Argument) -> Schema:
     kind = _TYPES.get(name.removesuffix("[]"))
     # An editor that follows YAML 1.1 reads 1e-5 as text.
     is_list = name.endswith("[]")  # which may be written as text
-    types = [kind, *["string"] * (kind == "number" or is_list), *["array"] * is_list, *["null"] * argument.optional]
+    is_text = kind == "number" or is_list or (argument.takes_text and kind != "string")
+    types = [kind, *["string"] * is_text, *["array"] * is_list, *["null"] * argument.optional]
     described = _ref("dtype") if name == "ScalarType" else {"type": types} if kind else {}
     default = argument.default
     is_json = isinstance(default, int | str) or (isinstance(default, float) and math.isfinite(default))

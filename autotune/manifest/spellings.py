@@ -95,6 +95,8 @@ def argument_value(argument: Argument, value: Any) -> Any:
             return getattr(torch, dtype(part))
         if kind == "float" and part.lower().lstrip("+-") in ("inf", "nan"):
             return float(part)
+        if argument.takes_text and part.isidentifier() and isinstance(typed(part), str):
+            return str(part)
         return whole(part) if kind == "int" else typed(part, quoted_too=bool(kind))
 
     return argument.normalise(read(value))

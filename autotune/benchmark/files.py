@@ -91,6 +91,6 @@ def check_output(path: Path, suffixes: Sequence[str], inputs: Sequence[Path]) ->
 
 def write_text(path: Path, text: str) -> None:
     try:
-        write_atomically(path.resolve(), text.encode(errors="backslashreplace"))
+        write_atomically(path.resolve(), text.encode(errors="backslashreplace"), in_cache=False)
     except OSError as error:
         raise AutotuneError(f"cannot write {path}: {error.strerror}") from None

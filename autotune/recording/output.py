@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ArgumentError
+from ..runtime.settings import as_folder
 from ..store.files import Lock, write_atomically
 from .document import HEADER, Document
 
@@ -25,7 +26,7 @@ class Output:
     @classmethod
     def checked(cls, name: str | os.PathLike[str]) -> Output:
         """A mistake is reported now, and not after the training."""
-        path = Path(name).expanduser().absolute()
+        path = as_folder(name)
         if path.exists() and not path.is_file():
             raise ArgumentError(f"cannot write the manifest to {name}: it is not a file")
         folder = next(parent for parent in path.parents if parent.exists())
@@ -43,14 +44,14 @@ class Output:
         """Gives the name under which an earlier file is kept, if there was one."""
         lock = Lock(self.path.with_name(f".{self.path.name}.lock"))
         try:
-            with suppress(OSError):  # some file systems have no locks
-                lock.acquire()
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
             earlier, kept = _read(self.path), None
             if earlier and not self._absorbed(earlier, document) and earlier != document.text(self.header):
                 names = (self.path.with_name(f"{self.path.name}.{number}") for number in itertools.count(1))
                 kept = next(name for name in names if not os.path.lexists(name))
-                write_atomically(kept, self.path.read_bytes())
-            write_atomically(self.path, document.text(self.header).encode())
+                write_atomically(kept, self.path.read_bytes(), in_cache=False)
+            write_atomically(self.path, document.text(self.header).encode(), in_cache=False)
             return kept
         finally:
             with suppress(OSError):

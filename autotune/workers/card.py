@@ -13,23 +13,34 @@ from ..device import Device
 from ..errors import warn_once
 from ..store.files import Lock
 
+_LOCK_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")  # a container may mount any of them read-only
 _THREADS = Path("/proc/self/task")
 _MOST_WAITING = 0.25  # of the time that the threads ran
 
 
 def device_lock(device: Device, shared: bool = False) -> Lock:
     """One for each card on the machine, whatever the user, the cache folder or TMPDIR."""
-    return Lock(Path("/tmp", f"autotune-{device.uuid}.lock"), shared)
+    paths = [Path(folder, f"autotune-{device.uuid}.lock") for folder in _LOCK_FOLDERS]
+    return Lock(next(filter(_can_open, paths), paths[0]), shared)
+
+
+def _can_open(path: Path) -> bool:
+    if os.path.lexists(path):
+        return not path.is_symlink() and path.is_file() and os.access(path, os.R_OK)
+    return os.path.isdir(path.parent) and os.access(path.parent, os.W_OK | os.X_OK)
 
 
 def _has_context(index: int) -> bool:
-    return torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined, unused-ignore]
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)
+    return has_context(index) if has_context else torch.cuda.is_initialized()
 
 
 def foreign_processes(device: Device, workers: int) -> int:
-    """Counted, not named: in a container the driver's process ids are not ours."""
-    import pynvml
-
+    """Counted, not named: in a container the driver's process ids are not ours. 0 where NVML cannot tell."""
+    try:
+        import pynvml
+    except ImportError:
+        return 0
     try:
         pynvml.nvmlInit()
         try:
@@ -68,6 +79,6 @@ def _ran_and_waited() -> tuple[int, int]:
     ran = waited = 0
     for path in _THREADS.glob("*/schedstat"):
         with suppress(OSError, ValueError):  # the thread has ended
-            running, waiting, *_ = map(int, path.read_text().split())
+            running, waiting, *_ = map(int, path.read_bytes().split())
             ran, waited = ran + running, waited + waiting
     return ran, waited

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .home import let_tilelang_import as _let_tilelang_import
+
 if TYPE_CHECKING:
     from autotune_kernels.pointwise.fuse import fuse
 
@@ -51,6 +53,8 @@ __all__ = [
     "stats",
     "tune",
 ]
+
+_let_tilelang_import()  # now, since a file of ops imports TileLang for itself
 
 # Imported on first use: the command line starts its workers before it pays for PyTorch, and a program that only
 # calls ops never loads the tuner.

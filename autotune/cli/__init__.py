@@ -1,6 +1,8 @@
 """The `autotune` command. PyTorch is imported late, so that `--help` is quick and workers load beside us."""
 
+import codecs
 import gc
+import io
 import signal
 import sys
 import warnings
@@ -30,7 +32,17 @@ def _show_warning(message: Warning | str, category: type[Warning], *where: Any, 
     print(f"warning: {message}" if category is AutotuneWarning else f"{category.__name__}: {message}", file=sys.stderr)
 
 
+def _spell_in_ascii(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end].replace("µ", "u")
+    return text.encode("ascii", "backslashreplace").decode(), error.end
+
+
 def main() -> None:
+    codecs.register_error("autotune", _spell_in_ascii)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="autotune")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     warnings.showwarning = _show_warning

@@ -23,6 +23,11 @@ def parsed(manifests: list[Path] | None) -> list[Path] | None:
     return manifests
 
 
+def _as_text(word: str) -> str:
+    """In an ASCII locale, Python leaves an argument's other bytes undecoded."""
+    return word.encode(errors="surrogateescape").decode(errors="replace")
+
+
 Ops = Annotated[list[str] | None, typer.Option("--op", help="Only this op; may be repeated.")]
 CacheDir = Annotated[Path | None, typer.Option(help="The cache folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and no table.")]
@@ -31,8 +36,13 @@ Manifests = Annotated[
     list[Path], typer.Argument(help="Files of workloads, or folders of them.", show_default=False, callback=parsed)
 ]
 SkipUnknown = Annotated[bool, typer.Option("--skip-unknown", help="Leave out the ops that do not exist here.")]
-Tags = Annotated[list[str] | None, typer.Option("--tag", help="Only rows with this tag; may be repeated.")]
-Match = Annotated[str | None, typer.Option("-k", help="Only workloads whose id contains this text.")]
+Tags = Annotated[
+    list[str] | None,
+    typer.Option("--tag", parser=_as_text, metavar="TAG", help="Only rows with this tag; may be repeated."),
+]
+Match = Annotated[
+    str | None, typer.Option("-k", parser=_as_text, metavar="TEXT", help="Only workloads whose id contains this text.")
+]
 DeviceName = Annotated[
     str | None, typer.Option("--device", help="cpu, cuda or cuda:N. By default CUDA where there is a card.")
 ]

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import platformdirs
-
-from .. import environment
+from .. import environment, home
 from ..errors import ArgumentError, suggest
 
 MISS_POLICIES = ("nearest", "default", "tune", "torch", "error")
@@ -50,13 +48,16 @@ def _checked_switch(name: str, value: bool | None, previous: bool) -> bool:
 
 
 def as_folder(path: str | os.PathLike[str]) -> Path:
-    return Path(path).expanduser().absolute()
+    try:
+        return Path(path).expanduser().absolute()
+    except RuntimeError:
+        raise ArgumentError(f"cannot tell where {path} is, since there is no such home folder") from None
 
 
 def current() -> Settings:
     if state.active is None:
         state.active = _intern(
-            as_folder(os.environ.get("AUTOTUNE_CACHE_DIR") or platformdirs.user_cache_path("tilelang-autotune")),
+            as_folder(os.environ.get("AUTOTUNE_CACHE_DIR") or home.default_cache()),
             _checked_policy(os.environ.get("AUTOTUNE_ON_MISS") or "nearest", "AUTOTUNE_ON_MISS"),
             environment.switch("AUTOTUNE_ALLOW_TORCH"),
             environment.switch("AUTOTUNE_ALLOW_GRID_BARRIERS"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from .definition import registry
 from .definition.op import Op
 from .definition.template import Template, as_names
 from .errors import DefinitionError
+from .runtime.autograd import differentiable
 from .runtime.entry import make_entry
 from .workload import TensorSpec
 
@@ -122,9 +124,19 @@ def op(
         )
         registry.register(definition)
         definition.function = make_entry(definition)
+        definition.on_new_outputs = partial(_generate_again, definition)
         return definition.function
 
     return decorate
+
+
+def _generate_again(op: Op) -> None:
+    """In place, since users hold the function."""
+    differentiable.cache_clear()
+    held, fresh = op.function, make_entry(op)
+    held.__globals__.update(fresh.__globals__)
+    held.__code__ = fresh.__code__
+    vars(held).update(vars(fresh))
 
 
 def _top_level_caller() -> tuple[str, int]:

@@ -125,7 +125,7 @@ def _card(index: int) -> Device:
 
 @cache
 def _processor() -> Device:
-    first_core = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    first_core = Path("/proc/cpuinfo").read_text(encoding="utf-8").split("\n\n")[0]
     facts = {
         name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first_core.splitlines())
     }

@@ -33,8 +33,20 @@ class BuildError(AutotuneError):
     """A config could not be built."""
 
 
-class CompilerMissingError(BuildError, UnsupportedError):
+class MachineError(BuildError):
+    """The compiler, the driver or the memory failed, which says nothing about a config."""
+
+
+class CompilerMissingError(MachineError, UnsupportedError):
     """A kernel needs building, and the compiler is not installed."""
+
+
+class CheckError(BuildError, UnsupportedError):
+    """A kernel failed its check on this workload, or could not be checked."""
+
+
+class MismatchError(DefinitionError, UnsupportedError):
+    """A kernel declares a tensor with another shape or dtype than this workload's."""
 
 
 class GridBarrierError(BuildError, UnsupportedError):

@@ -15,6 +15,10 @@ def version_of(distribution: str) -> str:
         return "unknown"
 
 
+def build_versions() -> list[str]:
+    return [version_of("tilelang"), version_of("apache-tvm-ffi")]
+
+
 def all_versions() -> dict[str, str | None]:
     return {
         "autotune": version_of("tilelang-autotune"),

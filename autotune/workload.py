@@ -152,6 +152,11 @@ class Workload:
     def present(self) -> dict[str, TensorSpec]:
         return {name: spec for name, spec in self.tensors.items() if spec is not None}
 
+    @property
+    def dynamic_sizes(self) -> dict[str, int]:
+        axes = ((spec, self.dynamic.get(name, {})) for name, spec in self.present.items())
+        return {symbol: spec.shape[axis] for spec, symbols in axes for axis, symbol in symbols.items()}
+
     def resized(self, size_of: Any) -> Workload:
         """This workload with each dynamic dimension set to `size_of(name, size)`."""
         tensors = dict(self.tensors)

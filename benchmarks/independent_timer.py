@@ -21,7 +21,7 @@ ROUNDS = 31
 def profiled_times(station, configs) -> list[float]:
     """The median time from a call's first kernel starting to its last one ending. L2 is emptied before each call."""
     requests = [station.request(config) for config in configs]
-    launches = [make_launch(request, kernels.obtain(request, station.cache_dir)) for request in requests]
+    launches = [make_launch(request, kernels.obtain(request, station.binaries)) for request in requests]
     evictor = torch.ones(station.device.l2_bytes, device="cuda")
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for turn in range(ROUNDS):
@@ -32,10 +32,9 @@ def profiled_times(station, configs) -> list[float]:
     events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     times = []
     for request in requests:
-        own = sorted(
-            (event.time_range.start, event.time_range.end) for event in events if request.key[:12] in event.name
-        )
-        kernels_per_call = len({event.name for event in events if request.key[:12] in event.name})
+        mark = station.binaries.key(request)[:12]
+        own = sorted((event.time_range.start, event.time_range.end) for event in events if mark in event.name)
+        kernels_per_call = len({event.name for event in events if mark in event.name})
         firsts, lasts = own[::kernels_per_call], own[kernels_per_call - 1 :: kernels_per_call]
         times.append(statistics.median(last[1] - first[0] for first, last in zip(firsts, lasts, strict=True)))
     return times

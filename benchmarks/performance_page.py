@@ -106,7 +106,9 @@ def filled(page: str, parts: dict[str, str]) -> str:
 def main(results: Path, page: Path, chart: Path | None) -> None:
     document = read_document(results)
     run = match(document)
-    page.write_text(filled(page.read_text(), {"sets": sets_table(run), "rows": rows_tables(run)}))
+    page.write_text(
+        filled(page.read_text(encoding="utf-8"), {"sets": sets_table(run), "rows": rows_tables(run)}), encoding="utf-8"
+    )
     if chart:
         charted = [result for entry, result in run[CHARTED[0]] if result and CHARTED[1] in entry.tags]
         chart.write_bytes(speedup_image(replace(document, results=charted), ".svg"))

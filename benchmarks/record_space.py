@@ -11,7 +11,7 @@ import autotune
 from autotune.device import choose
 from autotune.manifest.loading import load
 from autotune.space import config_key
-from autotune.store.trials import TrialLog
+from autotune.store.trials import TrialLog, by_config
 
 
 def main(manifest: Path, output: Path, cache_dir: Path) -> None:
@@ -23,7 +23,7 @@ def main(manifest: Path, output: Path, cache_dir: Path) -> None:
     configs = list(op.space(workload, device, entries[0].overrides))
     budget = len(configs) + 1  # the default is timed too, even if the space leaves it out
     autotune.tune(manifest, cache_dir=cache_dir, trials=budget, sampler="grid", early_stop=False)
-    trials = TrialLog(cache_dir, device.name, op.name, workload.key).read()
+    trials = by_config(TrialLog(cache_dir, device.name, op.name, workload.key).read()).values()
     times = {config_key(trial.config): trial.time_us for trial in trials}
     with gzip.open(output, "wt", newline="") as file:
         writer = csv.DictWriter(file, [*{knob: None for config in configs for knob in config}, "time_ms"])

@@ -26,6 +26,6 @@ def retime(entry: Entry, device: Device, contenders: Mapping[str, tuple[Config, 
     with station_of(entry, device, Path()) as station:
         samplers = {}
         for name, (config, station.cache_dir) in contenders.items():
-            kernels.obtain(station.request(config), station.cache_dir)
+            kernels.obtain(station.request(config), station.binaries)
             samplers[name] = station.sampler(config)
         return {name: Summary.of(samples).time_us for name, samples in interleave(samplers, lambda name: None).items()}

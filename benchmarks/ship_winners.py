@@ -1,5 +1,6 @@
 """Tunes manifests/, manifest.yaml and ResNet-50's recorded workloads on this card, and copies the winners to cache/.
 
+With --sources it only traces the winners in cache/, and records that today's files give their programs.
 Other flags go to `autotune tune`. A second run with the same --cache-dir goes on where the first one stopped.
 """
 
@@ -13,6 +14,10 @@ from pathlib import Path
 from autotune.device import choose
 from autotune.errors import AutotuneError
 from autotune.maintenance.inventory import inspect
+from autotune.store.files import write_json
+from autotune.store.programs import installed_sources
+from autotune.store.standing import SOURCES
+from autotune.store.winners import first_of
 
 ROOT = Path(__file__).absolute().parents[1]
 COMMAND = [sys.executable, "-m", "autotune"]
@@ -54,8 +59,32 @@ def publish(tuned: Path, shipped: Path) -> int:
     current = [path for path in tuned.glob("*/*.json") if inspect(path).status == "current"]
     for path in current:
         (shipped / path.parent.name).mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, shipped / path.parent.name / path.name)
+        shutil.copyfile(path, shipped / path.parent.name / first_of(path).name)
     return len(current)
+
+
+def changed_among(shipped: Path) -> list[Path]:
+    """Those whose configs do not trace to the recorded programs."""
+
+    def holds(path: Path) -> bool:
+        stored = inspect(path)
+        if stored.status != "current":
+            return False
+        configs = [stored.winner.config, *filter(None, [stored.winner.runner_up])]
+        traced = (stored.runnable.request(config).program.key for config in configs)
+        return all(
+            stored.winner.finalist(config).get("program") == key for config, key in zip(configs, traced, strict=True)
+        )
+
+    return [path for path in sorted(shipped.glob("*/*/*.json")) if not holds(path)]
+
+
+def record_sources(shipped: Path) -> int:
+    if changed := changed_among(shipped):
+        print(*changed, f"{len(changed)} winners are stale; tune them again with `make winners`", sep="\n")
+        return 1
+    write_json(shipped / SOURCES, {"sources": installed_sources()})
+    return 0
 
 
 def main(cache_dir: Path, flags: list[str]) -> int:
@@ -69,14 +98,15 @@ def main(cache_dir: Path, flags: list[str]) -> int:
         for path in [*sorted(ROOT.glob("manifests/*.yaml")), ROOT / "manifest.yaml", *recordings]
     ]
     print(f"copied {publish(cache_dir / 'winners' / name, ROOT / 'cache' / name)} winners to cache/{name}")
-    return max(statuses)
+    return max(*statuses, record_sources(ROOT / "cache"))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--cache-dir", type=Path, default=ROOT / "build" / "winners", help="by default build/winners")
+    parser.add_argument("--sources", action="store_true", help="tune nothing, and renew cache/sources.json")
     arguments, others = parser.parse_known_args()
     try:
-        sys.exit(main(arguments.cache_dir, others))
+        sys.exit(record_sources(ROOT / "cache") if arguments.sources else main(arguments.cache_dir, others))
     except (AutotuneError, subprocess.CalledProcessError) as error:
         parser.error(str(error))

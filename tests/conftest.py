@@ -10,6 +10,7 @@ import autotune
 from autotune import errors
 from autotune.definition.modes import MODES
 from autotune.runtime import dispatch
+from autotune.runtime.evidence import Evidence
 from autotune.store.files import Lock
 
 os.environ["AUTOTUNE_SHIPPED_WINNERS"] = "0"  # or an H100 would find most of the tests' workloads tuned already
@@ -46,6 +47,7 @@ def kernels_only(shared_cache):
     errors._warned.clear()
     for dispatcher in dispatch._dispatchers:  # so that no test depends on how many builds others have made
         dispatcher.allowances.clear()
+        dispatcher.evidence.clear()
     torch.manual_seed(0)
     modes = {mode: mode.read() for mode in MODES.values()}
     with autotune.configure(cache_dir=shared_cache, on_miss="default", allow_torch=False):
@@ -66,6 +68,13 @@ def shared_memory(request, shared_cache):
         if on_card:
             gc.collect()
             torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def no_room_for_proofs(request, monkeypatch):
+    """A check takes several times a workload's memory. The `huge` tests compare their results themselves."""
+    if request.node.get_closest_marker("huge"):
+        monkeypatch.setattr(Evidence, "prove", lambda *arguments: None)
 
 
 @pytest.fixture

@@ -1,9 +1,11 @@
 import ast
 import os
+import runpy
 import subprocess
 import sys
 
 import pytest
+import torch
 from helpers import H100, ROOT, entries, logged_trials, python, request_for, tune
 
 EXISTING = ROOT / "examples" / "existing"
@@ -43,12 +45,27 @@ def test_existing_kernels_tune_unedited(device, cache):
         assert stats == {"exact": 4, "nearest": 0, "default": 0, "torch": 0}
 
 
+def test_the_gather_treats_indices_as_pytorch_does(monkeypatch):
+    monkeypatch.syspath_prepend(EXISTING)
+    gather, table = runpy.run_path(str(EXISTING / "glue.py"))["gather"], torch.randn(5, 4)
+    assert torch.equal(gather(table, torch.tensor([4, -2, 0])), table[[4, -2, 0]])
+    with pytest.raises(IndexError):
+        gather(table, torch.tensor([5, 0, 0]))
+
+
 def test_each_kernel_needs_at_most_15_lines_of_glue():
     functions = [
         node for node in ast.parse((EXISTING / "glue.py").read_text()).body if isinstance(node, ast.FunctionDef)
     ]
-    shared = sum(each.end_lineno - each.lineno + 1 for each in functions if not each.decorator_list)
-    sizes = [each.end_lineno - each.decorator_list[0].lineno + 1 + shared for each in functions if each.decorator_list]
+
+    def size(node):
+        return node.end_lineno - min(each.lineno for each in (node, *node.decorator_list)) + 1
+
+    def are_linked(op, helper):
+        return not helper.decorator_list and (helper.name in ast.unparse(op) or op.name in ast.unparse(helper))
+
+    ops = [each for each in functions if each.decorator_list]
+    sizes = [size(op) + sum(size(each) for each in functions if are_linked(op, each)) for op in ops]
     assert len(sizes) == 4
     assert max(sizes) <= 15
 

@@ -16,6 +16,18 @@ autotune.configure(cache_dir="cache", allow_torch=False)
 autotune.ops.batch_norm(torch.randn(4, 8, 32), *(torch.rand(8) for _ in range(4)), training=True)
 print(json.dumps([autotune.__file__, autotune.stats()["exact"]]))
 """
+# By the installed files alone, and then by tracing a winner of each op.
+SHIPPED = """
+import collections, json, pathlib, sys
+from autotune.maintenance.inventory import stored_winners
+from autotune.maintenance.selection import Selection
+found = stored_winners(pathlib.Path("nothing"), Selection())
+statuses, was_light = collections.Counter(each.status for each in found), "tilelang" not in sys.modules
+samples = {each.runnable.op: each for each in found}.values()
+traced = {each: each.runnable.request(each.winner.config).program.key for each in samples}
+changed = [str(each.path) for each, program in traced.items() if program != each.winner.program]
+print(json.dumps([statuses, was_light, changed]))
+"""
 
 
 def run(*command, cwd):
@@ -68,6 +80,10 @@ def test_an_installed_copy_tunes_and_dispatches(origin, tmp_path):
         "autotune_kernels",
     }
     assert winners_in(packages / "autotune_kernels" / "cache") == winners_in(ROOT / "cache") != set()
+
+    if origin == "wheel":
+        shipped = run("env", "AUTOTUNE_SHIPPED_WINNERS=1", interpreter, "-c", SHIPPED, cwd=tmp_path)
+        assert json.loads(shipped) == [{"current": len(list(ROOT.glob("cache/*/*/*.json")))}, True, []]
 
     (tmp_path / "m.yaml").write_text("batch_norm: {workloads: [{x_shape: [4, 8, 32], training: true}]}")
     run(

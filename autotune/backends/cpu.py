@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import re
-import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import BuildError
-from .backend import host_compiler
+from . import headers
+from .compilers import host_compiler, run
 
 if TYPE_CHECKING:
     from ..device import Device
@@ -36,8 +35,8 @@ static inline int TVMBackendFreeWorkspace(int, int, void* memory) { free(memory)
 _LONE_TASK = re.compile(r"#pragma omp parallel for\s+(?=for \(\w+ \w+ = (\(\w+\))?0; \w+ < (\(\w+\))?1;)")
 
 
-def require_compiler() -> None:
-    host_compiler()
+def require_compiler() -> str:
+    return host_compiler()
 
 
 def context(device: Device) -> Any:
@@ -46,7 +45,7 @@ def context(device: Device) -> Any:
     return create_backend_context("c", None, "cython")
 
 
-def compile(kernels: Sequence[Lowered], library: Path) -> list[str]:
+def compile(kernels: Sequence[Lowered], library: Path) -> tuple[list[str], list[str]]:
     from tilelang.engine.lower import device_codegen_without_compile
     from tilelang.env import TILELANG_TEMPLATE_PATH
 
@@ -56,20 +55,17 @@ def compile(kernels: Sequence[Lowered], library: Path) -> list[str]:
             device_codegen_without_compile(each.device_module, first.context).inspect_source() for each in kernels
         ]
     sources = [_LONE_TASK.sub("", each) for each in sources]
-    source = library.with_suffix(".cpp")
-    source.write_text("\n".join([_WORKSPACE, *sources]))
+    source, rule, code = (library.with_suffix(suffix) for suffix in (".cpp", ".d", ".o"))
+    source.write_text("\n".join([_WORKSPACE, *sources]), encoding="utf-8")
     options = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", f"-I{TILELANG_TEMPLATE_PATH}", *FLAGS, *first.flags]
     # Linked in a step of its own: a template's -ffast-math would make the library flush denormals process-wide.
-    _run([host_compiler(), *options, "-c", str(source), "-o", f"{library}.o"])
+    run([host_compiler(), *options, "-MD", "-MF", str(rule), "-c", str(source), "-o", str(code)])
     linking = [flag for flag in first.flags if flag.startswith(("-l", "-L", "-Wl,"))]
-    _run([host_compiler(), "-shared", "-fopenmp", "-Wl,--no-undefined", f"{library}.o", *linking, "-o", str(library)])
-    return sources
-
-
-def _run(command: list[str]) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode:
-        raise BuildError(done.stderr or f"{command[0]} exited with status {done.returncode}")
+    linked = run(
+        [host_compiler(), "-shared", "-fopenmp", "-Wl,--no-undefined,--trace", str(code), *linking, "-o", str(library)]
+    )
+    archives = [path for path in linked.splitlines() if linking and path.endswith(".a")]  # their code is copied in
+    return sources, [*headers.listed_in(rule), *archives]
 
 
 def load(library: Path, descriptor: Descriptor) -> Callable[..., Any]:

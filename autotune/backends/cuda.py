@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-import importlib.util
-import os
+import importlib
 import re
-import shutil
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import CompilerMissingError
-from .backend import host_compiler
+from . import headers
+from .compilers import host_compiler, nvcc, tilelang_folder
 
 if TYPE_CHECKING:
     from ..device import Device
@@ -29,22 +26,10 @@ TAKES_POINTERS = False
 _modules: dict[Path, Any] = {}  # a function does not keep its module alive
 
 
-def require_compiler() -> None:
-    if not _has_nvcc():
-        raise CompilerMissingError(
-            "building a CUDA kernel needs nvcc, and none was found: install the CUDA toolkit "
-            "(or `pip install 'tilelang[nvcc]'`), and put nvcc on PATH or set CUDA_HOME"
-        )
+def require_compiler() -> str:
+    path = nvcc()
     host_compiler()
-
-
-def _has_nvcc() -> bool:
-    """Looks where TileLang will."""
-    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
-        return Path(home, "bin", "nvcc").exists()
-    if shutil.which("nvcc") or Path("/usr/local/cuda/bin/nvcc").exists():
-        return True
-    return any(metadata.distributions(name="nvidia-cuda-nvcc"))
+    return path
 
 
 def context(device: Device) -> Any:
@@ -53,7 +38,7 @@ def context(device: Device) -> Any:
     return create_backend_context({"kind": "cuda", "arch": device.arch}, None, "tvm_ffi")
 
 
-def compile(kernels: Sequence[Lowered], library: Path) -> list[str]:
+def compile(kernels: Sequence[Lowered], library: Path) -> tuple[list[str], list[str]]:
     from tilelang import tvm
     from tilelang.engine.lower import device_codegen, host_codegen
 
@@ -65,15 +50,17 @@ def compile(kernels: Sequence[Lowered], library: Path) -> list[str]:
     hosts = merged([kernel.host_module for kernel in kernels])
     for name, function in list(hosts.functions.items()):  # a library can have only one main function
         hosts[name] = function.without_attr("tirx.is_entry_func")
-    with first.passes():
+    rule = library.with_suffix(".d")
+    with first.passes("-MD", "-MF", str(rule)):
         module = host_codegen(hosts, first.context)
         device_code = device_codegen(merged([kernel.device_module for kernel in kernels]), first.context)
     module.import_module(device_code)
     module.export_library(str(library), fpack_imports=_embed_device_code)
     header, *functions = re.split(r'(?=^extern "C" __global__)', device_code.inspect_source(), flags=re.MULTILINE)
-    return [
+    sources = [
         "".join([header, *(each for each in functions if kernel.descriptor["symbol"] in each)]) for kernel in kernels
     ]
+    return sources, headers.listed_in(rule) if rule.exists() else []  # a callback may have stood in for nvcc
 
 
 def _embed_device_code(module: Any, is_system_library: bool, prefix: str, folder: str) -> str:
@@ -86,7 +73,7 @@ def _embed_device_code(module: Any, is_system_library: bool, prefix: str, folder
         return '[] = "' + "".join(match[1].split()).replace(",", "").replace("0x", "\\x") + '";'
 
     path = Path(folder, "device_code.c")
-    path.write_text(re.sub(r"\[\d+\] = \{([^}]*)\};", as_string, source))
+    path.write_text(re.sub(r"\[\d+\] = \{([^}]*)\};", as_string, source), encoding="utf-8")
     return str(path)
 
 
@@ -106,9 +93,7 @@ def _load_runtime(name: str) -> None:
     """Load one of TileLang's libraries without importing TileLang, which takes seconds."""
     if "tilelang" in sys.modules:
         return
-    spec = importlib.util.find_spec("tilelang")
-    package = Path(spec.origin).parent if spec and spec.origin else Path()
     try:
-        ctypes.CDLL(str(package / "lib" / name), mode=ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(str(tilelang_folder() / "lib" / name), mode=ctypes.RTLD_GLOBAL)
     except OSError:  # a source build keeps its libraries elsewhere
         importlib.import_module("tilelang")

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import inspect
+import re
+import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tilelang.language as T
 from tilelang import tvm
 from tilelang.jit import JITImpl, JITKernel
-from tvm.script.ir_builder import IRBuilder
 
+from ..definition import existing
 from ..definition.calling import call_by_name
-from ..definition.template import as_names
-from ..errors import DefinitionError, suggest
-from ..workload import Dynamic, TensorSpec, Workload
+from ..definition.template import BUILT_IN, as_names
+from ..errors import DefinitionError, MismatchError, suggest
+from ..workload import Dynamic, TensorSpec, Workload, digest
+from . import headers, names, structure
 from .request import Request
 
+FLAGS = "tl.device_compile_flags"
 _MOST_FACTORIES = 4
+_DIRECTIVE = re.compile(r"^\s*#", re.MULTILINE)
 
 
 @dataclass
@@ -27,19 +32,73 @@ class Program:
     slots: list[str]  # the argument, output or scratch buffer behind each parameter
     pass_configs: dict[str, Any]
     flags: list[str]
+    key: str = ""
+    outputs: list[str] = field(default_factory=list)  # the slots that the kernel marks as its results
+    unshared: list[str] = field(default_factory=list)  # C that could change the kernels compiled beside it
+
+    @property
+    def include_folders(self) -> list[str]:
+        return headers.split_flags(self.flags)[0]
 
 
 def elaborate(request: Request) -> Program:
     template = request.template
-    knobs = request.knobs
-    own_pass_configs = knobs.pop("pass_configs", None) or {}  # as in TileLang's own tuner
-    symbols: dict[str, Any] = {}
-    inputs = {
-        name: _with_symbols(value, symbols)
-        for name, value in template.kernel_inputs(request.workload, request.device, knobs).items()
+    made, options, own_pass_configs = _make(request)
+    names.tell_parameters_apart(made)
+    attrs = made.attrs or {}
+    out_idx = attrs.get("tilelang_out_idx") or getattr(options, "out_idx", None)
+    called = [made.buffer_map[param].name if param in made.buffer_map else param.name for param in made.params]
+    scalars = {name for name, param in zip(called, made.params, strict=True) if param not in made.buffer_map}
+    places = [int(index) for index in ([out_idx] if isinstance(out_idx, int) else out_idx or ())]
+    matched = _match(called, scalars, [called[index] for index in places], request)
+    for name, spec in request.outputs.items():
+        if spec is not None and name not in matched:
+            raise DefinitionError(f"the template {template.name} has no parameter for the output {name}")
+
+    given = {
+        **dict(attrs.get("tilelang_pass_configs") or {}),
+        **(getattr(options, "pass_configs", None) or {}),
+        **template.pass_configs,
+        **own_pass_configs,
     }
-    made, options, asked = template.load(), None, _parameter_names(template.params)
+    pass_configs = {str(getattr(name, "value", name)): value for name, value in given.items()}
+    pass_configs.pop("tl.cuda_compiler", None)  # NVRTC cannot list the headers that it reads
+    lines = [
+        *as_names(pass_configs.pop(FLAGS, ())),
+        *(attrs.get("tilelang_compile_flags") or ()),
+        *as_names(getattr(options, "compile_flags", None) or ()),
+        *template.compile_flags,
+    ]
+    flags = [word for line in lines for word in shlex.split(str(line))]
+
+    function = _keep_parameters(made, [slot is not None for slot in matched])
+    for name in ("tilelang_out_idx", "tilelang_pass_configs", "tilelang_compile_flags"):
+        function = function.without_attr(name)
+    slots = [slot for slot in matched if slot is not None]
+    body, texts = structure.hash_and_texts(function)
+    function = names.fit_for_c(function, texts)
+    # Neither a scratch buffer's name nor the place of the headers changes what is computed.
+    roles = [
+        [template.scratch.index(each) if each in template.scratch else each, each in template.zeroed] for each in slots
+    ]
+    key = digest([body, roles, pass_configs, headers.split_flags(flags)[1]])
+    unshared = [key] if any("__global__" in text for text in texts) else sorted(filter(_DIRECTIVE.search, texts))
+    if template.is_built_in:  # their preludes agree with each other, and tell nothing of a user's
+        unshared = [BUILT_IN]
+    outputs = [slot for index in places if (slot := matched[index])]
+    return Program(function, slots, pass_configs, flags, key, outputs, unshared)
+
+
+def _make(request: Request) -> tuple[Any, Any, Mapping[str, Any]]:
+    """The `prim_func`, the jit object that it came from if any, and the config's own pass configs."""
+    template, knobs = request.template, request.knobs
+    own_pass_configs = knobs.pop("pass_configs", None) or {}  # as in TileLang's own tuner
+    facts, params = template.kernel_inputs(request.workload, request.device, knobs)
+    symbols: dict[str, Any] = {}
+    inputs = {name: _with_symbols(value, symbols) for name, value in (facts | params).items()}
+    made, options, asked = template.load(), None, set()
     for _ in range(_MOST_FACTORIES):
+        _refuse_what_is_dropped(made, request)
         made = getattr(made, "jit_impl", made)
         if isinstance(made, tvm.tirx.PrimFunc) or not callable(made):
             break
@@ -53,45 +112,32 @@ def elaborate(request: Request) -> Program:
             made = call_by_name(made, inputs)
     if not isinstance(made, tvm.tirx.PrimFunc):
         raise DefinitionError(f"the template {template.name} must return a prim_func or a jit kernel, not {made!r}")
-    if "**" not in asked and (unused := sorted(knobs.keys() - asked)):
-        raise DefinitionError(f"the template {template.name} takes no knob {unused[0]!r}; {suggest(unused[0], asked)}")
+    for what, offered, taken in ("knob", knobs, asked | _parameter_names(template.params)), ("param", params, asked):
+        if "**" not in taken and (unused := sorted(offered.keys() - taken)):
+            raise DefinitionError(
+                f"the template {template.name} takes no {what} {unused[0]!r}; {suggest(unused[0], taken)}"
+            )
+    return made, options, own_pass_configs
 
-    _name_apart(made)
-    attrs = made.attrs or {}
-    out_idx = attrs.get("tilelang_out_idx") or getattr(options, "out_idx", None) or []
-    names = [made.buffer_map[param].name if param in made.buffer_map else param.name for param in made.params]
-    scalars = {name for name, param in zip(names, made.params, strict=True) if param not in made.buffer_map}
-    outputs = [names[int(index)] for index in ([out_idx] if isinstance(out_idx, int) else out_idx)]
-    slots = _match(names, scalars, outputs, request)
-    for name, spec in request.outputs.items():
-        if spec is not None and name not in slots:
-            raise DefinitionError(f"the template {template.name} has no parameter for the output {name}")
 
-    present = [slot is not None for slot in slots]
-    pass_configs = {
-        **dict(attrs.get("tilelang_pass_configs") or {}),
-        **(getattr(options, "pass_configs", None) or {}),
-        **template.pass_configs,
-        **own_pass_configs,
+def _refuse_what_is_dropped(kernel: Any, request: Request) -> None:
+    op, template, device = request.op, request.template, request.device
+    kind, capability = existing.target_of(kernel)
+    if kind not in (None, device.kind) or capability not in (None, existing.capability(device.arch)):
+        wanted = f"sm_{capability}" if capability else kind
+        raise MismatchError(f"the target of {template.name} is {wanted}, and this call is on {device.model}")
+    if kernel is template.kernel:
+        return
+    # A factory's product exists only once it is traced, and the inputs and tolerances are settled before that.
+    instead = {
+        "supply_prog": op.inputs,
+        **dict.fromkeys(("rtol", "atol", "max_mismatched_ratio"), op.tolerance is not None),
     }
-    flags = [*(attrs.get("tilelang_compile_flags") or ()), *as_names(getattr(options, "compile_flags", None) or ())]
-    return Program(
-        _keep_parameters(made, present).without_attr("tilelang_out_idx"),
-        [slot for slot in slots if slot is not None],
-        {str(getattr(name, "value", name)): value for name, value in pass_configs.items()},
-        [*map(str, flags), *template.compile_flags],
-    )
-
-
-def _name_apart(function: Any) -> None:
-    """Parameters are found by name, and TileLang renames one after any variable that holds it or an alias of it."""
-    taken = set()
-    for position, param in enumerate(function.params):
-        parameter = function.buffer_map.get(param, param)
-        name = parameter.name if parameter.name not in taken else f"{parameter.name}_{position}"
-        if name != parameter.name or name != getattr(parameter, "data", parameter).name:
-            IRBuilder.name(name, parameter)
-        taken.add(name)
+    if dropped := [name for name in existing.check_options(kernel) if not instead.get(name)]:
+        raise DefinitionError(
+            f"{template.name}: {dropped[0]} is honoured only on a kernel that is given to Template as it is; "
+            "say the same with the op's reference, inputs= or tolerance="
+        )
 
 
 def _parameter_names(function: Any) -> set[str]:
@@ -134,26 +180,36 @@ def _trace(kernel: JITImpl, inputs: Mapping[str, Any], request: Request) -> Any:
 
 
 def _match(
-    names: Sequence[str], scalars: Collection[str], outputs: Sequence[str], request: Request
+    called: Sequence[str], scalars: Collection[str], outputs: Sequence[str], request: Request
 ) -> list[str | None]:
     """The slot of each kernel parameter, by name and else by order; None for an absent optional tensor."""
     op, template = request.op, request.template
     specs = {**request.workload.tensors, **request.outputs}
-    known = [*op.names, *op.output_names, *template.scratch, *request.sizes]
+    known = [*op.names, *request.outputs, *template.scratch, *request.sizes]
     if template.arguments is not None:
-        if len(template.arguments) < len(names):
-            raise DefinitionError(f"{template.name}: arguments= needs an entry for each of {', '.join(names)}")
+        if len(template.arguments) < len(called):
+            raise DefinitionError(f"{template.name}: arguments= needs an entry for each of {', '.join(called)}")
         for slot in template.arguments:
             if slot not in known:
                 raise DefinitionError(f"{template.name}: arguments= names {slot!r}; {suggest(slot, known)}")
-        slots = dict(zip(names, template.arguments, strict=False))
+        slots = dict(zip(called, template.arguments, strict=False))
     else:
-        spellings = {slot.lower(): slot for slot in known} | {slot: slot for slot in known}
-        slots = {name: same for name in names if (same := spellings.get(name) or spellings.get(name.lower()))}
-        for name in [*outputs, *names]:
+        slots = {}
+        for spell in (str, str.lower):
+            for name in called:
+                # What the kernel marks as a result is never the caller's input, whatever it is called.
+                free = [
+                    each
+                    for each in known
+                    if each not in slots.values()
+                    and not (name in outputs and each in op.names and each not in op.mutates)
+                ]
+                if name not in slots and (same := [each for each in free if spell(each) == spell(name)]):
+                    slots[name] = same[0]
+        for name in [*outputs, *called]:
             if name in slots:
                 continue
-            pool = op.scalars if name in scalars else op.output_names if name in outputs else specs
+            pool = op.scalars if name in scalars else request.outputs if name in outputs else specs
             free = [slot for slot in known if slot in pool and slot not in slots.values() and specs.get(slot, True)]
             if not free:
                 raise DefinitionError(
@@ -161,7 +217,7 @@ def _match(
                     "list it in scratch=, or set arguments="
                 )
             slots[name] = free[0]
-    return [slots[name] if specs.get(slots[name], True) else None for name in names]
+    return [slots[name] if specs.get(slots[name], True) else None for name in called]
 
 
 def _keep_parameters(function: Any, keep: Sequence[bool]) -> Any:

@@ -12,54 +12,55 @@ from tilelang import tvm
 from tilelang.engine.lower import lower_to_host_device_ir
 from tilelang.transform.pass_config import normalize_pass_configs
 
-from ..definition.template import as_names
+from ..device import Device
 from ..errors import BuildError, DefinitionError
 from . import BACKENDS
-from .elaborate import Program, elaborate
+from .elaborate import FLAGS, Program
 from .request import Descriptor, Request
-
-_FLAGS = "tl.device_compile_flags"
 
 
 @dataclass(eq=False)
 class Lowered:
-    request: Request
+    program: Program
+    device: Device
     context: Any
-    pass_configs: dict[str, Any]
-    flags: list[str]
     host_module: Any = None
     device_module: Any = None
     descriptor: Descriptor = field(default_factory=dict)
 
     @property
+    def flags(self) -> list[str]:
+        return self.program.flags
+
+    @property
     def options(self) -> str:
         """Equal for kernels that can be compiled together."""
-        return repr((self.request.device.arch, sorted(self.pass_configs.items()), self.flags))
+        program = self.program
+        return repr((self.device.arch, sorted(program.pass_configs.items()), program.flags, program.unshared))
 
     @contextmanager
-    def passes(self) -> Iterator[None]:
-        config = {**self.pass_configs, _FLAGS: [shlex.quote(flag) for flag in self.flags]}
+    def passes(self, *more_flags: str) -> Iterator[None]:
+        flags = [shlex.quote(flag) for flag in (*self.flags, *more_flags)]
+        config = {**BACKENDS[self.device.kind].PASS_CONFIGS, **self.program.pass_configs, FLAGS: flags}
         with tvm.transform.PassContext(opt_level=3, config=normalize_pass_configs(config)), self.context.target:
             yield
 
 
 def lower(request: Request) -> Lowered:
-    backend = BACKENDS[request.device.kind]
-    context = backend.context(request.device)
-    with context.target:
-        program = elaborate(request)
-    pass_configs = {**backend.PASS_CONFIGS, **program.pass_configs}
-    flags = [word for flag in (*as_names(pass_configs.pop(_FLAGS, ())), *program.flags) for word in shlex.split(flag)]
-    lowered = Lowered(request, context, pass_configs, flags)
-    symbol = f"{request.op.name}_{request.key[:12]}"  # unique in a batch, and readable in a profile
+    program, key = request.program, request.binary_key(request.program.key)
+    symbol = f"{request.op.name}_{key[:12]}"  # unique in a batch, and readable in a profile
+    lowered = lower_program(program, request.device, symbol)
+    lowered.descriptor.update(key=key, op=request.op.name, program=program.key)
+    return lowered
+
+
+def lower_program(program: Program, device: Device, symbol: str) -> Lowered:
+    backend = BACKENDS[device.kind]
+    lowered = Lowered(program, device, backend.context(device))
     with lowered.passes():
         function = program.function.with_attr("global_symbol", symbol)
-        lowered.host_module, lowered.device_module, *_ = lower_to_host_device_ir(function, context)
-    lowered.descriptor = {
-        "symbol": symbol,
-        "template_hash": request.template.hash,
-        "params": _describe_parameters(program),
-    }
+        lowered.host_module, lowered.device_module, *_ = lower_to_host_device_ir(function, lowered.context)
+    lowered.descriptor = {"symbol": symbol, "params": _describe_parameters(program)}
     if backend.TAKES_POINTERS:
         lowered.descriptor.update(_describe_c_call(program, lowered.device_module))
     else:
@@ -112,7 +113,7 @@ def _describe_c_call(program: Program, module: Any) -> dict[str, Any]:
 
 
 def _check_shared_memory(lowered: Lowered) -> None:
-    limit = lowered.request.device.shared_bytes_per_block
+    limit = lowered.device.shared_bytes_per_block
     for function in lowered.device_module.functions.values():
         needed = function.attrs.get("dyn_shared_memory_buf")
         if isinstance(needed, int | tvm.tirx.IntImm) and int(needed) > limit:

@@ -1,20 +1,23 @@
-"""One config of one workload as something to build, and the identity of the resulting binary."""
+"""One config of one workload, as something to trace and build."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..definition.op import STRATEGY, Op
 from ..definition.template import Template
 from ..device import Device
 from ..errors import BuildError
 from ..space import Config
-from ..versions import version_of
+from ..versions import build_versions
 from ..workload import TensorSpec, Workload, digest
 from . import BACKENDS
+
+if TYPE_CHECKING:
+    from .elaborate import Program
 
 Descriptor = dict[str, Any]
 """How to call a binary: its `symbol`, and for each of its `params` the `slot` that fills it, its dtype and shape."""
@@ -27,6 +30,10 @@ class Request:
     config: Config
     device: Device
     outputs: Mapping[str, TensorSpec | None]
+
+    @classmethod
+    def of(cls, op: Op, workload: Workload, config: Config, device: Device) -> Request:
+        return cls(op, workload, config, device, op.output_specs(workload))
 
     @cached_property
     def template(self) -> Template:
@@ -45,16 +52,14 @@ class Request:
         return self.template.run_time_sizes(self.workload, self.device, self.knobs)
 
     @cached_property
-    def key(self) -> str:
+    def program(self) -> Program:
+        """Traces the template, which imports TileLang."""
+        from .building import trace
+
+        return trace(self)
+
+    def binary_key(self, program: str) -> str:
+        """Binaries of one key differ only in the headers, the compiler and the callbacks that they were built with."""
         backend = BACKENDS[self.device.kind]
-        inputs = self.template.kernel_inputs(self.workload, self.device, self.knobs)
-        fixed = not (self.op.dynamic or self.template.generic)
-        return digest(
-            {
-                "template": self.template.hash,
-                "inputs": {**inputs, "device": {**self.device.to_json(), "model": None}},
-                "slots": [self.op.names, self.op.output_names, self.outputs if fixed else None],
-                "options": [backend.FLAGS, backend.PASS_CONFIGS],
-                "versions": [version_of("tilelang"), version_of("apache-tvm-ffi")],
-            }
-        )
+        options = [backend.FLAGS, backend.PASS_CONFIGS, self.device.arch, build_versions()]
+        return digest([program, self.op.name, self.template.scratch, options])

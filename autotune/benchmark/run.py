@@ -17,6 +17,7 @@ from ..manifest.sources import LARGE_RUN
 from ..runtime.selection import choices
 from ..runtime.settings import Settings
 from ..space import Config
+from ..store.binaries import Binaries
 from ..tuning.options import Options
 from ..tuning.progress import Progress
 from ..tuning.run import reason_to_skip
@@ -49,6 +50,7 @@ class Bench:
         self.entries, self.device, self.cache_dir, self.options = entries, device, cache_dir, options
         self.ceilings: Ceilings | None = None
         self.worker: Worker | None = None
+        self._binaries = Binaries(cache_dir)
         self._rows: list[_Row] = []
         self.results = [self._plan(entry) for entry in entries]
 
@@ -79,9 +81,9 @@ class Bench:
                     op, workload, chosen = entry.op, entry.workload, self._choose(entry, result)
                     default = op.default_config(workload, self.device)
                     configs = [chosen] + ([] if default is None or default == chosen else [default])
-                    runnable = Runnable(op, workload, self.device, configs, entry.inputs)
+                    runnable = Runnable(op, workload, self.device, configs, entry.inputs, self._binaries)
                     for config in configs:
-                        runnable.key(config)  # a template that cannot be keyed fails its row, and not the builders
+                        runnable.binary(config)  # a template that cannot be traced fails its row, and not the builders
                     options = replace(self.options, **entry.tuning)
                     yield _Row(result, runnable, op.traffic(workload), default == chosen, options)
 
@@ -124,7 +126,7 @@ class Bench:
         with suppress(ArgumentError):  # the cache is read-only, so the worker builds for itself
             builders.build([row.runnable for row in rows])
         for row in rows:
-            causes = [builders.outcomes.get(row.runnable.key(config)) for config in row.runnable.configs]
+            causes = [builders.outcomes.get(row.runnable.name(config)) for config in row.runnable.configs]
             if cause := next(filter(None, causes), None):
                 _blame(row, causes.index(cause), cause)
 

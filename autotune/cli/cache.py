@@ -45,7 +45,7 @@ def list_winners(
     from ..maintenance.reports import listed
 
     with _opened(cache_dir, imports) as folder:
-        reports = [listed(each, folder) for each in stored_winners(folder, _select(folder, ops, device))]
+        reports = [listed(each) for each in stored_winners(folder, _select(folder, ops, device))]
     _report(reports, as_json)
 
 

@@ -5,17 +5,15 @@ from __future__ import annotations
 import ast
 import importlib.util
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from ..definition import registry
-from ..definition.fingerprint import locate
 from ..definition.op import Op
+from ..definition.reference import is_installed
 from ..workers.origin import Origin
-
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 @dataclass
@@ -46,7 +44,7 @@ class Code:
         if not parts or parts[0] in ("autotune", registry.BUILT_IN, "__main__", *sys.stdlib_module_names):
             return
         for name in (".".join(parts[:count]) for count in range(1, len(parts) + 1)):
-            path, folders = locate(name)
+            path, folders = _locate(name)
             if path and not _travels(Path(path)):
                 return
             if path and path.endswith(".py"):
@@ -88,7 +86,19 @@ def _below(mirror: Path, path: Path) -> Path:
 
 
 def _travels(path: Path) -> bool:
-    return not (str(path).startswith(_INSTALLED) or "-packages/" in str(path))
+    return not is_installed(str(path))
+
+
+def _locate(module: str) -> tuple[str | None, list[str] | None]:
+    """A module's file and, for a package, its folders. Unlike `find_spec`, this imports no parent."""
+    if loaded := sys.modules.get(module):
+        return getattr(loaded, "__file__", None), getattr(loaded, "__path__", None)
+    parent, _, child = module.rpartition(".")
+    if parent:
+        spec = PathFinder.find_spec(child, list(_locate(parent)[1] or ()))
+    else:
+        spec = next(filter(None, (finder.find_spec(module, None) for finder in sys.meta_path)), None)
+    return (spec.origin, spec.submodule_search_locations) if spec else (None, None)
 
 
 def _imported(source: bytes, package: str) -> Iterator[str]:

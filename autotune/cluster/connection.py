@@ -40,7 +40,7 @@ def connected(address: str) -> Iterator[None]:
         _require_listener(address)
     _hide_passwords()
     with ExitStack() as stack:
-        restored = {"HOME": str(Path.home())} if address == "local" else {}
+        restored = {"HOME": os.path.expanduser("~")} if address == "local" else {}
         if address == "local":
             stack.enter_context(_environment(private_environment(stack.enter_context(tempfile.TemporaryDirectory()))))
         import ray

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..definition.op import Op
 from ..device import KINDS, Device
 from ..errors import ArgumentError, warn_once
 from ..versions import all_versions
+from ..workload import Workload
 from . import tasks
 from .code import Code, origin_of
 
@@ -79,10 +80,10 @@ class Survey:
             elif self.kind == "cuda" and len(cards) < node.gpus:
                 self._refuse(node, f"it offers {node.gpus} GPUs, and PyTorch sees {len(cards)}")
 
-    def check_code(self, code: Code, ops: Collection[Op]) -> None:
-        origins, sent = [origin_of(op) for op in ops], ray.put(code)
-        for node, theirs in self._ask(tasks.identities, lambda node: (sent, origins, node.cards[0])):
-            ours = {name: value for op in ops for name, value in tasks.identity(op, node.cards[0]).items()}
+    def check_code(self, code: Code, ops: Mapping[Op, Workload]) -> None:
+        samples, sent = [(origin_of(op), workload) for op, workload in ops.items()], ray.put(code)
+        for node, theirs in self._ask(tasks.identities, lambda node: (sent, samples, node.cards[0])):
+            ours = {name: value for pair in ops.items() for name, value in tasks.identity(*pair, node.cards[0]).items()}
             if other := next((name for name in ours | theirs if theirs.get(name) != ours.get(name)), None):
                 self._refuse(node, f"{other} differs from the driver's")
         for refusal in self._refusals:

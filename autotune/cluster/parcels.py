@@ -33,11 +33,8 @@ def history_of(contest: Contest) -> Parcel:
 
 def binaries_of(contest: Contest, winner: Winner) -> Parcel:
     """Each library comes before its descriptor, so that a reader never meets the one without the other."""
-    binaries, paths = Binaries(contest.task.cache_dir), []
-    for config in (winner.config, winner.runner_up):
-        key = config is not None and contest.task.request(contest.op, config).key
-        if key and (found := binaries.find(key)):
-            paths += [found[0], binaries.folder / f"{key}.json"]
+    binaries = (contest.binary(config) for config in (winner.config, winner.runner_up) if config is not None)
+    paths = [path for binary in binaries if binary for path in (binary.library, binary.path)]
     return _packed(contest.task.cache_dir, paths)
 
 

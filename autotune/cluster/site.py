@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from ..tuning.options import Options
 from ..tuning.results import TuningResult
 from ..tuning.shares import TimeShares
 from ..tuning.site import Listener
+from ..workload import Workload
 from . import tasks
 from .code import Code, origin_of
 from .nodes import Node, Survey, among, cause_of, living
@@ -43,8 +44,8 @@ class Cluster:
     def devices(self) -> list[Device]:
         return [node.cards[0] for node in self._survey.nodes]
 
-    def send(self, ops: Collection[Op]) -> None:
-        """Nodes on which the ops come out differently are left out."""
+    def send(self, ops: Mapping[Op, Workload]) -> None:
+        """Each op comes with one of its workloads. Nodes on which the ops come out differently are left out."""
         self._code = Code.of(ops)
         self._survey.check_code(self._code, ops)
 
@@ -134,6 +135,7 @@ class _Search:
         try:
             self.listener.on_open(contest)
             if (result := contest.cached()) is None:
+                contest.adopt_trials()
                 ticket = next(_tickets)
                 self.submitted[ticket] = _Submitted(contest, lock, self._task(ticket, contest), time.monotonic())
                 return True
@@ -204,9 +206,11 @@ def _store(contest: Contest, outcome: tasks.Outcome) -> TuningResult:
     for warning in outcome.warnings:
         warn_once(warning)
     unpack(outcome.binaries, contest.task.cache_dir)
-    if outcome.winner is None:
-        contest.winners.set_aside(contest.workload, contest.device)
-    else:
-        contest.winners.save(contest.workload, contest.device, outcome.winner)
+    if outcome.has_rejected:
+        contest.reject_incumbent()
+    if outcome.winner and outcome.winner != contest.incumbent:
+        if outcome.winner.program and contest.program_of(outcome.winner.config) not in (None, outcome.winner.program):
+            return contest.ended("failed", "its template traces to another program on the worker than here")
+        contest.store(outcome.winner)
     counted = contest.ended(outcome.result.status, None)  # lost tasks' trials are this run's too
     return replace(outcome.result, trials_run=counted.trials_run, failures=counted.failures)

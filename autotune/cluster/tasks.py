@@ -7,6 +7,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -16,9 +17,12 @@ import ray
 import torch
 
 from ..backends import BACKENDS
+from ..backends.request import Request
+from ..definition import registry
 from ..definition.op import Op
+from ..definition.reference import reference_hash
 from ..device import Device, choose
-from ..errors import AutotuneWarning, DefinitionError
+from ..errors import AutotuneError, AutotuneWarning, DefinitionError
 from ..manifest.loading import Entry
 from ..store.winners import Winner
 from ..tuning.host import Host
@@ -28,7 +32,7 @@ from ..tuning.run import Run
 from ..versions import all_versions
 from ..workers.origin import Origin
 from ..workers.pool import Nurseries
-from ..workers.task import codes_of
+from ..workload import Workload
 from .code import Code
 from .parcels import Parcel, binaries_of, unpack
 
@@ -50,7 +54,8 @@ class Assignment:
 @dataclass(frozen=True)
 class Outcome:
     result: TuningResult
-    winner: Winner | None  # None if it has none of its own, or no longer has
+    winner: Winner | None  # None if it has none of its own
+    has_rejected: bool  # the winner that it began with
     binaries: Parcel
     warnings: list[str]
 
@@ -66,14 +71,22 @@ def devices(kind: str, threads: int) -> list[Device]:
     return [choose(f"cuda:{index}") for index in range(max(torch.cuda.device_count(), 1))]
 
 
-def identity(op: Op, device: Device) -> dict[str, str]:
-    """All that must agree between the driver and a worker, by what to call it."""
-    templates = {f"the template {name} of {op.name}": code for name, code in codes_of(op, device).items()}
-    return templates | {f"the reference of {op.name}": op.reference_hash}
+def identity(op: Op, workload: Workload, device: Device) -> dict[str, str]:
+    """A sample of what must agree between the driver and a worker, by what to call it."""
+    found = {f"the reference of {op.name}": reference_hash(op, workload)}
+    for config in op.default_configs(workload, device):
+        with suppress(AutotuneError):  # the search will say what is wrong with it
+            request = Request.of(op, workload, config, device)
+            found[f"the template {request.template.name} of {op.name}"] = request.program.key
+    return found
 
 
-def identities(code: Code, origins: Sequence[Origin], device: Device) -> dict[str, str]:
-    return {name: value for origin in origins for name, value in identity(_load(code, origin), device).items()}
+def identities(code: Code, samples: Sequence[tuple[Origin, Workload]], device: Device) -> dict[str, str]:
+    return {
+        name: value
+        for origin, workload in samples
+        for name, value in identity(_load(code, origin), workload, device).items()
+    }
 
 
 def tune(code: Code, assignment: Assignment, messages: Any) -> Outcome:
@@ -89,12 +102,11 @@ def tune(code: Code, assignment: Assignment, messages: Any) -> Outcome:
         if not run.contests:
             raise DefinitionError(run.results[0].reason)
         (contest,) = run.contests.values()
-        winner = next(contest.winners.find(contest.workload, device), None)
+        winner = contest.current_winner()
         binaries = binaries_of(contest, winner) if winner and run.results[0].reason is None else {}
-        own = winner if contest.winners.path(contest.workload, device).exists() else None
-    return Outcome(
-        run.results[0], own, binaries, [str(each.message) for each in caught if each.category is AutotuneWarning]
-    )
+        own = winner if winner and contest.winners.is_own(winner) else None
+    messages = [str(each.message) for each in caught if each.category is AutotuneWarning]
+    return Outcome(run.results[0], own, contest.was_rejected, binaries, messages)
 
 
 def card_index(assigned: str, visible: str | None) -> int:
@@ -120,4 +132,6 @@ def _load(code: Code, origin: Origin) -> Op:
         code.unpack(mirror)
     if origin not in _ops:
         _ops[origin] = code.moved(origin, mirror).load()
+        if not registry.is_built_in(_ops[origin]):
+            _ops[origin].origin = origin.file  # its winners are the driver's, and not the mirror's
     return _ops[origin]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +16,10 @@ from ..device import Device
 from ..errors import ArgumentError, DefinitionError, suggest
 from ..space import Config, Space
 from ..workload import TensorSpec, Workload
-from . import fingerprint, modes
+from . import existing, modes
 from .calling import call_by_name, evaluate, parameters_of
 from .signature import Argument, count_results, read_arguments
-from .template import Overrides, Template
+from .template import BUILT_IN, Overrides, Template
 
 STRATEGY = "strategy"
 
@@ -59,10 +61,20 @@ class Op:
         self.names = tuple(argument.name for argument in self.arguments)
         self.tensor_names = tuple(argument.name for argument in self.arguments if argument.kind == "tensor")
         count = count_results(self.reference)
-        numbered = ("out",) if count == 1 else tuple(f"out{index}" for index in range(count))
-        self.output_names = numbered if self.outputs is None else tuple(self.outputs)
-        self.public_names = tuple(name for name in self.output_names if name not in self.hidden)
+        self._name_outputs(_numbered(count) if self.outputs is None else tuple(self.outputs))
+        # Without an annotation, only a run of the reference tells how many results it has.
+        is_annotated = inspect.signature(self.reference).return_annotation is not inspect.Signature.empty
+        self.counts_outputs_late = self.outputs is None and not is_annotated
+        self.on_new_outputs: Callable[[], None] = lambda: None
         self._check_declaration()
+        module = self.defined_in[0]
+        file = getattr(sys.modules.get(module), "__file__", None)
+        # Whose op it is. Two projects may use one name, and neither may replace or prune the other's winners.
+        self.origin = BUILT_IN if module.partition(".")[0] == BUILT_IN else str(Path(file or module).resolve())
+
+    def _name_outputs(self, names: tuple[str, ...]) -> None:
+        self.output_names = names
+        self.public_names = tuple(name for name in names if name not in self.hidden)
 
     def _check_declaration(self) -> None:
         if not self.templates or not all(isinstance(template, Template) for template in self.templates):
@@ -89,11 +101,12 @@ class Op:
             names = [template.name for template in self.templates_for(kind)]
             if len(set(names)) < len(names):
                 raise DefinitionError(f"{self.name}: two {kind} templates share a name; set name= on one")
-
-    @cached_property
-    def reference_hash(self) -> str:
-        """On first use: only tuning needs it, and it would take most of the time to import an op."""
-        return fingerprint.of_object([self.reference, dict(self.inputs)])
+        for template in self.templates:
+            if self.tolerance is None and existing.check_options(template.kernel).get("max_mismatched_ratio", 0) > 0.01:
+                raise DefinitionError(
+                    f"{self.name}: every element is checked, so max_mismatched_ratio of {template.name} cannot be "
+                    "honoured; give the op a tolerance= that all elements meet"
+                )
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -161,6 +174,11 @@ class Op:
             ) from None
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
             raise ArgumentError(f"{self.name}: its reference rejects these arguments: {error}") from None
+        if self.counts_outputs_late:
+            self.counts_outputs_late = False
+            if len(results) != len(self.output_names):
+                self._name_outputs(_numbered(len(results)))
+                self.on_new_outputs()
         if len(results) != len(self.output_names):
             raise DefinitionError(f"{self.name} returns {len(results)} tensors; name them with outputs=(...)")
         # empty_like drops the gaps and overlaps of a view, and keeps the order of its dimensions.
@@ -226,6 +244,10 @@ class Op:
         if template is None or template.generic or not template.serves(workload, device):
             return False
         return template.accepts(config, workload, device, self._label(template, device.kind))
+
+
+def _numbered(count: int) -> tuple[str, ...]:
+    return ("out",) if count == 1 else tuple(f"out{index}" for index in range(count))
 
 
 def as_results(returned: Any) -> tuple[torch.Tensor | None, ...]:

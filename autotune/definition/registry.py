@@ -7,8 +7,8 @@ from typing import Any
 
 from ..errors import ArgumentError, suggest
 from .op import Op
+from .template import BUILT_IN
 
-BUILT_IN = "autotune_kernels"
 _built_in: dict[str, Op] = {}
 _ops: dict[str, Op] = {}  # the user's own
 
@@ -19,7 +19,7 @@ def register(op: Op) -> None:
 
 
 def is_built_in(op: Op) -> bool:
-    return op.defined_in[0].partition(".")[0] == BUILT_IN
+    return op.origin == BUILT_IN
 
 
 def built_in() -> dict[str, Op]:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import importlib
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..device import KINDS, Device
 from ..errors import DefinitionError
 from ..space import Branch, Config
-from ..workload import TensorSpec, Workload, digest
-from . import fingerprint, spacefile
-from .calling import call_by_name, evaluate
+from ..workload import TensorSpec, Workload
+from . import existing, spacefile
+from .calling import call_by_name, evaluate, parameters_of
+from .knobs import Declared, Originals, spelled
 
+BUILT_IN = "autotune_kernels"
 Overrides = Mapping[str, Sequence[Any]]
 
 
@@ -77,6 +78,13 @@ class Template:
     def __post_init__(self) -> None:
         if self.device not in (None, *KINDS):
             raise DefinitionError(f"a template's device is 'cuda' or 'cpu', not {self.device!r}")
+        if kind := existing.target_of(self.kernel)[0]:
+            if self.device not in (None, kind):
+                raise DefinitionError(
+                    f"the kernel's target is {kind}, so its template's device cannot be {self.device}"
+                )
+            self.device = kind
+        self._own_configs: dict[Hashable, Any] = {}  # asking a factory for them may trace it
         self.scratch, self.zeroed, self.compile_flags = map(as_names, (self.scratch, self.zeroed, self.compile_flags))
         if self.raises and self.device != "cpu":
             raise DefinitionError("raises= would wait for the card: set device='cpu', and assert on CUDA")
@@ -86,27 +94,21 @@ class Template:
                 raise DefinitionError(f"name a kernel as 'package.module:name', not {self.kernel!r}")
             self.name = self.name or self.kernel.partition(":")[2]
         elif callable(self.kernel):
-            self.name = self.name or getattr(fingerprint.unwrap(self.kernel), "__name__", "template")
-            self.hash  # noqa: B018 - now, while the source on disk is the one that was imported
+            self.name = self.name or getattr(existing.unwrap(self.kernel), "__name__", "template")
         else:
             raise DefinitionError(f"a template's kernel is a function or its name, not {self.kernel!r}")
 
-    @cached_property
-    def hash(self) -> str:
-        """Changes when the kernel, a helper that it uses, or its build options change."""
-        if isinstance(self.kernel, str):
-            source = fingerprint.of_name(*self.kernel.split(":"))
-        else:
-            source = fingerprint.of_object(self.kernel)
-        options = fingerprint.of_object([dict(self.pass_configs), self.compile_flags, self.arguments, self.strided])
-        callbacks = fingerprint.of_object([self.params, self.layouts])
-        return digest([source, callbacks, options, self.scratch, self.zeroed])
+    @property
+    def is_built_in(self) -> bool:
+        return isinstance(self.kernel, str) and self.kernel.startswith(f"{BUILT_IN}.")
 
     def load(self) -> Any:
         if not isinstance(self.kernel, str):
             return self.kernel
         module, name = self.kernel.split(":")
-        return getattr(importlib.import_module(module), name)
+        if not hasattr(loaded := importlib.import_module(module), name):
+            raise DefinitionError(f"cannot find {name!r} in the module {module!r}")
+        return getattr(loaded, name)
 
     def laid_out(self, workload: Workload, specs: Mapping[str, TensorSpec | None]) -> dict[str, TensorSpec]:
         """Those of the workload's arguments or outputs that exist, as the kernel takes them."""
@@ -132,67 +134,95 @@ class Template:
             return False
         return self.covers is None or bool(call_by_name(self.covers, self.facts(workload, device)))
 
-    def kernel_inputs(self, workload: Workload, device: Device, knobs: Config) -> dict[str, Any]:
-        """Everything that the kernel may ask for."""
+    def kernel_inputs(self, workload: Workload, device: Device, knobs: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Everything that the kernel may ask for: the facts with the knobs, and what `params` gives."""
         view = self.view(workload)
-        facts = {**self._facts(view.shapeless() if self.generic else view.symbolic(), device), **knobs}
-        return {**facts, **call_by_name(self.params, facts)} if self.params else facts
+        self._check_names(knobs, workload)
+        facts = self._facts(view.shapeless() if self.generic else view.symbolic(), device)
+        if knobs and not isinstance(self.space, Path):
+            knobs = Originals(self._declared_space(workload, device), [self._default(workload, device) or {}]).of(knobs)
+        facts |= knobs
+        params = call_by_name(self.params, facts) if self.params else {}
+        read = (
+            {each.name if each.kind is not each.VAR_KEYWORD else "**" for each in parameters_of(self.params)}
+            if params
+            else set()
+        )
+        if "**" not in read and (hidden := sorted((params.keys() & knobs.keys()) - read)):
+            raise DefinitionError(f"{self.name}: {hidden[0]!r} is both a knob and a key of params")
+        return facts, dict(params)
+
+    def _check_names(self, knobs: Iterable[str], workload: Workload) -> None:
+        taken = {*workload.tensors, *workload.statics, *workload.scalars, "workload", "device"}
+        if clash := sorted(taken.intersection(knobs)):
+            raise DefinitionError(
+                f"{self.name}: the knob {clash[0]} would hide the op's {clash[0]}; rename one of them"
+            )
 
     def run_time_sizes(self, workload: Workload, device: Device, knobs: Config) -> Mapping[str, Any]:
         return call_by_name(self.generic, {**self.facts(workload, device), **knobs}) if self.generic else {}
 
     def branch(self, workload: Workload, device: Device, overrides: Overrides, label: Config) -> Branch:
         """This template's part of the space. `label` is added to each config."""
-        facts = self.facts(workload, device)
+        facts, declared = self.facts(workload, device), self._declared_space(workload, device)
+        originals = Originals(declared)
 
         def valid(config: Config) -> bool:
-            return self.valid is None or bool(call_by_name(self.valid, {**facts, **config}))
+            return self.valid is None or bool(call_by_name(self.valid, {**facts, **originals.of(config)}))
 
-        declared = self._declared_space(workload, device)
         if isinstance(declared, Mapping):
-            knobs = {name: _distinct(overrides.get(name, values)) for name, values in declared.items()}
+            self._check_names(declared, workload)
+            knobs = {name: _distinct(spelled([*overrides.get(name, values)])) for name, values in declared.items()}
             return Branch({**{name: [value] for name, value in label.items()}, **knobs}, valid)
-        configs = [{**label, **config} for config in declared]
+        self._check_names({name for config in declared for name in config}, workload)
+        configs = [{**label, **spelled(config)} for config in declared]
         for name, values in overrides.items():
-            configs = _override(configs, name, values)
+            configs = _override(configs, name, spelled(values))
         return Branch.from_configs(configs, valid)
 
     def accepts(self, config: Config, workload: Workload, device: Device, label: Config) -> bool:
-        """Whether a config from elsewhere is valid here. A manifest may have widened fixed knob lists."""
+        """Whether a config from elsewhere is valid here. A manifest may have widened the lists of values."""
         branch = self.branch(workload, device, {}, label)
-        if isinstance(self.space, Mapping | Path):
-            return config.keys() == branch.knobs.keys() and branch.valid(config)
-        return config in branch
+        if config in branch or config == self.default_config(workload, device, label):
+            return True
+        return branch.listed is None and config.keys() == branch.knobs.keys() and branch.valid(config)
 
     def default_config(self, workload: Workload, device: Device, label: Config) -> Config | None:
         """The declared default if it is valid, else the first valid config."""
         branch = self.branch(workload, device, {}, label)
         if self.default is not None:
-            declared = evaluate(self.default, self.facts(workload, device))
+            declared = self._default(workload, device)
             if declared is None:
                 return None
-            config = {**{name: values[0] for name, values in branch.knobs.items()}, **declared}
+            config = {**{name: values[0] for name, values in branch.knobs.items()}, **spelled(declared)}
             if branch.valid(config):
                 return config
         return next(iter(branch), None)
+
+    def _default(self, workload: Workload, device: Device) -> Config | None:
+        return evaluate(self.default, self.facts(workload, device))
 
     def fixed_knobs(self) -> Mapping[str, Sequence[Any]]:
         """The knobs, where they do not depend on a workload."""
         if isinstance(self.space, Path):
             return spacefile.knobs_in(self.space, self.device or "cuda", self.name)
-        return self.space if isinstance(self.space, Mapping) else {}
+        return (
+            {name: spelled([*values]) for name, values in self.space.items()} if isinstance(self.space, Mapping) else {}
+        )
 
     def knobs(self, workload: Workload, device: Device) -> Mapping[str, Sequence[Any]]:
         return self.fixed_knobs() or self.branch(workload, device, {}, {}).knobs
 
-    def _declared_space(self, workload: Workload, device: Device) -> Mapping[str, Sequence[Any]] | Sequence[Config]:
+    def _declared_space(self, workload: Workload, device: Device) -> Declared:
         if isinstance(self.space, Path):
             return spacefile.knobs_in(self.space, device.kind, self.name)
         if self.generic:
             return {}
         declared = evaluate(self.space, self.facts(workload, device))
         if declared is None:
-            declared = self._tilelang_configs(workload, device)
+            if (key := (workload.key, *workload.dynamic_sizes.values(), device)) not in self._own_configs:
+                self._own_configs[key] = self._tilelang_configs(replace(workload, dynamic={}), device)
+            declared = self._own_configs[key]
         if isinstance(declared, Mapping):
             for name, values in declared.items():
                 if isinstance(values, str) or not isinstance(values, Sequence) or not values:
@@ -205,20 +235,23 @@ class Template:
 
     def _tilelang_configs(self, workload: Workload, device: Device) -> Any:
         kernel = self.load()
-        inputs = self.kernel_inputs(workload, device, {})
+        facts, params = self.kernel_inputs(workload, device, {})
+        inputs = facts | params
         if inspect.isfunction(kernel):  # a factory, whose product may have the configs
             kernel = call_by_name(kernel, inputs)
         configs = getattr(kernel, "configs", None)
         if not callable(configs):
             return {} if configs is None else configs
         # TileLang calls `configs` with the kernel's own arguments.
-        names = inspect.signature(fingerprint.unwrap(kernel)).parameters
+        names = inspect.signature(existing.unwrap(kernel)).parameters
         given = list(itertools.takewhile(inputs.__contains__, names))
         try:
             inspect.signature(configs).bind(*given)
         except TypeError:
-            return call_by_name(configs, inputs)
-        return configs(*(inputs[name] for name in given))
+            made = call_by_name(configs, inputs)
+        else:
+            made = configs(*(inputs[name] for name in given))
+        return made if isinstance(made, Mapping) else list(made)
 
 
 def as_names(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
 
 from ..errors import DefinitionError, suggest
-from ..workload import Workload
+from ..workload import TensorSpec, Workload
 from .calling import evaluate
+from .existing import check_options
 from .op import Op
 
 
@@ -26,32 +29,45 @@ _BY_DTYPE = {
     "float16": Tolerance(4e-3, 0, 4e-3),
     "bfloat16": Tolerance(2e-2, 0, 2e-2),
 }
-_EXACT = Tolerance(0, 0)
+_BY_DTYPE |= {"complex64": _BY_DTYPE["float32"], "complex128": _BY_DTYPE["float64"]}
+
+
+def _default(spec: TensorSpec) -> Tolerance:
+    if spec.dtype.startswith("float8"):  # one step, since a near tie may go to either neighbour
+        limits = torch.finfo(spec.torch_dtype)
+        return Tolerance(limits.eps, limits.eps * limits.smallest_normal, _BY_DTYPE["float16"].scaled)
+    return _BY_DTYPE.get(spec.dtype, Tolerance(0, 0))
 
 
 def tolerances(op: Op, workload: Workload) -> dict[str, Tolerance]:
     """The tolerance of each output and each mutated argument."""
     specs = {**op.output_specs(workload), **{name: workload.tensors[name] for name in op.mutated(workload)}}
-    declared = evaluate(op.tolerance, op.facts(workload))
-    if not isinstance(declared, Mapping):
-        declared = dict.fromkeys(specs, declared)
+    given = declared(op, workload)
+    return {name: given.get(name) or _default(spec) for name, spec in specs.items() if spec is not None}
+
+
+def declared(op: Op, workload: Workload) -> dict[str, Tolerance]:
+    """Those that the op's author chose, or else the author of a `@tilelang.autotune` kernel."""
     known = (*op.output_names, *op.mutates)
-    for name in declared:
+    given = of_kernels(op) if op.tolerance is None else evaluate(op.tolerance, op.facts(workload))
+    if not isinstance(given, Mapping):
+        given = dict.fromkeys(known, given)
+    for name in given:
         if name not in known:
             raise DefinitionError(f"{op.name}: tolerance names {name!r}; {suggest(name, known)}")
-    chosen = {}
-    for name, spec in specs.items():
-        if spec is None:
-            continue
-        given = declared.get(name)
-        if given is None:
-            chosen[name] = _BY_DTYPE.get(spec.dtype, _EXACT)
-        else:
-            chosen[name] = Tolerance(given, given) if isinstance(given, int | float) else Tolerance(*given)
-    return chosen
+    return {
+        name: Tolerance(each, each) if isinstance(each, int | float) else Tolerance(*each)
+        for name, each in given.items()
+        if each is not None
+    }
 
 
-def tightened(now: Mapping[str, Tolerance], before: Mapping[str, list[float]]) -> bool:
+def of_kernels(op: Op) -> Any:
+    kernels = [each.kernel for each in op.templates if {"rtol", "atol"} & check_options(each.kernel).keys()]
+    return (min(each.rtol for each in kernels), min(each.atol for each in kernels)) if kernels else None
+
+
+def tightened(now: Mapping[str, Sequence[float]], before: Mapping[str, Sequence[float]]) -> bool:
     """Whether a result that passed `before` might fail `now`."""
     return any(
         name not in before or any(new < old for new, old in zip(tolerance, before[name], strict=False))

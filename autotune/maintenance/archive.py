@@ -20,7 +20,8 @@ from .binary_files import DESCRIPTOR_NAME, LIBRARY_NAME
 _MIB = 1 << 20
 _WORKLOAD = r"[a-z0-9-]{1,200}/[A-Za-z_][A-Za-z0-9_]{0,200}/[0-9a-f]{24}"
 _LARGEST = {
-    rf"winners/{_WORKLOAD}\.json": _MIB,
+    rf"winners/{_WORKLOAD}(\.\d{{1,6}})?\.json": _MIB,
+    r"programs/[0-9a-f]{24}/[0-9a-f]{24}\.json": _MIB,
     rf"trials/{_WORKLOAD}\.jsonl": 64 * _MIB,
     rf"binaries/{DESCRIPTOR_NAME}": _MIB,
     rf"binaries/{LIBRARY_NAME}": 256 * _MIB,
@@ -75,7 +76,7 @@ def unpack(archive: Path, folder: Path, binaries: bool) -> int:
             for _ in range(16):  # past the padding to the checksum, which gzip tests only at the end
                 stream.read(_MIB)
             for name, member in members.items():
-                if binaries or not name.startswith("binaries/"):
+                if binaries or not name.startswith(("binaries/", "programs/")):
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     with (folder / name).open("wb") as copy:
                         shutil.copyfileobj(tar.extractfile(member) or io.BytesIO(), copy)

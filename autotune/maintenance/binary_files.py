@@ -4,57 +4,69 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from ..definition import registry
-from ..store.binaries import Binaries, build_versions, is_intact, op_of, read_descriptor
+from ..store.binaries import Binaries, Binary, is_intact, read_descriptor
 from ..store.files import LaterFormatError
+from ..versions import build_versions
 from .inventory import Stored
 
-DESCRIPTOR_NAME, LIBRARY_NAME = r"[0-9a-f]{24}\.json", r"[0-9a-f]{32}\.so"
+DESCRIPTOR_NAME, LIBRARY_NAME = r"[0-9a-f]{24}(\.\d)?\.json", r"[0-9a-f]{32}\.so"
 
 
 @dataclass(frozen=True)
-class Binary:
+class BinaryFile:
     path: Path
     op: str | None = None
-    library: Path | None = None
+    binary: Binary | None = field(default=None, compare=False)
     later: bool = False  # a later release wrote it
     fault: str | None = None  # why it can never be loaded
 
+    @property
+    def key(self) -> str:
+        return self.path.name.partition(".")[0]
 
-def binaries_in(cache_dir: Path) -> list[Binary]:
-    folder, intact, ops = Binaries(cache_dir).folder, cache(is_intact), registry.names()
+
+def binaries_in(cache_dir: Path) -> list[BinaryFile]:
+    folder, intact = Binaries(cache_dir).folder, cache(is_intact)
     found = []
     for path in sorted(path for path in folder.glob("*.json") if re.fullmatch(DESCRIPTOR_NAME, path.name)):
         try:
-            descriptor = read_descriptor(path)
-            op, library, fault = op_of(descriptor), folder / Path(descriptor["library"]).name, None
-            if not intact(library):
+            binary, fault = Binary(path, read_descriptor(path)), None
+            if not intact(binary.library):
                 fault = "its library is missing or damaged"
-            elif descriptor.get("versions", build_versions()) != build_versions():
+            elif binary.descriptor.get("versions") != build_versions():
                 fault = "built with another TileLang"
-            elif op in ops and all(each.hash != descriptor["template_hash"] for each in ops[op].templates):
-                fault = "its template has changed"
-            found.append(Binary(path, op, library, fault=fault))
+            elif "program" not in binary.descriptor:
+                fault = "built by an earlier release"
+            found.append(BinaryFile(path, binary.descriptor.get("op"), binary, fault=fault))
         except LaterFormatError:
-            found.append(Binary(path, later=True))
+            found.append(BinaryFile(path, later=True))
         except (ValueError, LookupError, TypeError):
-            found.append(Binary(path, fault="a damaged descriptor"))
+            found.append(BinaryFile(path, fault="a damaged descriptor"))
         except FileNotFoundError:
             continue
     return found
 
 
-def needed_by(winners: Iterable[Stored], binaries: Iterable[Binary]) -> set[Binary]:
+def needed_by(winners: Iterable[Stored], files: Iterable[BinaryFile]) -> set[BinaryFile]:
     """Without an op's code its keys cannot be computed, so all of its binaries count."""
-    keys, unknown = set(), set()
+    wanted: dict[str, set[str | None]] = {}  # by key: the build that serves, or None if that cannot be told
+    unknown = set()
     for stored in winners:
         if runnable := stored.runnable:
-            places = [runnable, runnable.here() if runnable.device.kind == "cpu" else None]
-            keys |= {place.key(config) for place in places if place for config in runnable.configs}
+            for place in filter(None, [runnable, runnable.here() if runnable.device.kind == "cpu" else None]):
+                for config in place.configs:
+                    binary = place.binary(config)
+                    wanted.setdefault(place.key(config), set()).add(binary.built_with if binary else None)
         elif stored.status in ("unknown", "later"):
             unknown.add(stored.path.parent.name)
-    return {binary for binary in binaries if binary.path.stem in keys or binary.op in unknown}
+
+    def is_wanted(file: BinaryFile) -> bool:
+        return not wanted.get(file.key, set()).isdisjoint(
+            [None, file.binary and file.binary.descriptor.get("built_with")]
+        )
+
+    return {file for file in files if is_wanted(file) or file.op in unknown}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..device import OLDEST_CAPABILITY, choose
 from ..errors import ArgumentError
+from ..store.winners import first_of
 from ..workers.pool import Nurseries
 from .builders import Builders
 from .inventory import Runnable, Stored, stored_winners
@@ -25,7 +26,7 @@ class Build:
         winners = stored_winners(cache_dir, selection)
         served: set[tuple[str, ...]] = set()
         for stored in _for_archs(winners, archs) if archs else winners:
-            place, runnable = stored.path.parts[-3:], stored.runnable
+            place, runnable = first_of(stored.path).parts[-3:], stored.runnable
             # Unless asked for, shipped winners count only for the devices of this machine.
             if stored.shipped and (
                 place in served or not (archs or selection.device or (runnable and runnable.here()))

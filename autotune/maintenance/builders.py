@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 
 from ..backends import BACKENDS
 from ..errors import AutotuneError
 from ..space import Config
-from ..store.binaries import Binaries
 from ..store.files import require_writable
 from ..workers.pool import Nurseries, Worker
 from ..workers.task import Task
@@ -22,27 +21,26 @@ _BATCH = 8  # as in tuning: more kernels in one compiler run save little
 
 
 class Builders:
-    """`outcomes` holds, by binary key, None for each kernel that was built and the cause for each that failed."""
+    """`outcomes` holds, by `Runnable.name`, None for each kernel that was built and the cause for each that failed."""
 
     def __init__(self, cache_dir: Path, nurseries: Nurseries, jobs: int | None = None) -> None:
         self.cache_dir, self.nurseries, self.jobs = cache_dir, nurseries, jobs or len(os.sched_getaffinity(0))
-        self.outcomes: dict[str, str | None] = {}
-        self._kernels: dict[str, tuple[Task, Config]] = {}
-        self._batches: deque[list[str]] = deque()
+        self.outcomes: dict[Hashable, str | None] = {}
+        self._kernels: dict[Hashable, tuple[Task, Config]] = {}
+        self._batches: deque[list[Hashable]] = deque()
 
-    def missing(self, runnable: Runnable) -> dict[str, Config]:
-        keys = {runnable.key(config): config for config in runnable.configs}
-        return {key: config for key, config in keys.items() if not Binaries(self.cache_dir).find(key)}
+    def missing(self, runnable: Runnable) -> dict[Hashable, Config]:
+        return {runnable.name(config): config for config in runnable.configs if not runnable.binary(config)}
 
     def build(self, runnables: Sequence[Runnable]) -> None:
-        by_arch: dict[str, list[str]] = {}
+        by_arch: dict[str, list[Hashable]] = {}
         for runnable in runnables:
             for key, config in self.missing(runnable).items():
-                if key in self._kernels:  # workloads may share a binary
+                if key in self._kernels:
                     continue
                 try:
                     BACKENDS[runnable.device.kind].require_compiler()
-                    self._kernels[key] = runnable.task(self.cache_dir), config
+                    self._kernels[key] = runnable.task(), config
                 except AutotuneError as error:
                     self.outcomes[key] = str(error)
                 else:
@@ -55,7 +53,7 @@ class Builders:
         self._run()
 
     def _run(self) -> None:
-        busy: dict[Worker, list[str]] = {}
+        busy: dict[Worker, list[Hashable]] = {}
         while self._batches or busy:
             while self._batches and len(busy) < self.jobs:
                 worker, keys = self.nurseries.for_building().fork(), self._batches.popleft()
@@ -74,7 +72,7 @@ class Builders:
                         if kind == "lost":
                             self._blame(keys, [keys[index] for index in worker.blamed], content[1])
 
-    def _blame(self, keys: list[str], blamed: list[str], cause: str) -> None:
+    def _blame(self, keys: list[Hashable], blamed: list[Hashable], cause: str) -> None:
         """A worker died or hung. Its suspects are built alone, so that one bad kernel costs no other."""
         left = [key for key in keys if key not in self.outcomes]
         suspects = [key for key in left if key in blamed] or left

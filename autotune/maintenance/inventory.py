@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -18,9 +19,11 @@ from ..definition.tolerance import tightened, tolerances
 from ..device import Device, choose
 from ..errors import ArgumentError, UnsupportedError, warn_once
 from ..manifest.rows import workloads_of
-from ..space import Config
+from ..space import Config, config_key
+from ..store.binaries import Binaries, Binary
 from ..store.files import LaterFormatError, parse_json
-from ..store.winners import Winner, Winners
+from ..store.standing import is_foreign, staleness
+from ..store.winners import Winner, Winners, first_of
 from ..tuning.options import Options
 from ..versions import version_of
 from ..workers.task import Task
@@ -37,7 +40,7 @@ class Stored:
     status: str
     reason: str | None = None
     winner: Winner | None = None
-    runnable: Runnable | None = None  # if its template is the one that we have
+    runnable: Runnable | None = None  # if its program is the one that we have
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +50,24 @@ class Runnable:
     device: Device
     configs: list[Config]  # the winner, and its runner-up if that is another and is up to date
     inputs: str | None
+    binaries: Binaries
+
+    def request(self, config: Config) -> Request:
+        return Request.of(self.op, self.workload, config, self.device)
+
+    def name(self, config: Config) -> Hashable:
+        """Tells kernels apart with no trace."""
+        return self.op, self.workload.key, config_key(config), self.device
 
     def key(self, config: Config) -> str:
-        return Request(self.op, self.workload, config, self.device, self.op.output_specs(self.workload)).key
+        return self.binaries.key(self.request(config))
 
-    def task(self, cache_dir: Path) -> Task:
-        return Task.of(self.op, self.workload, self.device, cache_dir, self.inputs, Options())
+    def binary(self, config: Config) -> Binary | None:
+        request = self.request(config)
+        return self.binaries.find(request) if self.binaries.programs.may_be_stored(request) else None
+
+    def task(self) -> Task:
+        return Task.of(self.op, self.workload, self.device, self.binaries.cache_dir, self.inputs, Options())
 
     def here(self) -> Runnable | None:
         """The same on this machine's device of that name, whose binaries dispatch would look for."""
@@ -74,18 +89,19 @@ def _local(like: Device) -> Iterator[Device]:
 
 
 def stored_winners(cache_dir: Path, selection: Selection, shipped: bool = True) -> list[Stored]:
-    own, others = Winners(cache_dir).folders
-    found = [inspect(path) for path in selection.files(own, "*.json")]
-    return found + [inspect(path, shipped=True) for path in selection.files(others, "*.json") if shipped]
+    """A stale winner is left out if its workload has been tuned again."""
+    (own, others), binaries = Winners(cache_dir).folders, Binaries(cache_dir)
+    found = [inspect(path, binaries) for path in selection.files(own, "*.json")]
+    renewed = {first_of(each.path) for each in found if each.status == "current"}
+    found = [each for each in found if each.status != "stale" or first_of(each.path) not in renewed]
+    return found + [inspect(path, binaries, shipped=True) for path in selection.files(others, "*.json") if shipped]
 
 
-def inspect(path: Path, shipped: bool = False) -> Stored:
+def inspect(path: Path, binaries: Binaries | None = None, shipped: bool = False) -> Stored:
     """The file's name of an op is only looked up: no code is run because a cache names it."""
     try:
-        winner = Winner.from_json(parse_json(path.read_bytes()))
-        device = Device(
-            **{each.name: winner.device[each.name] for each in fields(Device) if each.name in winner.device}
-        )
+        winner = Winner.from_json(parse_json(path.read_bytes()), path)
+        device = device_of(winner)
         place = (path.parent.parent.name, path.parent.name, path.name.partition(".")[0])
         if (device.name, winner.workload["op"], winner.key) != place or winner.device["name"] != device.name:
             raise ValueError("it is the winner of another workload or device")
@@ -102,22 +118,37 @@ def inspect(path: Path, shipped: bool = False) -> Stored:
     if op is None or op.name != place[1]:
         return Stored(path, shipped, "unknown", f"{place[1]} is not built in; name its file with --import", winner)
     try:
-        if reason := winner.staleness(op, device.kind):
-            return Stored(path, shipped, "stale", f"{reason}; tune it again", winner)
-        workload = next((each for each in workloads_of(op, winner.row) if each.key == winner.key), None)
-        if workload is None:
-            raise ArgumentError("its row now gives another workload")
+        workload = workload_of(winner, op)
         inputs = winner.row.get("inputs") if winner.row.get("inputs") in [*op.inputs] else None
-        configs = [winner.config]
-        if runner_up is not None and runner_up != winner.config and winner.has_current_runner_up(op, device.kind):
-            configs.append(runner_up)
-        runnable = Runnable(op, workload, device, configs, inputs)
-        runnable.key(winner.config)
-        if tightened(tolerances(op, workload), winner.tolerances):
-            return Stored(path, shipped, "stale", "it passed a looser tolerance; tune it again", winner, runnable)
+        runnable = Runnable(op, workload, device, [winner.config], inputs, binaries or Binaries(Path(os.devnull)))
+        programs = runnable.binaries.programs
+        if not (reason := staleness(winner, runnable.request(winner.config), programs)):
+            programs.of(runnable.request(winner.config))
+            if runner_up not in (None, winner.config) and not staleness(
+                winner, runnable.request(runner_up or {}), programs
+            ):
+                runnable.configs.append(runner_up or {})
+            if winner.program and tightened(tolerances(op, workload), winner.tolerances):
+                return Stored(path, shipped, "stale", "it passed a looser tolerance; tune it again", winner, runnable)
+            return Stored(path, shipped, "current", None, winner, runnable)
+        reason += "; tune it again"
     except Exception as error:  # from the op's own callbacks too
-        return Stored(path, shipped, "stale", f"{op.name} no longer takes this workload: {error}", winner)
-    return Stored(path, shipped, "current", None, winner, runnable)
+        reason = f"{op.name} no longer takes this workload: {error}"
+    if is_foreign(winner, op):
+        return Stored(
+            path, shipped, "unknown", f"it is of another op called {op.name}; name its file with --import", winner
+        )
+    return Stored(path, shipped, "stale", reason, winner)
+
+
+def device_of(winner: Winner) -> Device:
+    return Device(**{each.name: winner.device[each.name] for each in fields(Device) if each.name in winner.device})
+
+
+def workload_of(winner: Winner, op: Op) -> Workload:
+    if (workload := next((each for each in workloads_of(op, winner.row) if each.key == winner.key), None)) is None:
+        raise ArgumentError("its row now gives another workload")
+    return workload
 
 
 def name_of(winner: Winner) -> str:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
-from ..definition import registry
-from ..definition.op import Op
+from ..store.binaries import Binaries
 from ..store.files import write_atomically
-from ..store.trials import Trial, TrialLog
-from ..store.winners import Winner, Winners, free_rejected_name
-from ..versions import version_of
+from ..store.trials import TrialLog
+from ..store.winners import Winner, Winners, first_of, free_name, siblings
 from .inventory import Stored, inspect, is_of_our_tilelang, workload_lock
 from .reports import Report
 
@@ -19,24 +16,35 @@ def merge_winner(theirs: Stored, cache_dir: Path) -> Report:
     """The status is `added`, `replaced`, `kept` (ours stays), `skipped` or `failed`."""
     if theirs.winner is None:
         return Report.of(theirs, "skipped" if theirs.status == "later" else "failed", theirs.reason)
-    own, shipped = (folder.joinpath(*theirs.path.parts[-3:]) for folder in Winners(cache_dir).folders)
+    winners, binaries = Winners(cache_dir), Binaries(cache_dir)
+    own, shipped = (first_of(folder.joinpath(*theirs.path.parts[-3:])) for folder in winners.folders)
     with workload_lock(cache_dir, own):
-        rejected = (inspect(path).winner for path in own.parent.glob(f"{own.stem}*.rejected"))
+        rejected = (inspect(path, binaries).winner for path in own.parent.glob(f"{own.stem}*.rejected"))
         if any(each and _is_same_kernel(each, theirs.winner) for each in rejected):
             return Report.of(theirs, "skipped", "its config has failed a check here")
-        rivals = [inspect(path) for path in (own, shipped) if path.exists()]
+        found = [inspect(path, binaries, path == shipped) for path in (*siblings(own), shipped) if path.exists()]
+        rivals = [ours for ours in found if _are_rivals(ours, theirs)]
         for ours in rivals:
             if reason := _reason_to_keep(ours, theirs):
-                return Report.of(theirs, "kept", reason if ours.path == own else f"against the shipped one, {reason}")
-        existed = own.exists()
-        if existed and rivals[0].winner is None:
-            os.replace(own, free_rejected_name(own))
-        write_atomically(own, theirs.path.read_bytes())
-    return Report.of(theirs, "replaced" if existed else "added", theirs.reason if theirs.status == "stale" else None)
+                return Report.of(theirs, "kept", f"against the shipped one, {reason}" if ours.shipped else reason)
+        beaten = next((ours for ours in rivals if not ours.shipped), None)
+        if beaten and beaten.winner is None:
+            winners.set_aside(beaten.path)
+        write_atomically(beaten.path if beaten else free_name(own), theirs.path.read_bytes())
+    return Report.of(theirs, "replaced" if beaten else "added", theirs.reason if theirs.status == "stale" else None)
 
 
 def _is_same_kernel(a: Winner, b: Winner) -> bool:
-    return (a.config, a.runner_up, a.template_hash) == (b.config, b.runner_up, b.template_hash)
+    return (a.config, a.runner_up, a.program) == (b.config, b.runner_up, b.program)
+
+
+def _are_rivals(ours: Stored, theirs: Stored) -> bool:
+    """If they may be of different ops or templates, both are kept, and a call takes the one that is current."""
+    assert theirs.winner is not None
+    if ours.winner is None or "unknown" not in (ours.status, theirs.status):
+        return True
+    pairs = [(each, other) for each in ours.winner.finalists if (other := theirs.winner.finalist(each["config"]))]
+    return bool(pairs) and all(each.get("program") == other.get("program") for each, other in pairs)
 
 
 def _reason_to_keep(ours: Stored, theirs: Stored) -> str | None:
@@ -49,30 +57,11 @@ def _reason_to_keep(ours: Stored, theirs: Stored) -> str | None:
     )
     if ours_is_stale != theirs_is_stale:
         return "it is stale" if theirs_is_stale else None
-    if ours.status == "unknown" and not ours_is_stale and ours.winner.template_hash != theirs.winner.template_hash:
-        return "the two have different templates; name the op's file with --import to tell which is current"
     return "it is no faster" if ours.winner.time_us <= theirs.winner.time_us else None
 
 
 def merge_trials(path: Path, cache_dir: Path) -> int:
     """Append what our log lacks, and give the number of trials added."""
     place = (path.parent.parent.name, path.parent.name, path.stem)
-    theirs, log = TrialLog(path.parents[3], *place).read(), TrialLog(cache_dir, *place)
     with workload_lock(cache_dir, path):
-        op = registry.names().get(place[1])
-        winner = inspect(Winners(cache_dir).folders[0].joinpath(*place).with_suffix(".json")).winner
-
-        def is_current(trial: Trial) -> bool:
-            if op is not None:
-                return is_current_code(op, trial.code)
-            return winner is not None and trial.code.startswith(_code(winner.template_hash))
-
-        return log.merge(theirs, is_current)
-
-
-def is_current_code(op: Op, code: str) -> bool:
-    return any(code.startswith(_code(template.hash)) for template in op.templates)
-
-
-def _code(template_hash: str) -> str:
-    return f"{template_hash}/{version_of('tilelang')}/"
+        return TrialLog(cache_dir, *place).merge(TrialLog(path.parents[3], *place).read())

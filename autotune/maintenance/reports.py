@@ -6,7 +6,6 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -14,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..space import Config
-from ..store.binaries import Binaries
+from ..store.winners import first_of
 from .inventory import Stored, name_of
 
 
@@ -38,7 +37,7 @@ class Report:
 
     @classmethod
     def of(cls, stored: Stored, status: str, reason: str | None = None) -> Report:
-        path, winner = stored.path, stored.winner
+        path, winner = first_of(stored.path), stored.winner
         report = cls(path.parent.name, path.stem, status, path.parent.parent.name, path.stem, stored.shipped, reason)
         if winner is not None:
             report.id, report.config, report.tuned_at = name_of(winner), winner.config, winner.tuned_at
@@ -46,12 +45,12 @@ class Report:
         return report
 
 
-def listed(stored: Stored, cache_dir: Path) -> Report:
+def listed(stored: Stored) -> Report:
     report = Report.of(stored, stored.status, stored.reason)
     if stored.runnable:
         # A processor of the same name may have other instructions, and then has binaries of its own.
         runnable = (stored.runnable.device.kind == "cpu" and stored.runnable.here()) or stored.runnable
-        report.built = all(Binaries(cache_dir).find(runnable.key(config)) for config in runnable.configs)
+        report.built = all(map(runnable.binary, runnable.configs))
     return report
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ..errors import ArgumentError, AutotuneError, warn_once
 from ..runtime.dispatch import forget_plans
-from ..store.binaries import Binaries
-from ..store.files import require_writable
+from ..store.binaries import Binaries, is_intact
+from ..store.files import require_writable, write_atomically
 from .archive import pack, unpack
 from .binary_files import binaries_in, needed_by
 from .inventory import stored_winners
@@ -33,7 +33,15 @@ def export_cache(cache_dir: Path, selection: Selection, archive: Path) -> Transf
     readable = [each.path for each in own if each.status != "damaged"]
     logs = selection.files(cache_dir / "trials", "*.jsonl")
     binaries = needed_by(winners, (binary for binary in binaries_in(cache_dir) if not binary.fault))
-    files = [*readable, *logs, *sorted({path for each in binaries for path in (each.library, each.path) if path})]
+    built = {path for each in binaries if each.binary for path in (each.binary.library, each.path)}
+    # With these, a built-in op finds its binary without importing TileLang.
+    traced = {
+        each.binaries.programs.path(each.request(config))
+        for each in (stored.runnable for stored in own)
+        if each
+        for config in each.configs
+    }
+    files = [*readable, *logs, *sorted(built), *sorted(filter(None, traced) if built else ())]
     if not files:
         raise ArgumentError(f"there is nothing to export: no winner or trial in {cache_dir} matches the selection")
     trials = sum(len(log.read_bytes().splitlines()) for log in logs)
@@ -72,12 +80,16 @@ def _take_binaries(theirs: Path, cache_dir: Path, selection: Selection) -> int:
     """Each keeps its key, which names its instruction set, so no other processor ever looks it up."""
     store, offered, taken = Binaries(cache_dir), binaries_in(theirs), 0
     needed = needed_by(stored_winners(theirs, selection), offered) if selection.device else set(offered)
-    for binary in offered:
-        if binary not in needed or not selection.covers_op(binary.op) or store.find(binary.path.stem):
+    for file in offered:
+        if file not in needed or not selection.covers_op(file.op):
             continue
-        if binary.fault or binary.library is None:
-            warn_once(f"a binary in the archive is left out: {binary.fault or 'a later release wrote it'}")
-        else:
-            store.copy_in(binary.library, binary.path)
+        if file.fault or file.binary is None:
+            warn_once(f"a binary in the archive is left out: {file.fault or 'a later release wrote it'}")
+        elif not any(
+            each.built_with == file.binary.built_with and is_intact(each.library) for each in store.builds(file.key)
+        ):
+            store.copy_in(file.binary)
             taken += 1
+    for path in theirs.glob("programs/*/*.json"):
+        write_atomically(cache_dir / path.relative_to(theirs), path.read_bytes())
     return taken

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ..device import choose
 from ..errors import warn_once
 from ..measure.summary import Summary
 from ..runtime.dispatch import forget_plans
-from ..store.files import write_atomically, write_json
-from ..store.trials import Trial
-from ..store.winners import Winners, free_rejected_name
+from ..store.files import write_json
+from ..store.trials import UNTRACED, VERDICTS, Trial
+from ..store.winners import Winners
 from ..workers.card import warn_if_busy
 from ..workers.pool import Nurseries, Worker
 from .builders import Builders
@@ -21,7 +20,6 @@ from .reports import Report
 from .selection import Selection
 
 _SLOWER = 1.1  # between the near ends of the two confidence intervals
-_WRONG = ("wrong", "error", "crash")  # the other faults may be the machine's
 
 
 class Verification:
@@ -60,7 +58,7 @@ class Verification:
 
     def _run(self, runnable: Runnable, nurseries: Nurseries) -> tuple[Summary | None, dict[int | None, Trial]]:
         """The winner's time if all passed, and the failures by the index of their config; None is the workload."""
-        place, task = (runnable.device.kind, runnable.device.index), runnable.task(self.cache_dir)
+        place, task = (runnable.device.kind, runnable.device.index), runnable.task()
         if place not in self._workers or not self._workers[place].usable():
             self._workers[place] = nurseries.for_running(runnable.device.kind).fork()
         worker, summary = self._workers[place], None
@@ -76,7 +74,9 @@ class Verification:
             elif kind == "lost":
                 index = next(iter(worker.blamed), None)
                 config = runnable.configs[index or 0]
-                failures[index] = task.trial(runnable.op, config, content[0], message=content[1])
+                failures[index] = task.trial(
+                    config, runnable.binary(config) or UNTRACED, content[0], message=content[1]
+                )
         return summary, failures
 
     def _judge(
@@ -88,7 +88,7 @@ class Verification:
         failures: dict[int | None, Trial],
     ) -> None:
         assert stored.winner is not None
-        wrong = [trial for index in (0, 1) if (trial := failures.get(index)) and trial.status in _WRONG]
+        wrong = [trial for index in (0, 1) if (trial := failures.get(index)) and trial.status in VERDICTS]
         if wrong:
             whose = "" if wrong[0].config == stored.winner.config else "its runner-up: "
             report.status, report.reason = "wrong", f"{whose}{wrong[0].message}"
@@ -112,17 +112,13 @@ class Verification:
         assert winner is not None
         own = winners.path(runnable.workload, runnable.device)
         with workload_lock(self.cache_dir, own):
-            if inspect(stored.path).winner != winner:
+            if inspect(stored.path, runnable.binaries).winner != winner:
                 return "a tuner has replaced it since"
-            runnable.task(self.cache_dir).log.append(trial)  # so that the next search passes it over
-            rejected = free_rejected_name(own)
-            write_atomically(rejected, stored.path.read_bytes())
-            if trial.config != winner.config:
+            runnable.task().log.append(trial)  # so that the next search passes it over
+            rejected = winners.reject(winner)
+            if trial.config != winner.config and not (stored.shipped and own.exists()):
                 finalists = [each for each in winner.finalists if each["config"] != trial.config]
-                if not stored.shipped or not own.exists():
-                    write_json(own, asdict(replace(winner, finalists=finalists)))
-                    return "it is struck from the finalists"
-            elif not stored.shipped:
-                os.unlink(own)
+                write_json(own if stored.shipped else stored.path, replace(winner, finalists=finalists).to_json())
+                return "it is struck from the finalists"
         forget_plans()
         return f"it is no longer served, and is kept as {rejected.name}"

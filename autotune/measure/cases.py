@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from ..definition.calling import call_by_name
 from ..definition.op import Op, as_results
+from ..device import Device
 from ..errors import ArgumentError, DefinitionError, suggest
+from ..space import Config
 from ..workload import TensorSpec, Workload
-from .tensors import Allocation
+from . import integers
+from .compare import Calibration, Error
+from .tensors import Allocation, overlaps
+
+_RESIZINGS: dict[str, Callable[[str, int], int]] = {
+    "larger": lambda _, size: size + 3,
+    "doubled": lambda _, size: 2 * size + 1,
+    "smaller": lambda _, size: size // 2 | 1,
+}
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
@@ -30,41 +41,133 @@ def _negative(tensor: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Recipe:
+    """An optional one gives no case if the reference does not accept it."""
+
     name: str
     workload: Workload
     generator: Callable[..., Any] | None
     reshape_values: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
+    is_optional: bool = False
+    whole_range: Collection[str] = ()  # integer tensors
 
 
 @dataclass(frozen=True)
 class Case:
+    op: Op
     recipe: Recipe
     values: dict[str, Any]
     expected: dict[str, torch.Tensor]
+
+    @cached_property
+    def calibrations(self) -> dict[str, Calibration]:
+        """Made only when a kernel misses a default tolerance. There are none if the reference refuses wider floats."""
+        op, workload = self.op, self.recipe.workload
+        for dtype in (torch.float64, torch.float32):
+            with _unless_refused():
+                exact = _results(op, workload, self.values, dtype)
+                own = _results(op, workload, self.values, None) if op.reference_dtype else self.expected
+                return {name: Calibration(exact[name], Error.of(own[name], exact[name])) for name in self.expected}
+        return {}
 
 
 def recipes(op: Op, workload: Workload, timed: str | None) -> list[Recipe]:
     """The first is the one that is timed."""
     generators: dict[str, Any] = dict(op.inputs) or {"typical": None}
     timed = timed or next(iter(generators))
+    generator = generators[timed]
     found = [Recipe(name, workload, generators[name]) for name in sorted(generators, key=lambda name: name != timed)]
-    found += [
-        Recipe("wide", workload, generators[timed], _wide),
-        Recipe("negative", workload, generators[timed], _negative),
-    ]
-    if op.dynamic and all(spec.strides is None for spec in workload.present.values()):
-        for name, resize in (("larger", lambda _, size: size + 3), ("smaller", lambda _, size: size // 2 | 1)):
-            try:
-                resized = op.workload(op.facts(workload.resized(resize)))
-            except ArgumentError:  # the op has its own rule for these sizes
-                continue
-            found.append(Recipe(name, resized, generators[timed]))
+    found += [Recipe("wide", workload, generator, _wide), Recipe("negative", workload, generator, _negative)]
+    if names := [name for name, spec in workload.present.items() if integers.is_integer(spec)]:
+        found.append(Recipe("whole-range", workload, generator, is_optional=True, whole_range=names))
+    if (other := _with_other_scalars(op, workload)) is not None:
+        found.append(Recipe("other-scalar", other, generator, is_optional=True))
+    return found + [Recipe(name, resized, generator) for name, resized in _resized(op, workload).items()]
+
+
+def in_unit_interval(recipe: Recipe) -> Recipe:
+    return replace(recipe, reshape_values=torch.Tensor.sigmoid_)
+
+
+def _with_other_scalars(op: Op, workload: Workload) -> Workload | None:
+    """A scalar is no part of a key, and a factor of 1 or an offset of 0 would hide a kernel that drops it."""
+    others: dict[type, Callable[[Any], Any]] = {
+        bool: lambda value: not value,
+        int: lambda value: value - 1 if value > 1 else value + 1,
+        float: lambda value: 0.75 * value + 0.0625,
+    }
+    changed = {name: others[type(value)](value) for name, value in workload.scalars.items() if type(value) in others}
+    with suppress(ArgumentError):
+        return op.workload(op.facts(workload) | changed) if changed else None
+    return None
+
+
+def _resized(op: Op, workload: Workload) -> dict[str, Workload]:
+    found = {}
+    for name, resize in _RESIZINGS.items() if op.dynamic else ():
+        with suppress(ArgumentError):  # the op may have its own rule for these sizes
+            resized = op.workload(op.facts(workload.resized(resize)))
+            pairs = zip(resized.present.values(), workload.present.values(), strict=True)
+            if not any(overlaps(new) and not overlaps(old) for new, old in pairs):  # a view keeps its strides
+                found[name] = resized
     return found
 
 
-def make_case(op: Op, recipe: Recipe, device: torch.device) -> Case:
+def serves(op: Op, config: Config, workload: Workload, device: Device) -> bool:
+    """A config is checked at another size only if a call of that size could get it."""
+    template = op.template_of(config, device.kind)
+    return bool(template and template.generic) or op.accepts(config, workload, device)
+
+
+def checked_sizes(op: Op, config: Config, workload: Workload, device: Device) -> dict[str, list[int]]:
+    """The least and the greatest size that the cases give each dynamic dimension."""
+    others = [each for each in _resized(op, workload).values() if serves(op, config, each, device)]
+    sizes = {name: [each.dynamic_sizes[name] for each in (workload, *others)] for name in workload.dynamic_sizes}
+    return {name: [min(values), max(values)] for name, values in sizes.items()}
+
+
+def make_case(op: Op, recipe: Recipe, device: torch.device) -> Case | None:
+    if not recipe.is_optional:
+        return _case(op, recipe, device)
+    if case := _if_accepted(op, recipe, device):
+        return case
+    # One of several integer tensors may be an index, and the others data.
+    names = recipe.whole_range if len(recipe.whole_range) > 1 else ()
+    accepted = [name for name in names if _if_accepted(op, replace(recipe, whole_range=[name]), device)]
+    return _if_accepted(op, replace(recipe, whole_range=accepted), device) if accepted else None
+
+
+def _case(op: Op, recipe: Recipe, device: torch.device) -> Case:
     values = make_values(op, recipe, device)
-    return Case(recipe, values, _expected(op, recipe.workload, values))
+    return Case(op, recipe, values, _results(op, recipe.workload, values, op.reference_dtype))
+
+
+class _NothingNewError(Exception):
+    """The generator has settled every integer tensor."""
+
+
+def _if_accepted(op: Op, recipe: Recipe, device: torch.device) -> Case | None:
+    with _unless_refused():
+        values = make_values(op, recipe, device)
+        with (
+            integers.refusing_safely()
+            if any(map(integers.is_integer, recipe.workload.present.values()))
+            else nullcontext()
+        ):
+            expected = _results(op, recipe.workload, values, op.reference_dtype)
+        # Where a result overflows, its value depends on the order of the arithmetic.
+        if all(each.float().isfinite().all() for each in expected.values() if each.is_floating_point()):
+            return Case(op, recipe, values, expected)
+    return None
+
+
+@contextmanager
+def _unless_refused() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception:
+        return
 
 
 def make_values(op: Op, recipe: Recipe, device: torch.device) -> dict[str, Any]:
@@ -73,12 +176,17 @@ def make_values(op: Op, recipe: Recipe, device: torch.device) -> dict[str, Any]:
     values = op.facts(workload)
     for name, spec in workload.present.items():
         values[name] = _random(spec, workload, device, recipe)
-    replaced = call_by_name(recipe.generator, values) if recipe.generator else None
-    for name, value in (replaced or {}).items():
+    drawn = {name: values[name].clone() for name in recipe.whole_range}
+    replaced = (call_by_name(recipe.generator, values) if recipe.generator else None) or {}
+    for name, value in replaced.items():
         if name not in (*op.tensor_names, *op.scalars):
             raise DefinitionError(f"{op.name}: inputs gives {name!r}; {suggest(name, (*op.tensor_names, *op.scalars))}")
         if values[name] is not None:
             values[name] = value
+    free = [name for name in drawn if name not in replaced and torch.equal(drawn[name], values[name])]
+    if drawn and not free:
+        raise _NothingNewError
+    values |= {name: integers.whole_range(workload.present[name], device) for name in free}
     for name, spec in workload.present.items():
         if values[name].numel() != spec.numel:
             raise DefinitionError(
@@ -95,9 +203,7 @@ def _random(spec: TensorSpec, workload: Workload, device: torch.device, recipe: 
     if dtype.is_floating_point:
         drawn = torch.randn(spec.shape, dtype=dtype if spec.itemsize > 1 else torch.float16, device=device)
         return recipe.reshape_values(drawn).to(dtype)
-    # Integers are often indices, so they stay below every dimension of the tensors that they might index.
-    sizes = [size for other in workload.present.values() if other.torch_dtype.is_floating_point for size in other.shape]
-    return torch.randint(2 if dtype is torch.bool else max(min([100, *sizes]), 1), spec.shape, device=device).to(dtype)
+    return integers.small(spec, workload, device)
 
 
 @contextmanager
@@ -110,12 +216,15 @@ def _without_cudnn() -> Iterator[None]:
         torch.backends.cudnn.enabled = was_on
 
 
-def _expected(op: Op, workload: Workload, values: dict[str, Any]) -> dict[str, torch.Tensor]:
+def _results(
+    op: Op, workload: Workload, values: Mapping[str, Any], floats: torch.dtype | None
+) -> dict[str, torch.Tensor]:
+    """The reference's, with its float arguments in the dtype `floats` if that is given."""
     own = dict(values)
     for name in workload.present:
-        precise = op.reference_dtype if values[name].is_floating_point() else None
+        precise = floats if values[name].is_floating_point() else None
         own[name] = values[name].to(precise or values[name].dtype, copy=True)
-    with _without_cudnn() if op.reference_dtype == torch.float64 else nullcontext():
+    with _without_cudnn() if floats == torch.float64 else nullcontext():
         results = dict(zip(op.output_names, as_results(op.reference(**own)), strict=True))
     results.update({name: own[name] for name in op.mutated(workload)})
     own.clear()

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ..definition.op import Op
-from ..definition.tolerance import Tolerance
+from ..definition.tolerance import Tolerance, declared
 from ..runtime.launch import Allocator, Launch
 from ..workload import TensorSpec
 from .cases import Case
+from .compare import compare, too_many_steps
+from .existing import KernelChecks
 from .tensors import Allocation, bits
 
 POISONS = (0xFF, 0x7B)
 """The first is NaN in every float dtype. The second shows an unwritten element whose right value is NaN or -1."""
-
-_CHUNK = 1 << 26  # elements compared at once, to bound the temporaries
 
 
 class WrongResultError(Exception):
@@ -29,14 +28,14 @@ class WrongResultError(Exception):
 
 
 def check(
-    op: Op,
     case: Case,
     make_launch: Callable[[Allocator], Launch],
     tolerances: Mapping[str, Tolerance],
     device: torch.device,
     poison: int,
+    others: Sequence[KernelChecks] = (),
 ) -> None:
-    workload, where = case.recipe.workload, f"on the {case.recipe.name} inputs"
+    op, workload, where = case.op, case.recipe.workload, f"on the {case.recipe.name} inputs"
     buffers = {
         name: Allocation(spec, device, poison).holding(case.values[name]) for name, spec in workload.present.items()
     }
@@ -55,35 +54,34 @@ def check(
     for name in workload.present:
         if name not in mutated and not torch.equal(bits(arguments[name]), bits(case.values[name])):
             raise WrongResultError(f"changed {name}, which is not declared as mutated, {where}")
+    results |= {name: arguments[name] for name in mutated}
     for name, expected in case.expected.items():
-        if difference := compare(arguments[name] if name in mutated else results[name], expected, tolerances[name]):
+        if difference := _difference(case, name, results[name], expected, tolerances[name]):
             raise WrongResultError(f"{name} differs from the reference {where}: {difference}")
+    for other in others:
+        wanted = other.expected(case.values)
+        if wanted and other.manual_check_prog:
+            try:
+                other.manual_check_prog([results[name] for name in wanted], list(wanted.values()))
+            except AssertionError as error:
+                raise WrongResultError(f"manual_check_prog failed {where}: {error}") from None
+            continue
+        for name, expected in wanted.items():
+            # Its rounding is its own, so it need only agree with the reference as well as a kernel must.
+            pair = expected.reshape(results[name].shape).to(results[name].dtype), case.expected[name]
+            difference = compare(results[name], expected, tolerances[name])
+            if difference and _difference(case, name, *pair, tolerances[name]):
+                raise WrongResultError(f"{name} differs from ref_prog {where}: {difference}")
 
 
-def compare(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> str | None:
-    """How `actual` misses `expected`, or None. NaN must meet NaN, and an infinity its like."""
-    if expected.numel() == 0:
-        return None
-    if actual.dtype == torch.bool:  # a poisoned byte would read as True
-        actual, expected = bits(actual), expected.to(torch.uint8)
-    pairs = list(zip(actual.reshape(-1).split(_CHUNK), expected.reshape(-1).split(_CHUNK), strict=True))
-    exact = not any(tolerance) and not expected.is_floating_point()
-    wide = expected.dtype if exact or expected.is_complex() or expected.dtype == torch.float64 else torch.float32
-    atol = tolerance.atol
-    if tolerance.scaled:
-        squares = sum(wanted.to(wide).abs().nan_to_num(0, 0, 0).double().square().sum() for _, wanted in pairs)
-        atol += tolerance.scaled * (float(squares) / expected.numel()) ** 0.5
-    count, example = 0, ""
-    for index, (got, wanted) in enumerate(pairs):
-        # Rounding the reference to the result's dtype may overflow, or flush to zero; the kernel may do the same.
-        wrong = got.to(wide) != wanted.to(got.dtype).to(wide)
-        if not exact:
-            wrong &= ~torch.isclose(got.to(wide), wanted.to(wide), tolerance.rtol, atol, equal_nan=True)
-        if wrong.any():
-            first = int(wrong.to(torch.uint8).argmax())
-            example = (
-                example
-                or f"element {index * _CHUNK + first} is {got[first].item():.6g}, not {wanted[first].item():.6g}"
-            )
-            count += int(wrong.sum())
-    return f"{count} of {expected.numel()} elements; {example}" if count else None
+def _difference(
+    case: Case, name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance
+) -> str | None:
+    """A declared tolerance is the whole rule. A default one is only the quick way to pass."""
+    difference, is_float8 = compare(actual, expected, tolerance), actual.is_floating_point() and actual.itemsize == 1
+    if not (difference or is_float8) or name in declared(case.op, case.recipe.workload):
+        return difference
+    if is_float8:
+        return difference or too_many_steps(actual, expected)
+    calibration = case.calibrations.get(name)
+    return None if calibration and calibration.admits(actual, tolerance) else difference

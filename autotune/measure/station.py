@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import random
 import statistics
 import time
@@ -11,20 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
-from ..backends.request import Request
-from ..definition.modes import MODES
 from ..definition.op import Op
-from ..definition.tolerance import tolerances
 from ..device import Device
-from ..errors import BuildError
+from ..errors import MachineError
 from ..runtime import kernels
 from ..runtime.launch import make_launch
-from ..space import Config
+from ..space import Config, config_key
+from ..store.binaries import Binaries, Binary
 from ..workload import TensorSpec, Workload
-from .cases import Case, make_case, recipes
-from .check import POISONS, check, compare
+from .cases import Case, serves
+from .check import POISONS
+from .checker import Checker
+from .compare import compare
+from .existing import with_kernel_checks
 from .tensors import Allocation
 from .timing import Call, Sampler, Stopwatch, waits_for_device
 
@@ -36,29 +34,18 @@ _SAMPLES = 9
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUND_SECONDS = 11, 41, 0.25
 
 
-def memory_of(device: Device) -> int:
-    if device.kind == "cuda":
-        return torch.cuda.get_device_properties(device.index).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-class Station:
+class Station(Checker):
     def __init__(self, op: Op, workload: Workload, device: Device, cache_dir: Path, inputs: str | None) -> None:
-        self.op, self.workload, self.device, self.cache_dir = op, workload, device, cache_dir
-        self.outputs, self.tolerances = op.output_specs(workload), tolerances(op, workload)
-        self.footprint = sum(spec.nbytes for spec in (*workload.present.values(), *self.outputs.values()) if spec)
-        if self.footprint > memory_of(device):
-            raise MemoryError(
-                f"its tensors take {self.footprint / 2**30:.1f} GiB of {memory_of(device) / 2**30:.1f} GiB"
-            )
-        self.activate()
-        self.recipes = recipes(op, workload, inputs)
-        self.small = self.footprint <= _SMALL_BYTES
-        self.cases = [make_case(op, recipe, device.torch) for recipe in self.recipes[: None if self.small else 1]]
+        op, others = with_kernel_checks(op, workload, device)
+        super().__init__(op, workload, device, inputs, others)
+        self.binaries = Binaries(cache_dir)
+        self._kernels: dict[str, kernels.Kernel] = {}
+        self._kept = len(self.recipes) if self.footprint <= _SMALL_BYTES else 1
+        self.cases = list(self.make_cases(self.recipes[: self._kept]))
         self.stopwatch = Stopwatch(workload, self.cases[0].values, op.mutated(workload), self.footprint, device)
         self.size = self.footprint * (2 * len(self.cases) + len(self.stopwatch.sets))
         self._load_libraries()
-        self.passed: set[str] = set()  # binaries that have met the kept cases
+        self.passed: set[tuple[Path, str]] = set()  # binaries that have met the kept cases
 
     def _load_libraries(self) -> None:
         """The first use of each of PyTorch's kernels loads it, which must not count toward a config's time-out."""
@@ -67,34 +54,29 @@ class Station:
             sample = expected.reshape(-1)[:8]
             compare(sample, sample, self.tolerances[name])
 
-    def activate(self) -> None:
-        for name in self.op.modes:
-            MODES[name].write(self.workload.statics[name])
-
-    def request(self, config: Config, workload: Workload | None = None) -> Request:
-        if workload is None or workload is self.workload:
-            return Request(self.op, self.workload, config, self.device, self.outputs)
-        return Request(self.op, workload, config, self.device, self.op.output_specs(workload))
-
-    def kernel(self, config: Config) -> kernels.Kernel:
-        if (kernel := kernels.find(self.request(config), self.cache_dir)) is None:
-            raise BuildError("its binary is missing from the cache, or cannot be loaded")
-        return kernel
+    def kernel(self, config: Config, binary: Binary | None = None) -> kernels.Kernel:
+        """A builder's `binary` spares the runner a trace."""
+        key = config_key(config)
+        if binary is not None:
+            self._kernels[key] = kernels.load(binary, self.device.kind)
+        elif key not in self._kernels:
+            if (kernel := kernels.find(self.request(config), self.binaries)) is None:
+                raise MachineError("its binary is missing from the cache, or cannot be loaded")
+            self._kernels[key] = kernel
+        return self._kernels[key]
 
     def other_cases(self) -> Iterator[Case]:
-        """Those too large to keep, one at a time."""
-        for recipe in self.recipes[len(self.cases) :]:
-            yield make_case(self.op, recipe, self.device.torch)
+        """Those too large to keep."""
+        return self.make_cases(self.recipes[self._kept :])
 
     def check(self, config: Config, case: Case) -> None:
         workload = case.recipe.workload
-        launch = partial(make_launch, self.request(config, workload), self.kernel(config))
-        poison = POISONS[self.recipes.index(case.recipe) % len(POISONS)]
-        allowed = self.tolerances if workload is self.workload else tolerances(self.op, workload)
-        check(self.op, case, launch, allowed, self.device.torch, poison)
+        if workload == self.workload or serves(self.op, config, workload, self.device):
+            self.check_kernel(config, self.kernel(config), case)
 
     def check_kept_cases(self, config: Config, before_each: Callable[[], None]) -> None:
-        if (key := self.request(config).key) not in self.passed:
+        binary = self.kernel(config).binary
+        if (key := (binary.library, config_key(config))) not in self.passed:
             for case in self.cases:
                 before_each()
                 self.check(config, case)

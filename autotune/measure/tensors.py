@@ -40,3 +40,13 @@ class Allocation:
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     """A view in which NaN equals itself."""
     return tensor.view(_INTEGERS[tensor.itemsize]) if tensor.itemsize in _INTEGERS else tensor
+
+
+def overlaps(spec: TensorSpec) -> bool:
+    """Whether two elements may share a place, other than along an expanded dimension."""
+    extent = 1
+    for stride, size in sorted(zip(spec.element_strides, spec.shape, strict=True)):
+        if size > 1 and 0 < stride < extent:
+            return True
+        extent += (size - 1) * stride
+    return False

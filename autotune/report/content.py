@@ -15,7 +15,6 @@ from ..benchmark.text import describe_config, printable
 from ..definition import registry
 from ..errors import warn_once
 from ..manifest.rows import workloads_of
-from ..store.binaries import Binaries
 from ..store.winners import Winner
 from . import history
 from .records import Record, Section
@@ -75,7 +74,7 @@ def _describe(record: Record, cache_dir: Path) -> dict[str, Any]:
         "progress": history.progress(trials),
         "knobs": history.knobs(trials, winner),
         "failures": history.failures(trials),
-        "winner": winner and _describe_winner(winner) | _source(record, cache_dir),
+        "winner": winner and _describe_winner(winner) | _source(record),
     }
 
 
@@ -117,7 +116,7 @@ def _describe_winner(winner: Winner) -> dict[str, Any]:
     }
 
 
-def _source(record: Record, cache_dir: Path) -> dict[str, str]:
+def _source(record: Record) -> dict[str, str]:
     """Compressed, since it is most of the report. Or else how to get it."""
     stored = record.stored
     if stored is None or stored.runnable is None:
@@ -125,7 +124,7 @@ def _source(record: Record, cache_dir: Path) -> dict[str, str]:
         remedy = "Name the op's file with `--import`" if unknown else "Its template has changed. Run `autotune tune`"
         return {"no_source": f"{remedy}, and make the report again."}
     runnable = stored.runnable
-    if source := Binaries(cache_dir).source(runnable.key(runnable.configs[0])):
-        return {"source": base64.b64encode(zlib.compress(source.encode())).decode()}
+    if binary := runnable.binary(runnable.configs[0]):
+        return {"source": base64.b64encode(zlib.compress(binary.source.encode())).decode()}
     where = f" --arch {runnable.device.arch}`, which needs no card" if runnable.device.kind == "cuda" else "`"
     return {"no_source": f"It is kept with the binary. Run `autotune cache build{where}, and make the report again."}

@@ -10,17 +10,16 @@ from typing import Any
 
 from ..benchmark.text import describe_config
 from ..definition.op import STRATEGY
-from ..space import config_key
 from ..store.files import parse_json, report_unusable
-from ..store.trials import Trial
-from ..store.winners import Winner
+from ..store.trials import Trial, by_config
+from ..store.winners import SHORT, Winner
 
 _FEWEST_TO_RANK = 6
 _LONGEST_MESSAGE = 2000
 
 
 def read_trials(path: Path, winner: Winner | None) -> list[Trial]:
-    """In the order that they ran, and of each template only one version: the winner's, or else the last."""
+    """In the order that they ran, and of each config one program: that of the winner's search, or else the last."""
     try:
         lines = path.read_bytes().splitlines()
     except OSError as error:
@@ -32,10 +31,11 @@ def read_trials(path: Path, winner: Winner | None) -> list[Trial]:
             trials.append(_trial(line))
         except (ValueError, TypeError):
             report_unusable(path, "a line of it is torn or foreign; the other trials are kept")
+    programs = set(str(winner.search.get("programs", "")).split()) if winner else set()
+    if searched := [trial for trial in trials if (trial.program or "")[:SHORT] in programs]:
+        return list(by_config(searched).values())
     codes = {_strategy(trial): trial.code for trial in trials}
-    if winner:
-        codes |= {_strategy(trial): trial.code for trial in trials if trial.code.startswith(winner.template_hash)}
-    return list({config_key(trial.config): trial for trial in trials if trial.code == codes[_strategy(trial)]}.values())
+    return list(by_config(trial for trial in trials if trial.program or trial.code == codes[_strategy(trial)]).values())
 
 
 def _trial(line: bytes) -> Trial:

@@ -15,6 +15,7 @@ from ..errors import ArgumentError, UnsupportedError, warn_once
 from ..maintenance.inventory import Stored, name_of, stored_winners
 from ..maintenance.selection import Selection
 from ..manifest.loading import Entry
+from ..store.winners import first_of
 
 
 @dataclass
@@ -79,7 +80,8 @@ def _stored_records(cache_dir: Path, selection: Selection, bench: Document | Non
 
     def record_at(path: Path) -> Record:
         records = found.setdefault(path.parts[-3], {})
-        return records.setdefault(path.stem, Record(path.parent.name, path.stem, path.stem))
+        key = first_of(path).stem
+        return records.setdefault(key, Record(path.parent.name, key, key))
 
     for stored in winners:
         if stored.winner is None:

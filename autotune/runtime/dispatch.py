@@ -5,7 +5,8 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,25 @@ from ..backends.request import Request
 from ..definition.calling import call_by_name
 from ..definition.op import Op, as_results
 from ..device import Device, describe
-from ..errors import ArgumentError, BuildError, CompilerMissingError, GridBarrierError, UnsupportedError, warn_once
-from ..store.binaries import Binaries
+from ..errors import (
+    ArgumentError,
+    AutotuneError,
+    BuildError,
+    CheckError,
+    CompilerMissingError,
+    GridBarrierError,
+    MismatchError,
+    NotTunedError,
+    UnsupportedError,
+    warn_once,
+)
 from ..workload import TensorSpec, Workload
 from . import kernels, recorder, settings
 from .allowance import Allowance
 from .autocast import Casts, call_with_casts, casts_itself, repeat_casts
+from .evidence import Evidence
 from .launch import Launch, define, make_launch
-from .selection import Choice, choices, torch_or_raise
+from .selection import Choice, choices, summarise, torch_or_raise
 
 MOST_PLANS = 4096
 """Per op. Plans are small, but a dynamic dimension can make one per size without end."""
@@ -44,9 +56,10 @@ def forget_plans() -> None:
     """Make later calls see new winners."""
     for dispatcher in list(_dispatchers):
         dispatcher.plans.clear()
+        dispatcher.evidence.clear()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Plan:
     source: str
     launch: Launch
@@ -60,6 +73,8 @@ class Dispatcher:
         self.on_miss = on_miss
         self.plans: dict[Hashable, Plan] = {}
         self.allowances: defaultdict[Path, Allowance] = defaultdict(Allowance)  # by cache folder
+        self.evidence: dict[Path, Evidence] = {}
+        self._outputs = op.output_names
         _dispatchers.add(self)
 
     def plan(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
@@ -73,7 +88,7 @@ class Dispatcher:
         if plan.through_torch is not None and not casts_itself(op, arguments):
             plan = Plan(plan.source, plan.launch)
         if plan.source != "torch" and not (op.route and call_by_name(op.route, dict(zip(op.names, cast, strict=True)))):
-            plan = replace(plan, casts=repeat_casts(arguments, cast))
+            plan.casts = repeat_casts(arguments, cast)
         return self._remembered(key, plan)
 
     def _remembered(self, key: Hashable | None, plan: Plan) -> Plan:
@@ -91,14 +106,15 @@ class Dispatcher:
             return place
         failure = None
         for choice in self._choices_now(workload, place):
-            if choice.source == "torch" or Binaries(active.cache_dir).find(self._request(workload, place, choice).key):
-                return choice
+            if choice.source == "torch":
+                return torch_or_raise(active, str(failure)) if failure else choice
             try:
                 BACKENDS[place.kind].require_compiler()
             except CompilerMissingError as error:
                 failure = error
-            else:
-                return choice
+                if not self._evidence().find(self._request(workload, place, choice)):
+                    continue
+            return choice
         if failure:
             return torch_or_raise(active, str(failure))
         return Choice("exact", None, "it has no winner, and on_miss is 'tune', so the call will tune it first")
@@ -131,27 +147,32 @@ class Dispatcher:
         return workload, device
 
     def _request(self, workload: Workload, device: Device, choice: Choice) -> Request:
-        return Request(self.op, workload, choice.config or {}, device, self.op.output_specs(workload))
+        return Request.of(self.op, workload, choice.config or {}, device)
+
+    def _evidence(self) -> Evidence:
+        if (folder := settings.current().cache_dir) not in self.evidence:
+            self.evidence[folder] = Evidence(self.op, folder)
+        return self.evidence[folder]
 
     def _choices_now(self, workload: Workload, device: Device) -> Iterator[Choice]:
         active = settings.current()
         refusal = self.allowances[active.cache_dir].refusal(workload, device.kind)
-        return choices(self.op, workload, device, active, self.on_miss or active.on_miss, refusal)
+        return choices(self.op, workload, device, active, self.on_miss or active.on_miss, refusal, self._evidence())
 
     def _choices(self, workload: Workload, device: Device) -> Iterator[Choice]:
-        active = settings.current()
-        found = False
-        for choice in self._choices_now(workload, device):
-            found = True
-            yield choice
-        if not found:
-            from ..tuning.api import tune_one
+        yield from self._choices_now(workload, device)
+        from ..tuning.api import tune_one  # only `tune` leaves a call with no choice
 
-            tune_one(self.op, workload, device, active.cache_dir)
-            yield from choices(self.op, workload, device, active, "error")
+        active = settings.current()
+        tune_one(self.op, workload, device, active.cache_dir)
+        yield from choices(self.op, workload, device, active, "default", None, self._evidence())
 
     def _resolve(self, workload: Workload, place: Device | Choice) -> Plan:
-        active = settings.current()
+        if self.op.counts_outputs_late:
+            with suppress(AutotuneError):  # PyTorch may still serve it
+                self.op.output_specs(workload)
+        if self._outputs != self.op.output_names:
+            return self._plan_of_new_function()
         if isinstance(place, Choice):
             if place.source == "torch":
                 return self._torch_plan(workload)
@@ -159,37 +180,80 @@ class Dispatcher:
         if count := recorder.counter_for(self.op, workload, place.kind):
             # Not `through_torch`: the op's own backward must run, so that its workloads are seen too.
             return Plan("torch", partial(_counted, count, self._torch_plan(workload).launch))
-        failure: BuildError | None = None
+        failures: list[AutotuneError] = []
         try:
-            for choice in self._choices(workload, place):
-                if choice.past_limit:
-                    server = "PyTorch" if choice.source == "torch" else "a kernel for any shape"
-                    warn_once(
-                        f"untuned shapes have reached their limit on builds, so {server} serves further ones; {_HINT}"
-                    )
-                if choice.source == "torch":
-                    return self._torch_plan(workload)
-                try:
-                    return self._kernel_plan(workload, place, choice)
-                except BuildError as error:
-                    failure = error
+            if plan := self._first_that_works(workload, place, failures):
+                return plan
         except BuildError as error:  # from tuning on a miss
-            failure = error
-        if not active.allow_torch and failure:
-            raise failure
-        warn_once(f"PyTorch is serving calls in place of a kernel: {failure}")
+            failures.append(error)
+        except (NotTunedError, UnsupportedError):
+            if not failures:
+                raise
+        if failures and not settings.current().allow_torch:
+            self._evidence().forget_failures()  # the next call may find more memory
+            raise failures[0]
+        if failures:
+            warn_once(f"PyTorch is serving calls in place of a kernel: {failures[0]}")
         return self._torch_plan(workload)
 
-    def _kernel_plan(self, workload: Workload, device: Device, choice: Choice) -> Plan:
-        active, request = settings.current(), self._request(workload, device, choice)
+    def _plan_of_new_function(self) -> Plan:
+        """The op has turned out to have several outputs, and its function has been generated again."""
+
+        def call(*arguments: Any) -> tuple[Any]:
+            counts["torch"] -= 1  # the new function counts this call
+            function = self.op.function if self.on_miss is None else self.op.function.tuning  # type: ignore[attr-defined]
+            return (function(**dict(zip(self.op.names, arguments, strict=True))),)
+
+        return Plan("torch", call, call)
+
+    def _first_that_works(self, workload: Workload, device: Device, failures: list[AutotuneError]) -> Plan | None:
+        """None for PyTorch."""
+        for choice in self._choices(workload, device):
+            if choice.past_limit:
+                server = "PyTorch" if choice.source == "torch" else "a kernel for any shape"
+                warn_once(
+                    f"untuned shapes have reached their limit on builds, so {server} serves further ones; {_HINT}"
+                )
+            if choice.source == "torch":
+                break
+            request = self._request(workload, device, choice)
+            try:
+                return self._kernel_plan(request, choice)
+            except (BuildError, MismatchError) as error:
+                self._evidence().remember(request, error)
+                is_check = isinstance(error, CheckError)
+                failures.append(
+                    CheckError(f"{summarise(workload)} with {choice.config}: {error}") if is_check else error
+                )
+        return None
+
+    def _kernel_plan(self, request: Request, choice: Choice) -> Plan:
+        active, evidence = settings.current(), self._evidence()
         if choice.source != "exact" and not choice.past_limit:
-            self.allowances[active.cache_dir].spend(workload, device.kind)
-        kernel = kernels.obtain(request, active.cache_dir)
+            self.allowances[active.cache_dir].spend(request.workload, request.device.kind)
+        kernel = evidence.obtain(request, choice.winner)
         if kernel.descriptor.get("grid_barrier") and not active.allow_grid_barriers:
             raise GridBarrierError(
                 f"the config {choice.config} of {self.op.name} has a grid barrier, and those are off"
             )
-        return Plan(choice.source, make_launch(request, kernel))
+        launch = make_launch(request, kernel)
+        evidence.prove(request, kernel.binary, choice.winner)
+
+        def first_launch(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
+            plan.launch = launch
+            try:
+                return launch(*arguments)
+            except Exception as error:
+                if not kernels.is_refusal(str(error)):
+                    raise
+                warn_once(f"the driver refused a binary of {self.op.name}, which is built again: {error}")
+            evidence.discard(request)
+            other = self._resolve(request.workload, request.device)
+            plan.source, plan.launch = other.source, other.launch
+            return plan.launch(*arguments)
+
+        plan = Plan(choice.source, first_launch)
+        return plan
 
     def _torch_plan(self, workload: Workload) -> Plan:
         op, mutated = self.op, self.op.mutated(workload)

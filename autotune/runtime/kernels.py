@@ -2,70 +2,106 @@
 
 from __future__ import annotations
 
+import atexit
+import re
+import shutil
+import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ..backends import BACKENDS
 from ..backends.request import Descriptor, Request
-from ..errors import BuildError, warn_once
-from ..store.binaries import Binaries
+from ..errors import BuildError, MachineError, warn_once
+from ..store.binaries import Binaries, Binary
 from ..store.files import report_unusable
+
+_REFUSAL = re.compile(r"CUDA_ERROR_(INVALID_(IMAGE|PTX|SOURCE)|NO_BINARY_FOR_GPU|UNSUPPORTED_PTX|JIT_COMP|NOT_FOUND)")
+
+_building = threading.RLock()  # a template may call an op
+_unwritable: set[Path] = set()
 
 
 @dataclass(frozen=True)
 class Kernel:
     function: Callable[..., Any]
-    descriptor: Descriptor
+    binary: Binary
+
+    @property
+    def descriptor(self) -> Descriptor:
+        return self.binary.descriptor
 
 
-_loaded: dict[tuple[Path, str], Kernel] = {}
-_building = threading.Lock()
+def is_refusal(message: str) -> bool:
+    """The driver reads a binary only at its first launch, and refuses one that is damaged or too new for it."""
+    return _REFUSAL.search(message) is not None
 
 
-def find(request: Request, cache_dir: Path) -> Kernel | None:
+def load(binary: Binary, kind: str) -> Kernel:
+    try:
+        return Kernel(BACKENDS[kind].load(binary.library, binary.descriptor), binary)
+    except (OSError, RuntimeError, AttributeError) as error:  # built against other system libraries, say
+        raise MachineError(f"its binary cannot be loaded: {error}") from None
+
+
+def find(request: Request, binaries: Binaries) -> Kernel | None:
     """The kernel, if it has been built."""
-    if (kernel := _loaded.get((cache_dir, request.key))) is None and (found := Binaries(cache_dir).find(request.key)):
-        try:
-            kernel = _load(request, cache_dir, *found)
-        except (OSError, RuntimeError, AttributeError) as error:  # built against other system libraries, say
-            report_unusable(found[0], error)
-    return kernel
+    for store in (binaries, _spare(binaries)) if binaries.cache_dir in _unwritable else (binaries,):
+        if binary := store.find(request):
+            try:
+                return load(binary, request.device.kind)
+            except MachineError as error:
+                report_unusable(binary.library, error)
+    return None
 
 
-def obtain(request: Request, cache_dir: Path) -> Kernel:
-    if kernel := find(request, cache_dir):
+def obtain(request: Request, binaries: Binaries) -> Kernel:
+    if kernel := find(request, binaries):
         return kernel
     BACKENDS[request.device.kind].require_compiler()
-    lock = Binaries(cache_dir).lock(request.key)
+    lock = binaries.lock(binaries.key(request))
     with _building:
         try:
             with suppress(OSError):  # the lock only saves work: of several processes, one builds
                 lock.acquire()
-            return find(request, cache_dir) or _build(request, cache_dir)
+            return find(request, binaries) or load(_build(request, binaries), request.device.kind)
         finally:
             lock.release()
 
 
-def _build(request: Request, cache_dir: Path) -> Kernel:
+def _build(request: Request, binaries: Binaries) -> Binary:
     from ..backends.building import Failed, build
 
     for result in build([request]):
         if isinstance(result, Failed):
             raise result.error
-        descriptor = result.descriptors[request]
         try:
-            Binaries(cache_dir).add(result.library, {request.key: descriptor})
+            return binaries.add(result.library, result.descriptors.values())[0]
         except OSError as error:
-            warn_once(f"cannot write to {cache_dir} ({error.strerror}), so each process builds its own kernels")
-        return _load(request, cache_dir, result.library, descriptor)
+            warn_once(
+                f"cannot write to {binaries.cache_dir} ({error.strerror}), so each process builds its own kernels"
+            )
+        try:
+            _unwritable.add(binaries.cache_dir)
+            return _spare(binaries).add(result.library, result.descriptors.values())[0]
+        except OSError as error:
+            raise MachineError(f"there is no room for a kernel: {error}") from None
     raise BuildError(f"building {request.config} gave no result")
 
 
-def _load(request: Request, cache_dir: Path, library: Path, descriptor: Descriptor) -> Kernel:
-    kernel = Kernel(BACKENDS[request.device.kind].load(library, descriptor), descriptor)
-    _loaded[cache_dir, request.key] = kernel
-    return kernel
+def _spare(binaries: Binaries) -> Binaries:
+    """Where the kernels of a read-only or full cache go."""
+    spare = Binaries(_spare_folder())
+    spare.programs = binaries.programs
+    return spare
+
+
+@cache
+def _spare_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="autotune-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

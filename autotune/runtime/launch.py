@@ -17,7 +17,7 @@ import torch
 
 from ..backends import BACKENDS
 from ..backends.request import Request
-from ..errors import DefinitionError
+from ..errors import DefinitionError, MismatchError
 from ..workload import TensorSpec
 from .kernels import Kernel
 
@@ -104,7 +104,7 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
     for slot, error in template.raises.items():
         namespace[f"_error_{slot}"] = partial(copy.copy, error)  # each raise has its own traceback
         after.append(f"if _{slot}_flag.value: raise _error_{slot}()")
-    results = "".join(f"{name if name in outputs else None}, " for name in op.output_names)
+    results = "".join(f"{name if name in outputs else None}, " for name in request.outputs)
     body = [*before, f"_kernel({', '.join(passed)})", *after, f"return ({results})"]
     launch = define("_launch", ", ".join(op.names), body, namespace)
     return (
@@ -155,7 +155,7 @@ def _views(
     if not (declared.dtype == spec.dtype or same_bits) or not (
         reshaped or (declared.shape, declared.strides) == (spec.shape, spec.strides)
     ):
-        raise DefinitionError(
+        raise MismatchError(
             f"the template {template} declares {param['slot']} as {declared.to_json()}, not {spec.to_json()}"
         )
     return (f".view({shape})" if reshaped else "") + (f".view(_torch.{declared.dtype})" if same_bits else "")

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
+from ..backends.request import Request
 from ..definition.calling import evaluate
 from ..definition.op import Op
 from ..definition.tolerance import tightened, tolerances
 from ..device import Device
 from ..errors import NotTunedError, UnsupportedError
 from ..space import Config, config_key
+from ..store.standing import fits, ranked, staleness
 from ..store.winners import Winner, Winners
 from ..workload import Workload
+from .evidence import Evidence
 from .settings import Settings
 
 # Two doublings. A far shape's winner can be half as fast as the default, and a user did not choose the shipped shapes.
 _SHIPPED_REACH = 2.0
+_NEIGHBOURS, _OTHERS = 2, 3  # configs that are tried before and after the defaults; each costs a build
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Choice:
     config: Config | None
     reason: str
     past_limit: bool = field(default=False, repr=False)
+    winner: Winner | None = field(default=None, repr=False, compare=False)
 
 
 def summarise(workload: Workload) -> str:
@@ -41,52 +47,91 @@ def torch_or_raise(settings: Settings, reason: str) -> Choice:
 
 
 def choices(
-    op: Op, workload: Workload, device: Device, settings: Settings, on_miss: str, refusal: str | None = None
+    op: Op,
+    workload: Workload,
+    device: Device,
+    settings: Settings,
+    on_miss: str,
+    refusal: str | None = None,
+    evidence: Evidence | None = None,
 ) -> Iterator[Choice]:
-    """The choice, and then what to try if its kernel cannot be built. Under `tune`, a miss yields nothing.
+    """The choice, and then what to try if its kernel cannot be built or fails its check.
 
-    `refusal` says why a miss may not build a kernel of its own.
+    The last is PyTorch, unless `on_miss` is `tune`. `refusal` says why a miss may not build a kernel of its own.
     """
+    evidence = evidence or Evidence(op, settings.cache_dir)
+    causes: dict[str, str] = {}  # by config
+    for choice in _candidates(op, workload, device, settings, on_miss, refusal, evidence):
+        if choice.config is None or choice.source == "torch":
+            yield replace(choice, reason=choice.reason + _listed(causes.values()))
+            return
+        if (key := config_key(choice.config)) in causes:
+            continue
+        request = Request.of(op, workload, choice.config, device)
+        if not (cause := evidence.against(request, choice.winner)):
+            yield replace(choice, reason=choice.reason + _listed(causes.values()))
+            cause = evidence.against(request, choice.winner) or "it cannot be built"
+        causes[key] = f"{choice.config} is passed over, since {cause}"
+    if on_miss != "tune":
+        failure = "no config can serve" if causes else "no config is valid for"
+        yield torch_or_raise(settings, f"{failure} {summarise(workload)}{_listed(causes.values())}")
+
+
+def _listed(causes: Iterable[str]) -> str:
+    return "".join(f"; {cause}" for cause in causes)
+
+
+def _candidates(
+    op: Op,
+    workload: Workload,
+    device: Device,
+    settings: Settings,
+    on_miss: str,
+    refusal: str | None,
+    evidence: Evidence,
+) -> Iterator[Choice]:
     if not op.serving(workload, device):
         yield torch_or_raise(settings, f"no {device.kind} template covers {summarise(workload)}")
-        return
-    winners = Winners(settings.cache_dir)
-    miss, doubted = f"{summarise(workload)} has no winner on {device.name}", set()
-    for winner in winners.find(workload, device):
-        if tightened(tolerances(op, workload), winner.tolerances):
-            miss = f"the winner of {summarise(workload)} was checked with a looser tolerance"
-            doubted.add(config_key(winner.config))
-        elif stale := winner.staleness(op, device.kind):
-            miss = f"the winner of {summarise(workload)} is only a hint, since {stale}"
-        elif not settings.allow_grid_barriers and not winner.has_current_runner_up(op, device.kind):
-            miss = f"the winner of {summarise(workload)} has a grid barrier, and no runner-up that is up to date"
-        else:
+    winners, miss = Winners(settings.cache_dir), f"{summarise(workload)} has no winner on {device.name}"
+    for winner in ranked(winners, op, workload, device):
+        config, doubt = _allowed(winner, settings), "was checked with a looser tolerance"
+        if config is None:
+            doubt = "has a grid barrier, and no runner-up"
+        elif stale := staleness(winner, Request.of(op, workload, config, device), evidence.binaries.programs):
+            doubt = f"is only a hint, since {stale}"
+        elif winner.program is None or not tightened(tolerances(op, workload), winner.tolerances):
             yield _exact(winner, settings)
-            return
+            doubt = "cannot serve"
+        miss = f"the winner of {summarise(workload)} {doubt}"
     if on_miss == "tune":
         return
     if on_miss == "error":
         raise NotTunedError(f"{miss}; tune it, or choose another on_miss")
     if on_miss == "torch":
         yield torch_or_raise(settings, f"{miss}; on_miss is 'torch'")
-        return
     if on_miss == "nearest" and settings.allow_torch and _loses_untuned(op, workload, device):
         yield Choice("torch", None, f"{miss}, and an untuned kernel would likely be slower than PyTorch's")
-        return
     if refusal:
         yield replace(_past_limit(op, workload, device, settings, refusal), past_limit=True)
         return
     if on_miss == "nearest":
-        for _, winner in winners.nearest(workload, device, _SHIPPED_REACH):
-            config = _allowed(winner, settings)
-            if config is not None and config_key(config) not in doubted and op.accepts(config, workload, device):
-                shape = next(iter(winner.workload["tensors"].values()))["shape"]
-                yield Choice("nearest", config, f"{miss}; this config won at {shape} on {winner.device['name']}")
-                break
-    if (default := op.default_config(workload, device)) is not None:
+        yield from islice(_nearest(op, workload, device, settings, winners, miss), _NEIGHBOURS)
+    for default in op.default_configs(workload, device):
         yield Choice("default", default, f"{miss}; this is the template's default")
-    else:
-        yield torch_or_raise(settings, f"no config is valid for {summarise(workload)}")
+    for config in islice(op.space(workload, device), _OTHERS):
+        yield Choice("default", config, f"{miss}; this is the next config of its space")
+
+
+def _nearest(
+    op: Op, workload: Workload, device: Device, settings: Settings, winners: Winners, miss: str
+) -> Iterator[Choice]:
+    seen = []
+    for _, winner in winners.nearest(workload, device, _SHIPPED_REACH):
+        config = _allowed(winner, settings)
+        if config is not None and config not in seen and fits(winner, config, op, workload, device):
+            seen.append(config)
+            shape = next(iter(winner.workload["tensors"].values()))["shape"]
+            yield Choice("nearest", config, f"{miss}; this config won at {shape} on {winner.device['name']}")
 
 
 def _loses_untuned(op: Op, workload: Workload, device: Device) -> bool:
@@ -115,4 +160,4 @@ def _exact(winner: Winner, settings: Settings) -> Choice:
         return Choice(
             "torch", config, f"PyTorch measured {winner.torch_us:.2f} µs, and the best config {time_us:.2f} µs"
         )
-    return Choice("exact", config, f"tuned on {winner.tuned_at}: {time_us:.2f} µs{rank}")
+    return Choice("exact", config, f"tuned on {winner.tuned_at}: {time_us:.2f} µs{rank}", winner=winner)

@@ -1,97 +1,172 @@
-"""Built kernels: a descriptor per binary key, pointing into a library that is named by its content."""
+"""Built kernels: a descriptor for each, pointing into a library that is named by its content."""
 
 from __future__ import annotations
 
 import base64
 import hashlib
+import json
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from ..backends.request import Descriptor
-from ..versions import version_of
+from ..backends import BACKENDS, callbacks, compilers, headers
+from ..backends.request import Descriptor, Request
+from ..errors import CompilerMissingError
+from ..versions import build_versions
 from ..workload import digest
 from .files import Lock, parse_json, report_unusable, write_atomically, write_json
+from .programs import Programs
+
+_BUILDS = 4  # of one program that are kept, with other headers or compilers
+
+
+@dataclass(frozen=True)
+class Binary:
+    path: Path  # of its descriptor
+    descriptor: Descriptor
+
+    @property
+    def library(self) -> Path:
+        return self.path.with_name(Path(self.descriptor["library"]).name)
+
+    @property
+    def program(self) -> str:
+        return self.descriptor["program"]
+
+    @property
+    def built_with(self) -> str:
+        """A hash of the compiler, of the kernel's own headers, and of what callbacks made of it."""
+        return self.descriptor["built_with"]
+
+    @property
+    def source(self) -> str:
+        """The code that TileLang generated."""
+        return _unpacked(self.descriptor["source"])
 
 
 class Binaries:
     def __init__(self, cache_dir: Path) -> None:
-        self.folder = cache_dir / "binaries"
+        self.cache_dir, self.folder, self.programs = cache_dir, cache_dir / "binaries", Programs(cache_dir)
 
-    def find(self, key: str) -> tuple[Path, Descriptor] | None:
-        """A library is verified before anyone loads it: loading a truncated one can kill the process."""
-        path = self.folder / f"{key}.json"
-        try:
-            descriptor = read_descriptor(path)
-            path = self.folder / Path(descriptor["library"]).name
-            if _library_name(path.read_bytes()) != path.name:
-                raise ValueError("the library is truncated or has been replaced")
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (OSError, ValueError) as error:
-            report_unusable(path, error)
-            return None
-        return path, descriptor
+    def key(self, request: Request) -> str:
+        return request.binary_key(self.programs.of(request).program)
 
-    def source(self, key: str) -> str | None:
-        """The code that TileLang generated for a kernel that is built."""
-        try:
-            packed = read_descriptor(self.folder / f"{key}.json")["source"]
-            return zlib.decompress(base64.b64decode(packed)).decode() or None
-        except (OSError, ValueError, KeyError, zlib.error):
-            return None
+    def find(self, request: Request) -> Binary | None:
+        """The one that a build would give now, as far as this machine can tell.
 
-    def add(self, library: Path, descriptors: Mapping[str, Descriptor]) -> None:
-        content = library.read_bytes()
-        name = _library_name(content)
+        Its library is verified before anyone loads it: loading a truncated one can kill the process.
+        """
+        folders, marks = self.programs.of(request).include_folders, None
+        for binary in self.builds(self.key(request)):
+            marks = callbacks.identity(request) if marks is None else marks
+            if binary.descriptor["callbacks"] == marks and _is_up_to_date(binary, request.device.kind, folders):
+                if is_intact(binary.library):
+                    return binary
+                if binary.library.exists():
+                    report_unusable(binary.library, "the library is truncated or has been replaced")
+        return None
+
+    def builds(self, key: str) -> list[Binary]:
+        """The latest first."""
+        found = []
+        for path in self._paths(key):
+            try:
+                found.append((path.stat().st_mtime_ns, Binary(path, read_descriptor(path))))
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except (OSError, ValueError) as error:
+                report_unusable(path, error)
+        return [binary for _, binary in sorted(found, key=lambda pair: -pair[0])]
+
+    def _paths(self, key: str) -> Iterator[Path]:
+        return (self.folder / (f"{key}.{number}.json" if number else f"{key}.json") for number in range(_BUILDS))
+
+    def add(self, library: Path, descriptors: Iterable[Descriptor]) -> list[Binary]:
+        content, added = library.read_bytes(), []
         with self.folder_lock(shared=True):
-            write_atomically(self.folder / name, content)
-            for key, descriptor in descriptors.items():
-                document = {"key": key, "library": name, "versions": build_versions(), **descriptor}
-                document["source"] = base64.b64encode(zlib.compress(descriptor.get("source", "").encode())).decode()
-                write_json(self.folder / f"{key}.json", {**document, "checksum": digest(document)})
+            write_atomically(self.folder / _library_name(content), content)
+            for descriptor in descriptors:
+                packed = {
+                    "source": _packed(descriptor["source"]),
+                    "toolchain": _packed(json.dumps(descriptor["toolchain"])),
+                }
+                added.append(
+                    self._write(
+                        {"library": _library_name(content), "versions": build_versions(), **descriptor, **packed}
+                    )
+                )
+        return added
 
-    def copy_in(self, library: Path, descriptor: Path) -> None:
+    def copy_in(self, binary: Binary) -> None:
         """From another cache."""
         with self.folder_lock(shared=True):
-            if not is_intact(self.folder / library.name):
-                write_atomically(self.folder / library.name, library.read_bytes())
-            write_atomically(self.folder / descriptor.name, descriptor.read_bytes())
+            if not is_intact(self.folder / binary.library.name):
+                write_atomically(self.folder / binary.library.name, binary.library.read_bytes())
+            self._write(binary.descriptor)
+
+    def _write(self, descriptor: Descriptor) -> Binary:
+        """In place of an equal build, or else in a free place, or else in that of the oldest."""
+        builds = self.builds(descriptor["key"])
+        taken = [each.path for each in reversed(builds)]
+        equal = [each.path for each in builds if each.built_with == descriptor["built_with"]]
+        path = [*equal, *(path for path in self._paths(descriptor["key"]) if path not in taken), *taken][0]
+        write_json(path, {**descriptor, "checksum": digest(descriptor)})
+        return Binary(path, descriptor)
+
+    def discard(self, binary: Binary) -> None:
+        with suppress(OSError):
+            binary.path.unlink()
 
     def lock(self, key: str) -> Lock:
-        return Lock(self.folder.parent / "locks" / f"{key}.lock")
+        return Lock(self.cache_dir / "locks" / f"{key}.lock")
 
-    @contextmanager
-    def folder_lock(self, shared: bool) -> Iterator[None]:
+    def folder_lock(self, shared: bool) -> Lock:
         """Writers share it and pruning takes it alone, since a library is an orphan until its descriptors exist."""
-        lock = Lock(self.folder.parent / "locks" / "binaries.lock", shared)
-        try:
-            with suppress(OSError):  # some file systems have no locks
-                lock.acquire()
-            yield
-        finally:
-            lock.release()
+        return Lock(self.cache_dir / "locks" / "binaries.lock", shared)
+
+
+def _is_up_to_date(binary: Binary, kind: str, folders: list[str]) -> bool:
+    """Where a header or the compiler is absent, nothing newer could be built: the binary has been deployed."""
+    has_changed, is_absent = headers.compare(binary.descriptor["headers"], folders)
+    if has_changed or is_absent:
+        return not has_changed
+    try:
+        compiler = compilers.identity(BACKENDS[kind].require_compiler())
+    except CompilerMissingError:
+        return True
+    return compiler is None or (
+        compiler == binary.descriptor["compiler"] and not _has_changed(binary.descriptor["toolchain"])
+    )
+
+
+@cache
+def _has_changed(toolchain: str) -> bool:
+    return headers.compare(json.loads(_unpacked(toolchain)))[0]
+
+
+def _packed(text: str) -> str:
+    return base64.b64encode(zlib.compress(text.encode())).decode()
+
+
+def _unpacked(text: str) -> str:
+    return zlib.decompress(base64.b64decode(text)).decode()
 
 
 def read_descriptor(path: Path) -> Descriptor:
     descriptor = parse_json(path.read_bytes())
-    if descriptor.pop("checksum", None) != digest(descriptor) or descriptor.get("key") != path.stem:
+    if descriptor.pop("checksum", None) != digest(descriptor) or descriptor.get("key") != path.name.partition(".")[0]:
         raise ValueError("it is not the descriptor of this kernel")
     return descriptor
 
 
 def is_intact(library: Path) -> bool:
-    return library.is_file() and _library_name(library.read_bytes()) == library.name
-
-
-def op_of(descriptor: Descriptor) -> str:
-    """A kernel's symbol starts with its op's name and its key."""
-    return str(descriptor["symbol"]).partition(f"_{descriptor['key'][:12]}")[0]
-
-
-def build_versions() -> list[str]:
-    return [version_of("tilelang"), version_of("apache-tvm-ffi")]
+    try:
+        return _library_name(library.read_bytes()) == library.name
+    except OSError:
+        return False
 
 
 def _library_name(content: bytes) -> str:

@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from .files import append_line
+
 Outline = dict[str, Any]
 
 
@@ -41,11 +43,8 @@ class Index:
                         "tensors": {"largest": {**tensor, "shape": tensor["shape"]}},
                     }
         new = {key: outline(workload) for key in keys if key not in known and (workload := read(key))}
-        lines = [json.dumps([key, each["statics"], each["tensors"]["largest"]]) for key, each in new.items()]
-        if lines:
+        if lines := [json.dumps([key, each["statics"], each["tensors"]["largest"]]) for key, each in new.items()]:
             with suppress(OSError):  # it only saves time
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                with open(self.path, "a") as file:
-                    file.write("\n".join(["", *lines]))
+                append_line(self.path, "\n".join(lines).encode())
         known.update(new)
         return {key: known[key] for key in keys if key in known}

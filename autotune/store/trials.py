@@ -3,27 +3,48 @@
 from __future__ import annotations
 
 import json
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ..space import Config, config_key
-from .files import FORMAT, checked, report_unusable
+from ..versions import version_of
+from ..workload import digest
+from .files import FORMAT, append_line, checked, report_unusable
 
-PASSING_FAULTS = ("timeout", "memory")
+PASSING_FAULTS = ("timeout", "memory", "machine")
 """These may be the machine's fault and not the config's, so a later run tries again."""
+VERDICTS = ("wrong", "error", "crash")
+"""These show that a binary must not serve the workload."""
+
+NO_PROGRAM, UNTRACED = "none", "unknown"
+"""In place of a program: the template raised; or it hung or crashed, and so must not be traced outside a worker."""
+
+
+def code_of(program: str, inputs: str | None) -> str:
+    """What a trial is valid for."""
+    return f"program:{program}/{version_of('tilelang')}/{inputs or ''}"
+
+
+def check_of(reference: str, tolerances: Mapping[str, Sequence[float]]) -> str:
+    return digest([reference, tolerances])
 
 
 @dataclass(frozen=True)
 class Trial:
     config: Config
-    status: str  # ok, build, wrong, error, crash, timeout or memory
+    status: str  # ok, build, wrong, error, crash, timeout, memory or machine
     time_us: float | None = None
     message: str = ""
-    code: str = ""  # the template's hash, TileLang's version, and the inputs that the row chose
-    check: str = ""  # the reference's hash and the tolerances
+    code: str = ""  # the program, TileLang's version, and the inputs that the row chose
+    check: str = ""  # a hash of the reference and the tolerances
+    built_with: str | None = None  # of the binary, if it came to one
+
+    @property
+    def program(self) -> str | None:
+        """None for a trial that names only a hash of its template's source."""
+        return self.code.removeprefix("program:").partition("/")[0] if self.code.startswith("program:") else None
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -46,42 +67,44 @@ class TrialLog:
         self.path = cache_dir / "trials" / device / op / f"{workload_key}.jsonl"
 
     def read(self) -> list[Trial]:
-        """The latest trial of each config."""
+        """The latest trial of each config and program, in the order in which they ran."""
         try:
             lines = self.path.read_bytes().splitlines()
         except (FileNotFoundError, NotADirectoryError):
             return []
-        latest: dict[str, Trial] = {}
+        latest: dict[tuple[str, str], Trial] = {}
         for line in filter(None, lines):
             try:
                 trial = Trial.from_json(json.loads(line))
             except (ValueError, RecursionError):
                 report_unusable(self.path, "a line of it is torn or foreign; the other trials are kept")
             else:
-                latest[config_key(trial.config)] = trial
+                latest.pop(_name(trial), None)
+                latest[_name(trial)] = trial
         return list(latest.values())
 
     def append(self, trial: Trial) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        line = json.dumps(trial.to_json()).encode() + b"\n"
-        with open(self.path, "a+b", buffering=0) as log:
-            if log.seek(0, os.SEEK_END) and os.pread(log.fileno(), 1, log.tell() - 1) != b"\n":
-                line = b"\n" + line  # do not join a torn last line
-            log.write(line)
+        if trial.status != "machine":  # that says nothing about a config, and would hide what is known of it
+            append_line(self.path, json.dumps(trial.to_json()).encode())
 
-    def merge(self, theirs: Iterable[Trial], is_current: Callable[[Trial], bool]) -> int:
+    def merge(self, theirs: Iterable[Trial]) -> int:
         """Append what this log lacks, and give the number of trials added."""
-        ours = {config_key(trial.config): trial for trial in self.read()}
+        ours = {_name(trial): trial for trial in self.read()}
 
         def is_news(trial: Trial) -> bool:
-            known = ours.get(config_key(trial.config))
-            if known is None:
-                return True
-            if known.code != trial.code:
-                return is_current(trial) and not is_current(known)
-            return known.status in PASSING_FAULTS and trial.status == "ok"
+            known = ours.get(_name(trial))
+            return known is None or (known.status in PASSING_FAULTS and trial.status == "ok")
 
-        news = [trial for trial in theirs if is_news(trial)]
+        news = list(filter(is_news, {_name(trial): trial for trial in theirs}.values()))
         for trial in news:
             self.append(trial)
         return len(news)
+
+
+def by_config(trials: Iterable[Trial]) -> dict[str, Trial]:
+    """The last trial of each."""
+    return {config_key(trial.config): trial for trial in trials}
+
+
+def _name(trial: Trial) -> tuple[str, str]:
+    return config_key(trial.config), trial.code

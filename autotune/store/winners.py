@@ -9,23 +9,23 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from .. import environment
-from ..definition.op import Op
-from ..definition.registry import BUILT_IN
+from ..definition.template import BUILT_IN
 from ..device import Device, kind_of
-from ..space import Config
-from ..versions import version_of
+from ..space import Config, config_key
 from ..workload import Workload, digest, distance
 from .files import Lock, parse_json, report_unusable, write_atomically, write_json
 from .index import Index, outline
 
 OTHER_DEVICE = 2.0
 """Added to the distance of a workload that was tuned on another device."""
+SHORT = 8
+"""How much of each trial's program a winner keeps, as `search["programs"]`."""
 _SHORTLIST = 64
 
 _JSON_TYPES: dict[str, Any] = {"dict": dict, "Config": dict, "list": list, "str": str, "float": int | float}
@@ -39,28 +39,42 @@ class Winner:
     row: dict[str, Any]  # the manifest row that gives this workload, with its scalars and dynamic sizes
     device: dict[str, Any]
     template: str
-    template_hash: str
     config: Config
     time_us: float
     interval_us: list[float]  # 95% confidence interval of the median
     spread: float  # interquartile range over the median
     torch_us: float | None
     default_us: float | None
-    finalists: list[dict[str, Any]]
+    finalists: list[dict[str, Any]]  # each with its `program`, and the `built_with` and `sizes` that were checked
     tolerances: dict[str, list[float]]
     reference_hash: str
     search: dict[str, Any]
     versions: dict[str, str | None]
     tuned_at: str
+    origin: str | None = None  # of its op
+    path: Path | None = field(default=None, compare=False)
 
     @classmethod
-    def from_json(cls, document: dict[str, Any]) -> Winner:
-        for each in fields(cls):
+    def from_json(cls, document: dict[str, Any], path: Path | None = None) -> Winner:
+        stored = [each for each in fields(cls) if each.compare]
+        for each in stored:
             annotation, value = str(each.type), document.get(each.name)
             expected = _JSON_TYPES[annotation.removesuffix(" | None").partition("[")[0]]
             if not isinstance(value, expected) and not (value is None and annotation.endswith(" | None")):
                 raise ValueError(f"its {each.name} is missing or wrong")
-        return cls(**{each.name: document.get(each.name) for each in fields(cls)})  # type: ignore[arg-type]
+        if not all(isinstance(each, dict) and isinstance(each.get("config"), dict) for each in document["finalists"]):
+            raise ValueError("its finalists are wrong")
+        return cls(**{each.name: document.get(each.name) for each in stored}, path=path)  # type: ignore[arg-type]
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "path"}
+
+    def finalist(self, config: Config) -> dict[str, Any] | None:
+        return next((each for each in self.finalists if config_key(each["config"]) == config_key(config)), None)
+
+    @property
+    def program(self) -> str | None:
+        return (self.finalist(self.config) or {}).get("program")
 
     @property
     def runner_up(self) -> Config | None:
@@ -71,23 +85,6 @@ class Winner:
     @property
     def key(self) -> str:
         return digest(self.workload)
-
-    def has_current_runner_up(self, op: Op, kind: str) -> bool:
-        config = self.runner_up
-        template = None if config is None else op.template_of(config, kind)
-        return template is not None and any(
-            finalist["config"] == config and finalist.get("template_hash") == template.hash
-            for finalist in self.finalists
-        )
-
-    def staleness(self, op: Op, kind: str) -> str | None:
-        """Why this winner is only a hint, if it is."""
-        template = op.template_of(self.config, kind)
-        if template is None or template.hash != self.template_hash:
-            return "its template has changed"
-        if self.versions.get("tilelang") != version_of("tilelang"):
-            return f"it was tuned with TileLang {self.versions.get('tilelang')}"
-        return None
 
 
 def shipped_folder() -> Path:
@@ -111,8 +108,10 @@ class Winners:
         return self.folders[0] / device.name / workload.op / f"{workload.key}.json"
 
     def find(self, workload: Workload, device: Device) -> Iterator[Winner]:
-        for folder in self.folders:
-            if winner := self._usable(folder / device.name / workload.op / f"{workload.key}.json"):
+        """There may be several, of ops that share a name."""
+        own = self.path(workload, device)
+        for path in [*siblings(own), self.folders[1].joinpath(*own.parts[-3:])]:
+            if winner := self._usable(path):
                 yield winner
 
     def nearest(
@@ -149,31 +148,67 @@ class Winners:
                     return None
         return winner
 
-    def save(self, workload: Workload, device: Device, winner: Winner) -> None:
-        path = self.path(workload, device)
-        if path.exists() and _read(path) is None:
-            self.set_aside(workload, device)  # a later release may be able to read it
-        write_json(path, asdict(winner))
+    def save(self, workload: Workload, device: Device, winner: Winner, incumbent: Winner | None = None) -> Winner:
+        """It replaces the incumbent, or else the winner of an earlier template of its op; never another op's."""
+        first = self.path(workload, device)
+        if first.exists() and _read(first) is None:
+            self.set_aside(first)  # a later release may be able to read it
+        others = [each for path in siblings(first) if (each := _read(path))]
+        replaced = [each for each in others if each == incumbent]
+        replaced += [
+            each for each in others if (each.origin, each.reference_hash) == (winner.origin, winner.reference_hash)
+        ]
+        path = (replaced and replaced[0].path) or free_name(first)
+        write_json(path, winner.to_json())
+        return replace(winner, path=path)
 
-    def set_aside(self, workload: Workload, device: Device) -> None:
-        if (path := self.path(workload, device)).exists():
-            os.replace(path, free_rejected_name(path))
+    def is_own(self, winner: Winner) -> bool:
+        return winner.path is not None and winner.path.is_relative_to(self.folders[0])
 
-    def reject(self, workload: Workload, device: Device, winner: Winner) -> None:
-        """It is served no more, be it the user's or a shipped one."""
-        own = self.path(workload, device)
-        shipped = self.folders[1].joinpath(*own.parts[-3:])
-        self.set_aside(workload, device)
+    def set_aside(self, path: Path) -> Path:
+        os.replace(path, rejected := free_rejected_name(path))
+        return rejected
+
+    def reject(self, winner: Winner) -> Path:
+        """It is served no more, be it the user's or a shipped one. Gives the file in which it is kept."""
+        assert winner.path is not None
+        own, shipped = (first_of(folder.joinpath(*winner.path.parts[-3:])) for folder in self.folders)
         if (other := self._usable(shipped)) and other.config == winner.config:
             write_atomically(free_rejected_name(own), shipped.read_bytes())
+        return (
+            self.set_aside(winner.path) if self.is_own(winner) and winner.path.exists() else next(_rejected_names(own))
+        )
 
     def lock(self, workload: Workload, device: Device) -> Lock:
         """Held by whoever tunes the workload, so that two tuners never undo each other's winner."""
         return Lock(self.cache_dir / "locks" / f"{device.name}-{workload.key}.lock")
 
 
+def first_of(path: Path) -> Path:
+    """`<workload>.json`, for any file that is named after the workload."""
+    return path.with_name(f"{path.name.partition('.')[0]}.json")
+
+
+def siblings(path: Path) -> list[Path]:
+    """The workload's winner files in this folder."""
+    first = first_of(path)
+    with suppress(OSError):
+        names = [
+            name for name in os.listdir(path.parent) if name.startswith(f"{first.stem}.") and name.endswith(".json")
+        ]
+        return [path.with_name(name) for name in sorted(names, key=lambda name: (len(name), name))]
+    return []
+
+
+def free_name(first: Path) -> Path:
+    names = (first.with_suffix(f".{number}.json" if number else ".json") for number in itertools.count())
+    return next(name for name in names if not name.exists())
+
+
 def _rejected_names(path: Path) -> Iterator[Path]:
-    return (path.with_suffix(f".{number}.rejected" if number else ".rejected") for number in itertools.count())
+    return (
+        first_of(path).with_suffix(f".{number}.rejected" if number else ".rejected") for number in itertools.count()
+    )
 
 
 def free_rejected_name(path: Path) -> Path:
@@ -186,8 +221,8 @@ def free_rejected_name(path: Path) -> Path:
 
 def _read(path: Path) -> Winner | None:
     try:
-        winner = Winner.from_json(parse_json(path.read_bytes()))
-        if winner.key != path.stem or winner.device.get("name") != path.parent.parent.name:
+        winner = Winner.from_json(parse_json(path.read_bytes()), path)
+        if winner.key != first_of(path).stem or winner.device.get("name") != path.parent.parent.name:
             raise ValueError("it is the winner of another workload or device")
     except (FileNotFoundError, NotADirectoryError):
         return None

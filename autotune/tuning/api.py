@@ -131,7 +131,7 @@ def planned(
 
         cluster = Cluster(device, threads)
         entries, options = order.read(cluster.devices[0], flags)
-        cluster.send({entry.op for entry in entries})
+        cluster.send({entry.op: entry.workload for entry in reversed(entries)})
         yield Run(entries, cluster.devices, _folder(cache_dir), options), cluster
 
 

@@ -13,23 +13,29 @@ from typing import Any
 from ..backends.request import Request
 from ..definition.tolerance import tightened, tolerances
 from ..device import Device
+from ..errors import AutotuneError, DefinitionError
 from ..manifest.loading import Entry
 from ..manifest.rows import as_row
+from ..measure.cases import checked_sizes
 from ..measure.summary import Summary
 from ..search import Observation, Prior, Search
 from ..space import Config, config_key
-from ..store.binaries import Binaries
-from ..store.trials import PASSING_FAULTS, Trial
-from ..store.winners import Winner, Winners
+from ..store.binaries import Binaries, Binary
+from ..store.proofs import Proofs
+from ..store.standing import fits, is_foreign, ranked, staleness
+from ..store.trials import NO_PROGRAM, PASSING_FAULTS, VERDICTS, Trial, by_config
+from ..store.winners import SHORT, Winner, Winners
 from ..versions import all_versions
 from ..workers.jobs import ALONE, TORCH
 from ..workers.task import Task
 from ..workload import digest
+from .history import History
 from .options import Options
 from .results import TuningResult
 
 _FINALISTS = 5
-OUT_OF_TIME = "time"
+OUT_OF_TIME, FAULTED = "time", "faults"
+"""Why a search stopped, where the next run should go on with it."""
 
 
 def _regrets(count: int, summaries: Mapping[Any, Summary]) -> list[float]:
@@ -40,6 +46,10 @@ def _regrets(count: int, summaries: Mapping[Any, Summary]) -> list[float]:
     in_a_run = [summaries[index].time_us for index in range(count)]
     alone = [summaries.get((ALONE, index), summaries[index]).time_us for index in range(count)]
     return [max(run - min(in_a_run), lone - min(alone)) for run, lone in zip(in_a_run, alone, strict=True)]
+
+
+def _short(trial: Trial) -> str:
+    return (trial.program or "")[:SHORT]
 
 
 class Contest:
@@ -54,45 +64,68 @@ class Contest:
         self.space = self.op.space(self.workload, device, entry.overrides)
         self.default = self.op.default_config(self.workload, device)
         branches = [(branch.knobs, branch.listed) for branch in self.space.branches]
-        self.scope = digest([branches, self.task.codes, entry.inputs])  # what a finished search has covered
+        self.scope = digest([branches, entry.inputs])  # what a finished search has covered
         self.trials: dict[str, Trial] = {}
         self.new_trials: dict[str, Trial] = {}
         self.pending: set[str] = set()
+        self.built: dict[str, Binary] = {}
         self.incumbent: Winner | None = None
+        self.was_rejected = False
         self.hints: list[Prior] = []
-        self.on_approval: Winner | None = (
-            None  # a finished search's winner that came without trials, as shipped ones do
-        )
+        # A finished search's winner that came without trials, as shipped ones do.
+        self.on_approval: Winner | None = None
 
     def cached(self) -> TuningResult | None:
         """Reads the store. Gives the result if there is nothing to search or to check again."""
-        stored = list(self.winners.find(self.workload, self.device))
-        self.incumbent = next((each for each in stored if not each.staleness(self.op, self.device.kind)), None)
-        logged = self.task.log.read()
-        current = [trial for trial in logged if trial.code == self.task.code_of(self.op, trial.config)]
-        # An earlier template's times are hints, and so are this one's when it is to be tuned afresh.
-        hints = [
-            Observation(trial.config, trial.time_us) for trial in logged if self.options.force or trial not in current
-        ]
-        hints = hints or [Observation(each.config, each.time_us) for each in stored if each is not self.incumbent]
+        stored = ranked(self.winners, self.op, self.workload, self.device)
+        winner = self.incumbent = self.current_winner()
+        self.history = self.read_history()
+        current, others = self.history.current, self.history.others
+        # An earlier program's times are hints, and so are this one's when it is to be tuned afresh.
+        hinted = [*others, *current] if self.options.force else others
+        hints = [Observation(trial.config, trial.time_us) for trial in by_config(hinted).values()]
+        hints = hints or [Observation(each.config, each.time_us) for each in stored if each != winner]
         self.hints = [Prior(hints, 0.0)] if hints else []
         current = [trial for trial in current if self._belongs(trial.config) and not self.options.force]
-        # When nothing at all has worked, the fault may be the machine's: a broken compiler, say.
-        hopeless = self.incumbent is None and all(trial.status != "ok" for trial in current)
-        self.retries = [trial.config for trial in current if hopeless or self._deserves_retry(trial)]
+        # When nothing at all has worked, the fault may lie in a header, say. So it may when the winner's have changed.
+        is_unsettled = self._is_rebuilt(winner) if winner else all(trial.status != "ok" for trial in current)
+        failed = [trial for trial in current if trial.status != "ok"]
+        self.retries = [trial.config for trial in failed if is_unsettled or self._deserves_retry(trial)]
         self.trials = {config_key(trial.config): trial for trial in current if trial.config not in self.retries}
 
-        winner = self.incumbent
-        searched = winner.search if winner and not self.options.force else {}
-        self.covered = searched.get("scope") == self.scope and (
-            searched.get("stop") == "exhausted"
-            or (searched.get("stop") != OUT_OF_TIME and searched.get("budget", 0) >= self.options.trials)
-        )
-        if searched.get("stop") in ("floor", "converged") and not self.options.early_stop:
-            self.covered = False
+        self.covered = winner is not None and not self.options.force and self._has_covered(winner, len(current))
         if winner is None or not self.covered or self.retries or self._in_doubt(winner):
             return None
-        return self._result("cached", winner) if self.is_built(winner.config) else None
+        return self._result("cached", winner) if self._is_proved(winner) else None
+
+    def read_history(self) -> History:
+        return History.of(self.task.log.read(), self.entry.inputs, self.program_of, self.incumbent is not None)
+
+    def current_winner(self) -> Winner | None:
+        stored = ranked(self.winners, self.op, self.workload, self.device)
+        return next(
+            (each for each in stored if not staleness(each, self._request(each.config), self.binaries.programs)), None
+        )
+
+    def _has_covered(self, winner: Winner, current: int) -> bool:
+        """Whether its search did all that this one would."""
+        searched, stop = winner.search, winner.search.get("stop")
+        if stop in (OUT_OF_TIME, FAULTED) or (stop in ("floor", "converged") and not self.options.early_stop):
+            return False
+        has_budget = searched.get("budget", 0) >= self.options.trials
+        if winner.program is None:  # its scope cannot be compared, but its trials tell what is left of a space
+            return has_budget if stop != "exhausted" else not current
+        outdated = {_short(each) for each in self.history.others if self._belongs(each.config)} - {
+            _short(each) for each in self.history.current
+        }
+        has_changed = not outdated.isdisjoint(str(searched.get("programs", "")).split())
+        return searched.get("scope") == self.scope and not has_changed and (stop == "exhausted" or has_budget)
+
+    def program_of(self, config: Config) -> str | None:
+        try:
+            return self.binaries.programs.of(self._request(config)).program if self._belongs(config) else None
+        except AutotuneError:
+            return NO_PROGRAM
 
     def _belongs(self, config: Config) -> bool:
         return config in self.space or config == self.default
@@ -102,9 +135,30 @@ class Contest:
 
     def _in_doubt(self, winner: Winner) -> bool:
         stricter = tightened(tolerances(self.op, self.workload), winner.tolerances)
-        return stricter or winner.reference_hash != self.op.reference_hash
+        return stricter or winner.program is None or winner.reference_hash != self.task.reference
+
+    def _is_rebuilt(self, winner: Winner) -> bool:
+        """Whether a header or the compiler is no longer the one with which it won."""
+        if not self.winners.is_own(winner) or winner.program is None:
+            return False
+        if binary := self.binary(winner.config):
+            return binary.built_with != (winner.finalist(winner.config) or {}).get("built_with")
+        return bool(self.binaries.builds(self.binaries.key(self._request(winner.config))))
+
+    def _is_proved(self, winner: Winner) -> bool:
+        if (binary := self.binary(winner.config)) is None:
+            return False
+        verdicts = Proofs(self.task.cache_dir, self._request(winner.config), binary, self.task.reference).read()
+        is_same = binary.built_with == (winner.finalist(winner.config) or {}).get("built_with")
+        return is_same or any(each.proves(self.workload, tolerances(self.op, self.workload)) for each in verdicts)
+
+    def adopt_trials(self) -> None:
+        """Needs the workload's lock."""
+        while self.history.adopted:
+            self.task.log.append(self.history.adopted.pop(0))
 
     def open(self) -> None:
+        self.adopt_trials()
         first = [config for config in (self.default, *self.retries) if config is not None]
         if not self.covered:  # each strategy gets its own best guess, so that a poor first draw cannot rule it out
             guesses = [config for config in self.op.default_configs(self.workload, self.device) if config in self.space]
@@ -114,7 +168,7 @@ class Contest:
         # A finished search only makes up its retries.
         budget = len(self.trials) + len(self.retries) if self.covered and self.trials else self.options.trials
         winner = self.incumbent
-        is_unproven = winner and self.covered and not (self.trials or self.retries or self._in_doubt(winner))
+        is_unproven = winner and self.covered and not (self.trials or self.retries)
         self.on_approval = winner if is_unproven else None
         if self.on_approval:
             first, budget = [self.on_approval.config], 1
@@ -126,7 +180,7 @@ class Contest:
             history=self.observations(),
             first=first,
             early_stop=self.options.early_stop and not self.retries,
-            reopened=self.incumbent is not None and self.incumbent.search.get("stop") != OUT_OF_TIME,
+            reopened=self.incumbent is not None and self.incumbent.search.get("stop") not in (OUT_OF_TIME, FAULTED),
         )
 
     def observations(self) -> list[Observation]:
@@ -150,7 +204,7 @@ class Contest:
         if key in self.pending:
             self.pending.remove(key)
             self.search.tell(trial.config, trial.time_us)
-        if self.on_approval and trial.status != "ok":
+        if self.on_approval and trial.config == self.on_approval.config and trial.status not in ("ok", "machine"):
             self.covered = False
             self.open()
 
@@ -158,20 +212,37 @@ class Contest:
         """A trial of a search that runs elsewhere."""
         self.trials[config_key(trial.config)] = self.new_trials[config_key(trial.config)] = trial
 
-    def is_built(self, config: Config) -> bool:
-        return self.binaries.find(self._request(config).key) is not None
+    def binary(self, config: Config) -> Binary | None:
+        """Only for a config that has run: any other is traced in a worker first."""
+        if config_key(config) not in self.built and (found := self.binaries.find(self._request(config))):
+            self.built[config_key(config)] = found
+        return self.built.get(config_key(config))
+
+    def on_built(self, config: Config, binary: Binary) -> None:
+        """Workers import the op afresh, and a winner that they found for another program would never serve here."""
+        request = self._request(config)
+        if (
+            not (self.new_trials or request.template.is_built_in)
+            and self.binaries.programs.of(request).program != binary.program
+        ):
+            raise DefinitionError(
+                f"{request.template.name} traces to another program when {self.task.origin.file} is imported again: "
+                "it has been edited since, or reads a value that this process has changed"
+            )
+        self.built[config_key(config)] = binary
 
     def _request(self, config: Config) -> Request:
         return self.task.request(self.op, config)
 
     def _has_grid_barrier(self, config: Config) -> bool:
         """Only its binary tells, so one that is no longer built counts as having none."""
-        found = self.binaries.find(self._request(config).key)
-        return bool(found and found[1].get("grid_barrier"))
+        binary = self.binary(config)
+        return bool(binary and binary.descriptor.get("grid_barrier"))
 
     def _describe_finalist(self, config: Config, summary: Summary) -> dict[str, Any]:
-        facts = {"template_hash": self._request(config).template.hash, "grid_barrier": self._has_grid_barrier(config)}
-        return {"config": config, **asdict(summary), **facts}
+        binary, sizes = self.built[config_key(config)], checked_sizes(self.op, config, self.workload, self.device)
+        facts = {"program": binary.program, "built_with": binary.built_with, **({"sizes": sizes} if sizes else {})}
+        return {"config": config, **asdict(summary), **facts, "grid_barrier": self._has_grid_barrier(config)}
 
     @property
     def best_us(self) -> float | None:
@@ -189,10 +260,12 @@ class Contest:
         configs += [trial.config for trial in passed if trial.config == self.default]
         if self.incumbent and not self._failed(self.incumbent.config):
             configs.append(self.incumbent.config)
+        if (winner := self.on_approval) and not self._stays(winner) and (other := winner.runner_up):
+            configs += [other] * (not self._failed(other) and fits(winner, other, self.op, self.workload, self.device))
         return list({config_key(config): config for config in configs}.values())
 
     def crown(self, configs: list[Config], summaries: Mapping[Any, Summary], out_of_time: bool) -> TuningResult:
-        if self.on_approval:  # it stays where it is, with its runner-up, so that a later release can replace it
+        if self.on_approval and self._stays(self.on_approval):
             return self._result("cached", self.on_approval)
         timed = [(config, summaries[index]) for index, config in enumerate(configs)]
         regrets = _regrets(len(configs), summaries)
@@ -204,11 +277,12 @@ class Contest:
         if self.incumbent and self._absent_by_chance(self.incumbent) and self.incumbent.time_us < summary.time_us:
             return self._result("tuned", self.incumbent)
         template = self._request(config).template
+        has_faulted = any(trial.status == "machine" for trial in self.trials.values())
+        programs = " ".join(sorted(set(map(_short, self.trials.values()))))
         search = {
-            "scope": self.scope,
             "budget": self.options.trials,
             "trials": len(self.trials),
-            "stop": OUT_OF_TIME if out_of_time else self.search.stop_reason,
+            "stop": OUT_OF_TIME if out_of_time else FAULTED if has_faulted else self.search.stop_reason,
             "sampler": self.options.sampler,
             "seed": self.options.seed,
         }
@@ -217,7 +291,6 @@ class Contest:
             row=as_row(self.workload) | ({"inputs": self.entry.inputs} if self.entry.inputs else {}),
             device={"name": self.device.name, **self.device.to_json()},
             template=template.name,
-            template_hash=template.hash,
             config=config,
             time_us=summary.time_us,
             interval_us=list(summary.interval_us),
@@ -226,33 +299,50 @@ class Contest:
             default_us=next((each.time_us for other, each in timed if other == self.default), None),
             finalists=[self._describe_finalist(*pair) for pair in timed],
             tolerances={name: list(each) for name, each in tolerances(self.op, self.workload).items()},
-            reference_hash=self.op.reference_hash,
-            search=self.incumbent.search if self.covered and self.incumbent else search,
+            reference_hash=self.task.reference,
+            search=(self.incumbent.search if self.covered and self.incumbent else search)
+            | {"scope": self.scope, "programs": programs},
             versions=all_versions(),
             tuned_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            origin=self.op.origin,
         )
-        self.winners.save(self.workload, self.device, winner)
+        self.store(winner)
         return self._result("tuned", winner)
+
+    def store(self, winner: Winner) -> None:
+        stored = [self.incumbent, *(each for each in self.winners.find(self.workload, self.device) if not each.origin)]
+        replaced = (each for each in stored if each and self.winners.is_own(each) and not is_foreign(each, self.op))
+        self.winners.save(self.workload, self.device, winner, next(replaced, None))
+
+    def _stays(self, winner: Winner) -> bool:
+        """A winner that only had to be built stays as it is, so that a later release can replace a shipped one."""
+        return not (self._in_doubt(winner) or self._is_rebuilt(winner))
 
     def _may_win(self, config: Config) -> bool:
         """A default that the manifest rules out is timed for comparison, and wins only if nothing else works."""
         return config in self.space or (config == self.default and not self.entry.overrides)
 
     def _absent_by_chance(self, winner: Winner) -> bool:
-        """A time-out or a lack of memory does not unseat a winner."""
+        """A time-out, a lack of memory or a broken compiler does not unseat a winner."""
         failure = self._failed(winner.config)
         return failure is not None and failure.status in PASSING_FAULTS and not self._in_doubt(winner)
 
     def no_winner(self) -> TuningResult:
         """Every config has failed."""
-        if self.incumbent and not self._absent_by_chance(self.incumbent):
-            self.winners.reject(self.workload, self.device, self.incumbent)
+        failure = self.incumbent and self._failed(self.incumbent.config)
+        if failure and failure.status in VERDICTS and failure.built_with:
+            self.reject_incumbent()
         failed = [trial for trial in self.trials.values() if trial.status != "ok"]
         if not failed:
             return self.ended("failed", "no config of its space is valid for this workload")
         status, count = Counter(trial.status for trial in failed).most_common(1)[0]
         message, _ = Counter(trial.message for trial in failed if trial.status == status).most_common(1)[0]
         return self.ended("failed", f"all {len(failed)} configs failed, {count} with {status}: {message}")
+
+    def reject_incumbent(self) -> None:
+        if self.incumbent and not is_foreign(self.incumbent, self.op):
+            self.winners.reject(self.incumbent)
+            self.was_rejected = True
 
     def ended(self, status: str, reason: str | None) -> TuningResult:
         result = self._result(status, None)

@@ -9,7 +9,7 @@ from typing import Any
 from ..device import Device
 from ..search import Observation, Prior
 from ..search.warm_start import MAX_PRIORS
-from ..store.trials import TrialLog
+from ..store.trials import TrialLog, by_config
 from ..store.winners import Winner, Winners
 from ..workload import Workload, distance
 
@@ -44,6 +44,6 @@ class Experience:
     def _trials(self, winner: Winner) -> Sequence[Observation]:
         if (name := (winner.device["name"], winner.key)) not in self._read:
             trials = TrialLog(self.cache_dir, winner.device["name"], winner.workload["op"], winner.key).read()
-            observations = tuple(Observation(trial.config, trial.time_us) for trial in trials)
+            observations = tuple(Observation(trial.config, trial.time_us) for trial in by_config(trials).values())
             self._read[name] = observations or (Observation(winner.config, winner.time_us),)
         return self._read[name]

@@ -18,7 +18,7 @@ from ..runtime.dispatch import forget_plans
 from ..search import export_study
 from ..store.files import require_writable
 from ..store.trials import Trial
-from ..store.winners import Winners
+from ..store.winners import Winners, first_of
 from .contest import OUT_OF_TIME, Contest
 from .options import Options
 from .progress import Progress
@@ -78,7 +78,7 @@ class Run:
     def _stored_keys(self, model: str, op: str) -> set[str]:
         if (model, op) not in self._stored:
             places = (folder / model / op for folder in Winners(self.cache_dir).folders)
-            self._stored[model, op] = {path.stem for place in places for path in place.glob("*.json")}
+            self._stored[model, op] = {first_of(path).stem for place in places for path in place.glob("*.json")}
         return self._stored[model, op]
 
     def _open(self, entry: Entry, device: Device) -> TuningResult:

@@ -15,8 +15,9 @@ from ..device import Device
 from ..errors import warn_once
 from ..search.loop import ROUND
 from ..search.surrogate import load_libraries
-from ..space import Config
+from ..space import Config, config_key
 from ..store.files import Lock
+from ..store.trials import UNTRACED
 from ..workers.card import warn_if_busy
 from ..workers.pool import Nurseries, Worker
 from .contest import Contest
@@ -61,6 +62,7 @@ class _Job:
     lane: _Lane
     configs: list[Config]
     open: set[int]  # the configs that have no outcome yet
+    programs: dict[int, str] = field(default_factory=dict)
 
 
 class Scheduler:
@@ -194,7 +196,7 @@ class Scheduler:
                 stopped = contest.ended("skipped", "the time limit came before any config had passed")
                 self._finish(lane, stopped if lane.out_of_time else contest.no_winner())
             elif unbuilt := [
-                config for config in finalists if config not in lane.rebuilt and not contest.is_built(config)
+                config for config in finalists if config not in lane.rebuilt and not contest.binary(config)
             ]:
                 lane.to_build += unbuilt
                 lane.rebuilt += unbuilt
@@ -206,7 +208,7 @@ class Scheduler:
         contest = lane.contest
         if contest.search.stop_reason is None:
             for config in contest.ask(self.builders * _BATCH, self._experience(contest).priors(contest.workload)):
-                (lane.to_measure if contest.is_built(config) else lane.to_build).append(config)
+                (lane.to_measure if config_key(config) in contest.built else lane.to_build).append(config)
 
     def _idle_builders(self) -> int:
         """Those that would have nothing to build, were each lane to take a round."""
@@ -218,6 +220,8 @@ class Scheduler:
         return card.runner
 
     def _start(self, worker: Worker, kind: str, lane: _Lane, configs: list[Config], **more: Any) -> None:
+        if kind != "build":
+            more["binaries"] = [lane.contest.built[config_key(config)] for config in configs]
         self.jobs[worker] = _Job(kind, lane, configs, set(range(len(configs))))
         worker.start(kind, task=replace(lane.contest.task, device=lane.card.device), configs=configs, **more)
 
@@ -249,10 +253,13 @@ class Scheduler:
 
     def _handle(self, worker: Worker, job: _Job, kind: str, content: Any) -> None:
         lane, contest = job.lane, job.lane.contest
-        if kind == "built":
-            job.open.discard(content)
+        if kind == "traced":
+            job.programs[content[0]] = content[1]
+        elif kind == "built":
+            job.open.discard(content[0])
+            contest.on_built(job.configs[content[0]], content[1])
             if not lane.in_finals:
-                lane.to_measure.append(job.configs[content])
+                lane.to_measure.append(job.configs[content[0]])
         elif kind == "trial":
             job.open.discard(content[0])
             self._tell(lane, content[1])
@@ -297,8 +304,10 @@ class Scheduler:
         if len(suspects) > 1:
             lane.to_build_alone += suspects
         elif suspects:
-            stage = "building" if job.kind == "build" else "running"
-            trial = contest.task.trial(contest.op, suspects[0], status, message=f"{stage} it: {message}")
+            stage, tried = "running", contest.built.get(config_key(suspects[0]), UNTRACED)
+            if job.kind == "build":
+                stage, tried = "building", job.programs.get(job.configs.index(suspects[0]), UNTRACED)
+            trial = contest.task.trial(suspects[0], tried, status, message=f"{stage} it: {message}")
             contest.task.log.append(trial)
             self._tell(lane, trial)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import optuna
@@ -51,26 +52,27 @@ class Studies:
             warn_once(f"the storage failed, and gets this run's trials in the next run: {self._cause(error)}")
 
     def _exchange(self, contest: Contest, takes: bool) -> None:
-        def is_current(trial: Trial) -> bool:
-            return trial.code == contest.task.code_of(contest.op, trial.config)
-
-        study = optuna.create_study(
-            storage=self._storage, study_name=study_name(contest), direction="minimize", load_if_exists=True
-        )
+        name, row = study_name(contest), as_row(contest.workload)
+        study = optuna.create_study(storage=self._storage, study_name=name, direction="minimize", load_if_exists=True)
         if "row" not in study.user_attrs:
-            study.set_user_attr("row", as_row(contest.workload))
-        theirs = []
-        for stored in study.get_trials(deepcopy=False):
-            with suppress(ValueError):  # someone added it by hand, or with a later release
-                theirs.append(Trial.from_json(stored.user_attrs.get("autotune")))
-        known = set(map(_identity, theirs))
-        news = [trial for trial in contest.task.log.read() if is_current(trial) and _identity(trial) not in known]
+            study.set_user_attr("row", row)
+        known = set(map(_identity, _trials_in(study)))
+        news = [trial for trial in contest.read_history().current if _identity(trial) not in known]
         parameters = Parameters(contest.space, [trial.config for trial in news])
         observed = ((Observation(trial.config, trial.time_us), trial.to_json()) for trial in news)
         add_trials(study, [parameters.finished_trial(each, autotune=record) for each, record in observed])
         if takes:
-            latest = {config_key(trial.config): trial for trial in theirs if is_current(trial)}
-            contest.task.log.merge(latest.values(), is_current)
+            # An edit may leave most programs alone, so the workload's other studies may hold trials of today's too.
+            names = [
+                each for each in self._names if each.rpartition("/")[0] == name.rpartition("/")[0] and each != name
+            ]
+            others = (optuna.load_study(study_name=each, storage=self._storage) for each in names)
+            alike = [each for each in others if digest(each.user_attrs.get("row")) == digest(row)]
+            contest.task.log.merge(trial for each in (*alike, study) for trial in _trials_in(each))
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return optuna.get_all_study_names(self._storage)
 
     def _cause(self, error: BaseException) -> str:
         while error.__cause__ is not None:
@@ -82,14 +84,23 @@ class Studies:
 
 
 def study_name(contest: Contest) -> str:
-    """The same in every manifest. It changes with a template, whose earlier times would mislead."""
+    """The same in every manifest. It changes with the default config's program, whose earlier times would mislead."""
     first = next(iter(contest.workload.present.values()))
-    code = digest([contest.workload.key, contest.task.codes, contest.entry.inputs])[:12]
+    program = contest.default is not None and contest.program_of(contest.default)
+    code = digest([contest.workload.key, program, contest.entry.inputs])[:12]
     return f"{contest.op.name}/{'x'.join(map(str, first.shape))}-{first.dtype}/{contest.device.name}/{code}"
 
 
-def _identity(trial: Trial) -> tuple[str, str, str]:
-    return config_key(trial.config), trial.status, trial.check
+def _trials_in(study: optuna.Study) -> list[Trial]:
+    trials = []
+    for stored in study.get_trials(deepcopy=False):
+        with suppress(ValueError):  # someone added it by hand, or with a later release
+            trials.append(Trial.from_json(stored.user_attrs.get("autotune")))
+    return trials
+
+
+def _identity(trial: Trial) -> tuple[str, str, str, str]:
+    return config_key(trial.config), trial.code, trial.status, trial.check
 
 
 def _connect(url: str) -> BaseStorage:

@@ -16,6 +16,7 @@ from ..measure.summary import Summary
 from ..measure.timing import Call
 from ..runtime import kernels, settings
 from ..space import Config
+from ..store.binaries import Binaries
 from .card import watching_cores
 from .jobs import Reporter, forget_station, passes_every_case, station_for
 from .task import Task
@@ -26,7 +27,7 @@ def bench(report: Reporter, task: Task, configs: list[Config], baselines: Sequen
     op = task.load_op()
     for index, config in enumerate(configs):
         report.step([index], task.build_timeout)
-        kernels.obtain(task.request(op, config), task.cache_dir)
+        kernels.obtain(task.request(op, config), Binaries(task.cache_dir))
     with station_for(report, task) as station, settings.configure(task.cache_dir, "nearest", allow_torch=False):
         if not passes_every_case(report, station, configs[:1]):
             return
@@ -34,7 +35,7 @@ def bench(report: Reporter, task: Task, configs: list[Config], baselines: Sequen
         calls: dict[str, Call] = {"ours": _positional(op, op.function)}
         samplers = {"ours": station.stopwatch.sampler(calls["ours"])}
         for default in configs[1:]:
-            with report.blaming(op, 1, default):
+            with report.blaming(station, 1, default):
                 station.check(default, station.cases[0])  # it serves no call, so only the timed inputs matter
                 samplers["default"] = station.sampler(default)
             if "default" not in samplers:

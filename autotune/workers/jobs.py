@@ -13,21 +13,28 @@ from typing import Any
 import torch
 
 from ..backends.request import Request
-from ..definition.op import Op
-from ..errors import AutotuneError, BuildError
+from ..errors import AutotuneError, BuildError, MachineError
 from ..measure import timing
+from ..measure.cases import checked_sizes
 from ..measure.check import WrongResultError
-from ..measure.station import Station, interleave, memory_of, quick_time
+from ..measure.checker import memory_of
+from ..measure.station import Station, interleave, quick_time
 from ..measure.summary import Summary
+from ..runtime import kernels
 from ..space import Config
-from ..store.binaries import Binaries
+from ..store.binaries import Binaries, Binary
+from ..store.proofs import Proofs, Verdict
+from ..store.trials import NO_PROGRAM, PASSING_FAULTS, Trial
 from .card import device_lock, watching_cores
 from .task import Task
 
 TORCH, ALONE = "torch", "alone"
 _SHORTAGE = re.compile(r"can(no|')t allocate memory|out of memory|bad_alloc|Killed signal|No space left", re.IGNORECASE)
+_BROKEN_CARD = re.compile(
+    r"ECC|NVLINK|DEVICES?_UNAVAILABLE|busy or unavailable|fallen off|SYSTEM_NOT_READY|COOPERATIVE_LAUNCH_TOO"
+)
 _PREPARATION_SECONDS = 900.0
-_stations: dict[tuple[str, str | None], Station] = {}
+_stations: dict[tuple[str, str, str | None], Station] = {}
 
 
 class SpoiledError(Exception):
@@ -35,7 +42,7 @@ class SpoiledError(Exception):
 
 
 class Reporter:
-    def __init__(self, connection: Connection, task: Task, logs: bool) -> None:
+    def __init__(self, connection: Connection, task: Any, logs: bool) -> None:
         self.connection, self.task, self.logs = connection, task, logs
         self.sound = True
 
@@ -52,10 +59,7 @@ class Reporter:
         """A fault now is the workload's, and no config's."""
         self.step([], _PREPARATION_SECONDS)
 
-    def trial(
-        self, op: Op, index: int, config: Config, status: str, time_us: float | None = None, message: str = ""
-    ) -> None:
-        trial = self.task.trial(op, config, status, time_us, message)
+    def trial(self, index: int, trial: Trial) -> None:
         if self.logs:
             self.task.log.append(trial)
         self.send("trial", (index, trial))
@@ -70,14 +74,17 @@ class Reporter:
             self.send("warning", f"{problem}: {classify(error)[1]}")
 
     @contextmanager
-    def blaming(self, op: Op, index: int, config: Config) -> Iterator[None]:
+    def blaming(self, station: Station, index: int, config: Config) -> Iterator[None]:
         """Turn an error into the config's failed trial."""
         self.running(index)
+        binary = station.kernel(config).binary
         try:
             yield
         except Exception as error:
             status, message = classify(error)
-            self.trial(op, index, config, status, message=message)
+            if kernels.is_refusal(message):
+                station.binaries.discard(binary)
+            self.trial(index, self.task.trial(config, binary, status, message=message))
             harmless = not error.strayed if isinstance(error, WrongResultError) else isinstance(error, AutotuneError)
             if not harmless:  # a CUDA error sticks to its context
                 raise SpoiledError from error
@@ -90,39 +97,58 @@ def classify(error: BaseException) -> tuple[str, str]:
         return "memory", f"out of memory or disk: {message[:300]}"
     if isinstance(error, WrongResultError):
         return "wrong", message
+    if isinstance(error, MachineError) or kernels.is_refusal(str(error)) or _BROKEN_CARD.search(str(error)):
+        return "machine", " ".join(str(error).split())[:1000]
     if isinstance(error, AutotuneError):
         return "build" if isinstance(error, BuildError) else "error", str(error)
     return "error", f"{type(error).__name__}: {message[:1000]}"
 
 
-def build_and_store(report: Reporter, task: Task, requests: list[Request]) -> Iterator[tuple[int, Exception | None]]:
-    """The index of each request as it is stored, or with its error. All are for `task`'s kind of device."""
+def build_and_store(
+    report: Reporter, task: Task, requests: list[Request]
+) -> Iterator[tuple[int, str, Binary | Exception]]:
+    """The index of each request, its program, and its binary or its error. All are for `task`'s kind of device."""
     from ..backends import building
 
     def on_step(suspects: Sequence[Request]) -> None:
         report.step([requests.index(request) for request in suspects], task.build_timeout)
 
+    binaries, missing = Binaries(task.cache_dir), []
     report.step([], None)
     # A compiler would disturb any tuner that is timing this CPU.
     with device_lock(task.device, shared=True) if task.device.kind == "cpu" else nullcontext():
-        for result in building.build(requests, on_step):
-            if isinstance(result, building.Failed):
-                yield requests.index(result.request), result.error
+        for index, request in enumerate(requests):
+            on_step([request])
+            program = NO_PROGRAM
+            try:
+                program = binaries.programs.of(request).program
+                report.send("traced", (index, program))
+                binary = binaries.find(request)
+            except Exception as error:
+                yield index, program, error
             else:
-                descriptors = {request.key: descriptor for request, descriptor in result.descriptors.items()}
-                Binaries(task.cache_dir).add(result.library, descriptors)
-                yield from ((requests.index(request), None) for request in result.descriptors)
+                if binary:
+                    yield index, program, binary
+                else:
+                    missing.append(request)
+        for result in building.build(missing, on_step) if missing else ():
+            if isinstance(result, building.Failed):
+                yield requests.index(result.request), binaries.programs.of(result.request).program, result.error
+            else:
+                added = binaries.add(result.library, result.descriptors.values())
+                for request, binary in zip(result.descriptors, added, strict=True):
+                    yield requests.index(request), binary.program, binary
 
 
 def build(report: Reporter, task: Task, configs: list[Config]) -> None:
     op = task.load_op()
-    requests = [task.request(op, config) for config in configs]
-    for index, error in build_and_store(report, task, requests):
-        if error is None:
-            report.send("built", index)
+    for index, program, result in build_and_store(report, task, [task.request(op, config) for config in configs]):
+        if isinstance(result, Binary):
+            report.send("built", (index, result))
         else:
-            status, message = classify(error)
-            report.trial(op, index, configs[index], "memory" if status == "memory" else "build", message=message)
+            status, message = classify(result)
+            status = status if status in PASSING_FAULTS else "build"
+            report.trial(index, task.trial(configs[index], program, status, message=message))
 
 
 @contextmanager
@@ -137,7 +163,7 @@ def station_for(report: Reporter, task: Task, makes_cases: bool = True) -> Itera
             torch.backends.cudnn.benchmark = True
         else:
             torch.set_num_threads(device.units)
-        key = (task.workload.key, task.inputs)
+        key = (task.origin.file, task.workload.key, task.inputs)
         station = _stations.pop(key, None)
         if station is None or makes_cases:
             # Making a case takes many times its tensors: copies for a float64 reference, and its temporaries.
@@ -164,30 +190,40 @@ def _release_stations(keep_bytes: int) -> None:
 
 
 def forget_station(task: Task) -> None:
-    _stations.pop((task.workload.key, task.inputs), None)
+    _stations.pop((task.origin.file, task.workload.key, task.inputs), None)
 
 
-def measure(report: Reporter, task: Task, configs: list[Config], best_us: float | None) -> None:
+def _load(station: Station, configs: list[Config], binaries: Sequence[Binary]) -> None:
+    for config, binary in zip(configs, binaries, strict=False):
+        try:
+            station.kernel(config, binary)
+        except MachineError:
+            station.binaries.discard(binary)  # so that the next run builds it again
+            raise
+
+
+def measure(report: Reporter, task: Task, configs: list[Config], binaries: list[Binary], best_us: float | None) -> None:
     with station_for(report, task, makes_cases=False) as station:
+        _load(station, configs, binaries)
         for index, config in enumerate(configs):
             time_us, running = None, partial(report.running, index)
-            with report.blaming(station.op, index, config):
+            with report.blaming(station, index, config):
                 station.check_kept_cases(config, running)
                 time_us = quick_time(station.sampler(config), best_us, running)
             if time_us is not None:
-                report.trial(station.op, index, config, "ok", round(time_us, 4))
+                report.trial(index, task.trial(config, binaries[index], "ok", round(time_us, 4)))
                 best_us = min(best_us or time_us, time_us)
 
 
 def passes_every_case(report: Reporter, station: Station, configs: list[Config]) -> bool:
-    """Those that fail are reported as trials."""
+    """Those that fail are reported as trials, and the others' proofs are stored."""
     failed: set[int] = set()
 
     def attempt(test: Callable[[int, Config], None]) -> None:
         for index, config in enumerate(configs):
             if index not in failed:
                 failed.add(index)
-                with report.blaming(station.op, index, config):
+                with report.blaming(station, index, config):
                     test(index, config)
                     failed.remove(index)
         report.preparing()
@@ -196,17 +232,24 @@ def passes_every_case(report: Reporter, station: Station, configs: list[Config])
     for case in station.other_cases():
         attempt(lambda index, config, case=case: station.check(config, case))  # type: ignore[misc]
         del case  # before the next one is made
+    for config in (config for index, config in enumerate(configs) if index not in failed):
+        task, request = report.task, station.request(config)
+        sizes = checked_sizes(station.op, config, task.workload, task.device)
+        Proofs(task.cache_dir, request, station.kernel(config).binary, task.reference).add(
+            Verdict(station.tolerances, sizes)
+        )
     return not failed
 
 
-def finals(report: Reporter, task: Task, configs: list[Config]) -> None:
+def finals(report: Reporter, task: Task, configs: list[Config], binaries: Sequence[Binary] = ()) -> None:
     """Check the finalists on every case and, if all pass, time them in turns with PyTorch."""
     with station_for(report, task) as station:
+        _load(station, configs, binaries)
         if not passes_every_case(report, station, configs):
             return
         samplers: dict[int | str, timing.Sampler] = {}
         for index, config in enumerate(configs):
-            with report.blaming(station.op, index, config):
+            with report.blaming(station, index, config):
                 samplers[index] = station.sampler(config)
             if index not in samplers:
                 return

@@ -18,6 +18,7 @@ import traceback
 import warnings
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from unittest import mock
 
 _PR_SET_PDEATHSIG = 1
 
@@ -38,7 +39,11 @@ def _end(pid: int) -> int:
 def _run_worker(descriptor: int, nursery: int) -> None:
     try:
         os.setsid()
-        for number in (signal.SIGTERM, signal.SIGSEGV):  # TVM's handler takes seconds to print a page of frames
+        for number in (
+            signal.SIGINT,
+            signal.SIGTERM,
+            signal.SIGSEGV,
+        ):  # TVM's handler takes seconds to print a page of frames
             signal.signal(number, signal.SIG_DFL)
         _die_with_parent(signal.SIGKILL, nursery)
         with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
@@ -50,6 +55,21 @@ def _run_worker(descriptor: int, nursery: int) -> None:
         traceback.print_exc()
     finally:
         os._exit(0)
+
+
+def _import_without_the_driver(modules: list[str]) -> None:
+    """Libraries ask whether there is a card as they load, and no fork can use a driver that has been asked.
+
+    PyTorch can ask NVML instead, but falls back on the driver where that is absent, and under MIG.
+    """
+    import torch
+
+    has_card = (
+        bool(torch.version.cuda) and os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    )
+    with mock.patch.object(torch.cuda, "is_available", return_value=has_card):
+        for module in modules:
+            importlib.import_module(module)
 
 
 def main(control: socket.socket, tuner: int, preload: list[str]) -> None:
@@ -72,10 +92,10 @@ def main(control: socket.socket, tuner: int, preload: list[str]) -> None:
     # The only other threads are the idle pools of numerical libraries, which are made to survive a fork.
     warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     try:
-        _die_with_parent(signal.SIGTERM, tuner)
+        if tuner:
+            _die_with_parent(signal.SIGTERM, tuner)
         gc.disable()  # imports make no garbage
-        for module in ["autotune.workers.serve", *preload]:
-            importlib.import_module(module)
+        _import_without_the_driver(["autotune.workers.serve", *preload])
         gc.freeze()  # or each worker's collector would copy every page that it inherits
         gc.enable()
         while True:

@@ -22,7 +22,7 @@ _FILE_PREFIX, _SCRIPT_PREFIX = "autotune_import_", "autotune_script_"
 def import_file(path: Path) -> ModuleType:
     """Run a file of ops once. Its folder goes on the import path, as a script's does."""
     path = path.resolve()
-    name = _FILE_PREFIX + digest([str(path), path.read_text(errors="replace")])
+    name = _FILE_PREFIX + digest([str(path), path.read_bytes()])
     if name in sys.modules:
         for op in vars(sys.modules[name]).values():  # another file may have taken their names since
             if isinstance(definition := getattr(op, "definition", None), Op):

@@ -19,27 +19,34 @@ from ..errors import AutotuneError
 WORKER_TEMP = "AUTOTUNE_WORKER_TEMP"
 """Set in workers only. The folder goes with them, so a killed compiler leaves no files."""
 
+# What a kernel or a template can bring on itself. Any other signal is from a scheduler or a user.
+_OWN_DOING = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
+
 
 class Nursery:
-    def __init__(self, *preload: str) -> None:
+    def __init__(self, *preload: str, outlives_thread: bool = False) -> None:
+        """Linux ends it with the thread that started it. One that `outlives_thread` ends when its socket closes."""
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._names = itertools.count()
         self.folder = tempfile.mkdtemp(prefix="autotune-")
         environment = {
             **os.environ,
             WORKER_TEMP: self.folder,
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking the driver would make forking unsafe
             "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
         }
+        parent = 0 if outlives_thread else os.getpid()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "autotune.workers.nursery", str(theirs.fileno()), str(os.getpid()), *preload],
+                [sys.executable, "-m", "autotune.workers.nursery", str(theirs.fileno()), str(parent), *preload],
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # a template's print must not spoil --json
                 start_new_session=True,  # Ctrl-C is for the tuner, which then ends its workers
             )
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
 
     def fork(self) -> Worker:
         """Returns at once. The worker reads its first job when the nursery has finished importing."""
@@ -130,6 +137,8 @@ class Worker:
 def _describe_exit(status: int) -> tuple[str, str]:
     if status == -signal.SIGKILL:
         return "memory", "its worker was killed, most likely for lack of memory"
+    if status < 0 and -status not in _OWN_DOING:
+        return "machine", f"its worker was stopped by {signal.Signals(-status).name}"
     cause = f"{signal.Signals(-status).name} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
     return "crash", f"its worker died with {cause}"
 

@@ -13,5 +13,5 @@ def prebuild(report: Reporter, task: Task, kernels: list[tuple[Task, Config]]) -
     for index, (each, config) in enumerate(kernels):
         report.step([index], task.build_timeout)
         requests.append(each.request(each.load_op(), config))
-    for index, error in build_and_store(report, task, requests):
-        report.send("outcome", (index, None if error is None else classify(error)[1]))
+    for index, _, result in build_and_store(report, task, requests):
+        report.send("outcome", (index, classify(result)[1] if isinstance(result, Exception) else None))

@@ -12,7 +12,7 @@ import torch
 
 from ..errors import AutotuneWarning
 from ..recording import FOLDERS
-from . import bench_job, jobs, prebuild_job
+from . import bench_job, jobs, prebuild_job, proof_job
 from .pool import WORKER_TEMP
 
 _JOBS: dict[str, Callable[..., None]] = {
@@ -22,6 +22,8 @@ _JOBS: dict[str, Callable[..., None]] = {
     "bench": bench_job.bench,
     "prebuild": prebuild_job.prebuild,
     "verify": jobs.finals,
+    "warm up": proof_job.warm_up,
+    "prove": proof_job.prove,
 }
 _UNLOGGED = ("bench", "prebuild", "verify")  # they are no part of a search, so their failures are not its trials
 
@@ -36,7 +38,7 @@ def serve(connection: Connection) -> None:
         name, arguments = connection.recv()
         # torch.compile keeps its caches in the temporary folder, and they should outlive this run.
         tempfile.tempdir = os.environ["TMPDIR"] = shared_temp if name == "bench" else os.environ[WORKER_TEMP]
-        report = jobs.Reporter(connection, arguments["task"], logs=name not in _UNLOGGED)
+        report = jobs.Reporter(connection, arguments.get("task"), logs=name not in _UNLOGGED)
         report.preparing()
         try:
             _JOBS[name](report, **arguments)

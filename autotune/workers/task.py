@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ..backends.request import Request
 from ..definition.op import Op
+from ..definition.reference import reference_hash
 from ..definition.tolerance import tolerances
 from ..device import Device
-from ..errors import DefinitionError
+from ..measure import switches
 from ..space import Config
-from ..store.trials import Trial, TrialLog
+from ..store.binaries import Binary
+from ..store.trials import Trial, TrialLog, check_of, code_of
 from ..tuning.options import Options
-from ..versions import version_of
-from ..workload import TensorSpec, Workload, digest
+from ..workload import TensorSpec, Workload
 from .origin import Origin
+
+_switches: dict[str, dict[str, Any]] = {}  # as each file of ops leaves them
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class Task:
     device: Device
     cache_dir: Path
     inputs: str | None
-    codes: Mapping[str, str]  # by template: what its trials are valid for
+    reference: str
     check: str
     timeout: float
     build_timeout: float
@@ -37,38 +43,47 @@ class Task:
     def of(
         cls, op: Op, workload: Workload, device: Device, cache_dir: Path, inputs: str | None, options: Options
     ) -> Task:
-        codes, check = codes_of(op, device), digest([op.reference_hash, tolerances(op, workload)])
-        outputs, limits = op.output_specs(workload), (options.timeout, options.build_timeout)
-        return cls(Origin.of(op), workload, outputs, device, cache_dir, inputs, codes, check, *limits)
+        outputs, reference = op.output_specs(workload), reference_hash(op, workload)
+        check, limits = check_of(reference, tolerances(op, workload)), (options.timeout, options.build_timeout)
+        return cls(Origin.of(op), workload, outputs, device, cache_dir, inputs, reference, check, *limits)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An enum's class may exist only once the op's file has run."""
+        statics = self.workload.statics.values()
+        values = (each for value in statics for each in (value if type(value) is tuple else [value]))
+        origin = self.origin if any(isinstance(each, Enum) for each in values) else None
+        return _unpickled, (origin, pickle.dumps(vars(self)))
 
     @property
     def log(self) -> TrialLog:
         return TrialLog(self.cache_dir, self.device.name, self.workload.op, self.workload.key)
 
     def load_op(self) -> Op:
+        """In a worker. PyTorch's switches become those of a new process that has imported this op, and no other."""
         op = _load(self.origin)
-        if codes_of(op, self.device) != self.codes:
-            raise DefinitionError(
-                f"a template of {op.name} differs when {self.origin.file} is imported again: "
-                "it has been edited since, or depends on a value that changes"
-            )
+        switches.write(_switches[self.origin.file])
         return op
 
     def request(self, op: Op, config: Config) -> Request:
         return Request(op, self.workload, config, self.device, self.outputs)
 
-    def trial(self, op: Op, config: Config, status: str, time_us: float | None = None, message: str = "") -> Trial:
-        return Trial(config, status, time_us, message, self.code_of(op, config), self.check)
+    def trial(
+        self, config: Config, tried: Binary | str, status: str, time_us: float | None = None, message: str = ""
+    ) -> Trial:
+        """`tried` is the config's binary, or its program if it came to none."""
+        program, built_with = (tried.program, tried.built_with) if isinstance(tried, Binary) else (tried, None)
+        return Trial(config, status, time_us, message, code_of(program, self.inputs), self.check, built_with)
 
-    def code_of(self, op: Op, config: Config) -> str:
-        template = op.template_of(config, self.device.kind)
-        return f"{self.codes[template.name]}/{self.inputs or ''}" if template else "none"
+
+def _unpickled(origin: Origin | None, fields: bytes) -> Task:
+    if origin is not None:
+        _load(origin)
+    return Task(**pickle.loads(fields))
 
 
 @cache
 def _load(origin: Origin) -> Op:
-    return origin.load()
-
-
-def codes_of(op: Op, device: Device) -> dict[str, str]:
-    return {template.name: f"{template.hash}/{version_of('tilelang')}" for template in op.templates_for(device.kind)}
+    switches.write(_switches.setdefault("", switches.read()))
+    op = origin.load()
+    _switches.setdefault(origin.file, switches.read())
+    return op

@@ -33,11 +33,17 @@ def skinny_matmul(a, b):
 
 @autotune.op(
     Template(gather_rows, space={"rows": [1, 4, 16]}),
+    name="gather",
     inputs=lambda table, index: {"index": torch.randint_like(index, len(table))},
     tolerance=0,
 )
-def gather(table, index):
+def gather_valid(table, index):
     return table[index]
+
+
+def gather(table, index):
+    """The kernel takes int32 row numbers, and gives zeros for a bad one. PyTorch wraps negative ones, and raises."""
+    return gather_valid(table, torch.arange(len(table), dtype=torch.int32, device=table.device)[index])
 
 
 @autotune.op(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from autotune import DefinitionError, UnsupportedError
+from autotune.definition.annotations import choices_of
 
 from .formula import Formula
 from .promotion import NUMBER_DTYPES
@@ -35,13 +35,14 @@ class Trace:
         return True
 
 
-def _kind(function: str, parameter: inspect.Parameter) -> str:
+def _kind(fused: Callable[..., Any], function: str, parameter: inspect.Parameter) -> str:
     if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD, parameter.POSITIONAL_ONLY):
         raise DefinitionError(f"{function}: every argument of a fused function needs a name, unlike {parameter}")
     if parameter.name in _RESERVED:
         raise DefinitionError(f"{function}: an argument of a fused function cannot be called {parameter.name!r}")
     if parameter.annotation is not parameter.empty:
-        words = re.findall(r"\w+", str(parameter.annotation))
+        words = [each.__name__ for each in choices_of(parameter.annotation, fused) if isinstance(each, type)]
+        words += ["Tensor"] * (words == ["Unresolved"] and parameter.default is parameter.empty)
     else:
         words = ["Tensor" if parameter.default is parameter.empty else type(parameter.default).__name__]
         words = ["float"] if words == ["int"] else words  # `slope=1` may well be called with 0.5
@@ -56,7 +57,7 @@ def _parameters(function: Callable[..., Any], title: str) -> list[inspect.Parame
         declared = inspect.signature(function).parameters.values()
     except ValueError:
         raise DefinitionError(f"{title} has no signature to read; wrap it in a lambda") from None
-    return [each.replace(annotation=_kind(title, each)) for each in declared]
+    return [each.replace(annotation=_kind(function, title, each)) for each in declared]
 
 
 def trace(function: Callable[..., Any], title: str) -> Trace:

@@ -6,16 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import entries, logged_trials, winner_files
+from helpers import entries, logged_trials, served_by, winner_files
 
 import autotune
 from autotune import device as devices
 from autotune.cli import app
-from autotune.store import winners
+from autotune.maintenance.inventory import stored_winners
+from autotune.maintenance.prune import Pruning
+from autotune.maintenance.selection import Selection
+from autotune.store import standing, trials
 from autotune.tuning.contest import Contest
 from autotune.tuning.options import Options
 from autotune.tuning.studies import Studies
-from autotune.workers import task
 
 STORED = Path(__file__).with_name("format_1")
 PROCESSOR = devices.Device("cpu", "Example CPU", 1, "x86_64-00000000")
@@ -28,7 +30,7 @@ def rows(monkeypatch):
     """On the processor and the TileLang that wrote the files."""
     monkeypatch.setattr(devices, "_processor", lambda: PROCESSOR)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    for module in (winners, task):
+    for module in (standing, trials):
         monkeypatch.setattr(module, "version_of", lambda name: "0.1.16")
     return entries(STORED / "manifest.yaml")
 
@@ -61,7 +63,23 @@ def test_an_unchanged_op_is_served_by_its_winner_and_not_searched_again(rows, st
     contest = Contest(rows[0], PROCESSOR, stocked, Options(trials=8))
     contest.cached()
     contest.open()
-    assert ([trial.status for trial in contest.trials.values()], contest.ask(8, [])) == (["ok", "ok", "wrong"], [])
+    assert [trial.time_us for trial in contest.trials.values()] == [1.8428, 1.7372]
+    assert contest.ask(8, []) == [{"block": 48}]  # the check that it failed has been replaced
+
+
+def test_a_winner_serves_again_once_it_is_checked(rows, stocked):
+    x = torch.randn(64)
+    with autotune.configure(on_miss="error"):
+        y, served = served_by(lambda: rows[0].op.function(x, 2.0))
+    torch.testing.assert_close(y, x + 2)
+    assert (served, len(list(stocked.glob("proofs/*/*")))) == ({"exact": 1}, 1)
+
+
+def test_no_winner_is_stale_or_pruned(stocked):
+    before = sorted(stocked.glob("[wt]*/**/*"))
+    Pruning(stocked, Selection(), stale=True).execute()
+    assert [each.status for each in stored_winners(stocked, Selection())] == ["current"] * 4
+    assert sorted(stocked.glob("[wt]*/**/*")) == before
 
 
 def test_the_archive_is_imported(cache):

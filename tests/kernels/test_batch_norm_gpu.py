@@ -10,6 +10,7 @@ from autotune import ops
 from autotune.device import choose
 from autotune.runtime import kernels
 from autotune.runtime.launch import make_launch
+from autotune.store.binaries import Binaries
 
 pytestmark = pytest.mark.gpu
 
@@ -74,7 +75,7 @@ def launch_of(function, strategy, arguments, cache):
     op, workload, device = function.definition, workload_of(function, *arguments), choose("cuda")
     configs = (*op.space(workload, device), *op.default_configs(workload, device, generic=True))
     request = request_for(op, workload, next(each for each in configs if each["strategy"] == strategy), device)
-    return make_launch(request, kernels.obtain(request, cache))
+    return make_launch(request, kernels.obtain(request, Binaries(cache)))
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_every_strategy_runs_on_several_threads(shared_cache):
     ]
     check_requests(requests, shared_cache)
     assert {each.config["strategy"] for each in requests} == {"planes", "pixels", "rows"}
-    assert all("omp parallel" in Binaries(shared_cache).source(each.key) for each in requests)
+    assert all("omp parallel" in Binaries(shared_cache).find(each).source for each in requests)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])

@@ -15,8 +15,8 @@ from autotune import ops
 from autotune.backends.building import Built, build
 from autotune.backends.lowering import lower
 from autotune.device import choose
+from autotune.maintenance.binary_files import binaries_in
 from autotune.measure.cases import make_values, recipes
-from autotune.store.binaries import Binaries
 
 ROWS, DIM, PADDING = 23, 12, 2
 MODES = ("sum", "mean", "max")
@@ -274,8 +274,7 @@ def test_a_row_of_one_vector_lowers_for_cuda():
 def test_cpu_kernels_can_use_several_threads(shared_cache):
     """TileLang only warns when it keeps a grid on one thread."""
     check_all([bag_call(table(), [1, 3], [0], mode) for mode in MODES], "cpu")
-    binaries = Binaries(shared_cache)
-    sources = [binaries.source(path.stem) for path in binaries.folder.glob("*.json")]
+    sources = [each.binary.source for each in binaries_in(shared_cache)]
     ours = [text for text in sources if re.search(r"int32_t (qat_)?embedding_(?!backward)\w+_kernel\(", text)]
     assert len(ours) >= 2 * len(MODES)
     assert all("omp parallel" in text for text in ours)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import autotune
 from autotune import ops
-from autotune.store.binaries import Binaries
+from autotune.maintenance.binary_files import binaries_in
 
 SHAPE, LIMITS = (5, 3, 67), (-8, 7)
 SCALE, ZERO_POINT = torch.tensor([0.25, 0.1, 2.0]), torch.tensor([3.0, -2.5, 0.0])
@@ -101,7 +101,7 @@ def test_cpu_threads_share_the_work(cache):
         check_all([drawn_call(form, (37, 41, 43), torch.float32, rng, "cpu") for form in forms], "cpu")
     finally:
         torch.set_num_threads(threads)
-    sources = [Binaries(cache).source(path.stem) for path in cache.glob("binaries/*.json")]
+    sources = [each.binary.source for each in binaries_in(cache)]
     assert ["omp parallel" in each for each in sources] == [True] * 4
 
 

@@ -15,6 +15,7 @@ from autotune.device import choose
 from autotune.manifest.rows import workloads_of
 from autotune.runtime import kernels
 from autotune.runtime.launch import make_launch
+from autotune.store.binaries import Binaries
 
 pytestmark = pytest.mark.gpu
 
@@ -46,7 +47,7 @@ def test_each_strategy_rounds_to_tf32(trans_a, trans_b, cache):
     def product(config, *operands):
         request, specs = request_for(op, workload, config, device), workload.present.values()
         laid_out = (spec.empty("cuda").copy_(each) for spec, each in zip(specs, operands, strict=True))
-        return make_launch(request, kernels.obtain(request, cache))(*laid_out)[0]
+        return make_launch(request, kernels.obtain(request, Binaries(cache)))(*laid_out)[0]
 
     for branch in op.space(workload, device).branches:
         for config in rng.sample(list(branch), 3):

@@ -90,8 +90,7 @@ def test_a_cpu_kernel_starts_threads_only_if_it_is_parallel(parallel, shared_cac
     request = request_for(
         op, workload, {**op.default_config(workload, choose("cpu")), "parallel": parallel}, choose("cpu")
     )
-    kernels.obtain(request, shared_cache)
-    assert ("omp parallel" in Binaries(shared_cache).source(request.key)) == parallel
+    assert ("omp parallel" in kernels.obtain(request, Binaries(shared_cache)).binary.source) == parallel
 
 
 def test_many_batch_sizes_share_one_generic_kernel(device, cache, monkeypatch):
@@ -110,7 +109,7 @@ def test_past_two_to_the_31_elements(generic, device, shared_cache):
     column = torch.randint(100, (2**16 + 3, 1), dtype=torch.uint8, device=device)
     row = torch.randint(100, (2**15 + 5,), dtype=torch.uint8, device=device)
     request = random_request(ops.add, (column, row), choose(device), random.Random(0), generic)
-    (table,) = make_launch(request, kernels.obtain(request, shared_cache))(column, row, 1)
+    (table,) = make_launch(request, kernels.obtain(request, Binaries(shared_cache)))(column, row, 1)
     assert table.numel() > 2**31
     assert all(torch.equal(part, own + row) for part, own in zip(table.split(4096), column.split(4096), strict=True))
     assert torch.equal(ops.neg(table).view(-1)[-(2**24) :], -table.view(-1)[-(2**24) :])

@@ -10,6 +10,7 @@ import pytest
 import yaml
 from helpers import SUPPORT, tune
 from kept_workers import kept_nurseries
+from stored_winners import changed
 
 from autotune.cli import main
 from autotune.definition import registry
@@ -74,14 +75,14 @@ class Cache:
         return json.loads(self.winner(op).read_text())
 
     def edit(self, op="scaled_sine", **changes):
-        self.winner(op).write_text(json.dumps(self.read(op) | changes))
+        self.winner(op).write_text(json.dumps(changed(self.read(op), **changes)))
         forget_plans()
 
     def add_for(self, device, root=None, **changes):
         """The winner of scaled_sine, as if it had been tuned on another device."""
         path = (root or self.folder / "winners") / device.name / "scaled_sine" / self.winner().name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(self.read() | {"device": {"name": device.name, **device.to_json()}} | changes))
+        path.write_text(json.dumps(changed(self.read(), device={"name": device.name, **device.to_json()}, **changes)))
         return path
 
 

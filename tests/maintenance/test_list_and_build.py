@@ -17,12 +17,12 @@ X = torch.ones(64)
 
 def has_binary(cache, config, device):
     op = registry.find("scaled_sine")
-    return Binaries(cache.folder).find(request_for(op, workload_of(op.function, X), config, device).key) is not None
+    return Binaries(cache.folder).find(request_for(op, workload_of(op.function, X), config, device)) is not None
 
 
 def test_list_tells_each_state_apart(stocked, shipped):
     stocked.add_for(H100, shipped)
-    stocked.add_for(A100, template_hash="older")
+    stocked.add_for(A100, program="older")
     stocked.add_for(replace(A100, units=1), format=2)
     stocked.add_for(replace(A100, units=2), workload={})
     listing = stocked.json("list", "--op", "scaled_sine")["workloads"]
@@ -68,10 +68,10 @@ def test_bad_input_exits_2_and_changes_nothing(stocked, arguments, cause):
 
 def test_build_makes_a_cache_that_needs_no_compiler_and_a_bad_kernel_fails_alone(stocked, monkeypatch):
     shutil.rmtree(stocked.folder / "binaries")
-    stocked.edit("accumulate", config={"fault": "builder_dies"}, finalists=[])
+    stocked.edit("accumulate", config={"fault": "does_not_compile"}, finalists=[])
     logs = {name: content for name, content in stocked.files().items() if name.startswith("trials")}
     failed, built = stocked.json("build", "--jobs", 1, status=1)["workloads"]
-    assert (failed["status"], "SIGSEGV" in failed["reason"], built["status"]) == ("failed", True, "built")
+    assert (failed["status"], "no_such_function" in failed["reason"], built["status"]) == ("failed", True, "built")
     assert logs.items() <= stocked.files().items()
 
     monkeypatch.setenv("PATH", "")
@@ -86,7 +86,7 @@ def test_a_shipped_winner_and_its_runner_up_are_built_for_an_absent_card(stocked
     best, plain = {"block": 32, "laps": 1}, {"block": 8, "laps": 1}
     finalists = [
         {"config": best, "grid_barrier": True},
-        {"config": plain, "template_hash": stocked.read()["template_hash"]},
+        {"config": plain},
     ]
     stocked.add_for(replace(H100, model="H100 of a test"), shipped, config=best, finalists=finalists)
     stocked.add_for(A100)
@@ -119,7 +119,7 @@ def test_an_imported_cpu_binary_never_runs_on_another_instruction_set(stocked, t
 
         masked = replace(devices._processor(), arch="x86_64-00000000")
         monkeypatch.setattr(devices, "_processor", lambda: masked)
-        monkeypatch.setattr(kernels, "_load", lambda *_: pytest.fail("a foreign binary was loaded"))
+        monkeypatch.setattr(kernels, "load", lambda *_: pytest.fail("a foreign binary was loaded"))
         forget_plans()
         with pytest.raises(autotune.UnsupportedError, match="needs a C"):
             function(X)

@@ -5,7 +5,7 @@ import time
 
 from helpers import H100, SUPPORT
 
-from autotune.store import binaries
+from autotune import versions
 from autotune.store.files import Lock
 
 
@@ -25,7 +25,7 @@ def kernels_of(cache, op):
 
 
 def edited_ops(folder):
-    (folder / "edited.py").write_text((SUPPORT / "toy_ops.py").read_text().replace("500 * laps", "400 * laps"))
+    (folder / "edited.py").write_text((SUPPORT / "toy_ops.py").read_text().replace("T.sin(x", "T.cos(x"))
     return folder / "edited.py"
 
 
@@ -34,7 +34,7 @@ def test_only_what_can_never_be_used_goes(stocked):
     for name in [*doomed, "binaries/.being-written.tmp", "binaries/notes.json", "binaries/mine.so"]:
         (stocked.folder / name).write_text("{")
     os.utime(stocked.folder / doomed[2], (time.time() - 3600,) * 2)
-    stocked.add_for(H100, template_hash="older")
+    stocked.add_for(H100, program="older")
     with Lock(stocked.folder / "locks" / f"{'c' * 24}.lock") as held:
         assert removed(stocked) == set(doomed)
         assert {path.name for path in stocked.folder.glob("locks/*")} == {held.path.name, "binaries.lock"}
@@ -44,12 +44,15 @@ def test_a_damaged_library_takes_its_descriptors_with_it(stocked):
     (descriptor,) = kernels_of(stocked, "accumulate")
     library = descriptor.with_name(json.loads(descriptor.read_text())["library"])
     library.write_bytes(library.read_bytes()[:100])
-    assert removed(stocked) == {f"binaries/{descriptor.name}", f"binaries/{library.name}"}
+    proofs = {name for name in stocked.files() if name.startswith(f"proofs/{descriptor.stem}/")}
+    assert removed(stocked) == {f"binaries/{descriptor.name}", f"binaries/{library.name}", *proofs}
 
 
 def test_after_an_edit_binaries_go_and_the_winner_stays_as_a_hint_unless_asked(stocked, tmp_path):
     flags = ("--import", edited_ops(tmp_path))
-    assert {name.partition("/")[0] for name in removed(stocked, *flags)} == {"binaries"}
+    stocked.edit(origin=str(flags[1]))
+    assert removed(stocked, *flags) == set()
+    assert {name.partition("/")[0] for name in removed(stocked, "--unused", *flags)} == {"binaries", "proofs"}
     assert (len(kernels_of(stocked, "scaled_sine")), len(kernels_of(stocked, "accumulate"))) == (0, 1)
     assert {name.split("/")[0] + " " + name.split("/")[2] for name in removed(stocked, "--stale", *flags)} == {
         "winners scaled_sine",
@@ -58,8 +61,8 @@ def test_after_an_edit_binaries_go_and_the_winner_stays_as_a_hint_unless_asked(s
 
 
 def test_binaries_of_another_tilelang_go(stocked, monkeypatch):
-    monkeypatch.setattr(binaries, "version_of", lambda name: "9.9")
-    built = {f"binaries/{path.name}" for path in stocked.folder.glob("binaries/*")}
+    monkeypatch.setattr(versions, "version_of", lambda name: "9.9")
+    built = {name for name in stocked.files() if name.startswith(("binaries/", "proofs/"))}
     assert removed(stocked) == built != set()
 
 
@@ -74,7 +77,7 @@ def test_unused_keeps_the_winners_kernel_and_everything_while_a_tuner_runs(stock
 
 def test_an_unknown_op_and_a_later_format_go_only_when_named(stocked, forget_op):
     forget_op()
-    stocked.edit(template_hash="older")
+    stocked.edit(program="older")
     stocked.edit("accumulate", format=2)
     for path in [*kernels_of(stocked, "accumulate"), *stocked.folder.glob("trials/*/accumulate/*")]:
         path.write_text('{"format": 2}')

@@ -10,6 +10,7 @@ import pytest
 from helpers import H100, logged_trials
 
 from autotune.store.files import Lock
+from autotune.store.trials import TrialLog
 
 WINNER = f"winners/card-1sm/scaled_sine/{'a' * 24}.json"
 
@@ -24,7 +25,9 @@ def test_a_round_trip_moves_winners_and_trials_but_no_binary_unless_asked(stocke
     target = stocked.copy("target", empty=True)
     done = target.run("import", archive)
     assert ("2 added" in done.out, "--binaries" in done.err) == (True, True)
-    assert target.files() == {name: text for name, text in stocked.files().items() if not name.startswith("binaries")}
+    assert target.files() == {
+        name: text for name, text in stocked.files().items() if name.startswith(("winners", "trials"))
+    }
 
     again = target.json("import", archive, "--binaries")
     assert ([each["status"] for each in again["workloads"]], again["trials"]) == (["kept"] * 2, 0)
@@ -44,14 +47,14 @@ def test_both_ends_select(stocked, archive):
     [
         ({"time_us": 2}, {"time_us": 1}, True, "replaced"),
         ({"time_us": 1}, {"time_us": 2}, True, "kept"),
-        ({"time_us": 2}, {"time_us": 1, "template_hash": "older"}, True, "kept"),
+        ({"time_us": 2}, {"time_us": 1, "program": "older"}, True, "kept"),
         ({"time_us": 2}, {"time_us": 1, "versions": {"tilelang": "0.0"}}, True, "kept"),
         ({"time_us": 2}, {"time_us": 1, "tolerances": {"out": [1, 1, 1]}}, True, "kept"),
-        ({"time_us": 1, "template_hash": "older"}, {"time_us": 2}, True, "replaced"),
+        ({"time_us": 1, "program": "older"}, {"time_us": 2}, True, "replaced"),
         ({"time_us": 2, "format": 2}, {"time_us": 1}, True, "kept"),
         ({"time_us": 2}, {"time_us": 1, "format": 2}, True, "skipped"),
         ({"time_us": 2}, {"time_us": 1}, False, "replaced"),
-        ({"time_us": 2}, {"time_us": 1, "template_hash": "older"}, False, "kept"),
+        ({"time_us": 2}, {"time_us": 1, "program": "older"}, False, "added"),
         ({"time_us": 2}, {"time_us": 1, "versions": {"tilelang": "0.0"}}, False, "kept"),
     ],
 )
@@ -65,7 +68,8 @@ def test_the_faster_stays_but_a_stale_winner_never_displaces_a_current_one(
     if not known:
         forget_op()
     assert stocked.statuses("import", archive) == [status]
-    assert stocked.read()["time_us"] == (theirs if status == "replaced" else ours)["time_us"]
+    stored = [json.loads(path.read_text())["time_us"] for path in stocked.folder.glob("winners/*/scaled_sine/*.json")]
+    assert sorted(stored) == {"replaced": [theirs["time_us"]], "added": [1, 2]}.get(status, [ours["time_us"]])
 
 
 def test_an_import_neither_hides_a_faster_shipped_winner_nor_brings_back_a_rejected_one(stocked, shipped, archive):
@@ -86,8 +90,10 @@ def test_logs_merge_and_a_stale_trial_hides_no_current_one(stocked, archive):
     log.write_text("".join(json.dumps(each) + "\n" for each in (first | {"code": "older"}, second, new)) + '{"torn')
     source.run("export", archive)
     before = logged_trials(stocked.folder)
-    assert stocked.json("import", archive)["trials"] == 1
-    assert logged_trials(stocked.folder) == [*before, new]
+    assert stocked.json("import", archive)["trials"] == 2
+    assert logged_trials(stocked.folder) == [*before, first | {"code": "older"}, new]
+    kept = TrialLog(stocked.folder, *log.parts[-3:-1], log.stem).read()
+    assert [trial.code for trial in kept if trial.config == first["config"]] == [first["code"], "older"]
 
 
 def test_an_import_waits_for_a_tuner_and_then_meets_its_winner(stocked, archive):

@@ -18,7 +18,7 @@ def test_each_winner_is_flagged_for_what_it_is_and_a_wrong_one_stops_being_serve
     stocked.edit(**LONG)
     paths = [
         stocked.add_for(more_threads[0], time_us=1e-3, interval_us=[1e-3, 1e-3]),
-        stocked.add_for(more_threads[1], template_hash="older"),
+        stocked.add_for(more_threads[1], program="older"),
         stocked.add_for(more_threads[2], format=None),
         stocked.add_for(replace(H100, model="An absent card")),
     ]
@@ -49,7 +49,7 @@ def test_each_winner_is_flagged_for_what_it_is_and_a_wrong_one_stops_being_serve
 
 def test_a_runner_up_that_crashes_is_struck_and_its_winner_stays(stocked):
     winner = {"config": {"fault": "none"}, "grid_barrier": True}
-    runner_up = {"config": {"fault": "segfaults"}, "template_hash": stocked.read("accumulate")["template_hash"]}
+    runner_up = {"config": {"fault": "segfaults"}}
     stocked.edit("accumulate", finalists=[winner, runner_up])
     stocked.edit(**LONG)
     crashed, next_one = stocked.json("verify", status=1)["workloads"]

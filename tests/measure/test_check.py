@@ -7,7 +7,7 @@ from helpers import entries, write_manifest
 
 from autotune.definition.tolerance import Tolerance
 from autotune.measure.cases import make_case, recipes
-from autotune.measure.check import compare
+from autotune.measure.compare import compare
 from autotune.measure.station import interleave, quick_time
 from autotune.measure.summary import Summary
 

@@ -8,6 +8,7 @@ from helpers import entries, write_manifest
 
 from autotune.device import choose
 from autotune.measure.summary import Summary
+from autotune.runtime import kernels
 from autotune.store.trials import Trial
 from autotune.tuning.host import Host
 from autotune.tuning.options import Options
@@ -62,7 +63,8 @@ def test_a_search_that_its_share_cut_short_gets_the_time_that_is_left(tmp_path, 
         for contest in contests:
             contest.open()
             (config,) = contest.ask(1, [])
-            trial = contest.task.trial(contest.op, config, "ok", 5.0)
+            contest.on_built(config, kernels.obtain(contest.task.request(contest.op, config), contest.binaries).binary)
+            trial = contest.task.trial(config, contest.binary(config), "ok", 5.0)
             contest.task.log.append(trial), contest.tell(trial)
             cut_short = size_of(contest) == 64 and len(rounds) == 1
             scheduler.listener.on_result(contest, contest.crown([config], {0: Summary.of([5.0] * 11)}, cut_short))

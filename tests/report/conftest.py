@@ -47,14 +47,16 @@ def project(tmp_path):
     manifest, folder = write_manifest(tmp_path, "scaled_sine", *rows, imports=["toy_ops.py"]), tmp_path / "cache"
     built, stale, hopeless, *others = entries(manifest)
     store_winner(folder, built, H100, WINNER, trials=TRIALS)
-    store_winner(folder, stale, H100, WINNER, template_hash="earlier")
+    store_winner(folder, stale, H100, WINNER, program="earlier")
     TrialLog(folder, H100.name, "scaled_sine", hopeless.workload.key).append(Trial(WINNER, "crash", None, "SIGSEGV"))
     for entry in others:
         store_winner(folder, entry, H100, WINNER)
     store_winner(folder, built, A100, WINNER)
     (tmp_path / "kernel.so").write_bytes(b"never loaded")
-    key = request_for(built.op, built.workload, WINNER, H100).key
-    Binaries(folder).add(tmp_path / "kernel.so", {key: {"symbol": "kernel", "source": f"// {MARKUP}"}})
+    binaries = Binaries(folder)
+    descriptor = {"key": binaries.key(request_for(built.op, built.workload, WINNER, H100)), "source": f"// {MARKUP}"}
+    deployed = {"headers": {"absent.h": ""}, "toolchain": {}, "callbacks": [], "built_with": ""}
+    binaries.add(tmp_path / "kernel.so", [descriptor | deployed])
 
     row = BenchResult("scaled_sine", built.id, "measured", key=built.workload.key, config=WINNER, time_us=4.0)
     row.torch_us, row.compile_us = 8.0, 6.0

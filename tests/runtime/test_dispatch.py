@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import python, served_by, tune, winner_files, write_manifest
+from stored_winners import changed
 from torch.testing import assert_close
 
 import autotune
@@ -46,7 +47,7 @@ def tuned(tuned_once, cache):
 
 
 def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.write_text(json.dumps(changed(json.loads(path.read_text()), **changes)))
 
 
 def arguments(shape=(4, 8, 32)):
@@ -124,7 +125,7 @@ def test_torch_and_a_kernel_can_share_running_statistics_before_one_backward(tun
 
 
 @pytest.mark.parametrize(
-    "change", [{"template_hash": "0"}, {"versions": {"tilelang": "0.0.1"}}], ids=["template", "tilelang"]
+    "change", [{"program": "0"}, {"versions": {"tilelang": "0.0.1"}}], ids=["template", "tilelang"]
 )
 def test_a_stale_winner_is_only_a_hint(tuned, change):
     edit(tuned, **change)
@@ -133,10 +134,10 @@ def test_a_stale_winner_is_only_a_hint(tuned, change):
     assert "only a hint" in choice.reason
 
 
-def test_a_winner_that_passed_a_looser_tolerance_is_not_run(tuned):
+def test_a_winner_that_passed_a_looser_tolerance_is_only_a_hint(tuned):
     edit(tuned, tolerances={name: [1, 1, 0] for name in json.loads(tuned.read_text())["tolerances"]})
     choice = autotune.explain(ops.batch_norm, *arguments())
-    assert choice.source == "default"
+    assert choice.source == "nearest"
     assert "looser tolerance" in choice.reason
 
 
@@ -190,6 +191,8 @@ def test_a_cache_folder_that_cannot_be_written_does_not_break_a_call(tmp_path):
 def test_a_full_disk_does_not_break_a_call_or_leave_a_part_of_a_file(cache, monkeypatch):
     def write_half(path, content):
         with open(path, "wb") as file:
+            if not path.is_relative_to(cache):
+                return file.write(content)
             file.write(content[:100])
         raise OSError(28, "No space left on device")
 

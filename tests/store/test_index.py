@@ -10,6 +10,7 @@ from toy_ops import scaled_sine
 
 from autotune.device import choose
 from autotune.store import winners
+from autotune.store.files import write_json
 from autotune.store.winners import Winner, Winners
 
 EMPTY = {"dict": {}, "Config": {}, "list": [], "str": "", "float": 1.0}
@@ -22,10 +23,10 @@ def workload(size):
 @pytest.mark.parametrize("index", ["kept", "deleted", "torn"])
 def test_only_the_nearest_winners_are_read(index, cache, monkeypatch):
     store, device, read = Winners(cache), choose("cpu"), []
-    blank = {each.name: EMPTY[each.type.partition("[")[0].partition(" ")[0]] for each in fields(Winner)}
+    blank = {each.name: EMPTY[each.type.partition("[")[0].partition(" ")[0]] for each in fields(Winner) if each.compare}
     for size in range(8, 2408, 8):
         facts = {"workload": workload(size).to_json(), "device": {"name": device.name, "kind": "cpu"}}
-        store.save(workload(size), device, Winner(**blank | facts))
+        write_json(store.path(workload(size), device), Winner(**blank | facts).to_json())
     store.nearest(workload(1), device)
     store.path(workload(1000), device).unlink()
     (path,) = cache.glob("index/*/*.jsonl")

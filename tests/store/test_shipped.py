@@ -1,8 +1,8 @@
 """The winners in cache/, and what becomes of a shipped winner on a user's machine."""
 
+import json
 import runpy
 import shutil
-from dataclasses import fields
 
 import pytest
 import torch
@@ -11,29 +11,17 @@ from helpers import A100, H100, ROOT, entries, logged_trials, served_by, tune, w
 from stored_winners import store_winner
 
 from autotune import ops
-from autotune.definition import registry
-from autotune.device import Device, choose
+from autotune.device import choose
 from autotune.errors import ArgumentError
 from autotune.maintenance.inventory import inspect
-from autotune.manifest.rows import workloads_of
 from autotune.runtime.selection import choices
 from autotune.runtime.settings import Settings
 from autotune.store import winners
+from autotune.store.programs import installed_sources
+from autotune.store.standing import SOURCES
 from autotune.tuning.priors import Experience
 
-
-def invalid_among(folder):
-    """A changed template only makes a winner stale. Its config must still be one that the template takes."""
-    invalid = []
-    for path in sorted(folder.glob("*/*/*.json")):
-        winner = inspect(path).winner
-        op = registry.names()[winner.workload["op"]]
-        device = Device(**{each.name: winner.device[each.name] for each in fields(Device) if each.compare})
-        workloads = [each for each in workloads_of(op, winner.row) if each.key == winner.key]
-        configs = filter(None, [winner.config, winner.runner_up])
-        if not (workloads and all(op.accepts(config, workloads[0], device) for config in configs)):
-            invalid.append(path)
-    return invalid
+SHIPPING = runpy.run_path(str(ROOT / "benchmarks" / "ship_winners.py"))
 
 
 @pytest.fixture
@@ -42,13 +30,17 @@ def batch_norm(tmp_path):
     return entry, entry.op.default_config(entry.workload, H100)
 
 
-def test_every_shipped_config_is_valid_for_its_template(batch_norm, tmp_path):
-    assert invalid_among(ROOT / "cache") == []
+def test_every_shipped_winner_traces_to_its_program(batch_norm, tmp_path):
+    assert SHIPPING["changed_among"](ROOT / "cache") == []
     entry, config = batch_norm
-    store_winner(tmp_path, entry, H100, config, template_hash="an earlier one")
-    assert invalid_among(tmp_path / "winners") == []
-    store_winner(tmp_path, entry, H100, config | {"threads": 4096})
-    assert invalid_among(tmp_path / "winners") == winner_files(tmp_path)
+    for flaw in ({"program": "an earlier one"}, {"finalists": []}):
+        store_winner(tmp_path, entry, H100, config, **flaw)
+        assert SHIPPING["changed_among"](tmp_path / "winners") == winner_files(tmp_path)
+
+
+def test_the_installed_files_stand_in_for_the_shipped_programs():
+    recorded = json.loads((ROOT / "cache" / SOURCES).read_text())["sources"]
+    assert recorded == installed_sources(), "run `make sources`"
 
 
 def test_the_readmes_manifest_has_shipped_winners():
@@ -79,7 +71,7 @@ def test_the_environment_hides_the_shipped_winners(monkeypatch):
 
 def test_a_stale_winner_is_reported_and_starts_the_search_on_another_card(batch_norm, tmp_path, monkeypatch):
     entry, config = batch_norm
-    store_winner(tmp_path, entry, H100, config, template_hash="an earlier one")
+    store_winner(tmp_path, entry, H100, config, program="an earlier one")
     monkeypatch.setattr(winners, "shipped_folder", lambda: tmp_path / "winners")
     assert inspect(winner_files(tmp_path)[0], shipped=True).status == "stale"
     (prior,) = Experience(tmp_path / "empty", A100).priors(entry.workload)
@@ -100,9 +92,9 @@ def test_a_shipped_winner_serves_only_shapes_near_its_own(batch, shipped_source,
 
 
 def test_only_current_winners_are_published(batch_norm, tmp_path):
-    publish = runpy.run_path(str(ROOT / "benchmarks" / "ship_winners.py"))["publish"]
+    publish = SHIPPING["publish"]
     tuned, shipped = tmp_path / "winners" / H100.name, tmp_path / "shipped" / H100.name
-    store_winner(tmp_path, batch_norm[0], H100, batch_norm[1], template_hash="an earlier one")
+    store_winner(tmp_path, batch_norm[0], H100, batch_norm[1], program="an earlier one")
     assert (publish(tuned, shipped), shipped.exists()) == (0, False)
     store_winner(tmp_path, batch_norm[0], H100, batch_norm[1])
     assert publish(tuned, shipped) == 1
@@ -147,5 +139,5 @@ def test_a_rejected_shipped_winner_is_not_served(searched, shipped, cache):
     winner, device = inspect(shipped).winner, choose("cpu")
     store = winners.Winners(cache)
     assert list(store.find(entry.workload, device)) == [winner]
-    store.reject(entry.workload, device, winner)
+    store.reject(winner)
     assert (list(store.find(entry.workload, device)), shipped.exists()) == ([], True)

@@ -94,10 +94,10 @@ def build_together(requests, cache):
     from autotune.backends.building import Built, build
 
     binaries = Binaries(cache)
-    if missing := {request.key: request for request in requests if binaries.find(request.key) is None}:
-        for built in build(list(missing.values())):
+    if missing := [request for request in requests if binaries.find(request) is None]:
+        for built in build(missing):
             assert isinstance(built, Built), (built.request.workload, built.request.config, built.error)
-            binaries.add(built.library, {request.key: each for request, each in built.descriptors.items()})
+            binaries.add(built.library, built.descriptors.values())
 
 
 def check_requests(requests, cache):

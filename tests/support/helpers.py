@@ -102,4 +102,4 @@ def workload_of(function, *arguments, **named):
 
 
 def request_for(op, workload, config, device):
-    return Request(op, workload, config, device, op.output_specs(workload))
+    return Request.of(op, workload, config, device)

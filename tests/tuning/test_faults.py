@@ -98,7 +98,7 @@ def test_configs_that_failed_under_a_broken_compiler_are_tried_again(tmp_path, c
     compiler.chmod(0o755)
     with monkeypatch.context() as patch:
         patch.setenv("CXX", str(compiler))
-        assert "1 with build: fatal error: math.h" in tune(path)[0].reason
+        assert "1 with machine: the compiler cannot build any kernel: fatal error: math.h" in tune(path)[0].reason
     assert [(result.status, result.trials_run) for result in tune(path)] == [("tuned", 1)]
 
 

@@ -1,0 +1,150 @@
+"""What is known for and against running a config on a workload. Where nothing is, it has the kernel checked."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from ..backends import BACKENDS
+from ..backends.request import Request
+from ..definition.op import Op
+from ..definition.reference import reference_hash
+from ..definition.tolerance import tolerances
+from ..errors import AutotuneError, CheckError, CompilerMissingError, GridBarrierError
+from ..space import config_key
+from ..store.binaries import Binaries, Binary
+from ..store.proofs import Proofs, Verdict, covers
+from ..store.trials import VERDICTS, TrialLog, check_of
+from ..store.winners import Winner
+from . import kernels
+
+
+class Evidence:
+    """Of one op in one cache folder."""
+
+    def __init__(self, op: Op, cache_dir: Path) -> None:
+        self.op, self.cache_dir, self.binaries = op, cache_dir, Binaries(cache_dir)
+        self._kernels: dict[Hashable, kernels.Kernel] = {}
+        self._references: dict[str, str] = {}
+        self._failures: dict[Hashable, str] = {}  # in this process, and perhaps in no other
+        self._uncheckable: dict[Hashable, str] = {}
+        self._refused: set[Hashable] = set()
+
+    def against(self, request: Request, winner: Winner | None = None) -> str | None:
+        """Why it must not run, if that is known without building or running anything."""
+        if failure := self._failures.get(_name(request)):
+            return failure
+        binary = None
+        with suppress(AutotuneError):  # building it will say what is wrong with the template
+            if self.binaries.programs.may_be_stored(request):
+                binary = self.find(request)
+                if refutation := self._refutation(request, binary):
+                    return refutation
+        obstacle = self._uncheckable.get(_place(request))
+        return None if binary and obstacle and self._is_proved(request, binary, winner) else obstacle
+
+    def find(self, request: Request) -> Binary | None:
+        kernel = self._kernels.get(_name(request))
+        return kernel.binary if kernel else self.binaries.find(request)
+
+    def obtain(self, request: Request, winner: Winner | None) -> kernels.Kernel:
+        """Builds the kernel if need be. It has not been proved."""
+        if _name(request) not in self._kernels:
+            if not (winner and winner.program) and not self.binaries.find(request):
+                from ..workers.prover import prover
+
+                BACKENDS[request.device.kind].require_compiler()
+                prover.prepare(request.device)
+            self._kernels[_name(request)] = kernels.obtain(request, self.binaries)
+        return self._kernels[_name(request)]
+
+    def prove(self, request: Request, binary: Binary, winner: Winner | None) -> None:
+        """Raises `CheckError` unless the binary has passed the check on this workload, now or before."""
+        if refutation := self._refutation(request, binary):
+            raise CheckError(refutation)
+        if _name(request) not in self._refused and self._is_proved(request, binary, winner):
+            return
+        status, message = self._check(request, binary)
+        if status == "memory" and request.device.kind == "cuda" and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.empty_cache()
+            status, message = self._check(request, binary)
+        if status in ("unchecked", "memory"):
+            self._uncheckable[_place(request)] = f"it cannot be checked: {message}"
+            raise CheckError(self._uncheckable[_place(request)])
+        if status == "machine" and kernels.is_refusal(message):
+            self.discard(request)
+        if status != "ok":
+            raise CheckError(f"it failed its check: {message}")
+
+    def _check(self, request: Request, binary: Binary) -> tuple[str, str]:
+        from ..measure import cases
+        from ..workers.prover import prover
+
+        op, workload, config, device = self.op, request.workload, request.config, request.device
+        resized = (each for each in cases.recipes(op, workload, None) if each.workload != workload)
+        left_out = [each.name for each in resized if not cases.serves(op, config, each.workload, device)]
+        status, message = prover.check(request, binary, self._reference(request), left_out)
+        if status in ("ok", *VERDICTS):
+            sizes = cases.checked_sizes(op, config, workload, device)
+            failure = None if status == "ok" else message
+            self._proofs(request, binary).add(Verdict(tolerances(op, workload), sizes, failure))
+        return status, message
+
+    def remember(self, request: Request, error: AutotuneError) -> None:
+        if not isinstance(error, CompilerMissingError | GridBarrierError):  # these can change
+            self._failures[_name(request)] = str(error)
+
+    def forget_failures(self) -> None:
+        self._failures.clear()
+        self._uncheckable.clear()
+
+    def discard(self, request: Request) -> None:
+        """The driver has refused its binary. Whatever is built in its place is checked first."""
+        self._refused.add(_name(request))
+        if kernel := self._kernels.pop(_name(request), None):
+            self.binaries.discard(kernel.binary)
+
+    def _is_proved(self, request: Request, binary: Binary, winner: Winner | None) -> bool:
+        finalist = (winner and winner.finalist(request.config)) or {}
+        is_same = (finalist.get("program"), finalist.get("built_with")) == (binary.program, binary.built_with)
+        is_covered = is_same and covers(finalist.get("sizes", {}), request.workload)
+        if winner and is_covered and winner.reference_hash == self._reference(request):
+            return True
+        allowed = tolerances(self.op, request.workload)
+        return any(each.proves(request.workload, allowed) for each in self._proofs(request, binary).read())
+
+    def _refutation(self, request: Request, binary: Binary | None) -> str | None:
+        workload, program = request.workload, self.binaries.programs.of(request).program
+        logged = TrialLog(self.cache_dir, request.device.name, workload.op, workload.key).read()
+        trials = [each for each in logged if (each.config, each.program) == (request.config, program)]
+        verdicts = self._proofs(request, binary).read() if binary else []
+        if not (trials or verdicts):
+            return None
+        allowed = tolerances(self.op, workload)
+        for trial in trials:
+            # One that has no binary took its builder down, and would do the same here.
+            is_same = trial.built_with is None or (binary and trial.built_with == binary.built_with)
+            if trial.status in VERDICTS and is_same and trial.check == check_of(self._reference(request), allowed):
+                return f"it failed its check when it was tuned: {trial.message}"
+        if any(each.proves(workload, allowed) for each in verdicts):  # at this size, whatever it does at others
+            return None
+        return next((f"it failed its check: {each.failure}" for each in verdicts if each.refutes(allowed)), None)
+
+    def _proofs(self, request: Request, binary: Binary) -> Proofs:
+        return Proofs(self.cache_dir, request, binary, self._reference(request))
+
+    def _reference(self, request: Request) -> str:
+        if request.workload.key not in self._references:
+            self._references[request.workload.key] = reference_hash(self.op, request.workload)
+        return self._references[request.workload.key]
+
+
+def _place(request: Request) -> Hashable:
+    return request.workload.key, request.device
+
+
+def _name(request: Request) -> Hashable:
+    return _place(request), config_key(request.config)

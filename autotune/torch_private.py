@@ -1,0 +1,164 @@
+"""The private names of PyTorch that we need. Each has a stand-in that is slower or more cautious, but right.
+
+A name is bound to PyTorch's own function and not wrapped, since warm calls use it and Dynamo must recognise it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import pkgutil
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import Module
+
+missing: list[str] = []
+"""The names that this version of PyTorch lacks."""
+
+
+def _find(name: str, otherwise: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        missing.append(name)
+        return otherwise
+
+
+class _Absent:
+    """Nothing is an instance of it."""
+
+
+# Modes. Where they cannot be listed, there seems to be an unknown one, which gets PyTorch's own ops.
+dispatch_mode_count = _find("torch._C:_len_torch_dispatch_stack", lambda: 1)
+dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", lambda: [object()])
+without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
+has_function_mode = _find("torch._C:_is_torch_function_mode_enabled", lambda: torch.overrides.has_torch_function((0,)))
+function_mode_count = _find("torch._C:_len_torch_function_stack", lambda: 1)
+function_mode_at = _find("torch._C:_get_function_stack_at", lambda index: None)
+without_function_modes = _find("torch._C:DisableTorchFunction", contextlib.nullcontext)
+DeviceContext = _find("torch.utils._device:DeviceContext", _Absent)
+FakeTensorMode = _find("torch._subclasses.fake_tensor:FakeTensorMode", contextlib.nullcontext)
+
+# Tracers.
+is_jit_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
+is_fx_tracing = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing", lambda: not torch.compiler.is_compiling())
+
+
+def _read_export_flag() -> bool:
+    """Dynamo 2.11 takes the public function to be True in any compiled code."""
+    return torch.compiler._is_exporting_flag
+
+
+_has_export_flag = _find("torch.compiler:_is_exporting_flag", None) is not None
+is_exporting = _read_export_flag if _has_export_flag else torch.compiler.is_exporting
+
+
+# Autocast.
+@contextlib.contextmanager
+def _without_autocast() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
+without_autocast = _find("torch._C:_DisableAutocast", _without_autocast)
+is_any_autocast_enabled = _find(
+    "torch._C:_is_any_autocast_enabled", lambda: torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+)
+
+
+# Derivatives.
+class _ForwardAD:
+    @property
+    def _current_level(self) -> int:
+        try:
+            with forward_ad.dual_level():
+                return -1
+        except RuntimeError:  # levels do not nest
+            return 0
+
+
+def _has_no_storage(tensor: Tensor) -> bool:
+    try:
+        tensor.untyped_storage()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _is_wrapped(tensor: Tensor) -> bool:
+    return torch.func.debug_unwrap(tensor) is not tensor
+
+
+dual = _ForwardAD() if _find("torch.autograd.forward_ad:_current_level", None) is None else forward_ad
+"""Its `_current_level` is -1 unless forward-mode derivatives are being taken."""
+is_func_wrapped = _find("torch._C:_functorch.is_functorch_wrapped_tensor", _is_wrapped)
+is_batched_gradient = _find("torch._C:_functorch.is_legacy_batchedtensor", _has_no_storage)
+is_func_transforming = _find("torch._C:_are_functorch_transforms_active", lambda: False)  # PyTorch then raises
+saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: None)
+below_autograd = _find("torch._C:_AutoDispatchBelowAutograd", None)  # with None, compiled graphs get PyTorch's ops
+
+
+# Tensors.
+def _shares_storage(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
+increment_version = _find("torch._C:_increment_version", torch.autograd.graph.increment_version)
+version_of = operator.attrgetter("_version") if _find("torch:Tensor._version", None) else lambda tensor: object()
+is_alias_of = _find("torch._C:_is_alias_of", _shares_storage)
+may_be_view = _find("torch:Tensor._is_view", lambda tensor: True)
+
+
+def quick_allocator(kind: str) -> Any:
+    """Inductor's function of `(shape, strides, dtype)`, which skips the dispatcher; or None."""
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    return getattr(guards, f"_empty_strided_{kind}", None)
+
+
+# Switches. The attributes of `torch.backends` take a microsecond to read.
+def _precision_holder(operation: str) -> Any:
+    return torch.backends.cuda.matmul if operation == "matmul" else getattr(torch.backends.cudnn, operation)
+
+
+fp32_precision = _find(
+    "torch._C:_get_fp32_precision_getter", lambda backend, operation: _precision_holder(operation).fp32_precision
+)
+is_cudnn_deterministic = _find("torch._C:_get_cudnn_deterministic", lambda: torch.backends.cudnn.deterministic)
+
+
+# CUDA.
+def _keep_card_busy(cycles: int) -> None:
+    scratch, end = torch.empty(1 << 26, device="cuda"), time.perf_counter() + cycles / 2e10
+    while time.perf_counter() < end:  # each fill takes the card about ten times as long as it takes the host
+        scratch.zero_()
+
+
+spin_card = _find("torch.cuda:_sleep", _keep_card_busy)
+
+
+def has_cuda_context(index: int) -> bool:
+    ask = getattr(torch._C, "_cuda_hasPrimaryContext", None)  # a build for CPUs lacks it too
+    return ask(index) if ask else torch.cuda.is_initialized()
+
+
+# Modules. These names are read in place, and `patch` changes nothing that would need a missing one.
+def _has_all(owner: Any, label: str, names: str) -> bool:
+    absent = [f"{label}.{name}" for name in names.split() if not hasattr(owner, name)]
+    missing.extend(absent)
+    return not absent
+
+
+_HOOKS = "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks"
+knows_layers = (
+    _has_all(Module(), "Module", "_parameters _buffers _modules _forward_hooks _forward_pre_hooks")
+    and _has_all(torch.nn.BatchNorm2d, "BatchNorm2d", "_check_input_dim")
+    and _has_all(torch.nn.Conv2d, "Conv2d", "_conv_forward")
+)
+knows_module_calls = _has_all(
+    Module(), "Module", f"{_HOOKS} _compiled_call_impl _wrapped_call_impl _call_impl"
+) and _has_all(torch.nn.modules.module, "module", " ".join(f"_global{name}" for name in _HOOKS.split()))

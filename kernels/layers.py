@@ -1,5 +1,7 @@
 """Every family's layers and fusions. `autotune.nn` exports the layers, and `autotune.patch` reads the two tables."""
 
+from autotune.patching.identity_tests import adapt_pytorch
+
 from .batch_norm import fusions as batch_norm_fusions
 from .batch_norm import layers as batch_norm_layers
 from .batch_norm.layers import BatchNorm1d, BatchNorm2d, BatchNorm3d
@@ -25,3 +27,5 @@ __all__ = [
 # A PyTorch layer, and the subclass that replaces it. That subclass adds no state, since `patch` only changes the class.
 LAYERS = {**batch_norm_layers.LAYERS, **convolution_layers.LAYERS, **embedding_layers.LAYERS, **matmul_layers.LAYERS}
 FUSIONS = (*batch_norm_fusions.FUSIONS,)
+
+adapt_pytorch()

@@ -8,5 +8,5 @@ from torch import Tensor
 def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
     try:
         return layer._parameters["weight"], layer._parameters["bias"]
-    except KeyError:  # pruning, parametrizations and replicas keep them elsewhere
+    except (KeyError, AttributeError):  # pruning, parametrizations and replicas keep them elsewhere
         return layer.weight, layer.bias

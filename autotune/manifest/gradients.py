@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .. import torch_private
 from ..definition.calling import call_by_name, parameters_of
 from ..definition.op import Op
 from ..errors import ArgumentError, suggest
@@ -33,7 +34,7 @@ def backward_workloads(op: Op, forward: Workload, requires_grad: Collection[str]
         "needs": needs,
     }
     try:
-        with torch.no_grad(), torch._C._DisableAutocast(), _Listener(forward) as listener:
+        with torch.no_grad(), torch_private.without_autocast(), _Listener(forward) as listener:
             gradients = call_by_name(op.backward, offered)
     except Exception as error:  # the op's own code
         raise ArgumentError(
@@ -69,6 +70,8 @@ def _stand_in(spec: TensorSpec) -> torch.Tensor:
 
 class _Listener(TorchDispatchMode):
     """Under a dispatch mode our ops go through their torch.library operators, where this notes them."""
+
+    wants_operators = True  # any other mode is given PyTorch's ops
 
     def __init__(self, forward: Workload) -> None:
         super().__init__()

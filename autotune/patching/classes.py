@@ -10,7 +10,9 @@ from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
+from .. import torch_private
 from . import declarations
+from .likeness import Alike
 
 
 class Declined(Exception):
@@ -18,6 +20,8 @@ class Declined(Exception):
 
 
 def swap_layer(module: Module, theirs: type[Module], ours: type[Module]) -> None:
+    if not torch_private.knows_layers:
+        raise Declined("this version of PyTorch builds its layers in another way")
     if "forward" in vars(module):
         raise Declined("its forward was replaced on the instance")
     if type(module).forward not in (theirs.forward, ours.forward):
@@ -48,7 +52,7 @@ def _new_tuned(original: Any) -> Module:
 def derive(
     original: type[Module], new: Callable[[type[Module]], Module], mixins: tuple[type, ...] = (), **members: Any
 ) -> type[Module]:
-    """A subclass with the same name. Pickle cannot find it by that name, so it is told to call `new(original)`."""
+    """An equal subclass of the same name. Pickle cannot find it by that, so it is told to call `new(original)`."""
     if original.__reduce_ex__ is not object.__reduce_ex__ or original.__reduce__ is not object.__reduce__:
         raise Declined("its class has its own way of pickling")
 
@@ -58,7 +62,16 @@ def derive(
 
     members |= {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     try:
-        derived = type(original.__name__, (original, *mixins), {**members, "__reduce_ex__": reduce})
+        members["__reduce_ex__"] = reduce
+        theirs: Any = type(original)
+        derived = _metaclass(theirs)(original.__name__, (original, *mixins), members, replaces=original)
     except TypeError as error:
         raise Declined(f"its class cannot be subclassed: {error}") from None
     return derived
+
+
+@cache
+def _metaclass(theirs: type) -> Any:
+    if issubclass(theirs, Alike):
+        return theirs
+    return Alike if issubclass(Alike, theirs) else type(theirs.__name__, (Alike, theirs), {})

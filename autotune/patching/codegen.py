@@ -35,9 +35,20 @@ def generate(trace: Trace, matches: list[Match], original: type[torch.nn.Module]
 
 def _changed(module: torch.nn.Module) -> NoReturn:
     raise UnsupportedError(
-        f"a submodule or a hook changed the submodules, hooks or training mode of {type(module).__name__} in the "
-        "middle of its fused forward; patch this model with fuse=False"
+        f"a submodule or a hook replaced a class or a function that {type(module).__name__} uses, in the middle of "
+        "its fused forward; patch this model with fuse=False"
     )
+
+
+def _rechecks_around(match: Match) -> list[Any]:
+    """Those of its first call, and all up to its last."""
+    node, found = match.nodes[0], []
+    while node.prev.target is rechecked:
+        node = node.prev
+    while node is not match.nodes[-1]:
+        found += [node.args] * (node.target is rechecked)
+        node = node.next
+    return found
 
 
 class _Writer:
@@ -62,29 +73,36 @@ class _Writer:
             if node.op != "output" and node.target is not rechecked:
                 dead.setdefault(index, []).append(node.name)
         for index, (nodes, match) in enumerate(groups):
-            yield self.fused(match) if match else self.statement(nodes[0])
+            yield from self.fused(match) if match else self.statement(nodes[0])
             if index in dead and nodes[0].op != "output":
                 yield f"del {', '.join(dead[index])}"
 
-    def fused(self, match: Match) -> str:
+    def fused(self, match: Match) -> Iterator[str]:
         name_of, result = self.trace.name_of, match.nodes[-1].name
         arguments = ", ".join([str(match.nodes[0].target), *(node.name for node in (match.input, *match.operands))])
         call = f"{name_of(match.fusion.run)}({arguments})"
-        conditions = [f"{name_of(match.fusion.accepts)}({arguments})"] if match.fusion.accepts else []
+        rechecks = _rechecks_around(match)
+        yield from (source for source, kind in rechecks if kind == "binding")  # later steps have moved up to here
+        conditions = [source for source, kind in rechecks if kind == "fusion"]
+        conditions += [f"{name_of(match.fusion.accepts)}({arguments})"] if match.fusion.accepts else []
         conditions += [f"{operand.name}.stride() == {match.input.name}.stride()" for operand in match.leading]
         if not conditions:
-            return f"{result} = {call}"
+            yield f"{result} = {call}"
+            return
         unfused: dict[Node, str] = {}
         for node in match.nodes:
             unfused[node] = self.expression(node, unfused)
-        return f"{result} = {call} if {' and '.join(conditions)} else {unfused[match.nodes[-1]]}"
+        yield f"{result} = {call} if {' and '.join(conditions)} else {unfused[match.nodes[-1]]}"
 
-    def statement(self, node: Node) -> str:
+    def statement(self, node: Node) -> Iterator[str]:
         if node.op == "output":
-            return f"return {self.value(node.args[0], {})}"
-        if node.target is rechecked:
-            return f"if not ({node.args[0]}): {self.trace.name_of(_changed)}(self)"
-        return f"{node.name} = {self.expression(node, {})}"
+            yield f"return {self.value(node.args[0], {})}"
+        elif node.target is not rechecked:
+            yield f"{node.name} = {self.expression(node, {})}"
+        elif node.args[1] == "binding":
+            yield str(node.args[0])
+        elif node.args[1] == "needed":
+            yield f"if not ({node.args[0]}): {self.trace.name_of(_changed)}(self)"
 
     def expression(self, node: Node, inlined: dict[Node, str]) -> str:
         if node.op == "get_attr":

@@ -1,4 +1,4 @@
-"""How an op family describes what it can fuse."""
+"""How an op family describes its layers, and what it can fuse."""
 
 from __future__ import annotations
 
@@ -7,6 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from .identity_tests import adapt_pytorch
+from .likeness import Alike
+
+
+class Layer(metaclass=Alike):
+    """The first base of a layer. It adds no state, so that PyTorch's layer becomes ours by a change of class."""
+
+    def __setstate__(self, state: Any) -> None:
+        adapt_pytorch()  # unpickling imports only the layer's own module
+        super().__setstate__(state)  # type: ignore[misc]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ from torch.nn import Module
 from torch.nn.modules import module as hooks
 from torch.nn.utils import parametrize
 
+from .. import torch_private
 from ..errors import warn_once
+from ..runtime.watching import is_watched
 from . import matching
 from .classes import Declined, derive
 from .codegen import GUARD_FAILED, Variant, generate
@@ -26,6 +28,8 @@ MAX_VARIANTS = 16
 
 def fuse(module: Module) -> tuple[list[Match], dict[Module, str]]:
     """Gives what its forward now fuses, and the reasons for layers that it calls and does not."""
+    if not torch_private.knows_module_calls:
+        raise Declined("this version of PyTorch calls its modules in another way")
     if "forward" in vars(module):
         raise Declined("its forward was replaced on the instance")
     if isinstance(module, torch.jit.ScriptModule) or parametrize.is_parametrized(module):
@@ -103,7 +107,7 @@ def _run(
         or hooks._global_forward_pre_hooks
         or hooks._global_backward_hooks
         or hooks._global_backward_pre_hooks
-        or torch.jit.is_tracing()
+        or is_watched(False)
     ):
         return original.forward(module, *args, **kwargs)
     for variant in variants:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from types import FunctionType, MappingProxyType
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from . import declarations, sandbox
 from .classes import Declined
 from .stand_ins import FunctionStandIn, StandIn
-from .trace import Trace
+from .trace import AFTER_OPAQUE, Trace
 
 _SEQUENCES = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
 
@@ -51,15 +51,19 @@ class Traced:
     trace: Trace
     module: nn.Module
     variable: str
+    may_be_another: bool = False  # an opaque call came before it was looked up
 
     def guard_class(self, recheck: bool = True) -> None:
+        if recheck and self.may_be_another:
+            raise Declined(f"it looks into a submodule {AFTER_OPAQUE}")
         self.trace.guard(f"type({self.variable}) is {self.trace.name_of(type(self.module))}", recheck)
 
     def method(self, name: str, after: type | None = None) -> Callable[..., Any]:
         """`after` is the first argument of `super`. A fused forward is passed over for the one that it wraps."""
         self.guard_class()
         classes = type(self.module).__mro__
-        classes = classes[classes.index(after) + 1 if after else 0 :]
+        if after:  # by identity: a fused class equals its base
+            classes = classes[[each is after for each in classes].index(True) + 1 :]
         for owner in classes:
             if name in vars(owner) and not is_fused(vars(owner)[name]):
                 for each in (classes[0], owner):
@@ -88,12 +92,16 @@ class Traced:
         if hasattr(declared, "__get__") and name not in vars(module):
             raise Declined(f"it uses the descriptor {name}")
         if name == "_modules":
-            return MappingProxyType(self.children())
+            return self.children()
+        if name == "training" and trace.opaque_calls:
+            flag = trace.record("get_attr", f"{variable}.training")
+            flag.node.meta["label"] = f"the mode {AFTER_OPAQUE}"
+            return flag
         if name == "training":
             training = module.training if trace.assume_training is None else trace.assume_training
             return sandbox.admit(trace, training, f"{variable}.training")
         if name in module._modules and name not in vars(module) and not hasattr(kind, name):
-            return self._child(name)
+            return self.child(name)
         value = getattr(module, name, sandbox.MISSING)
         source = f"getattr({variable}, {name!r}, {trace.name_of(sandbox.MISSING)})"
         if value is sandbox.MISSING and not trace.opaque_calls:
@@ -101,17 +109,20 @@ class Traced:
             raise AttributeError(f"{kind.__name__} has no attribute {name!r}")
         if isinstance(value, Tensor):
             trace.modules_read.add(module)
-        admit = sandbox.admit if name in module._parameters else sandbox.admit_variable
-        return admit(trace, value, source, f"the attribute {name}")
+        if trace.opaque_calls and module._parameters.get(name) is None:
+            raise Declined(f"it reads the attribute {name} {AFTER_OPAQUE}")
+        return sandbox.admit(trace, value, source, f"the attribute {name}")
 
-    def _child(self, name: str) -> Any:
+    def child(self, name: str) -> Any:
         if self.module._modules[name] is None:
             self.trace.guard(f"{name!r} in {self.variable}._modules")
         return sandbox.admit(self.trace, self.module._modules[name], f"{self.variable}._modules.get({name!r})")
 
-    def children(self) -> dict[str, Any]:
+    def children(self) -> Mapping[str, Any]:
+        if self.trace.opaque_calls:
+            raise Declined(f"it lists submodules {AFTER_OPAQUE}")
         self.trace.guard(f"tuple({self.variable}._modules) == {tuple(self.module._modules)!r}")
-        return {name: self._child(name) for name in self.module._modules}
+        return _Children(self)
 
     def item(self, key: Any) -> Any:
         if getattr(type(self.module), "__getitem__", None) not in _SEQUENCES:
@@ -126,10 +137,12 @@ class Traced:
         if not (is_plain(self.module) or trace.assume_no_hooks):
             trace.guard(f"not {plain}", recheck=False)  # so that the module is traced again when its hooks are gone
             return self._record(args, kwargs, opaque="it has hooks, or a forward of its own")
+        if trace.opaque_calls:
+            return self._call_late(args, kwargs, plain)
         outer = trace.inlined_call
         try:
             with trace.undone_on_error():
-                if kind.__call__ is not nn.Module._wrapped_call_impl or kind._call_impl is not nn.Module._call_impl:
+                if _has_own_call(kind):
                     raise Declined("its class has its own __call__")
                 self.guard_class()
                 trace.guard(plain)
@@ -145,6 +158,17 @@ class Traced:
         finally:
             trace.inlined_call = outer
 
+    def _call_late(self, args: tuple[Any, ...], kwargs: dict[str, Any], plain: str) -> Any:
+        """An opaque call may have replaced this module or given it a hook, so it is called and not traced through."""
+        trace, kind = self.trace, type(self.module)
+        if not _is_leaf(self.module) or _has_own_call(kind):
+            self.guard_class(recheck=False)
+            return self._record(args, kwargs, opaque=f"it runs {AFTER_OPAQUE}")
+        trace.guard_fusion(f"type({self.variable}) is {trace.name_of(kind)}")
+        trace.guard_fusion(plain)
+        trace.guard(f"{trace.name_of(kind)}.forward is {trace.name_of(kind.forward)}", recheck=False)
+        return self._record(args, kwargs)
+
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], opaque: str | None = None) -> Any:
         if opaque and _holds_mutable((args, tuple(kwargs.values()))):
             raise Declined("it passes a list or a dict to a module that might change it")
@@ -152,6 +176,26 @@ class Traced:
         value.node.meta.update(module=self.module, opaque=opaque)
         self.trace.opaque_calls += opaque is not None
         return value
+
+
+class _Children(Mapping[str, Any]):
+    """Each is looked up when a loop comes to it, since an earlier one's hook may replace it."""
+
+    def __init__(self, parent: Traced) -> None:
+        self.__parent = parent
+
+    def __getitem__(self, name: str) -> Any:
+        return self.__parent.child(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__parent.module._modules)
+
+    def __len__(self) -> int:
+        return len(self.__parent.module._modules)
+
+
+def _has_own_call(kind: type[nn.Module]) -> bool:
+    return kind.__call__ is not nn.Module._wrapped_call_impl or kind._call_impl is not nn.Module._call_impl
 
 
 def _holds_mutable(value: Any) -> bool:

@@ -17,7 +17,7 @@ from torch.fx.immutable_collections import immutable_list
 from . import bytecode, modules
 from .classes import Declined
 from .stand_ins import BUILTINS, ClassStandIn, FunctionStandIn, StandIn, Unequal
-from .trace import CONSTANT_TYPES, Trace
+from .trace import AFTER_OPAQUE, CONSTANT_TYPES, Trace
 
 MISSING = object()
 _NAMESPACES = (torch, torch.jit, torch.nn, torch.nn.functional, torch.fft, torch.linalg, torch.special, math)
@@ -54,12 +54,10 @@ def admit(trace: Trace, value: Any, source: str, label: str = "an argument") -> 
     """What the forward gets in place of `value`, which the expression `source` gives at run time."""
     kind = type(value)
     if isinstance(value, torch.Tensor):
-        trace.guard(f"isinstance({source}, {trace.name_of(torch.Tensor)})")
+        trace.guard(f"isinstance({source}, {trace.name_of(torch.Tensor)})", recheck=False)
         return trace.record("get_attr", source)
     if isinstance(value, torch.nn.Module):
-        variable = trace.variable_for(source)
-        trace.guard(f"isinstance({variable} := {source}, {trace.name_of(torch.nn.Module)})")
-        return StandIn(modules.Traced(trace, value, variable))
+        return StandIn(modules.Traced(trace, value, trace.bind(source), may_be_another=trace.opaque_calls > 0))
     if value is None or kind is bool:
         trace.guard(f"{source} is {value}")
         return value
@@ -129,7 +127,7 @@ class _Globals(dict[str, Any]):
 def admit_variable(trace: Trace, value: Any, source: str, label: str) -> Any:
     """For state that a child or a hook may well change in the middle of the forward, such as a stored feature map."""
     if trace.opaque_calls and _code_stand_in(trace, value) is None:
-        raise Declined(f"it reads {label} after calling a module that has hooks or cannot be traced")
+        raise Declined(f"it reads {label} {AFTER_OPAQUE}")
     return admit(trace, value, source, label)
 
 

@@ -22,6 +22,7 @@ IN_PLACE_OPERATORS = tuple(
 )
 # None of these is ever None, which a proxy could not stand for.
 _TENSOR_ATTRIBUTES = ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad", "data", "T", "mT")
+AFTER_OPAQUE = "after calling a module that has hooks or cannot be traced"
 
 
 class Trace(fx.proxy.GraphAppendingTracer):
@@ -47,14 +48,25 @@ class Trace(fx.proxy.GraphAppendingTracer):
         self.constants[name] = value
         return name
 
-    def variable_for(self, source: str) -> str:
-        return self._names.setdefault((source, self.opaque_calls), f"m{len(self._names)}")
-
     def guard(self, condition: str, recheck: bool = True) -> None:
         """Guards are tested on entry. An opaque call could break one later, so those after it are tested again."""
         self.guards[condition] = None
         if recheck and self.opaque_calls:
-            self.graph.create_node("call_function", rechecked, (condition,))
+            self.graph.create_node("call_function", rechecked, (condition, "needed"))
+
+    def guard_fusion(self, condition: str) -> None:
+        """A guard that only the patterns need: if an opaque call breaks it, they run unfused."""
+        self.guards[condition] = None
+        if self.opaque_calls:
+            self.graph.create_node("call_function", rechecked, (condition, "fusion"))
+
+    def bind(self, source: str) -> str:
+        """A variable for a module, which is looked up again after an opaque call."""
+        variable = self._names.setdefault((source, self.opaque_calls), f"m{len(self._names)}")
+        self.guards[f"isinstance({variable} := {source}, {self.name_of(torch.nn.Module)})"] = None
+        if self.opaque_calls:
+            self.graph.create_node("call_function", rechecked, (f"{variable} = {source}", "binding"))
+        return variable
 
     def record(self, kind: str, target: Any, /, *args: Any, **kwargs: Any) -> Value:
         node = self.graph.create_node(kind, target, self.create_arg(args), self.create_arg(kwargs), name="value")
@@ -91,8 +103,8 @@ class Trace(fx.proxy.GraphAppendingTracer):
             raise
 
 
-def rechecked(condition: str) -> None:
-    """The target of a node that tests a guard again."""
+def rechecked(source: str, kind: str) -> None:
+    """The target of a node that tests a guard again, or binds a variable again."""
 
 
 def unpack(values: Any, count: int) -> tuple[Any, ...]:
@@ -122,7 +134,7 @@ class Value(fx.Proxy):
         return iter([self.tracer.record("call_function", operator.getitem, items, index) for index in range(count)])
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise Declined("its control flow depends on a tensor")
+        raise Declined(f"its control flow depends on {self.node.meta.get('label', 'a tensor')}")
 
     __bool__ = __len__ = __index__ = __int__ = __float__ = __hash__ = __contains__ = __call__ = __repr__ = _refuse
 

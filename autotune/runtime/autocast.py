@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..definition.op import Op, as_results
 
 Casts = Callable[..., list[Any] | None]
@@ -23,7 +24,7 @@ def call_with_casts(op: Op, function: Callable[..., Any], *arguments: Any) -> An
             _cast(value, dtype) if _eligible(value) and name not in op.mutates else value
             for name, value in zip(op.names, arguments, strict=True)
         )
-    with torch._C._DisableAutocast():
+    with torch_private.without_autocast():
         return function(*arguments)
 
 
@@ -44,7 +45,7 @@ def repeat_casts(arguments: Sequence[Any], cast: Sequence[Any]) -> Casts:
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return type(tensor), tensor.shape, tensor.stride(), torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return type(tensor), tensor.shape, tensor.stride(), torch_private.is_func_wrapped(tensor)
 
 
 def casts_itself(op: Op, arguments: Sequence[Any]) -> bool:
@@ -85,8 +86,6 @@ def _inferred_dtype(op: Op, kind: str, arguments: Sequence[Any]) -> torch.dtype 
 
 def _infer(op: Op, kind: str, arguments: Sequence[Any]) -> torch.dtype | None:
     """The dtype that autocast gives the reference's first float result, if it has another one without autocast."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.utils._python_dispatch import _disable_current_modes
 
     def plain(value: Any) -> Any:
         return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat) else value
@@ -99,9 +98,14 @@ def _infer(op: Op, kind: str, arguments: Sequence[Any]) -> torch.dtype | None:
     ]
 
     def result_dtype(enabled: bool, floats: torch.dtype | None) -> torch.dtype | None:
-        with _disable_current_modes(), FakeTensorMode(), torch.autocast(kind, torch.get_autocast_dtype(kind), enabled):
+        with (
+            torch_private.without_function_modes(),
+            torch_private.without_dispatch_modes(),
+            torch_private.FakeTensorMode(),
+            torch.autocast(kind, torch.get_autocast_dtype(kind), enabled),
+        ):
             values = [
-                torch.empty(layout[0], dtype=(layout[2] and floats) or layout[1], device=kind)
+                torch.zeros(layout[0], dtype=(layout[2] and floats) or layout[1], device=kind)
                 if layout
                 else plain(value)
                 for layout, value in zip(layouts, arguments, strict=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..definition.calling import call_by_name, parameters_of
 from ..definition.modes import MODES
 from ..definition.op import Op
@@ -16,7 +17,7 @@ from ..definition.signature import REQUIRED, Argument
 from ..device import KINDS
 from ..errors import ArgumentError
 from ..workload import FULL_ALIGNMENT
-from . import dispatch, library, settings
+from . import detours, dispatch, library, settings, watching
 from .autocast import call_with_casts
 from .autograd import differentiable
 from .dispatch import Dispatcher
@@ -26,7 +27,8 @@ from .selection import Choice
 _TENSOR_FACTS = (
     "({0}.__class__, {0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.is_neg(), "
     f"(_address := {{0}}.data_ptr()) % {FULL_ALIGNMENT}, "
-    "_address == {0}.storage_offset() * {0}.itemsize)"  # its storage has no memory
+    # Whether its storage has no memory. Real addresses are mostly too high to be an offset, which saves two calls.
+    f"_address < {1 << 44} and _address == {{0}}.storage_offset() * {{0}}.itemsize)"
 )
 _COUNT = "_counts[_plan.source] += 1"
 
@@ -40,11 +42,16 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
         "_resolve_under_autocast": dispatcher.plan_under_autocast,
         "_counts": dispatch.counts,
         "_state": settings.state,
-        "_is_compiling": torch.compiler.is_compiling,
-        "_dispatch_modes": torch._C._len_torch_dispatch_stack,
-        "_is_jit_tracing": torch._C._is_tracing,
-        "_forward_ad": torch.autograd.forward_ad,
-        "_autocast_enabled": torch._C._is_any_autocast_enabled,
+        "_is_compiling": torch.compiler.is_dynamo_compiling,
+        "_dispatch_modes": torch_private.dispatch_mode_count,
+        "_function_modes": torch_private.has_function_mode,
+        "_is_jit_tracing": torch_private.is_jit_tracing,
+        "_func_transforms": torch_private.is_func_transforming,
+        "_forward_ad": torch_private.dual,
+        "_choose_detour": detours.choose,
+        "_through_torch": functools.partial(detours.through_torch, op),
+        "_transformed": functools.partial(detours.transformed, op),
+        "_autocast_enabled": torch_private.is_any_autocast_enabled,
         "_autocasts": torch.is_autocast_enabled,
         "_autocast_dtype": torch.get_autocast_dtype,
         "_with_casts": functools.partial(call_with_casts, op),
@@ -59,6 +66,8 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
     find_plan = _lookup(op, _key_source(op), "_resolve")
     if on_miss is None:
         library.register(op, define("_run", names, [*find_plan, _COUNT, f"return _plan.launch({names})"], namespace))
+    plan_of = define("_plan_of", names, [*find_plan, "return _plan"], namespace)
+    namespace["_watched"] = functools.partial(detours.watched, op, plan_of)
     traced = library.traced_call(op, namespace)
     tracked = " or ".join(
         _if_present(each, f"{each.name}.requires_grad") for each in op.arguments if each.kind == "tensor"
@@ -67,16 +76,22 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
     among_all = [op.output_names.index(name) for name in op.public_names]
     body = [
         *_routing(op, on_miss),
-        "if _is_compiling() or _dispatch_modes() or _is_jit_tracing():",
-        f"    _results = {traced}",
-        f"    return {_pick(among_all)}",
+        "if _is_compiling() or _dispatch_modes() or _function_modes() or _is_jit_tracing():",
+        f"    _detour = _choose_detour({', '.join(op.tensor_names)})",
+        "    if _detour == 'operator':",
+        f"        _results = {traced}",
+        f"        return {_pick(among_all)}",
+        "    if _detour:",
+        f"        _results = _watched({names}) if _detour == 'watched torch' else _through_torch({names})",
+        f"        return {_pick(public)}",
         *_minding_autocast(op, find_plan),
         _COUNT,
         "if _plan.through_torch is not None:",
         f"    _results = _plan.through_torch({names})",
         f"    return {_pick(public)}",
         f"if _grad_enabled() and ({tracked}):",
-        f"    _results = _differentiable(_plan.launch, {names})",
+        f"    if _func_transforms(): _results = _transformed(_plan.source, {names})",
+        f"    else: _results = _differentiable(_plan.launch, {names})",
         f"    return {_pick(public)}",
         f"_results = _plan.launch({names})",
         f"return {_pick(among_all)}",
@@ -182,7 +197,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choic
         # Any other function wraps this op, and is given the arguments with which it will call it.
         bound.arguments.update(routed[1])
     arguments = [bound.arguments[name] for name in op.names]
+    if settings.current().allow_torch and watching.has_watcher():
+        return Choice("torch", None, "a function mode or a dispatch mode is active, and must see PyTorch's own ops")
     dispatcher: Dispatcher = function.dispatcher  # type: ignore[attr-defined]
-    if op.autocast != "keep" and torch._C._is_any_autocast_enabled():
+    if op.autocast != "keep" and torch_private.is_any_autocast_enabled():
         return call_with_casts(op, lambda *cast: dispatcher.explain(cast), *arguments)
     return dispatcher.explain(arguments)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..definition.op import Op
 from ..definition.signature import Argument
 from ..errors import UnsupportedError
@@ -99,7 +100,7 @@ def _as_returned(outputs: Any, like: torch.Tensor) -> Any:
     return tensors[0] if len(tensors) == 1 else tensors or None
 
 
-def _specs(op: Op, arguments: tuple[Any, ...]) -> list[TensorSpec | None]:
+def output_specs(op: Op, arguments: tuple[Any, ...]) -> list[TensorSpec | None]:
     values = {
         name: TensorSpec.of(value) if isinstance(value, torch.Tensor) else value
         for name, value in zip(op.names, arguments, strict=True)
@@ -113,12 +114,12 @@ def _real(op: Op, run: Launch, *arguments: Any) -> Any:
 
 def _fake(op: Op, *arguments: Any) -> Any:
     like = _first_tensor(arguments)
-    return _as_returned([spec and spec.empty(like.device) for spec in _specs(op, arguments)], like)
+    return _as_returned([spec and spec.empty(like.device) for spec in output_specs(op, arguments)], like)
 
 
 def _with_gradient(op: Op, operator: Callable[..., Any], *arguments: Any) -> Any:
     def launch(*values: Any) -> tuple[torch.Tensor, ...]:
-        with torch._C._AutoDispatchBelowAutograd():
+        with torch_private.below_autograd():
             returned = operator(*values)
         return (returned,) if isinstance(returned, torch.Tensor) else tuple(returned or ())
 

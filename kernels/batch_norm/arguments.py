@@ -42,7 +42,8 @@ def check_forward(
     eps: float,
     residual: Spec = None,
 ) -> None:
-    _check_channels(input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    if input.numel:  # PyTorch takes an empty input of any shape
+        _check_channels(input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     _check_alike(input, residual=residual)
     if eps < 0 or (training and eps == 0):
         raise ArgumentError(f"eps must be {'positive in training' if training else 'zero or more'}, not {eps}")
@@ -50,7 +51,7 @@ def check_forward(
         raise ArgumentError("running_mean and running_var must either both be None or neither be None")
     if not training and running_mean is None:
         raise ArgumentError("running_mean and running_var must be defined in evaluation mode")
-    if training and input.numel == input.shape[1] != 0:
+    if training and input.numel and input.numel == input.shape[1]:
         raise ArgumentError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
 
 
@@ -71,7 +72,10 @@ def check_backward(
 
 
 def statistic(input: TensorSpec, training: bool) -> Spec:
-    return per_channel(input, "float64" if input.dtype == "float64" else "float32") if training else None
+    if not training:
+        return None
+    dtype = "float64" if input.dtype == "float64" else "float32"
+    return per_channel(input, dtype) if input.ndim > 1 else TensorSpec((0,), dtype)
 
 
 def parameter_gradient(x: TensorSpec, weight: Spec) -> TensorSpec:

@@ -7,6 +7,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune.runtime.watching import is_traced, unwatched
+from autotune.torch_private import dispatch_mode_count, is_func_wrapped
+
+
+def unversioned(statistic: Any) -> Any:
+    """PyTorch saves running statistics for its backward pass, which would then refuse them after a kernel's update."""
+    if not torch.is_grad_enabled() or is_traced():
+        return statistic
+    with unwatched():
+        return _alias(statistic)
+
+
+def _alias(statistic: Any) -> Any:
+    is_plain = type(statistic) is Tensor and not statistic.requires_grad and not is_func_wrapped(statistic)
+    return statistic.data if is_plain else statistic
+
+
+def forward(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """`F.batch_norm`. Where nothing would see that call, its checks are skipped: the op has made them."""
+    tensors = (input, running_mean, running_var, weight, bias)
+    if torch.compiler.is_dynamo_compiling() or torch.overrides.has_torch_function(tensors) or dispatch_mode_count():
+        statistics = unversioned(running_mean), unversioned(running_var)
+        return torch.nn.functional.batch_norm(input, *statistics, weight, bias, training, momentum, eps)
+    if not training and torch.is_grad_enabled():  # in training, dispatch has done this
+        running_mean, running_var = _alias(running_mean), _alias(running_var)
+    by_cudnn = input.is_cuda and torch.backends.cudnn.enabled
+    return torch.batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps, by_cudnn)
+
 
 def _layout(x: Tensor) -> Any:
     layouts = (torch.contiguous_format, torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
@@ -68,7 +105,7 @@ def relu_forward(
     eps: float,
     residual: Tensor | None,
 ) -> Tensor:
-    out = torch.nn.functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    out = forward(input, running_mean, running_var, weight, bias, training, momentum, eps)
     return (out if residual is None else out.add_(residual)).relu_()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 import autotune
+from autotune.runtime.watching import count_torch_call
 
 from . import arguments, baselines, checking
 from .problem import Problem, like_activations
@@ -92,16 +94,30 @@ def _gradients(
     training: bool,
     eps: float,
 ) -> dict[str, Tensor]:
-    if training:
+    if not input.numel():
+        zeros = torch.zeros_like(weight if weight is not None else mean if training else running_mean)
+        gradients: Any = (torch.zeros_like(input), zeros, zeros.clone())
+    elif torch.is_grad_enabled():
+        # PyTorch's op has a derivative, which allows for how the batch's statistics depend on the input.
+        if training:
+            gradients = baselines.backward(grad_out, input, weight, mean.detach(), rstd.detach(), True, None, eps)
+        else:
+            gradients = baselines.backward(grad_out, input, weight, running_mean, None, False, running_var, eps)
+        count_torch_call()
+    elif training:
         gradients = batch_norm_backward(grad_out, input, weight, mean, rstd)
     else:
         gradients = batch_norm_backward(grad_out, input, weight, running_mean, None, False, running_var, eps)
     return dict(zip(("input", "weight", "bias"), gradients, strict=True))
 
 
+# As in PyTorch, the backward pass of a call in evaluation mode takes the running statistics as they are by then.
+vars(_gradients)["may_change"] = ("running_mean", "running_var")
+
+
 @_forward_op(
     aliases=["BatchNormFwdOp", "batchnorm_fwd"],
-    baseline=torch.nn.functional.batch_norm,
+    baseline=baselines.forward,
     backward=_gradients,
     rows=arguments.forward_rows,
 )
@@ -158,7 +174,14 @@ def _relu_gradients(
     training: bool,
     eps: float,
     shapes: dict[str, Any],
+    changed: Collection[str] = (),
 ) -> dict[str, Tensor]:
+    # The kernel computes the forward pass again, to find where the ReLU was off.
+    if changed or torch.is_grad_enabled() or not input.numel():
+        gated = torch.ops.aten.threshold_backward(grad_out, out, 0)
+        return _gradients(gated, input, running_mean, running_var, weight, mean, rstd, training, eps) | {
+            "residual": gated
+        }
     statistics: tuple[Tensor, Any, bool, Any] = (
         (mean, rstd, True, None) if training else (running_mean, None, False, running_var)
     )
@@ -166,6 +189,9 @@ def _relu_gradients(
         grad_out, input, out, weight, bias, *statistics, eps, shapes["residual"] is not None
     )
     return dict(zip(("input", "weight", "bias", "residual"), gradients, strict=True))
+
+
+vars(_relu_gradients)["may_change"] = ("running_mean", "running_var", "bias")
 
 
 @_forward_op(baseline=baselines.relu_forward, backward=_relu_gradients, rows=arguments.relu_rows)

@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..leaves import record_as_leaf, tracer_of
+from autotune.patching.declarations import Layer
+from autotune.runtime.watching import is_traced, is_watched
+
+from ..scripting import torch_forward
+from .baselines import unversioned
 from .definition import batch_norm
 
 
-class _TunedBatchNorm(_BatchNorm):
-    """Holds no state of its own, so that a PyTorch layer becomes one of these by a change of class."""
-
-    # TorchScript cannot compile `super()`, and goes by a function's own name.
-    _torch_forward = FunctionType(_BatchNorm.forward.__code__, _BatchNorm.forward.__globals__, "_torch_forward")
+class _TunedBatchNorm(Layer):
+    _torch_forward = torch_forward(torch.nn.BatchNorm2d)  # all three have this one
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
-            tracer = tracer_of(self, input)
-            if tracer is not None:
-                return record_as_leaf(tracer, self, input)
-            if not torch.jit.is_tracing():
+            if not is_watched():
                 return batch_norm(input, *begin_batch(self, input))
-        return self._torch_forward(input)  # a TorchScript program runs without Python, so it cannot call the kernels
+            if not is_traced():
+                return _with_unversioned_statistics(self)._torch_forward(input)
+        return self._torch_forward(input)
+
+
+def _with_unversioned_statistics(layer: Any) -> Any:
+    twin = object.__new__(type(layer))
+    statistics = {name: unversioned(buffer) for name, buffer in layer._buffers.items() if name.startswith("running_")}
+    vars(twin).update(vars(layer), _buffers={**layer._buffers, **statistics})
+    return twin
 
 
 def begin_batch(layer: Any, input: Tensor) -> tuple[Any, ...]:
@@ -36,7 +41,7 @@ def begin_batch(layer: Any, input: Tensor) -> tuple[Any, ...]:
         parameters, buffers = layer._parameters, layer._buffers
         weight, bias = parameters["weight"], parameters["bias"]
         mean, variance, count = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
-    except KeyError:  # pruning, parametrizations and replicas keep them elsewhere
+    except (KeyError, AttributeError):  # pruning, parametrizations and replicas keep them elsewhere
         weight, bias = layer.weight, layer.bias
         mean, variance, count = layer.running_mean, layer.running_var, layer.num_batches_tracked
     if not layer.training:
@@ -51,15 +56,15 @@ def begin_batch(layer: Any, input: Tensor) -> tuple[Any, ...]:
     return mean, variance, weight, bias, True, momentum, layer.eps
 
 
-class BatchNorm1d(_TunedBatchNorm, torch.nn.BatchNorm1d):
+class BatchNorm1d(_TunedBatchNorm, torch.nn.BatchNorm1d, replaces=torch.nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d`, on tuned kernels."""
 
 
-class BatchNorm2d(_TunedBatchNorm, torch.nn.BatchNorm2d):
+class BatchNorm2d(_TunedBatchNorm, torch.nn.BatchNorm2d, replaces=torch.nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d`, on tuned kernels."""
 
 
-class BatchNorm3d(_TunedBatchNorm, torch.nn.BatchNorm3d):
+class BatchNorm3d(_TunedBatchNorm, torch.nn.BatchNorm3d, replaces=torch.nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`, on tuned kernels."""
 
 

@@ -7,24 +7,22 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 
-from ..leaves import record_as_leaf, tracer_of
+from autotune.patching.declarations import Layer
+from autotune.runtime.watching import is_fx_tracing, is_watched
+
 from ..parameters import weight_and_bias
 from .definition import conv2d
 
 
-class Conv2d(torch.nn.Conv2d):
+class Conv2d(Layer, torch.nn.Conv2d, replaces=torch.nn.Conv2d):
     """`torch.nn.Conv2d`, on tuned kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
-            tracer = tracer_of(self, input)
-            if tracer is None:
+        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips this block only in this spelling
+            if not is_fx_tracing():  # which follows parameters only as attributes
                 weight, bias = weight_and_bias(self)
                 return self._conv_forward(input, weight, bias)
-            if tracer.root is not self:
-                return record_as_leaf(tracer, self, input)
         return self._conv_forward(input, self.weight, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -33,7 +31,7 @@ class Conv2d(torch.nn.Conv2d):
         if is_padded:
             input = torch.nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
         if not torch.jit.is_scripting():  # noqa: SIM102
-            if not (torch.jit.is_tracing() or isinstance(input, Proxy)):  # such programs run without the kernels
+            if not is_watched():
                 padding = 0 if is_padded else self.padding
                 return conv2d(input, weight, bias, self.stride, padding, self.dilation, self.groups)
         if is_padded:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from autotune import ArgumentError
 
 from . import gradients
 from .problem import padding_row
 from .references import EPS
 
 
-def _sparse(indices: Tensor, values: Tensor, rows: int, unused: Tensor | None) -> Tensor:
-    """`values` are zero where `unused`. Dropping those entries would wait for a card, so only a CPU does it."""
-    if unused is not None and unused.device.type == "cpu":
-        indices, values = indices[~unused], values[~unused]
+def _sparse(indices: Tensor, values: Tensor, rows: int, unused: Tensor | None, is_padded: bool = True) -> Tensor:
+    """`values` are zero where `unused`. Dropping those entries waits for a card, which a graph's capture cannot."""
+    if unused is not None and (
+        unused.is_cpu or (is_padded and unused.is_cuda and not torch.cuda.is_current_stream_capturing())
+    ):
+        kept = (~unused).nonzero().flatten()
+        indices, values = indices[kept], values[kept]
     elif unused is not None:
         indices = indices.clamp(0, max(rows - 1, 0))  # nothing has checked those past the last offset
     # The public constructor warns about its checks in some versions, even when told to skip them.
@@ -27,6 +34,12 @@ def _sparse(indices: Tensor, values: Tensor, rows: int, unused: Tensor | None) -
         layout=torch.sparse_coo,
         device=values.device,
     )
+
+
+def _check_table(changed: Collection[str], is_needed: bool) -> None:
+    """Levels that span a row's own range clamp nothing, so there the table's values are not needed."""
+    if changed and is_needed:
+        raise ArgumentError("this gradient needs the table, which has been modified by an inplace operation since")
 
 
 def _lookup_gradient(
@@ -41,7 +54,12 @@ def _lookup_gradient(
         values = values.masked_fill(padded[:, None], 0)
     elif clip:
         values = values.clone()
-    if clip:
+    if clip and torch.is_grad_enabled():  # an update in place would have no derivative
+        passes = torch.ones_like(values)
+        with torch.no_grad():
+            gradients.qat_embedding_backward(passes, indices, clip[0], sparse, *clip[1:])
+        values = values * passes
+    elif clip:
         gradients.qat_embedding_backward(values, indices, clip[0], sparse, *clip[1:])
     return {"weight": _sparse(indices, values, rows, padded) if sparse else values}
 
@@ -63,7 +81,9 @@ def qat_lookups(
     zero_point: Tensor | None,
     quant_max: int,
     eps: float,
+    changed: Collection[str] = (),
 ) -> dict[str, Tensor]:
+    _check_table(changed, scale is not None)
     clip = (weight, scale, zero_point, quant_max, eps)
     return _lookup_gradient(grad_out, input, weight.shape[0], padding_idx, scale_grad_by_freq, sparse, clip)
 
@@ -71,7 +91,7 @@ def qat_lookups(
 def bags(
     grad_out: Tensor,
     input: Tensor,
-    weight: Tensor,
+    weight: Any,
     per_sample_weights: Tensor | None,
     bag_of: Tensor,
     sizes: Tensor,
@@ -82,13 +102,16 @@ def bags(
     padding_idx: int | None,
     scale_grad_by_freq: bool,
     needs: set[str],
+    shapes: Any,
     scale: Tensor | None = None,
     zero_point: Tensor | None = None,
     quant_max: int | None = None,
     eps: float = EPS,
+    changed: Collection[str] = (),
 ) -> dict[str, Tensor]:
     """Of `embedding_bag`, and with `quant_max` of `qat_embedding_bag`."""
-    rows = weight.shape[0]
+    _check_table(changed, scale is not None or "per_sample_weights" in needs)
+    rows = shapes["weight"][0]
     saved, options = (grad_out.contiguous(), input, bag_of), (include_last_offset and input.ndim == 1, padding_idx)
     found = {}
     if "per_sample_weights" in needs:
@@ -109,5 +132,11 @@ def bags(
         unused = None
         if options[0] or padding_idx is not None:
             unused = ((input == padding_row(padding_idx, rows)) | (bag_of == sizes.shape[0])).flatten()
-        values = _sparse(input.flatten(), values, rows, unused)
+        values = _sparse(input.flatten(), values, rows, unused, padding_idx is not None)
     return found | {"weight": values}
+
+
+# As in PyTorch, an optimizer may update the table before a backward pass that does not need its values.
+qat_bags = partial(bags)
+vars(bags)["only_for"] = {"weight": ["per_sample_weights"]}
+vars(qat_bags)["may_change"] = vars(qat_lookups)["may_change"] = ("weight",)

@@ -30,7 +30,6 @@ _BAG: dict[str, Any] = {
     "outputs": arguments.BAG_OUTPUTS,
     "hidden": ["bag_of", "sizes", "argmax"],
     "validate": arguments.check_bags,
-    "backward": backward.bags,
     "cost": costs.bags,
 }
 
@@ -95,7 +94,7 @@ def _route_bags(
     return F.embedding_bag if untraceable else embedding_bag, {**given, **changes}
 
 
-@autotune.op(*templates.BAGS, **_BAG, baseline=F.embedding_bag, route=_route_bags)
+@autotune.op(*templates.BAGS, **_BAG, baseline=F.embedding_bag, backward=backward.bags, route=_route_bags)
 def embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -135,7 +134,7 @@ def qat_embedding(
     return F.embedding(input, table, padding_idx, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
 
 
-@autotune.op(*templates.BAGS, **_BAG, scalars=["eps"], baseline=baselines.qat_bags)
+@autotune.op(*templates.BAGS, **_BAG, scalars=["eps"], baseline=baselines.qat_bags, backward=backward.qat_bags)
 def qat_embedding_bag(
     input: Tensor,
     weight: Tensor,

@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.ao.nn import qat, quantized
-from torch.ao.quantization.quantization_mappings import DEFAULT_STATIC_QUANT_MODULE_MAPPINGS
+from torch.ao.nn import qat
 
-from ..leaves import record_as_leaf, tracer_of
+from autotune.patching.declarations import Layer
+from autotune.runtime.watching import is_watched
+
+from ..scripting import torch_forward
 from . import indices
 from .definition import embedding, embedding_bag, qat_embedding, qat_embedding_bag
 from .observing import table_of
 
 
-def _renamed(forward: Any) -> Any:
-    """TorchScript cannot compile `super()`, and goes by a function's own name."""
-    return FunctionType(forward.__code__, forward.__globals__, "_torch_forward", forward.__defaults__)
-
-
 def _serve(layer: Any, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    if (tracer := tracer_of(layer, inputs[0])) is not None:
-        if tracer.root is not layer:
-            return record_as_leaf(tracer, layer, *inputs)
-    elif not (torch.jit.is_tracing() or _has_no_shape(inputs[0])):  # a TorchScript program cannot call the kernels
-        return function(layer, *inputs)
-    return layer._torch_forward(*inputs)
+    if is_watched() or _has_no_shape(inputs[0]):
+        return layer._torch_forward(*inputs)
+    return function(layer, *inputs)
 
 
 def _has_no_shape(input: Any) -> bool:
@@ -92,10 +84,10 @@ def _uncompiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
-class Embedding(torch.nn.Embedding):
+class Embedding(Layer, torch.nn.Embedding, replaces=torch.nn.Embedding):
     """`torch.nn.Embedding`, on tuned kernels."""
 
-    _torch_forward = _renamed(torch.nn.Embedding.forward)
+    _torch_forward = torch_forward(torch.nn.Embedding)
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
@@ -103,10 +95,10 @@ class Embedding(torch.nn.Embedding):
         return self._torch_forward(input)
 
 
-class EmbeddingBag(torch.nn.EmbeddingBag):
+class EmbeddingBag(Layer, torch.nn.EmbeddingBag, replaces=torch.nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag`, on tuned kernels."""
 
-    _torch_forward = _renamed(torch.nn.EmbeddingBag.forward)
+    _torch_forward = torch_forward(torch.nn.EmbeddingBag)
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         if not torch.jit.is_scripting():
@@ -114,10 +106,10 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         return self._torch_forward(input, offsets, per_sample_weights)
 
 
-class QATEmbedding(qat.Embedding):
+class QATEmbedding(Layer, qat.Embedding, replaces=qat.Embedding):
     """`torch.ao.nn.qat.Embedding`, which quantizes only the rows that are looked up."""
 
-    _torch_forward = _renamed(qat.Embedding.forward)
+    _torch_forward = torch_forward(qat.Embedding)
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
@@ -125,7 +117,7 @@ class QATEmbedding(qat.Embedding):
         return self._torch_forward(input)
 
 
-class QATEmbeddingBag(qat.EmbeddingBag):
+class QATEmbeddingBag(Layer, qat.EmbeddingBag, replaces=qat.EmbeddingBag):
     """`torch.ao.nn.qat.EmbeddingBag`, which quantizes only the rows that are looked up."""
 
     def _torch_forward(self, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
@@ -149,18 +141,6 @@ class QATEmbeddingBag(qat.EmbeddingBag):
             return _serve(self, _uncompiled(_pool_quantized), input, offsets, per_sample_weights)
         return self._torch_forward(input, offsets, per_sample_weights)
 
-
-class _Conversion:
-    """What `torch.ao.quantization.convert` does with our QAT layers. It and `from_float` go by exact types."""
-
-    @staticmethod
-    def from_float(layer: Any) -> torch.nn.Module:
-        pooled, theirs = isinstance(layer, QATEmbeddingBag), copy.copy(layer)
-        theirs.__class__ = qat.EmbeddingBag if pooled else qat.Embedding
-        return (quantized.EmbeddingBag if pooled else quantized.Embedding).from_float(theirs)
-
-
-DEFAULT_STATIC_QUANT_MODULE_MAPPINGS.update({QATEmbedding: _Conversion, QATEmbeddingBag: _Conversion})
 
 # `patch` takes the first match, and the QAT layers are subclasses of the plain ones.
 LAYERS: dict[Any, Any] = {

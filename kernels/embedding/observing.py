@@ -7,11 +7,27 @@ from typing import Any
 import torch
 from torch.ao.quantization import FakeQuantize, MovingAveragePerChannelMinMaxObserver
 
+from autotune.runtime.watching import is_traced, unwatched
+from autotune.torch_private import version_of
+
 
 class DeferringFakeQuantize(FakeQuantize):
     """PyTorch's module becomes one of these by a change of class. TorchScript cannot compile `super()`."""
 
     _unobserved: tuple[torch.Tensor, ...] = ()  # in a tuple, the table is not registered as a parameter
+
+    def __getattr__(self, name: str) -> Any:
+        """Whoever reads the scales gets them refreshed, and whoever takes a switch may change it through `.data`."""
+        if name in ("observer_enabled", "fake_quant_enabled", "activation_post_process") and not is_traced():
+            vars(self).pop("_settings", None)
+        if (
+            name in ("scale", "zero_point", "activation_post_process")
+            and "_unobserved" in vars(self)
+            and not is_traced()
+        ):
+            with unwatched():
+                self.refresh()
+        return super().__getattr__(name)
 
     def defer(self, weight: torch.Tensor) -> None:
         vars(self)["_unobserved"] = (weight,)
@@ -20,7 +36,7 @@ class DeferringFakeQuantize(FakeQuantize):
 
     def refresh(self) -> None:
         for weight in vars(self).pop("_unobserved", ()):
-            observer: Any = self.activation_post_process
+            observer: Any = self._modules["activation_post_process"]
             observer.min_val.resize_(0)  # an update from the old range would be rounded, and differ from the kernels'
             observer(weight.detach())
             for buffer, values in zip((self.scale, self.zero_point), observer.calculate_qparams(), strict=True):
@@ -34,7 +50,9 @@ class DeferringFakeQuantize(FakeQuantize):
             self._buffers["fake_quant_enabled"],
             observer._buffers["eps"],
         )
-        stamp = [(each.data_ptr(), object() if each.is_inference() else each._version) for each in buffers]
+        if buffers[0].is_cpu:
+            return buffers[0].item() == 1, buffers[1].item() == 1, buffers[2].item()
+        stamp = [(each.data_ptr(), object() if each.is_inference() else version_of(each)) for each in buffers]
         kept = vars(self).get("_settings")
         if kept is None or kept[0] != stamp:
             values = (bool(buffers[0] == 1), bool(buffers[1] == 1), float(buffers[2]))
@@ -93,5 +111,5 @@ def table_of(layer: Any) -> tuple[torch.Tensor, dict[str, Any]]:
         quantizer.defer(weight)
     else:
         quantizer.refresh()
-        options.update(scale=quantizer.scale, zero_point=quantizer.zero_point)
+        options.update(scale=quantizer._buffers["scale"], zero_point=quantizer._buffers["zero_point"])
     return weight, options if quantizes else {}

@@ -3,21 +3,19 @@
 import torch
 from torch import Tensor
 
-from ..leaves import record_as_leaf, tracer_of
+from autotune.patching.declarations import Layer
+from autotune.runtime.watching import is_watched
+
 from ..parameters import weight_and_bias
 from .definition import linear
 
 
-class Linear(torch.nn.Linear):
+class Linear(Layer, torch.nn.Linear, replaces=torch.nn.Linear):
     """`torch.nn.Linear`, on tuned kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
-            tracer = tracer_of(self, input)
-            if tracer is not None:
-                if tracer.root is not self:
-                    return record_as_leaf(tracer, self, input)
-            elif not (torch.jit.is_tracing() or getattr(input, "is_nested", False)):  # TorchScript calls no kernels
+        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips this block only in this spelling
+            if not (is_watched() or getattr(input, "is_nested", False)):
                 weight, bias = weight_and_bias(self)
                 return linear(input, weight, bias)
         return torch.nn.functional.linear(input, self.weight, self.bias)

@@ -165,12 +165,16 @@ def test_only_training_marks_the_running_statistics_as_changed(device):
     assert tensors[1]._version > before
 
 
-def test_a_second_derivative_is_refused(device):
-    x, *rest = make(SHAPE, device)
-    y = ops.batch_norm(x.requires_grad_(), *rest, training=True)
-    (gradient,) = torch.autograd.grad(y, x, torch.randn_like(y), create_graph=True)
-    with pytest.raises(autotune.UnsupportedError, match="batch_norm_backward declares no backward"):
-        gradient.sum().backward()
+@pytest.mark.parametrize("shape", [(0,), (2, 0), (0, 3), (2, 3, 0)])
+@pytest.mark.parametrize("training", [True, False])
+def test_an_empty_input_may_have_any_shape(shape, training):
+    results = []
+    for function in (ops.batch_norm, torch.nn.functional.batch_norm):
+        x, weight, bias = (torch.ones(size, requires_grad=True) for size in (shape, 3, 3))
+        statistics = torch.zeros(3), torch.ones(3)
+        y = function(x, *statistics, weight, bias, training)
+        results.append((y, statistics, torch.autograd.grad(y.sum(), (x, weight, bias))))
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -89,7 +89,7 @@ def test_a_sparse_gradient_has_pytorchs_entries(device):
     check_all(calls, device)
     for call in calls:
         (gradient,) = call.run(call.ours)[1]
-        assert gradient._indices().tolist() == [[4, 4, 9] if device == "cpu" else input.tolist()]
+        assert gradient._indices().tolist() == [[4, 4, 9]]
 
 
 @pytest.mark.parametrize("index", [-1, ROWS, 2**32 + 1, -(2**63)])

@@ -111,22 +111,34 @@ def test_levels_are_exactly_pytorchs(device):
     "ask",
     [
         lambda layer: layer.state_dict(),
+        lambda layer: layer.weight_fake_quant.scale,
         lambda layer: layer.apply(quantization.disable_observer),
         lambda layer: layer.weight_fake_quant.calculate_qparams(),
         lambda layer: (layer.weight_fake_quant.observer_enabled.zero_(), layer(*batch(layer))),
     ],
-    ids=["state_dict", "disable_observer", "calculate_qparams", "flag"],
+    ids=["state_dict", "scale", "disable_observer", "calculate_qparams", "flag"],
 )
 def test_all_scales_are_refreshed_only_when_asked_for(ask):
     theirs, ours = pair("QATEmbeddingBag")
     check_same(theirs, ours)
-    first = ours.weight_fake_quant.scale.clone()
+    first = ours.weight_fake_quant._buffers["scale"].clone()
     change_weights(theirs, ours)
     check_same(theirs, ours)
-    assert torch.equal(ours.weight_fake_quant.scale, first)
+    assert torch.equal(ours.weight_fake_quant._buffers["scale"], first)
     for layer in (theirs, ours):
         ask(layer)
     assert_close(dict(ours.named_buffers()), dict(theirs.named_buffers()), rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("without_builds")
+@pytest.mark.parametrize("switch", ["observer_enabled", "fake_quant_enabled"])
+def test_a_switch_that_is_changed_through_data(switch, device):
+    layers = pair("QATEmbedding", device)
+    check_same(*layers)
+    for layer in layers:
+        getattr(layer.weight_fake_quant, switch).data[0] = 0
+    change_weights(*layers)
+    check_same(*layers)
 
 
 @pytest.mark.usefixtures("without_builds")

@@ -76,7 +76,7 @@ def test_other_forwards_are_left_alone(capsys):
     model = nn.Sequential(Doubling(4), replaced, nn.LazyBatchNorm2d(), nn.SyncBatchNorm(4))
     classes = list(map(type, model))
     autotune.patch(model, verbose=True)
-    assert list(map(type, model)) == classes
+    assert all(type(layer) is kind for layer, kind in zip(model, classes, strict=True))
     assert capsys.readouterr().err.splitlines() == [
         "autotune.patch: 0 of 2 layers swapped",
         "  not swapped: 0: its class has its own forward",
@@ -137,6 +137,7 @@ LAYERS_AND_INPUTS = {
     "linear": lambda: (nn.Linear(2, 3), torch.randn(4, 2)),
     "convolution": lambda: (nn.Conv2d(2, 3, 1), torch.randn(4, 2, 2, 2)),
     "batch norm": lambda: (nn.BatchNorm1d(2), torch.randn(4, 2)),
+    "batch norm with no weight": lambda: (nn.BatchNorm1d(2, affine=False), torch.randn(4, 2)),
     "embedding": lambda: (nn.Embedding(3, 2), torch.tensor([0, 2])),
     "bag": lambda: (nn.EmbeddingBag(3, 2), torch.tensor([[0, 2]])),
 }
@@ -144,21 +145,23 @@ LAYERS_AND_INPUTS = {
 
 @pytest.mark.usefixtures("without_builds")
 @pytest.mark.parametrize("name", LAYERS_AND_INPUTS)
-def test_a_traced_layer_whose_input_is_a_buffer_follows_its_weight(name):
+def test_a_traced_layer_whose_input_is_a_buffer_follows_its_weight_and_that_buffer(name):
     model, x = OnABuffer(*LAYERS_AND_INPUTS[name]()), torch.ones(())
     traced = torch.fx.symbolic_trace(autotune.patch(copy.deepcopy(model)))
     for each in (model, traced):
-        nn.init.constant_(each.layer.weight, 3)
+        each.table[0] = 1
+        for parameter in each.layer.parameters():
+            nn.init.constant_(parameter, 3)
     torch.testing.assert_close(traced(x), model(x))
 
 
 @pytest.mark.usefixtures("without_builds")
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
-def test_a_layer_with_a_hook_is_traced_before_it_is_patched(register):
+def test_a_layer_with_a_hook_is_traced_before_or_after_it_is_patched(register):
     model, x = nn.Sequential(nn.Linear(2, 3)), torch.randn(4, 2)
     getattr(model[0], register)(lambda layer, inputs, out=None: 2 * (inputs[0] if out is None else out))
-    with pytest.raises(autotune.UnsupportedError, match="layer '0' has hooks"):
-        torch.fx.symbolic_trace(autotune.patch(copy.deepcopy(model)))
+    traced = torch.fx.symbolic_trace(autotune.patch(copy.deepcopy(model)))
+    torch.testing.assert_close(served_by(lambda: traced(x)), (model(x), {"torch": 1}))
     traced = autotune.patch(torch.fx.symbolic_trace(copy.deepcopy(model)))
     torch.testing.assert_close(served_by(lambda: traced(x)), (model(x), {"torch": 1}))
 
@@ -203,4 +206,6 @@ def test_only_the_classes_that_are_named_are_swapped():
     with pytest.raises(autotune.ArgumentError, match="only must be a class of layer"):
         autotune.patch(model, only="Linear")
     autotune.patch(model, only=[nn.Linear, nn.BatchNorm2d])
-    assert list(map(type, model)) == [nn.Conv2d, autotune.nn.BatchNorm2d, autotune.nn.Linear]
+    assert [
+        isinstance(layer, autotune.nn.Conv2d | autotune.nn.BatchNorm2d | autotune.nn.Linear) for layer in model
+    ] == [False, True, True]

@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -197,11 +198,55 @@ def test_a_feature_that_a_hook_stores_in_the_middle_of_the_forward():
         assert check_same(model, patched) == {}
 
 
-def test_a_hook_that_changes_the_mode_in_the_middle_of_the_forward_is_an_error():
-    _, patched = with_patched(net(lambda self, x: F.dropout(self.relu(self.bn(self.conv(x))), 0.5, self.training)))
-    patched.conv.register_forward_hook(lambda *_: patched.eval() and None)
-    with pytest.raises(autotune.UnsupportedError, match="in the middle of its fused forward"):
-        patched(torch.randn(SHAPE))
+CHANGES = {
+    "mode": lambda owner: owner.eval(),
+    "layer": lambda owner: setattr(owner, "bn", nn.GroupNorm(2, 4)),
+    "step": lambda owner: setattr(owner, "relu", nn.Tanh()),
+    "block": lambda owner: setattr(owner, "block", nn.Sigmoid()),
+    "hook": lambda owner: owner.relu.register_forward_hook(lambda _, __, out: out + 1),
+}
+
+
+def in_steps(self, x):
+    out = self.conv(x)
+    out = self.bn(out)
+    return F.dropout(self.block(self.relu(out)), 0.5, self.training)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("sequential", [False, True])
+def test_a_hook_changes_the_model_in_the_middle_of_the_forward(change, sequential):
+    plain = net(in_steps, block=nn.Sequential(nn.Softplus()))
+    if sequential:
+        plain = nn.Sequential(OrderedDict((name, getattr(plain, name)) for name in ("conv", "bn", "relu", "block")))
+    model, patched = with_patched(plain)
+    for each in (model, patched):
+        each.conv.register_forward_hook(lambda *_, owner=each: CHANGES[change](owner) and None)
+    assert check_same(model, patched) == ({"relu": 1} if change in ("mode", "block") else {})
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda self, x: x * 2 if self.training else x,
+        lambda self, x: self.block[0](x),
+        lambda self, x: self.function(x),
+    ],
+    ids=["mode", "item", "function"],
+)
+def test_a_forward_that_depends_on_what_a_hook_may_change_runs_as_written(rest):
+    def change(owner):
+        owner.block, owner.function = nn.Sequential(nn.Tanh()), torch.cos
+        owner.eval()
+
+    def forward(self, x):
+        return rest(self, self.relu(self.bn(self.conv(x))))
+
+    model, patched = with_patched(net(forward, block=nn.Sequential(nn.Sigmoid()), function=torch.sin))
+    assert check_same(model, patched) == {"relu": 1}
+    for each in (model, patched):
+        each.conv.register_forward_hook(lambda *_, owner=each: change(owner))
+    assert check_same(model, patched) == {}
 
 
 @pytest.mark.parametrize(

@@ -199,6 +199,25 @@ def test_jit_trace_records_the_op_and_not_its_result():
     assert_close(traced(x), 3 * x.sin())
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_records_the_op(strict):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return scaled_sine(x)
+
+    graph = torch.export.export(Model(), (torch.randn(8, 16),), strict=strict).graph
+    assert [node.target.namespace for node in graph.nodes if node.op == "call_function"] == ["autotune"]
+
+
+def test_a_backward_that_lists_what_is_no_tensor_argument_is_refused():
+    def backward(grad_out, a, b):
+        return {"a": grad_out @ b.t(), "b": a.t() @ grad_out}
+
+    backward.only_for = {"a": ["c"]}
+    with pytest.raises(autotune.DefinitionError, match="lists 'c'"):
+        declared("keep", backward=backward)
+
+
 def forward_mode(function, x):
     with torch.autograd.forward_ad.dual_level():
         dual = torch.autograd.forward_ad.make_dual(x, torch.ones_like(x))

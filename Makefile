@@ -1,15 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 MANIFEST ?= manifest.yaml
+CONSTRAINTS ?= constraints.txt
+TESTS ?=
+OLDEST_VENV ?= build/torch-oldest
+NEWEST_VENV ?= build/torch-newest
+OLDEST_TORCH := $(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml)
 
-.PHONY: install tune bench winners test lint
+.PHONY: install tune bench winners test test-torch test-torch-oldest test-torch-newest lint
 
 install: $(VENV)/.installed
 
 # pip compiles on one core. Like pip, we pass over the files that are written for another version of Python.
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(VENV)/bin/pip install --quiet --no-compile --constraint $(CONSTRAINTS) --editable '.[dev]'
 	$(VENV)/bin/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@
 
@@ -26,7 +31,26 @@ winners: install
 # They also share cores, so an OpenMP thread that spins takes time from the one that it waits for.
 test: install
 	$(VENV)/bin/python -m compileall -q autotune kernels
-	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses 2 --dist loadfile $(TESTS)
+
+# The tests on both ends of the range of PyTorch that pyproject.toml accepts, each in an environment of its own.
+test-torch: test-torch-oldest test-torch-newest
+
+test-torch-oldest: build/constraints-oldest.txt
+	$(MAKE) test VENV=$(OLDEST_VENV) CONSTRAINTS=$<
+
+test-torch-newest: build/constraints-newest.txt
+	$(MAKE) install VENV=$(NEWEST_VENV) CONSTRAINTS=$<
+	$(NEWEST_VENV)/bin/pip install --quiet --upgrade torch
+	$(MAKE) test VENV=$(NEWEST_VENV) CONSTRAINTS=$<
+
+build/constraints-oldest.txt: constraints.txt pyproject.toml
+	mkdir -p build
+	sed 's/^torch==.*/torch==$(OLDEST_TORCH).*/' $< > $@
+
+build/constraints-newest.txt: constraints.txt
+	mkdir -p build
+	sed '/^torch==/d' $< > $@
 
 lint: install
 	$(VENV)/bin/ruff check .

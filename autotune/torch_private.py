@@ -120,17 +120,6 @@ def quick_allocator(kind: str) -> Any:
     return getattr(guards, f"_empty_strided_{kind}", None)
 
 
-# Switches. The attributes of `torch.backends` take a microsecond to read.
-def _precision_holder(operation: str) -> Any:
-    return torch.backends.cuda.matmul if operation == "matmul" else getattr(torch.backends.cudnn, operation)
-
-
-fp32_precision = _find(
-    "torch._C:_get_fp32_precision_getter", lambda backend, operation: _precision_holder(operation).fp32_precision
-)
-is_cudnn_deterministic = _find("torch._C:_get_cudnn_deterministic", lambda: torch.backends.cudnn.deterministic)
-
-
 # CUDA.
 def _keep_card_busy(cycles: int) -> None:
     scratch, end = torch.empty(1 << 26, device="cuda"), time.perf_counter() + cycles / 2e10
@@ -139,11 +128,6 @@ def _keep_card_busy(cycles: int) -> None:
 
 
 spin_card = _find("torch.cuda:_sleep", _keep_card_busy)
-
-
-def has_cuda_context(index: int) -> bool:
-    ask = getattr(torch._C, "_cuda_hasPrimaryContext", None)  # a build for CPUs lacks it too
-    return ask(index) if ask else torch.cuda.is_initialized()
 
 
 # Modules. These names are read in place, and `patch` changes nothing that would need a missing one.

@@ -63,10 +63,6 @@ def test_the_stand_ins_answer_as_pytorch_does(monkeypatch):
             found += [names.dual._current_level, names.has_function_mode()]
         found += [names.dual._current_level, names.has_function_mode(), names.is_func_wrapped(x)]
         found += [names.is_alias_of(x, x[1]), names.is_alias_of(x, x + 1), names.is_batched_gradient(x)]
-        return [
-            *found,
-            names.is_cudnn_deterministic(),
-            *(names.fp32_precision("cuda", op) for op in ("matmul", "conv")),
-        ]
+        return found
 
     assert answers(stand_ins) == answers(torch_private)

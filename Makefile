@@ -7,7 +7,7 @@ OLDEST_VENV ?= build/torch-oldest
 NEWEST_VENV ?= build/torch-newest
 OLDEST_TORCH := $(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml)
 
-.PHONY: install tune bench winners test test-torch test-torch-oldest test-torch-newest lint
+.PHONY: install tune bench winners sources test test-torch test-torch-oldest test-torch-newest lint
 
 install: $(VENV)/.installed
 
@@ -26,6 +26,9 @@ bench: install
 
 winners: install
 	$(VENV)/bin/python benchmarks/ship_winners.py
+
+sources: install
+	$(VENV)/bin/python benchmarks/ship_winners.py --sources
 
 # The tests start many processes, which would each compile the source where Python writes no bytecode.
 # They also share cores, so an OpenMP thread that spins takes time from the one that it waits for.

@@ -114,6 +114,14 @@ is_alias_of = _find("torch._C:_is_alias_of", _shares_storage)
 may_be_view = _find("torch:Tensor._is_view", lambda tensor: True)
 
 
+def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+copy_each = _find("torch:_foreach_copy_", _copy_each)
+
+
 def quick_allocator(kind: str) -> Any:
     """Inductor's function of `(shape, strides, dtype)`, which skips the dispatcher; or None."""
     guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)

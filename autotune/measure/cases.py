@@ -148,11 +148,7 @@ class _NothingNewError(Exception):
 def _if_accepted(op: Op, recipe: Recipe, device: torch.device) -> Case | None:
     with _unless_refused():
         values = make_values(op, recipe, device)
-        with (
-            integers.refusing_safely()
-            if any(map(integers.is_integer, recipe.workload.present.values()))
-            else nullcontext()
-        ):
+        with integers.Refusing() if any(map(integers.is_integer, recipe.workload.present.values())) else nullcontext():
             expected = _results(op, recipe.workload, values, op.reference_dtype)
         # Where a result overflows, its value depends on the order of the arithmetic.
         if all(each.float().isfinite().all() for each in expected.values() if each.is_floating_point()):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..workload import TensorSpec, Workload
 
@@ -36,12 +34,12 @@ def whole_range(spec: TensorSpec, device: torch.device) -> torch.Tensor:
     return drawn.view(spec.torch_dtype).reshape(spec.shape)
 
 
-class _Guard(TorchDispatchMode):
+class Refusing(TorchDispatchMode):
+    """Under it, a reference that cannot take its integers raises: it neither asserts on a card nor fills the memory."""
+
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = dict(zip((each.name for each in function._schema.arguments), args, strict=False)) | (kwargs or {})
-        integers = {
-            name: [each for each in tree_leaves(value) if _holds_integers(each)] for name, value in named.items()
-        }
+        integers = {name: [each for each in _items(value) if _holds_integers(each)] for name, value in named.items()}
         if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(function.tags):
             counts = (each for name, tensors in integers.items() for each in tensors if name not in _INDEX_NAMES)
             if function.overloadpacket not in _ANY_VALUES and any(
@@ -49,21 +47,24 @@ class _Guard(TorchDispatchMode):
             ):
                 raise OverflowError("the reference takes these integers for sizes")
         if any(each.is_cuda for name in _INDEX_NAMES & integers.keys() for each in integers[name]):
-            copied_args, copied_kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs or {}))
-            function(*copied_args, **copied_kwargs)  # a CPU raises, where a card would assert and lose its context
+            # A CPU raises, where a card would assert and lose its context.
+            function(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in (kwargs or {}).items()})
         return function(*args, **(kwargs or {}))
 
 
 _ANY_VALUES = (torch.ops.aten.index, torch.ops.aten.masked_select, torch.ops.aten.nonzero, torch.ops.aten._unique2)
 
 
+def _items(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_on_cpu, value))
+    return value.cpu() if isinstance(value, torch.Tensor) else value
+
+
 def _holds_integers(value: Any) -> bool:
     is_tensor = isinstance(value, torch.Tensor) and value.numel() > 0
     return is_tensor and not (value.is_floating_point() or value.is_complex() or value.dtype == torch.bool)
-
-
-@contextmanager
-def refusing_safely() -> Iterator[None]:
-    """A reference that cannot take its integers raises, and neither asserts on a card nor fills the memory."""
-    with _Guard():
-        yield

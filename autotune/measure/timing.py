@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..device import Device
 from ..workload import Workload
 from .tensors import Allocation
@@ -51,7 +52,7 @@ class Stopwatch:
     def restore(self) -> None:
         """An update that is repeated without end would drift into infinities or denormals, which time differently."""
         if self._changed:
-            torch._foreach_copy_(self._changed, self._originals)
+            torch_private.copy_each(self._changed, self._originals)
 
     def sampler(self, call: Call) -> Sampler:
         return self._graph_sampler(call) if self.device.kind == "cuda" else self._cpu_sampler(call)
@@ -88,7 +89,7 @@ class Stopwatch:
         sample = self.stream_sampler(call)
 
         def after_a_lead() -> float:
-            torch.cuda._sleep(_LEAD_CYCLES)
+            torch_private.spin_card(_LEAD_CYCLES)
             return sample()
 
         return after_a_lead

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..backends import BACKENDS
 from ..backends.request import Request
 from ..definition.calling import call_by_name
@@ -294,13 +295,13 @@ def _obstacle(tensor: torch.Tensor) -> str | None:
         return f"{type(tensor).__name__}, which has its own meaning for ops"
     if tensor.is_neg():
         return "lazily negated views; call resolve_neg() on it"
-    if torch._C._functorch.is_legacy_batchedtensor(tensor):
+    if torch_private.is_batched_gradient(tensor):
         return "batched gradients, as from is_grads_batched or vectorize"
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if torch_private.is_func_wrapped(tensor):
         return "the transforms of torch.func"
     if tensor.numel() and not tensor.is_meta and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize:
         return "tensors that have no memory, such as the gradient of torch.sgn"
-    return "forward-mode derivatives" if torch.autograd.forward_ad._current_level >= 0 else None
+    return "forward-mode derivatives" if torch_private.dual._current_level >= 0 else None
 
 
 def _intercepts_ops(kind: Any) -> bool:
@@ -320,10 +321,10 @@ def _conform(arguments: Sequence[Any], result: torch.Tensor | None, spec: Tensor
     if result is None or spec is None:
         return None
     tensors = (argument for argument in arguments if isinstance(argument, torch.Tensor))
-    is_alias = partial(torch._C._is_alias_of, result)  # type: ignore[attr-defined]
+    is_alias = partial(torch_private.is_alias_of, result)
     if TensorSpec.of(result) != spec or any(map(is_alias, tensors)):
         return spec.empty(result.device).copy_(result)
-    return result.detach() if result._is_view() else result
+    return result.detach() if torch_private.may_be_view(result) else result
 
 
 def _zeros(specs: Any, *arguments: Any) -> tuple[torch.Tensor | None, ...]:

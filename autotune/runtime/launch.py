@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..backends import BACKENDS
 from ..backends.request import Request
 from ..errors import DefinitionError, MismatchError
@@ -45,7 +46,7 @@ def define(name: str, parameters: str, body: list[str], namespace: dict[str, Any
 
 def _plain_allocator(device: torch.device, slot: str, spec: TensorSpec) -> Callable[[], torch.Tensor]:
     # Inductor's allocator skips PyTorch's dispatcher, and takes a third of torch.empty's time.
-    if direct := getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None):
+    if direct := torch_private.quick_allocator(device.type):
         return partial(direct, spec.shape, spec.element_strides, spec.torch_dtype)
     return partial(spec.empty, device)
 
@@ -99,7 +100,7 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
     if "call" in kernel.descriptor:
         passed = [passed[item] if isinstance(item, int) else str(sizes[item]) for item, _ in kernel.descriptor["call"]]
     if mutated := op.mutated(request.workload):
-        namespace["_bump"] = torch._C._increment_version
+        namespace["_bump"] = torch_private.increment_version
         after.append(f"_bump(({', '.join(mutated)},))")
     for slot, error in template.raises.items():
         namespace[f"_error_{slot}"] = partial(copy.copy, error)  # each raise has its own traceback

@@ -34,7 +34,7 @@ def register(op: Op, run: Launch) -> None:
     conditions = _conditions(op)
     for flags in itertools.product((False, True), repeat=len(conditions)):
         active = {None, *itertools.compress(conditions, flags)}
-        name = "_".join([op.name, *itertools.compress(conditions, flags)])
+        name = "_".join([op.name, *(_schema_name(each, op.names.index(each)) for each in conditions if each in active)])
         # Compiled graphs may still use the operator of an earlier definition, so a redefined op gets a new name.
         name = next(free for suffix in itertools.count() if (free := f"{name}{suffix or ''}") not in _taken)
         _taken.add(name)
@@ -81,9 +81,15 @@ def _refuse(op: Op) -> None:
     raise UnsupportedError(f"to trace {op.name}, annotate {names} as int, float, bool, str, dtype or a list of these")
 
 
+def _schema_name(name: str, index: int) -> str:
+    """A schema is ASCII. Operators are called by position, and no argument of an op starts with an underscore."""
+    return name if name.isascii() else f"_{index}"
+
+
 def _schema(op: Op, mutated: set[str]) -> str:
     parameters = [
-        f"{argument.type}{f'(a{index}!)' if argument.name in mutated else ''}{'?' * argument.optional} {argument.name}"
+        f"{argument.type}{f'(a{index}!)' if argument.name in mutated else ''}{'?' * argument.optional} "
+        + _schema_name(argument.name, index)
         for index, argument in enumerate(op.arguments)
     ]
     returns = ", ".join(["Tensor"] * len(op.output_names))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 from contextlib import suppress
@@ -23,6 +24,8 @@ from .contest import Contest
 from .passwords import masked
 
 _CONNECT_SECONDS = 10
+# The extra installs psycopg 3, which only SQLAlchemy 2.1 takes by default.
+_POSTGRES = "postgresql+psycopg://" if importlib.util.find_spec("psycopg") else "postgresql://"
 
 
 class Studies:
@@ -119,4 +122,4 @@ def _connect(url: str) -> BaseStorage:
     options: dict[str, Any] = {"pool_pre_ping": True}
     if url.startswith(("postgres", "mysql")) and "connect_timeout" not in url:
         options["connect_args"] = {"connect_timeout": _CONNECT_SECONDS}
-    return RDBStorage(re.sub(r"^postgres://", "postgresql://", url), engine_kwargs=options)
+    return RDBStorage(re.sub(r"^postgres(ql)?://", _POSTGRES, url), engine_kwargs=options)

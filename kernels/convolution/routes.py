@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune import torch_private
+
 from .geometry import as_numbers, either_suggests_channels_last, pair
 
 
@@ -50,4 +52,4 @@ def router(get_op: Callable[[], Any]) -> Callable[..., Any]:
 
 
 def _is_intercepted() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    return bool(torch_private.dispatch_mode_count() or torch_private.is_jit_tracing())

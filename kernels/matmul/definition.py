@@ -40,9 +40,23 @@ def _product_like(strides: tuple[int, ...], left: Tensor, right: Tensor, alpha: 
     return reduced(product, product.shape, alpha)
 
 
-def _mm_backward(grad_out: Tensor, input: Tensor, mat2: Tensor, needs: set[str]) -> dict[str, Tensor]:
-    factors = {"input": (input.stride(), grad_out, mat2.mH), "mat2": (mat2.stride(), input.mH, grad_out)}
-    return {name: _product_like(*factors[name]) for name in needs}
+def _operand_gradients(
+    names: tuple[str, str], grad_out: Tensor, left: Any, right: Any, strides: Any, needs: set[str], alpha: float = 1
+) -> dict[str, Tensor]:
+    gradients = {}
+    if names[0] in needs:
+        gradients[names[0]] = _product_like(strides[names[0]], grad_out, right.mH, alpha)
+    if names[1] in needs:
+        gradients[names[1]] = _product_like(strides[names[1]], left.mH, grad_out, alpha)
+    return gradients
+
+
+def _mm_backward(grad_out: Tensor, input: Any, mat2: Any, strides: Any, needs: set[str]) -> dict[str, Tensor]:
+    return _operand_gradients(("input", "mat2"), grad_out, input, mat2, strides, needs)
+
+
+# As in PyTorch, an operand is saved only for the other one's gradient, and may otherwise be updated in place.
+vars(_mm_backward)["only_for"] = {"input": ["mat2"], "mat2": ["input"]}
 
 
 def _mm_route(input: Any, mat2: Any, *, out: Tensor | None = None) -> Route:
@@ -56,14 +70,13 @@ def mm(input: Tensor, mat2: Tensor) -> Tensor:
 
 
 def _addmm_backward(
-    grad_out: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float, shapes: Any, needs: set[str]
+    grad_out: Tensor, mat1: Any, mat2: Any, beta: float, alpha: float, shapes: Any, strides: Any, needs: set[str]
 ) -> dict[str, Tensor]:
-    factors = {"mat1": (mat1.stride(), grad_out, mat2.mH), "mat2": (mat2.stride(), mat1.mH, grad_out)}
-    return {
-        name: reduced(grad_out, shapes[name], beta) if name == "input" else _product_like(*factors[name], alpha)
-        for name in ("input", "mat1", "mat2")
-        if name in needs
-    }
+    gradients = {"input": reduced(grad_out, shapes["input"], beta)} if "input" in needs else {}
+    return gradients | _operand_gradients(("mat1", "mat2"), grad_out, mat1, mat2, strides, needs, alpha)
+
+
+vars(_addmm_backward)["only_for"] = {"mat1": ["mat2"], "mat2": ["mat1"]}
 
 
 def _has_no_depth(left: Any, right: Any, axis: int) -> bool:
@@ -101,18 +114,21 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: 
 
 
 def _linear_backward(
-    grad_out: Tensor, input: Tensor, weight: Tensor, shapes: Any, needs: set[str]
+    grad_out: Tensor, input: Any, weight: Any, shapes: Any, strides: Any, needs: set[str]
 ) -> dict[str, Tensor]:
-    matrix, count = weight if weight.ndim == 2 else weight[None], input.shape[:-1].numel()
-    by_row, gradients = grad_out.reshape(count, matrix.shape[0]), {}
+    is_matrix, count = len(shapes["weight"]) == 2, shapes["input"][:-1].numel()
+    by_row, gradients = grad_out.reshape(count, shapes["weight"][0] if is_matrix else 1), {}
     if "input" in needs:
-        gradients["input"] = mm(by_row, matrix.conj()).view(input.shape)
+        gradients["input"] = mm(by_row, (weight if is_matrix else weight[None]).conj()).view(shapes["input"])
     if "weight" in needs:
-        rows = input.reshape(count, matrix.shape[1])
-        gradients["weight"] = _product_like(matrix.stride(), by_row.t(), rows.conj()).view(weight.shape)
+        rows, order = input.reshape(count, shapes["weight"][-1]), strides["weight"] if is_matrix else (0, 1)
+        gradients["weight"] = _product_like(order, by_row.t(), rows.conj()).view(shapes["weight"])
     if "bias" in needs:
         gradients["bias"] = reduced(grad_out, shapes["bias"])
     return gradients
+
+
+vars(_linear_backward)["only_for"] = {"input": ["weight"], "weight": ["input"]}
 
 
 def _linear_route(input: Any, weight: Any, bias: Any) -> Route:

@@ -249,6 +249,19 @@ def test_a_parameter_that_the_gradient_does_not_need_is_updated_before_it(name, 
     check_on_kernels(work, *pair_and_input(name, device))
 
 
+@pytest.mark.parametrize("frozen", ["input", "weight"])
+def test_a_linear_layer_saves_an_operand_only_for_the_others_gradient(frozen, device):
+    def work(model, x):
+        x = x.detach().clone().requires_grad_(frozen != "input")
+        model.weight.requires_grad_(frozen != "weight")
+        total, needed = model(x).sin().sum(), x if frozen == "weight" else model.weight
+        with torch.no_grad():
+            needed.add_(1)
+        return torch.autograd.grad(total, [needed, model.bias])
+
+    check_on_kernels(work, *pair_and_input("linear", device))
+
+
 @pytest.mark.parametrize("name", ["bag", "qat bag"])
 def test_a_table_that_the_gradient_needs_must_not_be_updated(name):
     _, patched, x = pair_and_input(name)

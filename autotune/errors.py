@@ -1,6 +1,7 @@
 """Every exception and warning that autotune raises."""
 
 import difflib
+import re
 import warnings
 from collections.abc import Iterable
 
@@ -55,6 +56,16 @@ class GridBarrierError(BuildError, UnsupportedError):
 
 class AutotuneWarning(UserWarning):
     """Something was worked around: a damaged cache file, a missing compiler, a busy card."""
+
+
+_SHORTAGE = re.compile(
+    r"can(no|')t allocate memory|out of memory|bad_alloc|ALLOC_FAILED|Killed signal|No space left", re.IGNORECASE
+)
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Of memory or disk, which PyTorch and its libraries report in many ways."""
+    return isinstance(error, MemoryError) or _SHORTAGE.search(str(error).strip().partition("\n")[0]) is not None
 
 
 _warned: set[str] = set()

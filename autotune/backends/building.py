@@ -6,6 +6,7 @@ import locale
 import logging
 import re
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -29,6 +30,7 @@ _NOT_THE_SOURCE = re.compile(
     r"signal terminated|died due to signal|Killed|Terminated|Interrupt|Hangup|No space left|quota exceeded|"
     r"out of memory|allocate memory|memory exhausted|temporarily unavailable|Input/output error|Too many open files"
 )
+_one_at_a_time = threading.RLock()  # what is set for TileLang holds for the whole process
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,17 @@ def _fault_of_compiler(device: Device) -> MachineError | None:
 
 @contextmanager
 def _tilelang_at_work(compiling: bool = False) -> Iterator[None]:
+    try:
+        with _one_at_a_time, _isolated_tilelang():
+            yield
+    except Exception as error:
+        if isinstance(error, MemoryError) or (isinstance(error, AutotuneError) and not isinstance(error, BuildError)):
+            raise
+        raise _concise(error, compiling) from error
+
+
+@contextmanager
+def _isolated_tilelang() -> Iterator[None]:
     """Keep TileLang from filling a second cache, and from logging errors that we report."""
     logger, cached = logging.getLogger("tilelang"), tilelang.env.is_cache_enabled()
     level = logger.level
@@ -148,10 +161,6 @@ def _tilelang_at_work(compiling: bool = False) -> Iterator[None]:
         locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
     try:
         yield
-    except Exception as error:
-        if isinstance(error, MemoryError) or (isinstance(error, AutotuneError) and not isinstance(error, BuildError)):
-            raise
-        raise _concise(error, compiling) from error
     finally:
         locale.setlocale(locale.LC_CTYPE, characters)
         logger.setLevel(level)

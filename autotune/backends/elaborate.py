@@ -75,8 +75,8 @@ def elaborate(request: Request) -> Program:
     for name in ("tilelang_out_idx", "tilelang_pass_configs", "tilelang_compile_flags"):
         function = function.without_attr(name)
     slots = [slot for slot in matched if slot is not None]
-    body, texts = structure.hash_and_texts(function)
-    function = names.fit_for_c(function, texts)
+    body, texts, variables = structure.structure_of(function)
+    function = names.fit_for_c(function, variables)
     # Neither a scratch buffer's name nor the place of the headers changes what is computed.
     roles = [
         [template.scratch.index(each) if each in template.scratch else each, each in template.zeroed] for each in slots

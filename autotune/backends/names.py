@@ -10,6 +10,8 @@ from typing import Any
 from tilelang import tvm
 from tvm.script.ir_builder import IRBuilder
 
+from .structure import VARIABLES
+
 # Python takes these as names, and C++ does not. TileLang renames some of C's own keywords itself.
 _RESERVED = re.compile(
     "alignas|alignof|asm|auto|bitand|bitor|bool|case|catch|char|compl|concept|const|const_cast|consteval|constexpr|"
@@ -32,17 +34,17 @@ def tell_parameters_apart(function: Any) -> None:
         taken.add(name)
 
 
-def fit_for_c(function: Any, texts: Iterable[str]) -> Any:
-    """The function with every name that a compiler would refuse spelled another way. `texts` are its strings."""
-    if all(_fitted(text) == text for text in texts if text.isidentifier()):
+def fit_for_c(function: Any, names: Iterable[str]) -> Any:
+    """The function with every name that a compiler would refuse spelled another way."""
+    if all(_fitted(name) == name for name in names):
         return function
     graph = json.loads(tvm.ir.save_json(function))
     nodes = graph["nodes"]
     # A string may be a name and a value at once, so the new names are nodes of their own.
     for node in nodes[:]:
-        if node["type"] in ("tirx.Var", "tirx.SizeVar", "tirx.Buffer"):
+        if node["type"] in VARIABLES:
             name = nodes[node["data"]["name"]]["data"]
-            if name.isidentifier() and _fitted(name) != name:
+            if _fitted(name) != name:
                 node["data"]["name"] = len(nodes)
                 nodes.append({"type": "ffi.String", "data": _fitted(name)})
     return tvm.ir.load_json(json.dumps(graph))

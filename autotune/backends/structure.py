@@ -8,20 +8,25 @@ from __future__ import annotations
 import hashlib
 import json
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilelang import tvm
 from tvm_ffi.core import _lookup_or_register_type_info_from_type_key as type_info
 
-_VARIABLES = ("tirx.Var", "tirx.SizeVar", "tirx.Buffer")  # equal ones are still different things
+VARIABLES = ("tirx.Var", "tirx.SizeVar", "tirx.Buffer")  # equal ones are still different things
 _INLINE = ("int", "bool", "float", "DataType")
 
 
-def hash_and_texts(function: Any) -> tuple[str, list[str]]:
-    """The hash, and the strings in the function, among which is any C that it carries."""
+class Structure(NamedTuple):
+    hash: str
+    texts: list[str]  # among which is any C that it carries
+    names: list[str]  # of its variables
+
+
+def structure_of(function: Any) -> Structure:
     graph = json.loads(tvm.ir.save_json(function.with_attr("global_symbol", "main")))
     hashes: list[str] = []
-    texts, variables = [], 0
+    texts, names = [], []
     for node in graph["nodes"]:  # each comes after those that it refers to, by their index
         kind, data = node["type"], node.get("data")
         if kind == "ffi.Array":
@@ -34,10 +39,11 @@ def hash_and_texts(function: Any) -> tuple[str, list[str]]:
             references = _references(kind)
             data = {name: hashes[value] if name in references else value for name, value in data.items()}
             data.pop("span", None)
-            if kind in _VARIABLES:
-                data["name"] = variables = variables + 1
+            if kind in VARIABLES:
+                names.append(graph["nodes"][node["data"]["name"]]["data"])
+                data["name"] = len(names)
         hashes.append(hashlib.sha256(repr((kind, data)).encode()).hexdigest())
-    return hashes[graph["root_index"]], texts
+    return Structure(hashes[graph["root_index"]], texts, names)
 
 
 @cache

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from ..definition.calling import call_by_name
 from ..definition.op import Op, as_results
 from ..device import Device
-from ..errors import ArgumentError, DefinitionError, suggest
+from ..errors import ArgumentError, DefinitionError, is_shortage, suggest
 from ..space import Config
 from ..workload import TensorSpec, Workload
 from . import integers
@@ -48,7 +48,7 @@ class Recipe:
     generator: Callable[..., Any] | None
     reshape_values: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
     is_optional: bool = False
-    whole_range: Collection[str] = ()  # integer tensors
+    limits: Mapping[str, int | None] = field(default_factory=dict)  # of integer tensors; None is their whole range
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def recipes(op: Op, workload: Workload, timed: str | None) -> list[Recipe]:
     found = [Recipe(name, workload, generators[name]) for name in sorted(generators, key=lambda name: name != timed)]
     found += [Recipe("wide", workload, generator, _wide), Recipe("negative", workload, generator, _negative)]
     if names := [name for name, spec in workload.present.items() if integers.is_integer(spec)]:
-        found.append(Recipe("whole-range", workload, generator, is_optional=True, whole_range=names))
+        found.append(Recipe("whole-range", workload, generator, is_optional=True, limits=dict.fromkeys(names)))
     if (other := _with_other_scalars(op, workload)) is not None:
         found.append(Recipe("other-scalar", other, generator, is_optional=True))
     return found + [Recipe(name, resized, generator) for name, resized in _resized(op, workload).items()]
@@ -128,21 +128,37 @@ def checked_sizes(op: Op, config: Config, workload: Workload, device: Device) ->
 def make_case(op: Op, recipe: Recipe, device: torch.device) -> Case | None:
     if not recipe.is_optional:
         return _case(op, recipe, device)
-    if case := _if_accepted(op, recipe, device):
+    if recipe.limits:
+        free = _free_integers(op, recipe, device)
+        if not free:
+            return None
+        recipe = replace(recipe, limits=dict.fromkeys(free))
+    if (case := _if_accepted(op, recipe, device)) or not recipe.limits:
         return case
-    # One of several integer tensors may be an index, and the others data.
-    names = recipe.whole_range if len(recipe.whole_range) > 1 else ()
-    accepted = [name for name in names if _if_accepted(op, replace(recipe, whole_range=[name]), device)]
-    return _if_accepted(op, replace(recipe, whole_range=accepted), device) if accepted else None
+    # Some are indices or sizes. Each gets the widest range that the reference accepts.
+    sizes = sorted({size for spec in recipe.workload.present.values() for size in spec.shape if size > 1}, reverse=True)
+    limits: dict[str, int | None] = {}
+    for name in recipe.limits:
+        for limit in (None, *sizes):
+            if wider := _if_accepted(op, replace(recipe, limits={**limits, name: limit}), device):
+                case, limits[name] = wider, limit
+                break
+    return case
+
+
+def _free_integers(op: Op, recipe: Recipe, device: torch.device) -> list[str]:
+    """Those that the generator leaves as they were drawn."""
+    if recipe.generator is None:
+        return list(recipe.limits)
+    values = _drawn(op, recipe, device)
+    before = {name: values[name].clone() for name in recipe.limits}
+    replaced = call_by_name(recipe.generator, values) or {}
+    return [name for name in before if name not in replaced and torch.equal(before[name], values[name])]
 
 
 def _case(op: Op, recipe: Recipe, device: torch.device) -> Case:
     values = make_values(op, recipe, device)
     return Case(op, recipe, values, _results(op, recipe.workload, values, op.reference_dtype))
-
-
-class _NothingNewError(Exception):
-    """The generator has settled every integer tensor."""
 
 
 def _if_accepted(op: Op, recipe: Recipe, device: torch.device) -> Case | None:
@@ -160,29 +176,28 @@ def _if_accepted(op: Op, recipe: Recipe, device: torch.device) -> Case | None:
 def _unless_refused() -> Iterator[None]:
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception:
-        return
+    except Exception as error:
+        if is_shortage(error):
+            raise
+
+
+def _drawn(op: Op, recipe: Recipe, device: torch.device) -> dict[str, Any]:
+    workload = recipe.workload
+    torch.manual_seed(sum(recipe.name.encode()))
+    return op.facts(workload) | {
+        name: _random(spec, workload, device, recipe) for name, spec in workload.present.items()
+    }
 
 
 def make_values(op: Op, recipe: Recipe, device: torch.device) -> dict[str, Any]:
-    workload = recipe.workload
-    torch.manual_seed(sum(recipe.name.encode()))
-    values = op.facts(workload)
-    for name, spec in workload.present.items():
-        values[name] = _random(spec, workload, device, recipe)
-    drawn = {name: values[name].clone() for name in recipe.whole_range}
+    workload, values = recipe.workload, _drawn(op, recipe, device)
     replaced = (call_by_name(recipe.generator, values) if recipe.generator else None) or {}
     for name, value in replaced.items():
         if name not in (*op.tensor_names, *op.scalars):
             raise DefinitionError(f"{op.name}: inputs gives {name!r}; {suggest(name, (*op.tensor_names, *op.scalars))}")
         if values[name] is not None:
             values[name] = value
-    free = [name for name in drawn if name not in replaced and torch.equal(drawn[name], values[name])]
-    if drawn and not free:
-        raise _NothingNewError
-    values |= {name: integers.whole_range(workload.present[name], device) for name in free}
+    values |= {name: integers.below(limit, workload.present[name], device) for name, limit in recipe.limits.items()}
     for name, spec in workload.present.items():
         if values[name].numel() != spec.numel:
             raise DefinitionError(

@@ -21,11 +21,17 @@ def is_integer(spec: TensorSpec) -> bool:
 def small(spec: TensorSpec, workload: Workload, device: torch.device) -> torch.Tensor:
     """Below every dimension of the tensors that they might index."""
     sizes = [size for other in workload.present.values() if other.torch_dtype.is_floating_point for size in other.shape]
-    limit = 2 if spec.dtype == "bool" else max(min([100, *sizes]), 1)
-    return torch.randint(limit, spec.shape, device=device).to(spec.torch_dtype)
+    return below(2 if spec.dtype == "bool" else max(min([100, *sizes]), 1), spec, device)
 
 
-def whole_range(spec: TensorSpec, device: torch.device) -> torch.Tensor:
+def below(limit: int | None, spec: TensorSpec, device: torch.device) -> torch.Tensor:
+    if limit is None:
+        return _whole_range(spec, device)
+    most = torch.iinfo(spec.torch_dtype).max + 1 if is_integer(spec) else limit
+    return torch.randint(min(limit, most), spec.shape, device=device).to(spec.torch_dtype)
+
+
+def _whole_range(spec: TensorSpec, device: torch.device) -> torch.Tensor:
     """Every bit is random. A quarter are then shifted down, since a wide dtype would never give a small number."""
     signed = getattr(torch, f"int{8 * spec.itemsize}")
     drawn = torch.randint(256, (spec.nbytes,), dtype=torch.uint8, device=device).view(signed)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..backends.request import Request
-from ..errors import AutotuneError, BuildError, MachineError
+from ..errors import AutotuneError, BuildError, MachineError, is_shortage
 from ..measure import timing
 from ..measure.cases import checked_sizes
 from ..measure.check import WrongResultError
@@ -29,7 +29,6 @@ from .card import device_lock, watching_cores
 from .task import Task
 
 TORCH, ALONE = "torch", "alone"
-_SHORTAGE = re.compile(r"can(no|')t allocate memory|out of memory|bad_alloc|Killed signal|No space left", re.IGNORECASE)
 _BROKEN_CARD = re.compile(
     r"ECC|NVLINK|DEVICES?_UNAVAILABLE|busy or unavailable|fallen off|SYSTEM_NOT_READY|COOPERATIVE_LAUNCH_TOO"
 )
@@ -93,7 +92,7 @@ class Reporter:
 def classify(error: BaseException) -> tuple[str, str]:
     lines = str(error).strip().splitlines()
     message = lines[0] if lines else ""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _SHORTAGE.search(message):
+    if is_shortage(error):
         return "memory", f"out of memory or disk: {message[:300]}"
     if isinstance(error, WrongResultError):
         return "wrong", message

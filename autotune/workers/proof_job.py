@@ -14,6 +14,7 @@ import torch
 
 from ..definition.reference import reference_hash
 from ..device import Device
+from ..errors import is_shortage
 from ..measure import switches
 from ..measure.cases import Recipe, in_unit_interval
 from ..measure.checker import Checker
@@ -79,9 +80,10 @@ def prove(
     chosen = [recipe for recipe in checker.recipes if recipe.name not in left_out]
     try:
         outcome = _outcome(report, checker, config, kernel, chosen)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception:  # an op that was never tuned may have no generator, and take only probabilities, say
+    except Exception as error:
+        if is_shortage(error):
+            raise
+        # An op that was never tuned may have no generator, and take only probabilities, say.
         outcome = _outcome(report, checker, config, kernel, list(map(in_unit_interval, chosen)))
     if outcome[0] == "wrong" and reference and reference_hash(op, workload) != reference:
         outcome = "unchecked", f"its reference reads a value that another process does not see, and there {outcome[1]}"

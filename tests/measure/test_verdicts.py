@@ -123,11 +123,17 @@ def test_an_index_stays_in_range_while_the_data_beside_it_do_not(device):
     assert "whole-range" in failure(looked_up, lambda a, b, c: looked_up(a, b & 127, c), *specs, device=device)
 
 
+def test_an_index_reaches_the_end_of_what_it_indexes(device):
+    specs = ((1000, 4), "float32"), ((64,), "int64")
+    assert failure(lambda table, rows: table[rows], lambda table, rows: table[rows], *specs, device=device) is None
+    assert failure(lambda table, rows: table[rows], lambda table, rows: table[rows % 512], *specs, device=device)
+
+
 @pytest.mark.parametrize("reference", [lambda n: n.repeat_interleave(n)[:1], lambda n: n.abs().bincount()[:1]])
 def test_integers_that_are_sizes_stay_small(reference):
     op, workload = defined(reference, [((8,), "int32")], outputs={"out": lambda n: TensorSpec((1,), "int64")})
-    (recipe,) = [each for each in recipes(op, workload, None) if each.whole_range]
-    assert make_case(op, recipe, torch.device("cpu")) is None
+    (recipe,) = [each for each in recipes(op, workload, None) if each.limits]
+    assert 0 < make_case(op, recipe, torch.device("cpu")).values["n"].max() < 8
 
 
 def test_a_worker_gives_each_op_the_switches_of_its_own_file(tmp_path, monkeypatch):

@@ -197,7 +197,8 @@ def make_values(op: Op, recipe: Recipe, device: torch.device) -> dict[str, Any]:
             raise DefinitionError(f"{op.name}: inputs gives {name!r}; {suggest(name, (*op.tensor_names, *op.scalars))}")
         if values[name] is not None:
             values[name] = value
-    values |= {name: integers.below(limit, workload.present[name], device) for name, limit in recipe.limits.items()}
+    for name in [name for name in recipe.limits if name not in replaced]:
+        values[name] = integers.below(recipe.limits[name], workload.present[name], device)
     for name, spec in workload.present.items():
         if values[name].numel() != spec.numel:
             raise DefinitionError(

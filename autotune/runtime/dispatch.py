@@ -7,17 +7,16 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import torch_private
 from ..backends import BACKENDS
 from ..backends.request import Request
 from ..definition.calling import call_by_name
-from ..definition.op import Op, as_results
+from ..definition.op import Op
 from ..device import Device, describe
 from ..errors import (
     ArgumentError,
@@ -36,7 +35,8 @@ from . import kernels, recorder, settings
 from .allowance import Allowance
 from .autocast import Casts, call_with_casts, casts_itself, repeat_casts
 from .evidence import Evidence
-from .launch import Launch, define, make_launch
+from .fallback import obstacle_in, torch_launches
+from .launch import Launch, make_launch
 from .selection import Choice, choices, summarise, torch_or_raise
 
 MOST_PLANS = 4096
@@ -127,7 +127,7 @@ class Dispatcher:
         tensors = {name: value for name in op.tensor_names if isinstance(value := values[name], torch.Tensor)}
         if any(tensor.is_nested and tensor.layout == torch.strided for tensor in tensors.values()):  # it has no shape
             raise UnsupportedError(f"{op.name} takes a nested tensor only with layout=torch.jagged")
-        obstacle = next(filter(None, map(_obstacle, tensors.values())), None)
+        obstacle = next(filter(None, map(obstacle_in, tensors.values())), None)
         specs = {
             name: TensorSpec(tensor.shape, tensor.dtype) if obstacle else TensorSpec.of(tensor, tensor.data_ptr())  # type: ignore[arg-type]
             for name, tensor in tensors.items()
@@ -257,74 +257,12 @@ class Dispatcher:
         return plan
 
     def _torch_plan(self, workload: Workload) -> Plan:
-        op, mutated = self.op, self.op.mutated(workload)
-
-        def run(function: Callable[[dict[str, Any]], Any], *arguments: Any) -> tuple[torch.Tensor | None, ...]:
-            values = dict(zip(op.names, arguments, strict=True))
-            originals = [values[name] for name in mutated]
-            # PyTorch may save these for backward; a kernel's later update must not spoil that graph.
-            plain = [name for name in mutated if not values[name].requires_grad and not _obstacle(values[name])]
-            values.update({name: values[name].data for name in plain})
-            results = as_results(function(values))
-            torch.autograd.graph.increment_version(originals)
-            return results
-
-        def all_outputs(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
-            """For a compiled graph, which relies on the declared dtypes and strides."""
-            results = run((lambda values: op.reference(**values)) if op.hidden else op.run_torch, *arguments)
-            return tuple(map(partial(_conform, arguments), results, op.output_specs(workload).values()))
-
-        is_plain = len(op.output_names) == 1 and not mutated
-        return Plan("torch", all_outputs, _direct_call(op) if is_plain else partial(run, op.run_torch))
-
-
-@cache
-def _direct_call(op: Op) -> Launch:
-    """Generated, so that a call which PyTorch serves costs little more than PyTorch's own."""
-    named = ", ".join(f"{name}={name}" for name in op.names)
-    namespace = {"_function": op.baseline or op.reference, "_as_results": as_results, "_Tensor": torch.Tensor}
-    body = [f"_out = _function({named})", "return (_out,) if _out.__class__ is _Tensor else _as_results(_out)"]
-    return define("_direct", ", ".join(op.names), body, namespace)
-
-
-def _obstacle(tensor: torch.Tensor) -> str | None:
-    """What keeps a kernel from reading this tensor, or from giving the derivative that is asked for."""
-    if tensor.layout != torch.strided:
-        return "sparse tensors"
-    if _intercepts_ops(type(tensor)):
-        return f"{type(tensor).__name__}, which has its own meaning for ops"
-    if tensor.is_neg():
-        return "lazily negated views; call resolve_neg() on it"
-    if torch_private.is_batched_gradient(tensor):
-        return "batched gradients, as from is_grads_batched or vectorize"
-    if torch_private.is_func_wrapped(tensor):
-        return "the transforms of torch.func"
-    if tensor.numel() and not tensor.is_meta and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize:
-        return "tensors that have no memory, such as the gradient of torch.sgn"
-    return "forward-mode derivatives" if torch_private.dual._current_level >= 0 else None
-
-
-def _intercepts_ops(kind: Any) -> bool:
-    """As sharded and quantized tensors do. A parameter has PyTorch's two hooks turned off."""
-    plain = torch.nn.Parameter
-    hooks = ("__torch_function__", "__torch_dispatch__")
-    return kind is not torch.Tensor and any(getattr(kind, hook) != getattr(plain, hook) for hook in hooks)
+        return Plan("torch", *torch_launches(self.op, workload))
 
 
 def _counted(count: Callable[[], None], launch: Launch, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
     count()
     return launch(*arguments)
-
-
-def _conform(arguments: Sequence[Any], result: torch.Tensor | None, spec: TensorSpec | None) -> torch.Tensor | None:
-    """Like a kernel's output: no view, which autograd would not let a caller overwrite, and no part of an argument."""
-    if result is None or spec is None:
-        return None
-    tensors = (argument for argument in arguments if isinstance(argument, torch.Tensor))
-    is_alias = partial(torch_private.is_alias_of, result)
-    if TensorSpec.of(result) != spec or any(map(is_alias, tensors)):
-        return spec.empty(result.device).copy_(result)
-    return result.detach() if torch_private.may_be_view(result) else result
 
 
 def _zeros(specs: Any, *arguments: Any) -> tuple[torch.Tensor | None, ...]:

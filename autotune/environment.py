@@ -6,6 +6,9 @@ import os
 
 from .errors import ArgumentError
 
+IS_PROVER = "AUTOTUNE_PROVER"
+"""Set in the worker that checks kernels for a call. Its own calls of ops must not start another."""
+
 
 def switch(name: str) -> bool:
     """On unless it is set to 0."""

@@ -73,7 +73,8 @@ def changed_among(shipped: Path) -> list[Path]:
         configs = [stored.winner.config, *filter(None, [stored.winner.runner_up])]
         traced = (stored.runnable.request(config).program.key for config in configs)
         return all(
-            stored.winner.finalist(config).get("program") == key for config, key in zip(configs, traced, strict=True)
+            (stored.winner.finalist(config) or {}).get("program") == key
+            for config, key in zip(configs, traced, strict=True)
         )
 
     return [path for path in sorted(shipped.glob("*/*/*.json")) if not holds(path)]

@@ -117,7 +117,8 @@ def _compile(request: Request, group: Sequence[Lowered], library: Path) -> list[
         "headers": own,
         "callbacks": callbacks.identity(request),
     }
-    shared = {**facts, "built_with": digest(facts), "toolchain": others}
+    hiding = headers.hiding(others, request.program.include_folders)
+    shared = {**facts, "built_with": digest(facts), "toolchain": others, "hiding": hiding}
     return [{**kernel.descriptor, **shared, "source": text} for kernel, text in zip(group, sources, strict=True)]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import uuid
+import warnings
 from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any
@@ -38,26 +39,33 @@ def _own_compiler(kind: str) -> str | None:
     stock = sys.modules.get("tilelang.cuda.backend")
     if kind != "cuda" or stock is None:
         return None
-    return (
-        None
-        if _code_of(_registered("cuda_compile")) is stock.tilelang_callback_cuda_compile.__code__
-        else _THIS_PROCESS
-    )
+    is_stock = _runs(_registered("cuda_compile"), stock.tilelang_callback_cuda_compile.__code__)
+    return None if is_stock else _THIS_PROCESS
 
 
-def _code_of(callback: Any) -> CodeType | None:
-    """A registered function cannot be unwrapped, so it is called, and stopped before its first line."""
-    found: list[CodeType] = []
+def _runs(callback: Any, stock: CodeType) -> bool:
+    """A registered function cannot be unwrapped, so it is called, and stopped before its first line.
 
-    def stop(frame: FrameType, event: str, argument: Any) -> None:
-        found.append(frame.f_code)
-        raise LookupError
+    An exception that passes through tvm-ffi costs a second, so TileLang's own is sent to its last line instead.
+    """
+    seen: list[CodeType] = []
+
+    def stop(frame: FrameType, event: str, argument: Any) -> Any:
+        seen.append(frame.f_code)
+        if frame.f_code is not stock:
+            raise LookupError
+        if event == "line":
+            frame.f_locals["binary"] = None  # which it returns
+            frame.f_lineno = max(line or 0 for *_, line in stock.co_lines())  # type: ignore[misc]
+            sys.settrace(None)
+        return stop
 
     tracer = sys.gettrace()
-    with suppress(Exception):
+    with suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the locals that the jump leaves unset
         try:
             sys.settrace(stop)
             callback("", None, None)
         finally:
             sys.settrace(tracer)
-    return found[0] if found else None
+    return seen[:1] == [stock]

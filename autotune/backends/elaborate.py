@@ -126,7 +126,7 @@ def _refuse_what_is_dropped(kernel: Any, request: Request) -> None:
     if kind not in (None, device.kind) or capability not in (None, existing.capability(device.arch)):
         wanted = f"sm_{capability}" if capability else kind
         raise MismatchError(f"the target of {template.name} is {wanted}, and this call is on {device.model}")
-    if kernel is template.kernel:
+    if kernel is template.load():
         return
     # A factory's product exists only once it is traced, and the inputs and tolerances are settled before that.
     instead = {

@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 Contents = Mapping[str, str]
@@ -39,14 +39,20 @@ def describe(
 
     Its own are named from the folder in which they were found, so that a project can be moved.
     """
-    own, others, roots = {}, {}, tuple(os.path.realpath(each) + os.sep for each in toolchain)
-    for path in map(os.path.abspath, paths):
-        content = content_of(path) or ""
-        if os.path.realpath(path).startswith(roots):
+    real_folder = cache(lambda folder: os.path.realpath(folder) + os.sep)
+    own, others, roots = {}, {}, tuple(map(real_folder, toolchain))
+    for spelling in paths:
+        content = content_of(path := os.path.abspath(spelling)) or ""
+        if real_folder(os.path.dirname(path)).startswith(roots):
             others[path] = content
             continue
-        names = (os.path.relpath(path, folder) for folder in _searched(folders))
-        name = next((name for name in names if not name.startswith("..") and _find(name, folders) == path), path)
+        # The compiler spells a path as it found it, so `include/../common/a.h` keeps its folder.
+        prefixes = (
+            os.path.join(each, "") for folder in _searched(folders) for each in (folder, os.path.abspath(folder))
+        )
+        names = [spelling.removeprefix(prefix) for prefix in prefixes if spelling.startswith(prefix)]
+        names += [name for folder in _searched(folders) if not (name := os.path.relpath(path, folder)).startswith("..")]
+        name = next((name for name in names if _find(name, folders) == path), path)
         own[name] = "edited while it was read" if started < os.stat(path).st_mtime < started + 3600 else content
     return own, others
 
@@ -55,6 +61,12 @@ def compare(recorded: Contents, folders: Sequence[str] = ()) -> tuple[bool, bool
     """Whether any of the files has changed, and whether any is absent."""
     now = {name: content_of(_find(name, folders)) for name in recorded}
     return any(now[name] not in (None, content) for name, content in recorded.items()), None in now.values()
+
+
+def hiding(toolchain: Iterable[str], folders: Sequence[str]) -> list[str]:
+    """The files in these folders that are named like one of the toolchain's headers, and would be read in its place."""
+    names = {os.path.join(*Path(path).parts[-depth:]) for path in toolchain for depth in (1, 2, 3, 4) if folders}
+    return sorted(name for name in names if any(os.path.isfile(os.path.join(each, name)) for each in folders))
 
 
 def _searched(folders: Sequence[str]) -> list[str]:

@@ -12,11 +12,11 @@ from tvm.script.ir_builder import IRBuilder
 
 from .structure import VARIABLES
 
-# Python takes these as names, and C++ does not. TileLang renames some of C's own keywords itself.
+# Python takes these as names, and C++ or CUDA does not.
 _RESERVED = re.compile(
     "alignas|alignof|asm|auto|bitand|bitor|bool|case|catch|char|compl|concept|const|const_cast|consteval|constexpr|"
     "constinit|decltype|default|delete|do|double|dynamic_cast|enum|errno|explicit|export|extern|false|float|friend|"
-    "goto|half|inline|int|linux|long|mutable|namespace|new|noexcept|nullptr|operator|(not|or|and|xor)_eq|xor|private|"
+    "goto|inline|int|linux|long|mutable|namespace|new|noexcept|nullptr|operator|(not|or|and|xor)_eq|xor|private|"
     "protected|public|register|reinterpret_cast|requires|short|signed|sizeof|static|static_assert|static_cast|struct|"
     "switch|template|this|thread_local|throw|true|typedef|typeid|typename|union|unix|unsigned|using|virtual|void|"
     "volatile|blockDim|blockIdx|gridDim|threadIdx|warpSize|EOF|INFINITY|NAN|NULL"

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import DefinitionError
 
-_DEFAULT = 1e-2  # of rtol, atol and max_mismatched_ratio alike
+TILELANG_DEFAULT = 1e-2  # of rtol, atol and max_mismatched_ratio alike
 _KINDS = {"cuda": "cuda", "cutedsl": "cuda", "c": "cpu", "llvm": "cpu"}
 
 
@@ -27,7 +27,7 @@ def check_options(kernel: Any) -> dict[str, Any]:
     numbers = {name: getattr(kernel, name) for name in ("rtol", "atol", "max_mismatched_ratio")}
     return {
         **{name: value for name, value in callbacks.items() if value is not None},
-        **{name: value for name, value in numbers.items() if value != _DEFAULT},
+        **{name: value for name, value in numbers.items() if value != TILELANG_DEFAULT},
     }
 
 

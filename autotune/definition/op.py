@@ -16,7 +16,7 @@ from ..device import Device
 from ..errors import ArgumentError, DefinitionError, suggest
 from ..space import Config, Space
 from ..workload import TensorSpec, Workload
-from . import existing, modes
+from . import modes
 from .calling import call_by_name, evaluate, parameters_of
 from .signature import Argument, count_results, read_arguments
 from .template import BUILT_IN, Overrides, Template
@@ -101,12 +101,6 @@ class Op:
             names = [template.name for template in self.templates_for(kind)]
             if len(set(names)) < len(names):
                 raise DefinitionError(f"{self.name}: two {kind} templates share a name; set name= on one")
-        for template in self.templates:
-            if self.tolerance is None and existing.check_options(template.kernel).get("max_mismatched_ratio", 0) > 0.01:
-                raise DefinitionError(
-                    f"{self.name}: every element is checked, so max_mismatched_ratio of {template.name} cannot be "
-                    "honoured; give the op a tolerance= that all elements meet"
-                )
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -239,11 +233,11 @@ class Op:
         config = next(self.default_configs(workload, device), None)
         return next(iter(self.space(workload, device)), None) if config is None else config
 
-    def accepts(self, config: Config, workload: Workload, device: Device) -> bool:
+    def accepts(self, config: Config, workload: Workload, device: Device, was_tuned: bool = False) -> bool:
         template = self.template_of(config, device.kind)
         if template is None or template.generic or not template.serves(workload, device):
             return False
-        return template.accepts(config, workload, device, self._label(template, device.kind))
+        return template.accepts(config, workload, device, self._label(template, device.kind), was_tuned)
 
 
 def _numbered(count: int) -> tuple[str, ...]:

@@ -6,8 +6,10 @@ import dis
 import functools
 import hashlib
 import sysconfig
+from argparse import Namespace
 from collections.abc import Mapping
-from types import CodeType, FunctionType, ModuleType
+from dataclasses import is_dataclass
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from .existing import check_options
 from .op import Op
 
 _CHECK = 2  # raise it when the check itself becomes stricter
+_BY_CODE = "code-"
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -29,9 +32,21 @@ def reference_hash(op: Op, workload: Workload) -> str:
     """Of the calls that the reference makes. Where it needs values to run, its code stands in for those."""
     if all(template.is_built_in for template in op.templates):  # the workload's key says what these compute
         return digest(_CHECK)
+    others = _code([dict(op.inputs), *(check_options(template.tilelang_tuned()) for template in op.templates)], set())
+    if (calls := calls_hash(op, workload)) is None:
+        return _BY_CODE + digest([_CHECK, _code(op.reference, set()), others])
+    return digest([_CHECK, calls, others])
+
+
+def is_complete(reference: str) -> bool:
+    """Whether a hash has seen all that its reference reads. Code does not show a file or an environment variable."""
+    return not reference.startswith(_BY_CODE)
+
+
+def calls_hash(op: Op, workload: Workload) -> str | None:
+    """An op that describes its outputs has not agreed to a run on meta tensors, which could crash an extension."""
     calls = None if isinstance(op.outputs, Mapping) else _calls(op, workload)
-    others = [dict(op.inputs), *(check_options(template.kernel) for template in op.templates)]
-    return digest([_CHECK, _code(op.reference, set()) if calls is None else calls, _code(others, set())])
+    return None if calls is None else digest(calls)
 
 
 class _Calls(TorchFunctionMode):
@@ -108,7 +123,10 @@ def _code(value: Any, seen: set[int]) -> Any:
         ]
     value = getattr(value, "__wrapped__", value) if callable(value) else value
     if not isinstance(value, FunctionType):
-        return _constant(value)
+        if id(value) in seen or not _holds_settings(value):
+            return _constant(value)
+        seen.add(id(value))
+        return _code(vars(value), seen)
     if id(value) in seen or (seen and is_installed(value.__code__.co_filename)):
         return value.__name__
     seen.add(id(value))
@@ -119,6 +137,12 @@ def _code(value: Any, seen: set[int]) -> Any:
     members = [module[name] for module in local for name in names if name in module]
     cells = [cell.cell_contents for cell in value.__closure__ or ()]
     return _code([value.__code__, value.__defaults__, value.__kwdefaults__, cells, named, members], seen)
+
+
+def _holds_settings(value: Any) -> bool:
+    return isinstance(value, SimpleNamespace | Namespace) or (
+        is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type)
+    )
 
 
 def _names(code: CodeType) -> list[str]:

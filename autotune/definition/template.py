@@ -106,9 +106,14 @@ class Template:
         if not isinstance(self.kernel, str):
             return self.kernel
         module, name = self.kernel.split(":")
-        if not hasattr(loaded := importlib.import_module(module), name):
-            raise DefinitionError(f"cannot find {name!r} in the module {module!r}")
-        return getattr(loaded, name)
+        try:
+            return getattr(importlib.import_module(module), name)
+        except (ImportError, AttributeError) as error:
+            raise DefinitionError(f"cannot find {name!r} in the module {module!r}: {error}") from error
+
+    def tilelang_tuned(self) -> Any:
+        """The kernel if it has `@tilelang.autotune`, else None."""
+        return kernel if not self.is_built_in and hasattr(kernel := self.load(), "jit_impl") else None
 
     def laid_out(self, workload: Workload, specs: Mapping[str, TensorSpec | None]) -> dict[str, TensorSpec]:
         """Those of the workload's arguments or outputs that exist, as the kernel takes them."""
@@ -180,12 +185,17 @@ class Template:
             configs = _override(configs, name, spelled(values))
         return Branch.from_configs(configs, valid)
 
-    def accepts(self, config: Config, workload: Workload, device: Device, label: Config) -> bool:
-        """Whether a config from elsewhere is valid here. A manifest may have widened the lists of values."""
+    def accepts(self, config: Config, workload: Workload, device: Device, label: Config, was_tuned: bool) -> bool:
+        """Whether a config from elsewhere is valid here.
+
+        A manifest may have given a knob more values. But a space that is computed may leave out what does not suit the
+        workload, so only a config that `was_tuned` on it may lie outside that.
+        """
         branch = self.branch(workload, device, {}, label)
         if config in branch or config == self.default_config(workload, device, label):
             return True
-        return branch.listed is None and config.keys() == branch.knobs.keys() and branch.valid(config)
+        has_knobs = config.keys() in (branch.knobs.keys(), *(each.keys() for each in branch.listed or ()))
+        return (was_tuned or isinstance(self.space, Mapping | Path)) and has_knobs and branch.valid(config)
 
     def default_config(self, workload: Workload, device: Device, label: Config) -> Config | None:
         """The declared default if it is valid, else the first valid config."""

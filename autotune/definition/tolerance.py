@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..errors import DefinitionError, suggest
 from ..workload import TensorSpec, Workload
 from .calling import evaluate
-from .existing import check_options
+from .existing import TILELANG_DEFAULT, check_options
 from .op import Op
 
 
@@ -62,9 +62,17 @@ def declared(op: Op, workload: Workload) -> dict[str, Tolerance]:
     }
 
 
-def of_kernels(op: Op) -> Any:
-    kernels = [each.kernel for each in op.templates if {"rtol", "atol"} & check_options(each.kernel).keys()]
-    return (min(each.rtol for each in kernels), min(each.atol for each in kernels)) if kernels else None
+def of_kernels(op: Op) -> tuple[float, float] | None:
+    chosen = []
+    for template in op.templates:
+        options = check_options(kernel := template.tilelang_tuned())
+        if options.get("max_mismatched_ratio", 0) > TILELANG_DEFAULT:
+            raise DefinitionError(
+                f"{op.name}: every element is checked, so max_mismatched_ratio of {template.name} cannot be honoured; "
+                "give the op a tolerance= that all elements meet"
+            )
+        chosen += [kernel] * ("rtol" in options or "atol" in options)
+    return (min(each.rtol for each in chosen), min(each.atol for each in chosen)) if chosen else None
 
 
 def tightened(now: Mapping[str, Sequence[float]], before: Mapping[str, Sequence[float]]) -> bool:

@@ -17,12 +17,12 @@ from ..definition import registry
 from ..definition.op import Op
 from ..definition.tolerance import tightened, tolerances
 from ..device import Device, choose
-from ..errors import ArgumentError, UnsupportedError, warn_once
+from ..errors import ArgumentError, ManifestError, UnsupportedError, warn_once
 from ..manifest.rows import workloads_of
 from ..space import Config, config_key
 from ..store.binaries import Binaries, Binary
 from ..store.files import LaterFormatError, parse_json
-from ..store.standing import is_foreign, staleness
+from ..store.standing import FAILS, is_foreign, staleness
 from ..store.winners import Winner, Winners, first_of
 from ..tuning.options import Options
 from ..versions import version_of
@@ -132,8 +132,10 @@ def inspect(path: Path, binaries: Binaries | None = None, shipped: bool = False)
                 return Stored(path, shipped, "stale", "it passed a looser tolerance; tune it again", winner, runnable)
             return Stored(path, shipped, "current", None, winner, runnable)
         reason += "; tune it again"
-    except Exception as error:  # from the op's own callbacks too
+    except (ArgumentError, ManifestError) as error:
         reason = f"{op.name} no longer takes this workload: {error}"
+    except Exception as error:  # from the op's own callbacks
+        reason = f"{FAILS}: {error}"
     if is_foreign(winner, op):
         return Stored(
             path, shipped, "unknown", f"it is of another op called {op.name}; name its file with --import", winner

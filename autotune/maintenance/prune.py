@@ -15,6 +15,7 @@ from ..errors import ArgumentError, AutotuneError, warn_once
 from ..store.binaries import Binaries
 from ..store.files import LaterFormatError, Lock, parse_json, require_writable
 from ..store.programs import installed_sources
+from ..store.standing import FAILS
 from ..store.trials import TrialLog, code_of
 from ..store.winners import Winners, first_of, siblings
 from .binary_files import LIBRARY_NAME, BinaryFile, binaries_in, needed_by
@@ -96,7 +97,7 @@ class Pruning:
         for trial in TrialLog(self.cache_dir, *place).read():
             with suppress(AutotuneError):
                 request = Request.of(op, workload_of(winner, op), trial.config, device_of(winner))
-                is_traceable = trial.status == "ok" and op.accepts(trial.config, request.workload, request.device)
+                is_traceable = trial.status == "ok" and op.accepts(trial.config, request.workload, request.device, True)
                 if is_traceable and trial.code.startswith(code_of(binaries.programs.of(request).program, None)):
                     return False
         return True
@@ -164,7 +165,7 @@ def _is_outdated(stored: Stored) -> bool:
     """Surely of an imported op, and of no use to it. One that only needs checking again is worth keeping."""
     op = registry.names()[stored.path.parent.name]
     is_ours = stored.winner is not None and stored.winner.origin in (None, op.origin)
-    return stored.status == "stale" and is_ours and not stored.runnable
+    return stored.status == "stale" and is_ours and not stored.runnable and not str(stored.reason).startswith(FAILS)
 
 
 def _is_later(line: bytes) -> bool:

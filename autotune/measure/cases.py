@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -25,6 +25,10 @@ _RESIZINGS: dict[str, Callable[[str, int], int]] = {
     "doubled": lambda _, size: 2 * size + 1,
     "smaller": lambda _, size: size // 2 | 1,
 }
+
+
+def _doubled_if(chosen: str, name: str, size: int) -> int:
+    return 2 * size + 1 if name == chosen else size
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
@@ -60,14 +64,25 @@ class Case:
 
     @cached_property
     def calibrations(self) -> dict[str, Calibration]:
-        """Made only when a kernel misses a default tolerance. There are none if the reference refuses wider floats."""
+        """Made only when a kernel misses a default tolerance.
+
+        There are none if the reference refuses wider floats, or draws random numbers, which would pass for rounding.
+        """
         op, workload = self.op, self.recipe.workload
+        device = self.values[next(iter(workload.present))].device
         for dtype in (torch.float64, torch.float32):
             with _unless_refused():
+                state = _random_state(device)
                 exact = _results(op, workload, self.values, dtype)
+                if _random_state(device) != state:
+                    return {}
                 own = _results(op, workload, self.values, None) if op.reference_dtype else self.expected
                 return {name: Calibration(exact[name], Error.of(own[name], exact[name])) for name in self.expected}
         return {}
+
+
+def _random_state(device: torch.device) -> list[Any]:
+    return [torch.get_rng_state().tolist(), device.type == "cuda" and torch.cuda.get_rng_state(device).tolist()]
 
 
 def recipes(op: Op, workload: Workload, timed: str | None) -> list[Recipe]:
@@ -102,8 +117,10 @@ def _with_other_scalars(op: Op, workload: Workload) -> Workload | None:
 
 
 def _resized(op: Op, workload: Workload) -> dict[str, Workload]:
-    found = {}
-    for name, resize in _RESIZINGS.items() if op.dynamic else ():
+    found, names = {}, list(workload.dynamic_sizes)
+    # Each also grows alone, or a first call that is square would be checked only on squares.
+    alone = {f"{name}-doubled": partial(_doubled_if, name) for name in names if len(names) > 1}
+    for name, resize in (_RESIZINGS | alone).items() if names else ():
         with suppress(ArgumentError):  # the op may have its own rule for these sizes
             resized = op.workload(op.facts(workload.resized(resize)))
             pairs = zip(resized.present.values(), workload.present.values(), strict=True)
@@ -115,7 +132,7 @@ def _resized(op: Op, workload: Workload) -> dict[str, Workload]:
 def serves(op: Op, config: Config, workload: Workload, device: Device) -> bool:
     """A config is checked at another size only if a call of that size could get it."""
     template = op.template_of(config, device.kind)
-    return bool(template and template.generic) or op.accepts(config, workload, device)
+    return bool(template and template.generic) or op.accepts(config, workload, device, was_tuned=True)
 
 
 def checked_sizes(op: Op, config: Config, workload: Workload, device: Device) -> dict[str, list[int]]:

@@ -55,9 +55,10 @@ def check(
         if name not in mutated and not torch.equal(bits(arguments[name]), bits(case.values[name])):
             raise WrongResultError(f"changed {name}, which is not declared as mutated, {where}")
     results |= {name: arguments[name] for name in mutated}
+    advice = max((other.advice for other in others), default="")
     for name, expected in case.expected.items():
         if difference := _difference(case, name, results[name], expected, tolerances[name]):
-            raise WrongResultError(f"{name} differs from the reference {where}: {difference}")
+            raise WrongResultError(f"{name} differs from the reference {where}: {difference}{advice}")
     for other in others:
         wanted = other.expected(case.values)
         if wanted and other.manual_check_prog:

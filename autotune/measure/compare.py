@@ -16,6 +16,7 @@ _MOST_TIES = 1 / 16  # twice what a float8 result has if it is computed in bfloa
 # How many times PyTorch's own error a kernel's may be: on average, and at worst. Partial sums that are kept in float16
 # give 3 to 4 on average, and a sum of a thousand terms in float16 gives 20.
 _MEAN_FACTOR, _WORST_FACTOR = 8, 4
+_GROSS = 0.05  # of the result. Past that, a kernel must be no worse than PyTorch.
 
 
 def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -96,7 +97,8 @@ class Calibration:
         if not (actual.is_floating_point() or actual.is_complex()):  # rounded to an integer: ties may go either way
             return ours.worst <= min(theirs.worst, 1) and ours.count <= _MEAN_FACTOR * theirs.count
         # A reference that rounds its result itself shows no error, though it has that of one rounding.
-        rounding = torch.finfo(actual.dtype).eps / 4 * _root_mean_square(self.exact)
-        if ours.mean > _MEAN_FACTOR * max(theirs.mean, rounding):
+        size = _root_mean_square(self.exact)
+        rounding = torch.finfo(actual.dtype).eps / 4 * size
+        if ours.mean > max(min(_MEAN_FACTOR * max(theirs.mean, rounding), _GROSS * size), theirs.mean):
             return False
         return compare(actual, self.exact, tolerance._replace(atol=_WORST_FACTOR * max(theirs.worst, rounding))) is None

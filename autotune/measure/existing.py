@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,10 +22,11 @@ from ..workload import Workload
 class KernelChecks:
     """TileLang's callbacks take the kernel's inputs and give its outputs, in the order of its parameters."""
 
-    inputs: list[str]
-    outputs: list[str]
-    ref_prog: Callable[..., Any] | None
-    manual_check_prog: Callable[..., Any] | None
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    ref_prog: Callable[..., Any] | None = None
+    manual_check_prog: Callable[..., Any] | None = None
+    advice: str = ""  # for a kernel that fails
 
     def expected(self, values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         if self.ref_prog is None:
@@ -41,7 +42,11 @@ def with_kernel_checks(op: Op, workload: Workload, device: Device) -> tuple[Op, 
     """The op with `supply_prog` as its generator, unless it has its own; and its kernels' further references."""
     checks = []
     for template in op.serving(workload, device):
-        options = check_options(template.kernel)
+        options = check_options(kernel := template.tilelang_tuned())
+        if kernel and op.tolerance is None and not {"rtol", "atol"} & options.keys():
+            checks.append(
+                KernelChecks(advice="; rtol and atol of 0.01 count as not given, so state those in tolerance=")
+            )
         if not {"ref_prog", "supply_prog"} & options.keys():
             continue
         config = next(

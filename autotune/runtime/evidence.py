@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from ..backends import BACKENDS
 from ..backends.request import Request
 from ..definition.op import Op
-from ..definition.reference import reference_hash
+from ..definition.reference import is_complete, reference_hash
 from ..definition.tolerance import tolerances
+from ..environment import IS_PROVER
 from ..errors import AutotuneError, CheckError, CompilerMissingError, GridBarrierError
 from ..space import config_key
 from ..store.binaries import Binaries, Binary
@@ -53,24 +54,33 @@ class Evidence:
     def obtain(self, request: Request, winner: Winner | None) -> kernels.Kernel:
         """Builds the kernel if need be. It has not been proved."""
         if _name(request) not in self._kernels:
-            if not (winner and winner.program) and not self.binaries.find(request):
+            is_built = self.binaries.programs.may_be_stored(request) and self.binaries.find(request)
+            if not (is_built or (winner and winner.program) or IS_PROVER in os.environ):
                 from ..workers.prover import prover
 
-                BACKENDS[request.device.kind].require_compiler()
                 prover.prepare(request.device)
             self._kernels[_name(request)] = kernels.obtain(request, self.binaries)
         return self._kernels[_name(request)]
 
     def prove(self, request: Request, binary: Binary, winner: Winner | None) -> None:
         """Raises `CheckError` unless the binary has passed the check on this workload, now or before."""
-        if refutation := self._refutation(request, binary):
-            raise CheckError(refutation)
-        if _name(request) not in self._refused and self._is_proved(request, binary, winner):
+
+        def is_settled() -> bool:
+            if refutation := self._refutation(request, binary):
+                raise CheckError(refutation)
+            return _name(request) not in self._refused and self._is_proved(request, binary, winner)
+
+        if is_settled():
             return
-        status, message = self._check(request, binary)
-        if status == "memory" and request.device.kind == "cuda" and not torch.cuda.is_current_stream_capturing():
-            torch.cuda.empty_cache()
+        if IS_PROVER in os.environ:  # its caller may hold the lock
+            raise CheckError("it is called from within a check")
+        with kernels.saving_work(self.binaries.lock(self._proofs(request, binary).path.stem)):
+            if is_settled():  # by another process, while we waited
+                return
             status, message = self._check(request, binary)
+            if status == "memory" and request.device.kind == "cuda" and not torch.cuda.is_current_stream_capturing():
+                torch.cuda.empty_cache()
+                status, message = self._check(request, binary)
         if status in ("unchecked", "memory"):
             self._uncheckable[_place(request)] = f"it cannot be checked: {message}"
             raise CheckError(self._uncheckable[_place(request)])
@@ -86,8 +96,8 @@ class Evidence:
         op, workload, config, device = self.op, request.workload, request.config, request.device
         resized = (each for each in cases.recipes(op, workload, None) if each.workload != workload)
         left_out = [each.name for each in resized if not cases.serves(op, config, each.workload, device)]
-        status, message = prover.check(request, binary, self._reference(request), left_out)
-        if status in ("ok", *VERDICTS):
+        status, message = prover.check(request, binary, left_out)
+        if status == "ok" or (status in VERDICTS and is_complete(self._reference(request))):
             sizes = cases.checked_sizes(op, config, workload, device)
             failure = None if status == "ok" else message
             self._proofs(request, binary).add(Verdict(tolerances(op, workload), sizes, failure))

@@ -7,8 +7,8 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,7 +18,7 @@ from ..backends import BACKENDS
 from ..backends.request import Descriptor, Request
 from ..errors import BuildError, MachineError, warn_once
 from ..store.binaries import Binaries, Binary
-from ..store.files import report_unusable
+from ..store.files import Lock, report_unusable
 
 _REFUSAL = re.compile(r"CUDA_ERROR_(INVALID_(IMAGE|PTX|SOURCE)|NO_BINARY_FOR_GPU|UNSUPPORTED_PTX|JIT_COMP|NOT_FOUND)")
 
@@ -60,17 +60,23 @@ def find(request: Request, binaries: Binaries) -> Kernel | None:
 
 
 def obtain(request: Request, binaries: Binaries) -> Kernel:
-    if kernel := find(request, binaries):
+    """Of several processes one builds, and for a built-in kernel only that one imports TileLang."""
+    if binaries.programs.may_be_stored(request) and (kernel := find(request, binaries)):
         return kernel
-    BACKENDS[request.device.kind].require_compiler()
-    lock = binaries.lock(binaries.key(request))
-    with _building:
-        try:
-            with suppress(OSError):  # the lock only saves work: of several processes, one builds
-                lock.acquire()
-            return find(request, binaries) or load(_build(request, binaries), request.device.kind)
-        finally:
-            lock.release()
+    noted = binaries.programs.path(request)
+    with _building, saving_work(binaries.lock(noted.stem if noted else binaries.key(request))):
+        return find(request, binaries) or load(_build(request, binaries), request.device.kind)
+
+
+@contextmanager
+def saving_work(lock: Lock) -> Iterator[None]:
+    """Holds a lock that nothing depends on, if the cache can be written."""
+    try:
+        with suppress(OSError):
+            lock.acquire()
+        yield
+    finally:
+        lock.release()
 
 
 def _build(request: Request, binaries: Binaries) -> Binary:

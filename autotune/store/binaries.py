@@ -131,6 +131,9 @@ class Binaries:
 def _is_up_to_date(binary: Binary, kind: str, folders: list[str]) -> bool:
     """Where a header or the compiler is absent, nothing newer could be built: the binary has been deployed."""
     has_changed, is_absent = headers.compare(binary.descriptor["headers"], folders)
+    if folders and not has_changed:
+        toolchain = json.loads(_unpacked(binary.descriptor["toolchain"]))
+        has_changed = not set(headers.hiding(toolchain, folders)) <= set(binary.descriptor["hiding"])
     if has_changed or is_absent:
         return not has_changed
     try:

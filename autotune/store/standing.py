@@ -21,6 +21,8 @@ from .winners import Winner, Winners
 
 SOURCES = "sources.json"
 """Among shipped winners: the hash of the installed files with which each of them traces to its program."""
+FAILS = "its template now fails"
+"""That may pass, with a variable or a file that is absent, and so does not show that a winner is outdated."""
 
 
 def is_foreign(winner: Winner, op: Op) -> bool:
@@ -41,6 +43,7 @@ def fits(winner: Winner, config: Config, op: Op, workload: Workload, device: Dev
     if template is None or template.generic or not template.serves(workload, device):
         return False
     knobs = template.branch(workload, device, {}, {}).knobs
+    was_tuned = winner.key == workload.key
     flaws = [
         f"its knob {name} cannot be {config[name]!r}"
         for name in knobs
@@ -56,7 +59,9 @@ def fits(winner: Winner, config: Config, op: Op, workload: Workload, device: Dev
     if flaws and not is_foreign(winner, op) and config != op.default_config(workload, device):
         report_unusable(winner.path or Path(), flaws[0])
     with suppress(AutotuneError, TypeError, ValueError, ArithmeticError):  # from `valid`, on another op's config
-        return config == op.default_config(workload, device) or (not flaws and op.accepts(config, workload, device))
+        return config == op.default_config(workload, device) or (
+            not flaws and op.accepts(config, workload, device, was_tuned)
+        )
     return False
 
 
@@ -83,7 +88,7 @@ def staleness(winner: Winner, request: Request, programs: Programs) -> str | Non
     try:
         return None if programs.of(request).program == recorded else "its program has changed"
     except AutotuneError as error:
-        return f"its template now fails: {error}"
+        return f"{FAILS}: {error}"
 
 
 @cache

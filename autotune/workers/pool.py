@@ -23,10 +23,17 @@ WORKER_TEMP = "AUTOTUNE_WORKER_TEMP"
 _OWN_DOING = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
 
 
+def _socket_pair(kind: socket.SocketKind) -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair(socket.AF_UNIX, kind)
+    for end in pair:
+        end.setblocking(True)  # whatever default time-out the program has set
+    return pair
+
+
 class Nursery:
     def __init__(self, *preload: str, outlives_thread: bool = False) -> None:
         """Linux ends it with the thread that started it. One that `outlives_thread` ends when its socket closes."""
-        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._control, theirs = _socket_pair(socket.SOCK_SEQPACKET)
         self._names = itertools.count()
         self.folder = tempfile.mkdtemp(prefix="autotune-")
         environment = {
@@ -51,7 +58,7 @@ class Nursery:
     def fork(self) -> Worker:
         """Returns at once. The worker reads its first job when the nursery has finished importing."""
         name = str(next(self._names)).encode()
-        ours, theirs = socket.socketpair()
+        ours, theirs = _socket_pair(socket.SOCK_STREAM)
         with theirs:
             try:
                 socket.send_fds(self._control, [name], [theirs.fileno()])

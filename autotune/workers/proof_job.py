@@ -12,17 +12,19 @@ from typing import Any
 
 import torch
 
-from ..definition.reference import reference_hash
+from ..definition.reference import calls_hash
 from ..device import Device
-from ..errors import is_shortage
+from ..errors import DefinitionError, is_shortage
 from ..measure import switches
 from ..measure.cases import Recipe, in_unit_interval
 from ..measure.checker import Checker
+from ..measure.existing import with_kernel_checks
 from ..recording import FOLDERS
 from ..runtime import kernels, settings
 from ..space import Config
 from ..store.binaries import Binary
 from .jobs import Reporter, classify
+from .origin import Origin
 from .pool import WORKER_TEMP
 
 _RUN_SECONDS = 60.0
@@ -69,11 +71,26 @@ def _outcome(
 
 
 def prove(
-    report: Reporter, process: dict[str, Any], payload: bytes, binary: Binary, reference: str, left_out: Collection[str]
+    report: Reporter,
+    process: dict[str, Any],
+    origin: Origin | None,
+    payload: bytes,
+    binary: Binary,
+    calls: str | None,
+    left_out: Collection[str],
 ) -> None:
-    """Sends `outcome`. An error that is raised is the workload's, and no verdict on the kernel."""
+    """Sends `outcome`. An error that is raised is the workload's, and no verdict on the kernel.
+
+    The op is in the payload, or else imported from `origin`. `calls` is what its reference does for the caller.
+    """
     _become(process)
-    op, workload, config, device, others = pickle.loads(payload)
+    imported = origin and origin.load()
+    op, others, workload, config, device = pickle.loads(payload)
+    if imported:
+        op, others = with_kernel_checks(imported, workload, device)
+        report.sound = False  # the next caller of an op of this name may mean another
+    if calls and calls_hash(op, workload) != calls:
+        raise DefinitionError("its reference reads a value that another process does not see")
     if device.kind == "cpu":
         torch.set_num_threads(device.units)
     checker, kernel = Checker(op, workload, device, None, others), kernels.load(binary, device.kind)
@@ -85,8 +102,6 @@ def prove(
             raise
         # An op that was never tuned may have no generator, and take only probabilities, say.
         outcome = _outcome(report, checker, config, kernel, list(map(in_unit_interval, chosen)))
-    if outcome[0] == "wrong" and reference and reference_hash(op, workload) != reference:
-        outcome = "unchecked", f"its reference reads a value that another process does not see, and there {outcome[1]}"
     report.send("outcome", outcome)
     if device.kind == "cuda" and report.sound:
         gc.collect()

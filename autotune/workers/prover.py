@@ -8,23 +8,25 @@ from __future__ import annotations
 
 import atexit
 import os
+import pickle
 import sys
 import threading
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
+from ..backends import BACKENDS
 from ..backends.request import Request
+from ..definition.reference import calls_hash
 from ..device import Device
+from ..environment import IS_PROVER
 from ..errors import AutotuneError
 from ..measure import switches
 from ..measure.existing import with_kernel_checks
 from ..store.binaries import Binary
+from .origin import Origin
 from .pool import Nursery, Worker
 from .sending import pickled
-
-IS_PROVER = "AUTOTUNE_PROVER"
-"""Set in the worker, whose own calls of ops must not start another."""
 
 _IDLE_SECONDS = {"cuda": 5.0, "cpu": 60.0}
 _IDLE_NURSERY_SECONDS = 120.0
@@ -42,31 +44,46 @@ class _Prover:
     def prepare(self, device: Device) -> None:
         """Returns at once, so that the worker starts while the kernel is built."""
         with self._lock, suppress(AutotuneError, OSError):  # `check` meets the fault again
-            if IS_PROVER not in os.environ:
-                self._ready(device)
-                self._rest(_IDLE_NURSERY_SECONDS)
+            BACKENDS[device.kind].require_compiler()
+            self._ready(device)
+            self._rest(_IDLE_NURSERY_SECONDS)
 
-    def check(self, request: Request, binary: Binary, reference: str, left_out: Collection[str]) -> tuple[str, str]:
+    def check(self, request: Request, binary: Binary, left_out: Collection[str]) -> tuple[str, str]:
         """The status, as of a trial, and its message. `unchecked` says that the workload cannot be checked at all."""
-        if IS_PROVER in os.environ:
-            return "unchecked", "it is called from within a check"
         with self._lock:
             try:
-                op, others = with_kernel_checks(request.op, request.workload, request.device)
-                payload = pickled((op, request.workload, request.config, request.device, others))
-                worker = self._ready(request.device)
-                worker.start(
-                    "prove", process=_process(), payload=payload, binary=binary, reference=reference, left_out=left_out
-                )
-                return self._outcome(worker)
-            except Exception as error:
-                self._end_worker()
-                return "unchecked", f"{type(error).__name__}: {error}"
-            except BaseException:
-                self._end_worker()
-                raise
+                outcome = self._attempt(request, binary, left_out, imports=False)
+                if outcome[0] == "unchecked":  # its reference may hold a lock or a custom op, which an import makes
+                    again = self._attempt(request, binary, left_out, imports=True)
+                    outcome = outcome if again[0] == "unchecked" else again
+                return outcome
             finally:
                 self._rest(_IDLE_SECONDS[request.device.kind])
+
+    def _attempt(self, request: Request, binary: Binary, left_out: Collection[str], imports: bool) -> tuple[str, str]:
+        op, workload, device = request.op, request.workload, request.device
+        try:
+            is_sure = all(template.is_built_in for template in op.templates)
+            job: dict[str, Any] = {
+                "calls": None if is_sure else calls_hash(op, workload),
+                "binary": binary,
+                "left_out": left_out,
+            }
+            if imports:
+                job |= {"origin": Origin.of(op), "payload": pickle.dumps((None, (), workload, request.config, device))}
+            else:
+                job |= {
+                    "origin": None,
+                    "payload": pickled((*with_kernel_checks(op, workload, device), workload, request.config, device)),
+                }
+            worker = self._ready(device)
+            worker.start("prove", process=_process(), **job)
+            return self._outcome(worker)
+        except BaseException as error:
+            self._end_worker()
+            if not isinstance(error, Exception):
+                raise
+            return "unchecked", f"{type(error).__name__}: {error}"
 
     def _outcome(self, worker: Worker) -> tuple[str, str]:
         outcome = "unchecked", "its worker gave no answer"

@@ -6,6 +6,7 @@ Importing the op again would give the values in its file, and an op in a noteboo
 from __future__ import annotations
 
 import copy
+import importlib
 import io
 import sys
 from collections.abc import Iterator
@@ -27,27 +28,20 @@ _LIBRARIES = ("autotune", BUILT_IN, "torch", "tilelang", "tvm", "tvm_ffi", "nump
 
 
 def pickled(value: Any) -> bytes:
-    try:
-        with _own_code_by_value():
-            return _Pickler.dumps(value, by_value=True)
-    except Exception:  # it reaches something like a lock or an open file, which an import makes again
-        return _Pickler.dumps(value, by_value=False)
+    """A module goes with the members that some function names, and those functions may name more."""
+    names: set[str] = set()
+    with _own_code_by_value():
+        while True:
+            known, file = len(names), io.BytesIO()
+            _Pickler(file, names).dump(value)
+            if len(names) == known:
+                return file.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, names: set[str], by_value: bool) -> None:
+    def __init__(self, file: io.BytesIO, names: set[str]) -> None:
         super().__init__(file)
-        self.names, self.by_value = names, by_value
-
-    @classmethod
-    def dumps(cls, value: Any, by_value: bool) -> bytes:
-        """A module goes with the members that some function names, and those functions may name more."""
-        names: set[str] = set()
-        while True:
-            known, file = len(names), io.BytesIO()
-            cls(file, names, by_value).dump(value)
-            if len(names) == known:
-                return file.getvalue()
+        self.names = names
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Op):
@@ -62,9 +56,13 @@ class _Pickler(cloudpickle.Pickler):
             raise RuntimeError("its reference holds a tensor, which cannot be read while a graph is captured")
         if isinstance(value, CodeType):
             self.names |= {*value.co_names, *(each for each in value.co_consts if isinstance(each, str))}
-        if isinstance(value, ModuleType) and self.by_value and _is_own(value):
+        if isinstance(value, ModuleType) and _is_own(value):
             members = {name: each for name, each in vars(value).items() if name in self.names and name[:2] != "__"}
             return ModuleType, (value.__name__,), members
+        if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:  # `torch.ops` is of a subclass
+            return importlib.import_module, (value.__name__,)
+        if hasattr(type(value), "cache_clear") and _is_own(sys.modules.get(value.__module__)):
+            return partial, (value.__wrapped__,)
         return super().reducer_override(value)
 
 
@@ -101,7 +99,9 @@ def _for_checking(op: Op) -> dict[str, Any]:
     return fields | dict.fromkeys(unused) | {"templates": templates, "tolerance": tolerance}
 
 
-def _is_own(module: ModuleType) -> bool:
+def _is_own(module: ModuleType | None) -> bool:
+    if module is None or module.__name__ == "__main__":
+        return True
     path = vars(module).get("__file__")
     return (
         isinstance(path, str)

@@ -103,6 +103,6 @@ def widened_if(is_large: bool, index: Any) -> Any:
 @T.macro
 def opaque(value: Any) -> Any:
     """`value` in a register that TileLang cannot see through. It folds constants, and makes `b` of `(a + b) - a`."""
-    register = T.alloc_local((1,), value.dtype)
-    register[0] = value
-    return register[0]
+    held = T.alloc_local((1,), value.dtype)
+    held[0] = value
+    return held[0]

@@ -28,6 +28,10 @@ class Trace:
     readers: tuple[Callable[[], Any], ...]  # of the globals and closure cells that the function reaches
     seen: tuple[Any, ...]  # what they gave
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker needs only the formula, and a reader holds all of its module's globals."""
+        return Trace, (self.signature, self.result, self.formula, (), ())
+
     def is_current(self) -> bool:
         for reader, before in zip(self.readers, self.seen, strict=True):
             if (now := reader()) is not before and (type(now) is not type(before) or now != before):
@@ -87,6 +91,10 @@ def _names(code: CodeType) -> set[str]:
     return {*code.co_names, *(name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))}
 
 
+def _reader(scope: dict[str, Any], name: str) -> Callable[[], Any]:
+    return lambda: scope.get(name)  # Dynamo 2.11 cannot follow a partial of a dict's method
+
+
 def _readers(function: Any, visited: set[int]) -> Iterator[Callable[[], Any]]:
     """For numbers, text and functions, also those that functions of the same module read."""
     function = inspect.unwrap(function)
@@ -94,7 +102,7 @@ def _readers(function: Any, visited: set[int]) -> Iterator[Callable[[], Any]]:
         return
     visited.add(id(function))
     scope = function.__globals__
-    readers: list[Callable[[], Any]] = [partial(scope.get, name) for name in sorted(_names(function.__code__))]
+    readers: list[Callable[[], Any]] = [_reader(scope, name) for name in sorted(_names(function.__code__))]
     readers += [partial(getattr, cell, "cell_contents") for cell in function.__closure__ or ()]
     for reader in readers:
         try:

@@ -175,6 +175,19 @@ def test_a_binary_follows_its_headers_and_outlives_them(tmp_path, cache):
     assert Binaries(cache).find(including(tmp_path / "absent")) == other
 
 
+def test_a_header_beside_the_searched_folder_and_one_that_hides_the_systems_count_too(tmp_path, cache):
+    first, copy = tmp_path / "first", tmp_path / "copy"
+    first.mkdir(), write_headers(first / "include", 2)
+    (first / "include" / "inner.h").write_text('#include "../factor.h"\n')
+    (first / "factor.h").write_text("#define F 2\n")
+    built = kernels.obtain(including(first / "include"), Binaries(cache)).binary
+    shutil.copytree(first, copy)
+    assert Binaries(cache).find(including(copy / "include")) == built
+    (copy / "factor.h").write_text("#define F 3\n")
+    (first / "include" / "stdint.h").touch()
+    assert [Binaries(cache).find(including(each / "include")) for each in (first, copy)] == [None, None]
+
+
 def compiler(folder, text):
     path = folder / "compiler"
     path.write_text(f'#!/bin/sh\n{text}\nexec {shutil.which("g++")} "$@"\n')

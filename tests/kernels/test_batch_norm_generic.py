@@ -5,6 +5,7 @@ from conformance import check_requests
 from helpers import H100, entries, request_for, write_manifest
 
 from autotune.device import choose
+from autotune.store.programs import Programs
 
 FORMS = {  # fixed plane, short, whole
     (5, 3, 40, 104): (0, False, True),
@@ -42,9 +43,8 @@ def test_small_planes_are_grouped_so_as_to_fill_the_card(channels, group, tmp_pa
 @pytest.mark.parametrize("rest", [(64, 112, 112), (256, 14, 14), (512, 7, 7), (1000,)], ids=str)
 def test_two_hundred_batch_sizes_need_two_builds_at_most(rest, tmp_path):
     shapes = [(samples, *rest) for samples in range(2, 1002, 5)]
-    assert (
-        len({each.program.key for each in generic_requests(tmp_path, "batch_norm", shapes, H100, training=True)}) <= 2
-    )
+    programs, requests = Programs(tmp_path), generic_requests(tmp_path, "batch_norm", shapes, H100, training=True)
+    assert len({programs.of(each).program for each in requests}) <= 2
 
 
 @pytest.mark.gpu

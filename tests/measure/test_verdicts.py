@@ -1,6 +1,7 @@
 """The check is right both ways. PyTorch functions stand in for kernels, so that many can be tried."""
 
 import pytest
+import small_kernels
 import tilelang
 import torch
 from small_kernels import doubling, mapped
@@ -19,7 +20,7 @@ HALVES = ("float16", "bfloat16")
 
 
 def defined(reference, specs, **options):
-    op = autotune.op(autotune.Template("absent:kernel"), name="judged", **options)(reference).definition
+    op = autotune.op(autotune.Template(mapped), name="judged", **options)(reference).definition
     return op, op.workload({name: TensorSpec(*spec) for name, spec in zip(op.names, specs, strict=True)})
 
 
@@ -91,6 +92,10 @@ def test_a_kernel_that_is_nearer_to_float64_than_pytorch_passes():
 
     specs = [((32, 2048), "float16")] * 2
     assert failure(lambda x, y: x.sum(1) - y.sum(1), exact, *specs) is None
+
+
+def test_a_reference_that_draws_random_numbers_excuses_nothing():
+    assert failure(lambda x: torch.dropout(x, 0.5, True), torch.clone, ((4096,), "float32")) is not None
 
 
 def test_a_kernel_that_skips_a_rounding_which_the_reference_asks_for_fails():
@@ -168,7 +173,7 @@ def refuse(ours, theirs):
 @pytest.mark.parametrize(
     ("factor", "options", "fault"),
     [
-        (2.01, {}, "differs from the reference"),
+        (2.01, {}, "rtol and atol of 0.01 count as not given"),
         (2.01, {"rtol": 0.02}, None),
         (2.00005, {"rtol": 1e-6, "atol": 0}, "differs from the reference"),
         (2, {"ref_prog": lambda x: x + x}, None),
@@ -185,6 +190,11 @@ def test_an_existing_kernels_own_checks_are_honoured(factor, options, fault):
             op(torch.ones(8))
 
 
+def test_so_are_those_of_a_kernel_that_is_given_by_name(monkeypatch):
+    monkeypatch.setattr(small_kernels, "named", existing(lambda value: value * 2.01, rtol=0.02), raising=False)
+    assert doubling("small_kernels:named")(torch.ones(8)).tolist() == pytest.approx([2.01] * 8)
+
+
 def test_an_existing_kernels_own_inputs_are_honoured():
     kernel = existing(
         lambda value: 2 * tilelang.language.max(value, 0), supply_prog=lambda params: [torch.rand(params[0].shape)]
@@ -194,6 +204,6 @@ def test_an_existing_kernels_own_inputs_are_honoured():
 
 def test_what_cannot_be_honoured_is_refused_by_name():
     with pytest.raises(autotune.DefinitionError, match="max_mismatched_ratio"):
-        doubling(existing(lambda value: 2 * value, max_mismatched_ratio=0.5))
+        doubling(existing(lambda value: 2 * value, max_mismatched_ratio=0.5))(torch.ones(8))
     with pytest.raises(autotune.DefinitionError, match="ref_prog is honoured only"):
         doubling(lambda: existing(lambda value: 2 * value, ref_prog=lambda x: 2 * x))(torch.ones(8))

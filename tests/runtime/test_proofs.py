@@ -7,7 +7,7 @@ import types
 import pytest
 import tilelang.language as T
 import torch
-from helpers import served_by
+from helpers import python, served_by
 from small_kernels import doubling, mapped
 from torch.testing import assert_close
 
@@ -114,6 +114,70 @@ def test_a_reference_may_call_other_ops(cache):
         autotune.Template(lambda x: mapped(x, lambda value: -2 * value)), name="outer", outputs={"out": lambda x: x}
     )
     assert outer(lambda x: autotune.ops.neg(inner(x)))(torch.ones(8)).tolist() == [-2] * 8
+
+
+SCRIPT = """
+import functools, json, socket, threading, torch, autotune
+from small_kernels import mapped
+socket.setdefaulttimeout(30)
+LOCK = threading.Lock()
+
+@functools.lru_cache
+def two():
+    return 2
+
+@torch.library.custom_op("mine::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+def kernel(x, block):
+    return mapped(x, lambda value: 2 * value, block)
+
+make = functools.partial(autotune.op, autotune.Template(kernel, space={"block": [8, 4]}), outputs={"out": lambda x: x})
+
+@make()
+def cached(x):
+    return torch.ops.aten.mul(x, two())
+
+@make()
+def locked(x):
+    with LOCK:
+        return twice(x)
+
+print(json.dumps([op(torch.ones(12)).sum().item() for op in (cached, locked)]))
+"""
+
+
+def test_a_reference_may_hold_what_does_not_pickle(tmp_path, cache):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    assert python(tmp_path / "script.py", AUTOTUNE_CACHE_DIR=str(cache), AUTOTUNE_ALLOW_TORCH="0") == [24, 24]
+
+
+def test_a_failure_is_not_stored_where_the_reference_could_change_unseen(cache, monkeypatch):
+    template = autotune.Template(in_blocks, space={"block": [4]})
+    op = autotune.op(template, name="unseen", outputs={"out": lambda x: x})(lambda x: x * int(os.environ["GAIN"]))
+    monkeypatch.setenv("GAIN", "3")
+    with pytest.raises(autotune.UnsupportedError, match="out differs"):
+        op(torch.ones(8))
+    monkeypatch.setenv("GAIN", "2")
+    assert op(torch.ones(8)).tolist() == [2] * 8
+
+
+def test_dynamic_dimensions_are_also_checked_apart(cache):
+    def kernel(x):
+        rows, columns = x.shape
+
+        @T.prim_func
+        def main(x: T.Tensor((rows, columns), "float32"), out: T.Tensor((rows, columns), "float32")):
+            with T.Kernel(1):
+                for i, j in T.grid(rows, columns):
+                    out[i, j] = x[i, j] * (j <= i)
+
+        return main
+
+    causal = autotune.op(autotune.Template(kernel), name="causal", dynamic={"x": {0: "rows", 1: "columns"}})
+    with pytest.raises(autotune.UnsupportedError, match="rows-doubled inputs"):
+        causal(lambda x: x.tril(x.shape[1] - x.shape[0]))(torch.ones(16, 16))
 
 
 def test_a_run_time_scalar_is_checked_at_another_value(cache):

@@ -7,8 +7,8 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import A100, H100, ROOT, entries, logged_trials, served_by, tune, winner_files, write_manifest
-from stored_winners import store_winner
+from helpers import A100, H100, ROOT, entries, logged_trials, request_for, served_by, tune, winner_files, write_manifest
+from stored_winners import changed, store_winner
 
 from autotune import ops
 from autotune.device import choose
@@ -129,6 +129,9 @@ def test_tune_builds_and_checks_a_shipped_winner_and_searches_nothing(searched, 
 
 def test_a_shipped_winner_that_is_wrong_here_gives_way_to_a_search(searched, shipped, cache):
     shipped.write_text(shipped.read_text().replace('"fault": "none"', '"fault": "one_wrong_element"'))
+    (entry,) = entries(searched)
+    program = request_for(entry.op, entry.workload, {"fault": "one_wrong_element"}, choose("cpu")).program.key
+    shipped.write_text(json.dumps(changed(json.loads(shipped.read_text()), program)))
     (result,) = tune(searched)
     assert (result.status, result.config) == ("tuned", {"fault": "none"})
     assert [trial["status"] for trial in logged_trials(cache)] == ["wrong", "ok"]

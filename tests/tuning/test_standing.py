@@ -9,6 +9,7 @@ from helpers import entries, logged_trials, served_by, tune, winner_files
 from torch.testing import assert_close
 
 import autotune
+from autotune.definition import registry
 from autotune.maintenance.inventory import stored_winners
 from autotune.maintenance.prune import Pruning
 from autotune.maintenance.selection import Selection
@@ -105,11 +106,25 @@ def test_projects_with_an_op_of_one_name_keep_their_winners_through_tuning_and_p
 
 
 def test_pruning_spares_an_op_that_is_named_like_a_built_in_one(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(registry, "_ops", {})
     assert outcome(project(tmp_path / "own", ("def times", "def sigmoid")), trials=1)[0] == "tuned"
-    monkeypatch.setattr("autotune.definition.registry._ops", {})
+    registry._ops.clear()
     kept = sorted(cache.glob("[wtb]*/**/*"))
     Pruning(cache, Selection(), stale=True, unused=True).execute()
     assert (statuses(cache), sorted(cache.glob("[wtb]*/**/*"))) == (["unknown"], kept)
+
+
+def test_pruning_spares_the_winner_of_a_template_that_fails_just_now(home, cache):
+    entries(project(home, ("    formula = ", '    os.environ["ABSENT_SETTING"]\n    formula = ')))
+    Pruning(cache, Selection(), stale=True).execute()
+    assert (statuses(cache), len(logged_trials(cache))) == (["stale"], 3)
+
+
+def test_a_winner_that_a_manifest_added_to_a_list_of_configs_serves(tmp_path, cache):
+    manifest = project(tmp_path, ('{"block": [2, 4, 16]}', '[{"block": 2}]'))
+    manifest.write_text(manifest.read_text().replace("{workloads", "{space: {block: [8]}, workloads"))
+    assert tune(manifest)[0].config == {"block": 8}
+    assert called(manifest)[1] == {"exact": 1}
 
 
 def test_a_value_that_workers_cannot_see_is_an_error_and_not_a_useless_winner(home, cache, monkeypatch):

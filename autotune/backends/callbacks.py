@@ -51,6 +51,9 @@ def _runs(callback: Any, stock: CodeType) -> bool:
     seen: list[CodeType] = []
 
     def stop(frame: FrameType, event: str, argument: Any) -> Any:
+        values = (each for value in frame.f_locals.values() for each in (value if type(value) is tuple else [value]))
+        if not any(isinstance(each, str) and each == _THIS_PROCESS for each in values):
+            return None  # a finalizer, say
         seen.append(frame.f_code)
         if frame.f_code is not stock:
             raise LookupError
@@ -60,12 +63,13 @@ def _runs(callback: Any, stock: CodeType) -> bool:
             sys.settrace(None)
         return stop
 
+    sys.modules["tvm_ffi"].Array([_THIS_PROCESS, None])  # a thread's first use of each type runs Python code too
     tracer = sys.gettrace()
     with suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the locals that the jump leaves unset
         try:
             sys.settrace(stop)
-            callback("", None, None)
+            callback(_THIS_PROCESS, None, None)
         finally:
             sys.settrace(tracer)
     return seen[:1] == [stock]

@@ -3,6 +3,7 @@
 import enum
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tilelang
@@ -14,6 +15,7 @@ from small_kernels import doubling, mapped, request_of
 from torch.testing import assert_close
 
 import autotune
+from autotune.backends import callbacks
 from autotune.backends.building import Built, Failed, build
 from autotune.errors import MachineError
 from autotune.runtime import kernels
@@ -232,7 +234,8 @@ def register():
     stock = tvm_ffi.get_global_func(names[1])
     yield lambda index, function: tvm_ffi.register_global_func(names[index], function, override=True)
     tvm_ffi.register_global_func(names[1], stock, override=True)
-    tvm_ffi.remove_global_func(names[0])
+    if tvm_ffi.get_global_func(names[0], allow_missing=True):
+        tvm_ffi.remove_global_func(names[0])
 
 
 @pytest.mark.nvcc
@@ -248,6 +251,18 @@ def test_a_binary_follows_what_callbacks_do_to_its_code(register, cache, monkeyp
     monkeypatch.setenv("NOTE", "first")
     register(1, lambda code, target, options: bytearray())
     assert binaries.find(request) is None
+
+
+def test_a_new_thread_tells_tilelangs_call_of_nvcc_from_another(register):
+    request = request_of(doubling(scaled(2.0)), device=H100)
+
+    def in_a_new_thread():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(callbacks.identity, request).result()
+
+    assert in_a_new_thread() == []
+    register(1, lambda *arguments: pytest.fail("it was run"))
+    assert len(in_a_new_thread()) == 1
 
 
 def test_a_cu_file_is_part_of_the_program(tmp_path):

@@ -1,5 +1,7 @@
 """Batch norm at full size, and with CUDA's streams and graphs."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,7 +55,13 @@ def assert_matches_torch(x, before, training, y, after, gradient=None, gradients
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    ("shape", "training"), [*((shape, True) for shape in TRAINING), *((shape, False) for shape in INFERENCE)], ids=str
+    ("shape", "training"),
+    [
+        pytest.param(shape, training, marks=[pytest.mark.huge] * (math.prod(shape) >= 2**31))
+        for training, shapes in ((True, TRAINING), (False, INFERENCE))
+        for shape in shapes
+    ],
+    ids=str,
 )
 def test_forward_correctness_set(shape, training, dtype):
     x, *rest = make(shape, dtype)

@@ -97,7 +97,8 @@ def test_nothing_is_timed_while_another_tuner_has_the_device(tmp_path, cache, de
     manifest = write_manifest(tmp_path, "scaled_sine", {"x_shape": [88]}, imports=["toy_ops.py"])
     with device_lock(choose(device), shared=True):  # as a rival's builder holds it on a CPU: ours may build, not time
         tuner = start(manifest, cache, "--device", device, "--timeout", "4")
-        wait_until(lambda: len(list(cache.glob("binaries/*.json"))) == 2)
+        programs = 2 if device == "cpu" else 1  # only a CPU kernel sleeps for its laps
+        wait_until(lambda: len(list(cache.glob("binaries/*.json"))) == programs)
         time.sleep(5)  # longer than the time-out, which must not count this wait
         assert logged_trials(cache) == []
     output, _ = tuner.communicate(timeout=180)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
+
 from .formula import in_order, number
 from .values import LEAVES, Value, where
 
@@ -45,6 +47,14 @@ def _split_ties(g: Value, a: Value, b: Value, loses: Value) -> Value:
     return where(loses, 0, where(a == b, g * 0.5, g))
 
 
+def _of_clamp(g: Value, a: Value, bound: Value, passes: Value, is_held: Value) -> tuple[Any, Any]:
+    """At the bound PyTorch used to pass the gradient. Since 2.14 a number takes it, and a tensor takes half."""
+    if torch.__version__ < "2.14":
+        return where(passes | (a == bound), g, 0), where(is_held, g, 0)
+    tie = 0 if bound.is_number else where(a == bound, g * 0.5, 0)
+    return where(passes, g, tie), where(is_held, g, tie)
+
+
 def _of_power(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """Constants are worked out here, since PyTorch's functions would not take them."""
     if b.op == "constant":
@@ -66,8 +76,8 @@ _OF_OTHERS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "pow": _of_power,
     "maximum": lambda g, y, a, b: (_split_ties(g, a, b, a < b), _split_ties(g, a, b, a > b)),
     "minimum": lambda g, y, a, b: (_split_ties(g, a, b, a > b), _split_ties(g, a, b, a < b)),
-    "clamp_min": lambda g, y, a, b: (where(a >= b, g, 0), where(a < b, g, 0)),
-    "clamp_max": lambda g, y, a, b: (where(a <= b, g, 0), where(a > b, g, 0)),
+    "clamp_min": lambda g, y, a, b: _of_clamp(g, a, b, a > b, a < b),
+    "clamp_max": lambda g, y, a, b: _of_clamp(g, a, b, a < b, a > b),
     "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
 }
 

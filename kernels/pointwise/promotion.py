@@ -49,7 +49,9 @@ def _common(operands: Sequence[Type]) -> str:
     for rank in (_TENSOR, _ZERO_DIM, _NUMBER):
         if peers := [each.dtype for each in operands if each.rank == rank]:
             own = reduce(_promote, peers)
-            if dtype is None or category(own) > category(dtype):
+            if dtype is not None and (category(dtype), category(own)) == (2, 3):  # it keeps the float's precision
+                dtype = str(getattr(torch, dtype).to_complex()).removeprefix("torch.")
+            elif dtype is None or category(own) > category(dtype):
                 dtype = own if dtype is None else _promote(dtype, own)
     return str(dtype)
 

@@ -47,7 +47,7 @@ def _split_ties(g: Value, a: Value, b: Value, loses: Value) -> Value:
     return where(loses, 0, where(a == b, g * 0.5, g))
 
 
-def _of_clamp(g: Value, a: Value, bound: Value, passes: Value, is_held: Value) -> tuple[Any, Any]:
+def _of_clamp(g: Any, a: Any, bound: Any, passes: Any, is_held: Any) -> tuple[Any, Any]:
     """At the bound PyTorch used to pass the gradient. Since 2.14 a number takes it, and a tensor takes half."""
     if torch.__version__ < "2.14":
         return where(passes | (a == bound), g, 0), where(is_held, g, 0)

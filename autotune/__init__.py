@@ -5,15 +5,15 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .home import let_tilelang_import as _let_tilelang_import
+from .core.home import let_tilelang_import as _let_tilelang_import
 
 if TYPE_CHECKING:
     from autotune_kernels.pointwise.fuse import fuse
 
-    from . import nn, ops
-    from .decorator import op
-    from .definition.template import Template
-    from .errors import (
+    from . import nn, ops, watching
+    from .commands.record.api import record
+    from .core.device import Device
+    from .core.errors import (
         ArgumentError,
         AutotuneError,
         AutotuneWarning,
@@ -23,13 +23,15 @@ if TYPE_CHECKING:
         NotTunedError,
         UnsupportedError,
     )
+    from .core.workload import TensorSpec, Workload
+    from .definition.template import Template
+    from .patching.declarations import Fusion, Layer, Step, register_fusion, register_layer
     from .patching.patch import patch
-    from .recording.api import record
+    from .runtime.decorator import op
     from .runtime.dispatch import stats
     from .runtime.entry import explain
     from .runtime.settings import configure
     from .tuning.api import tune
-    from .workload import TensorSpec
 
 __all__ = [
     "ArgumentError",
@@ -37,11 +39,16 @@ __all__ = [
     "AutotuneWarning",
     "BuildError",
     "DefinitionError",
+    "Device",
+    "Fusion",
+    "Layer",
     "ManifestError",
     "NotTunedError",
+    "Step",
     "Template",
     "TensorSpec",
     "UnsupportedError",
+    "Workload",
     "configure",
     "explain",
     "fuse",
@@ -50,8 +57,11 @@ __all__ = [
     "ops",
     "patch",
     "record",
+    "register_fusion",
+    "register_layer",
     "stats",
     "tune",
+    "watching",
 ]
 
 _let_tilelang_import()  # now, since a file of ops imports TileLang for itself
@@ -59,13 +69,20 @@ _let_tilelang_import()  # now, since a file of ops imports TileLang for itself
 # Imported on first use: the command line starts its workers before it pays for PyTorch, and a program that only
 # calls ops never loads the tuner.
 _HOMES = {
+    "Device": "core.device",
+    "Fusion": "patching.declarations",
+    "Layer": "patching.declarations",
+    "Step": "patching.declarations",
     "Template": "definition.template",
-    "TensorSpec": "workload",
+    "TensorSpec": "core.workload",
+    "Workload": "core.workload",
     "configure": "runtime.settings",
     "explain": "runtime.entry",
-    "op": "decorator",
+    "op": "runtime.decorator",
     "patch": "patching.patch",
-    "record": "recording.api",
+    "record": "commands.record.api",
+    "register_fusion": "patching.declarations",
+    "register_layer": "patching.declarations",
     "stats": "runtime.dispatch",
     "tune": "tuning.api",
 }
@@ -74,9 +91,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'autotune' has no attribute {name!r}")
-    if name in ("nn", "ops"):
+    if name in ("nn", "ops", "watching"):
         return importlib.import_module(f".{name}", __name__)
-    home = "autotune_kernels.pointwise.fuse" if name == "fuse" else f".{_HOMES.get(name, 'errors')}"
+    home = "autotune_kernels.pointwise.fuse" if name == "fuse" else f".{_HOMES.get(name, 'core.errors')}"
     value = globals()[name] = getattr(importlib.import_module(home, __name__), name)
     return value
 

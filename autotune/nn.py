@@ -1,4 +1,12 @@
 """PyTorch's layers, on the built-in ops."""
 
-from autotune_kernels.layers import *  # noqa: F403
-from autotune_kernels.layers import __all__ as __all__
+from typing import TYPE_CHECKING, Any
+
+from .definition.families import import_layers
+
+globals().update(import_layers())
+__all__ = sorted(import_layers())
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...

@@ -1,4 +1,12 @@
 """The built-in ops."""
 
-from autotune_kernels import *  # noqa: F403
-from autotune_kernels import __all__ as __all__
+from typing import TYPE_CHECKING, Any
+
+from .definition.families import import_ops
+
+globals().update(import_ops())
+__all__ = sorted(import_ops())
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...

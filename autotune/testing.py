@@ -10,8 +10,8 @@ from typing import Any
 
 import pytest
 
-from .benchmark.run import Bench
-from .errors import ArgumentError
+from .commands.bench.run import Bench
+from .core.errors import ArgumentError
 from .manifest.loading import Entry
 from .runtime import settings
 from .tuning.api import Order, prepare

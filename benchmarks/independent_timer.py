@@ -9,7 +9,7 @@ import torch
 from retiming import station_of
 from torch.profiler import ProfilerActivity, profile
 
-from autotune.device import choose
+from autotune.core.device import choose
 from autotune.manifest.loading import load
 from autotune.runtime import kernels
 from autotune.runtime.launch import make_launch

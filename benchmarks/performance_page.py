@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune import AutotuneError
-from autotune.benchmark.document import Document, read_document
-from autotune.benchmark.results import BenchResult, geometric_means
-from autotune.benchmark.text import number, percent
+from autotune.commands.bench.document import Document, read_document
+from autotune.commands.bench.results import BenchResult, geometric_means
+from autotune.commands.bench.text import number, percent
+from autotune.commands.report.charts import speedup_image
 from autotune.manifest.loading import Entry, load
-from autotune.report.charts import speedup_image
 from autotune.tuning.run import reason_to_skip
 
 ROOT = Path(__file__).absolute().parents[1]

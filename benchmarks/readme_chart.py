@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from autotune import AutotuneError
-from autotune.benchmark.document import read_document
-from autotune.benchmark.files import check_output
-from autotune.report.charts import IMAGE_SUFFIXES, speedup_image
+from autotune.commands.bench.document import read_document
+from autotune.commands.bench.files import check_output
+from autotune.commands.report.charts import IMAGE_SUFFIXES, speedup_image
 from autotune.store.files import write_atomically
 
 

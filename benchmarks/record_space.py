@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 import autotune
-from autotune.device import choose
+from autotune.core.device import choose
+from autotune.core.space import config_key
 from autotune.manifest.loading import load
-from autotune.space import config_key
 from autotune.store.trials import TrialLog, by_config
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from autotune.device import Device
+from autotune.core.device import Device
+from autotune.core.space import Config
 from autotune.manifest.loading import Entry
-from autotune.measure.station import Station, interleave
-from autotune.measure.summary import Summary
 from autotune.runtime import kernels
-from autotune.space import Config
+from autotune.timing.summary import Summary
 from autotune.workers.card import device_lock
+from autotune.workers.station import Station, interleave
 
 
 @contextmanager

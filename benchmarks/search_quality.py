@@ -15,8 +15,8 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from autotune.core.space import Branch, Config, Space, config_key
 from autotune.search import Search
-from autotune.space import Branch, Config, Space, config_key
 from autotune.tuning.options import SAMPLERS
 
 BATCH = 8

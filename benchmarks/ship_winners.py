@@ -11,9 +11,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from autotune.device import choose
-from autotune.errors import AutotuneError
-from autotune.maintenance.inventory import inspect
+from autotune.commands.cache.inventory import inspect
+from autotune.core.device import choose
+from autotune.core.errors import AutotuneError
 from autotune.store.files import write_json
 from autotune.store.programs import installed_sources
 from autotune.store.standing import SOURCES

@@ -91,7 +91,7 @@ def main(count: int, folder: Path) -> None:
 
     from retiming import retime
 
-    from autotune.device import choose
+    from autotune.core.device import choose
     from autotune.manifest.loading import load
 
     device, ratios = choose("cuda"), {"whole": [], "ten": []}

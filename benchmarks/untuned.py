@@ -14,7 +14,7 @@ from pathlib import Path
 from retiming import retime
 
 import autotune
-from autotune.device import choose
+from autotune.core.device import choose
 from autotune.manifest.loading import load
 from autotune.runtime.selection import choices
 from autotune.runtime.settings import Settings

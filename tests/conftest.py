@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import autotune
-from autotune import errors
+from autotune.core import errors
 from autotune.definition.modes import MODES
 from autotune.runtime import dispatch
 from autotune.runtime.evidence import Evidence

@@ -19,8 +19,8 @@ print(json.dumps([autotune.__file__, autotune.stats()["exact"]]))
 # By the installed files alone, and then by tracing a winner of each op.
 SHIPPED = """
 import collections, json, pathlib, sys
-from autotune.maintenance.inventory import stored_winners
-from autotune.maintenance.selection import Selection
+from autotune.commands.cache.inventory import stored_winners
+from autotune.commands.cache.selection import Selection
 found = stored_winners(pathlib.Path("nothing"), Selection())
 statuses, was_light = collections.Counter(each.status for each in found), "tilelang" not in sys.modules
 samples = {each.runnable.op: each for each in found}.values()

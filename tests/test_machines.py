@@ -9,7 +9,8 @@ from unittest import mock
 import pytest
 from helpers import H100, cli, write_manifest
 
-from autotune import ArgumentError, configure, home
+from autotune import ArgumentError, configure
+from autotune.core import home
 from autotune.workers import card
 
 

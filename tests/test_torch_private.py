@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import python
 
-from autotune import torch_private
+from autotune.core import torch_private
 
 WITHOUT = """
     import copy, json, pkgutil, sys, torch
@@ -30,7 +30,7 @@ WITHOUT = """
         results.append([[*each.buffers()], each[0].weight.grad, counter.get_total_flops(), dtype.itemsize])
         results[-1].append(torch.fx.symbolic_trace(each)(x))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
-    print(json.dumps([len(autotune.torch_private.missing), autotune.stats()["default"] > 0]))
+    print(json.dumps([len(autotune.core.torch_private.missing), autotune.stats()["default"] > 0]))
 """
 
 

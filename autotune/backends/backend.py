@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from ..device import Device
+    from ..core.device import Device
     from .lowering import Lowered
     from .request import Descriptor
 

@@ -18,9 +18,9 @@ import tilelang
 import tilelang.language as T
 from tilelang.engine.lower import device_codegen_without_compile, host_codegen
 
-from ..device import Device
-from ..errors import AutotuneError, BuildError, MachineError
-from ..workload import digest
+from ..core.device import Device
+from ..core.errors import AutotuneError, BuildError, MachineError
+from ..core.workload import digest
 from . import BACKENDS, callbacks, compilers, headers
 from .elaborate import Program, elaborate
 from .lowering import Lowered, lower, lower_program

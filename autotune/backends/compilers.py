@@ -12,8 +12,8 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from ..errors import BuildError, CompilerMissingError
-from ..workload import digest
+from ..core.errors import BuildError, CompilerMissingError
+from ..core.workload import digest
 from . import headers
 
 # Each changes what TileLang or nvcc makes of a program.

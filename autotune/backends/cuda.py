@@ -15,7 +15,7 @@ from . import headers
 from .compilers import host_compiler, nvcc, tilelang_folder
 
 if TYPE_CHECKING:
-    from ..device import Device
+    from ..core.device import Device
     from .lowering import Lowered
     from .request import Descriptor
 

@@ -13,11 +13,11 @@ import tilelang.language as T
 from tilelang import tvm
 from tilelang.jit import JITImpl, JITKernel
 
+from ..core.errors import DefinitionError, MismatchError, suggest
+from ..core.workload import Dynamic, TensorSpec, Workload, digest
 from ..definition import existing
 from ..definition.calling import call_by_name
 from ..definition.template import BUILT_IN, as_names
-from ..errors import DefinitionError, MismatchError, suggest
-from ..workload import Dynamic, TensorSpec, Workload, digest
 from . import headers, names, structure
 from .request import Request
 

@@ -12,8 +12,8 @@ from tilelang import tvm
 from tilelang.engine.lower import lower_to_host_device_ir
 from tilelang.transform.pass_config import normalize_pass_configs
 
-from ..device import Device
-from ..errors import BuildError, DefinitionError
+from ..core.device import Device
+from ..core.errors import BuildError, DefinitionError
 from . import BACKENDS
 from .elaborate import FLAGS, Program
 from .request import Descriptor, Request

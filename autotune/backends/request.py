@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ..core.device import Device
+from ..core.errors import BuildError
+from ..core.space import Config
+from ..core.versions import build_versions
+from ..core.workload import TensorSpec, Workload, digest
 from ..definition.op import STRATEGY, Op
 from ..definition.template import Template
-from ..device import Device
-from ..errors import BuildError
-from ..space import Config
-from ..versions import build_versions
-from ..workload import TensorSpec, Workload, digest
 from . import BACKENDS
 
 if TYPE_CHECKING:

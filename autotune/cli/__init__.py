@@ -10,7 +10,7 @@ from typing import Any
 
 import typer
 
-from ..errors import ArgumentError, AutotuneError, AutotuneWarning, ManifestError, UnsupportedError
+from ..core.errors import ArgumentError, AutotuneError, AutotuneWarning, ManifestError, UnsupportedError
 from . import bench, cache, report, workloads
 from .common import BAD_INPUT, FAILED, INTERRUPTED
 

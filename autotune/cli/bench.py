@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..errors import ArgumentError, suggest, warn_once
+from ..core.errors import ArgumentError, suggest, warn_once
 from .common import (
     FAILED,
     INTERRUPTED,
@@ -49,9 +49,9 @@ def bench(
 ) -> None:
     """Time each workload's kernel beside its default config, PyTorch and torch.compile."""
     with workers(device, dry_run) as nurseries:
-        from ..benchmark import comparison, files, terminal
-        from ..benchmark.results import BASELINES
-        from ..benchmark.run import Bench
+        from ..commands.bench import comparison, files, terminal
+        from ..commands.bench.results import BASELINES
+        from ..commands.bench.run import Bench
         from ..tuning.api import Order, prepare
 
         for name in baselines or ():

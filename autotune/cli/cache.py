@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..errors import ArgumentError, AutotuneError, warn_once
+from ..core.errors import ArgumentError, AutotuneError, warn_once
 from ..tuning.options import check_count
 from ..workers.pool import Nurseries
 from .common import FAILED, INTERRUPTED, AsJson, CacheDir, Jobs, Ops, was_interrupted
 
 if TYPE_CHECKING:
-    from ..maintenance.reports import Report
-    from ..maintenance.selection import Selection
+    from ..commands.cache.reports import Report
+    from ..commands.cache.selection import Selection
 
 app = typer.Typer(no_args_is_help=True, help="List, check, build, prune and move winners.")
 
@@ -41,8 +41,8 @@ def list_winners(
     as_json: AsJson = False,
 ) -> None:
     """List the winners, shipped ones too, and whether each is current and built."""
-    from ..maintenance.inventory import stored_winners
-    from ..maintenance.reports import listed
+    from ..commands.cache.inventory import stored_winners
+    from ..commands.cache.reports import listed
 
     with _opened(cache_dir, imports) as folder:
         reports = [listed(each) for each in stored_winners(folder, _select(folder, ops, device))]
@@ -58,7 +58,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check and time the winners again. A wrong one stops being served."""
-    from ..maintenance.verify import Verification
+    from ..commands.cache.verify import Verification
 
     with _opened(cache_dir, imports) as folder, Nurseries() as nurseries:
         run = Verification(folder, _select(folder, ops, device), device)
@@ -79,7 +79,7 @@ def build(
     as_json: AsJson = False,
 ) -> None:
     """Build the winners' binaries, so that running them needs no compiler. It needs no card."""
-    from ..maintenance.build import Build
+    from ..commands.cache.build import Build
 
     check_count("jobs", jobs, 1)
     with _opened(cache_dir, imports, may_be_new=True) as folder, Nurseries() as nurseries:
@@ -101,7 +101,7 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Delete what can never be used again: stale and damaged binaries, and left-over files."""
-    from ..maintenance.prune import Pruning
+    from ..commands.cache.prune import Pruning
 
     with _opened(cache_dir, imports) as folder:
         run = Pruning(folder, _select(folder, ops, device), dry_run, stale, unused, everything)
@@ -127,7 +127,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write the winners, their trials and their binaries to one archive."""
-    from ..maintenance.transfer import export_cache
+    from ..commands.cache.transfer import export_cache
 
     with _opened(cache_dir, imports) as folder:
         done = export_cache(folder, _select(folder, ops, device), archive)
@@ -147,7 +147,7 @@ def import_archive(
     as_json: AsJson = False,
 ) -> None:
     """Merge an archive into the cache. Of two winners, the faster stays."""
-    from ..maintenance.transfer import import_cache
+    from ..commands.cache.transfer import import_cache
 
     with _opened(cache_dir, imports, may_be_new=True) as folder:
         done = import_cache(folder, archive, ops or (), device, binaries)
@@ -175,7 +175,7 @@ def _opened(cache_dir: Path | None, imports: Sequence[str] | None, may_be_new: b
 
 
 def _select(folder: Path, ops: Sequence[str] | None, device: str | None) -> "Selection":
-    from ..maintenance.selection import Selection
+    from ..commands.cache.selection import Selection
     from ..store.winners import Winners
 
     return Selection.checked(ops or (), device, [*Winners(folder).folders, folder / "trials"])
@@ -184,7 +184,7 @@ def _select(folder: Path, ops: Sequence[str] | None, device: str | None) -> "Sel
 def _report(
     reports: Sequence["Report"], as_json: bool, failing: Sequence[str] = (), interrupted: bool = False, **counts: Any
 ) -> None:
-    from ..maintenance.reports import print_json, print_table
+    from ..commands.cache.reports import print_json, print_table
 
     if as_json:
         print_json(reports, **counts)

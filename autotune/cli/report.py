@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..errors import ArgumentError
+from ..core.errors import ArgumentError
 from .cache import Devices, Imports
 from .common import CacheDir, Match, Ops, SkipUnknown, Tags, parsed
 
@@ -30,13 +30,13 @@ def report(
     skip_unknown: SkipUnknown = False,
 ) -> None:
     """Write one HTML file that shows the winners, and how they were found. It needs no card."""
-    from ..benchmark.document import read_document
-    from ..benchmark.files import check_output, write_text
-    from ..maintenance.selection import Selection
+    from ..commands.bench.document import read_document
+    from ..commands.bench.files import check_output, write_text
+    from ..commands.cache.selection import Selection
+    from ..commands.report.assembly import render
+    from ..commands.report.charts import plotting_library
+    from ..commands.report.records import gather
     from ..manifest.imports import import_ops
-    from ..report.assembly import render
-    from ..report.charts import plotting_library
-    from ..report.records import gather
     from ..runtime import settings
     from ..store.winners import Winners
     from ..tuning.api import Order, prepare

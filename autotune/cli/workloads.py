@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..errors import ArgumentError
+from ..core.errors import ArgumentError
 from ..tuning.options import SAMPLERS, Options
 from .common import (
     FAILED,
@@ -117,7 +117,7 @@ def record(
     output: Annotated[Path, typer.Option("--output", "-o", help="The manifest to write.", show_default=False)],
 ) -> None:
     """Run a program, and write the workloads that it calls to a manifest. Nothing is built."""
-    from ..recording.command import record_command
+    from ..commands.record.command import record_command
 
     raise typer.Exit(record_command(command, output))
 

@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..errors import ArgumentError
+from ..core.errors import ArgumentError
 from ..tuning.passwords import masked
 
 _CONNECT_SECONDS = 5.0

@@ -9,11 +9,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from ..core.device import KINDS, Device
+from ..core.errors import ArgumentError, warn_once
+from ..core.versions import all_versions
+from ..core.workload import Workload
 from ..definition.op import Op
-from ..device import KINDS, Device
-from ..errors import ArgumentError, warn_once
-from ..versions import all_versions
-from ..workload import Workload
 from . import tasks
 from .code import Code, origin_of
 

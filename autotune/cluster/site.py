@@ -14,16 +14,16 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.queue import Queue
 
+from ..core.device import Device
+from ..core.errors import AutotuneError, warn_once
+from ..core.workload import Workload
 from ..definition.op import Op
-from ..device import Device
-from ..errors import AutotuneError, warn_once
 from ..store.files import Lock
 from ..tuning.contest import Contest
 from ..tuning.options import Options
 from ..tuning.results import TuningResult
 from ..tuning.shares import TimeShares
 from ..tuning.site import Listener
-from ..workload import Workload
 from . import tasks
 from .code import Code, origin_of
 from .nodes import Node, Survey, among, cause_of, living

@@ -18,21 +18,21 @@ import torch
 
 from ..backends import BACKENDS
 from ..backends.request import Request
+from ..core.device import Device, choose
+from ..core.errors import AutotuneError, AutotuneWarning, DefinitionError
+from ..core.versions import all_versions
+from ..core.workload import Workload
 from ..definition import registry
 from ..definition.op import Op
 from ..definition.reference import reference_hash
-from ..device import Device, choose
-from ..errors import AutotuneError, AutotuneWarning, DefinitionError
 from ..manifest.loading import Entry
 from ..store.winners import Winner
 from ..tuning.host import Host
 from ..tuning.options import Options
 from ..tuning.results import TuningResult
 from ..tuning.run import Run
-from ..versions import all_versions
 from ..workers.origin import Origin
 from ..workers.pool import Nurseries
-from ..workload import Workload
 from .code import Code
 from .parcels import Parcel, binaries_of, unpack
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from ..errors import DefinitionError
+from ..core.errors import DefinitionError
 
 
 @lru_cache(maxsize=1024)

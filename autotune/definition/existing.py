@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ..errors import DefinitionError
+from ..core.errors import DefinitionError
 
 TILELANG_DEFAULT = 1e-2  # of rtol, atol and max_mismatched_ratio alike
 _KINDS = {"cuda": "cuda", "cutedsl": "cuda", "c": "cpu", "llvm": "cpu"}

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..errors import DefinitionError
-from ..space import Config, config_key
+from ..core.errors import DefinitionError
+from ..core.space import Config, config_key
 
 PLAIN = (bool, int, float, str, type(None))
 

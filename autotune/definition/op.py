@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
-from ..device import Device
-from ..errors import ArgumentError, DefinitionError, suggest
-from ..space import Config, Space
-from ..workload import TensorSpec, Workload
+from ..core.device import Device
+from ..core.errors import ArgumentError, DefinitionError, suggest
+from ..core.space import Config, Space
+from ..core.workload import TensorSpec, Workload
 from . import modes
 from .calling import call_by_name, evaluate, parameters_of
+from .families import BUILT_IN
 from .signature import Argument, count_results, read_arguments
-from .template import BUILT_IN, Overrides, Template
+from .template import Overrides, Template
 
 STRATEGY = "strategy"
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..workload import Workload, digest
+from ..core.workload import Workload, digest
 from .existing import check_options
 from .op import Op
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any
 
-from ..errors import ArgumentError, suggest
+from ..core.errors import ArgumentError, suggest
+from .families import BUILT_IN, import_ops
 from .op import Op
-from .template import BUILT_IN
 
 _built_in: dict[str, Op] = {}
 _ops: dict[str, Op] = {}  # the user's own
@@ -23,7 +22,7 @@ def is_built_in(op: Op) -> bool:
 
 
 def built_in() -> dict[str, Op]:
-    importlib.import_module(BUILT_IN)
+    import_ops()
     return _built_in
 
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import torch
 
-from ..errors import ArgumentError, DefinitionError, suggest
+from ..core.errors import ArgumentError, DefinitionError, suggest
 from .annotations import Choices, Several, Unresolved, choices_of
 
 REQUIRED = inspect.Parameter.empty

@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .. import yamlfile
-from ..device import KINDS
-from ..errors import suggest
-from ..yamlvalues import Mistakes, Section, as_words, is_none, shown, typed
+from ..core import yamlfile
+from ..core.device import KINDS
+from ..core.errors import suggest
+from ..core.yamlvalues import Mistakes, Section, as_words, is_none, shown, typed
 
 Knobs = dict[str, list[Any]]
 

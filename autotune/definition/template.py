@@ -10,15 +10,15 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..device import KINDS, Device
-from ..errors import DefinitionError
-from ..space import Branch, Config
-from ..workload import TensorSpec, Workload
+from ..core.device import KINDS, Device
+from ..core.errors import DefinitionError
+from ..core.space import Branch, Config
+from ..core.workload import TensorSpec, Workload
 from . import existing, spacefile
 from .calling import call_by_name, evaluate, parameters_of
+from .families import BUILT_IN
 from .knobs import Declared, Originals, spelled
 
-BUILT_IN = "autotune_kernels"
 Overrides = Mapping[str, Sequence[Any]]
 
 

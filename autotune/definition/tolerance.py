@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..errors import DefinitionError, suggest
-from ..workload import TensorSpec, Workload
+from ..core.errors import DefinitionError, suggest
+from ..core.workload import TensorSpec, Workload
 from .calling import evaluate
 from .existing import TILELANG_DEFAULT, check_options
 from .op import Op

@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..core.device import Device
+from ..core.errors import suggest
+from ..core.yamlfile import Document
+from ..core.yamlvalues import Items, Mistakes, Section, as_list, shown, whole
 from ..definition.op import Op
 from ..definition.spacefile import Knobs, read_knobs
-from ..device import Device
-from ..errors import suggest
 from ..tuning.options import Options
-from ..yamlfile import Document
-from ..yamlvalues import Items, Mistakes, Section, as_list, shown, whole
 from . import overrides, tileops
 from .entries import Entry, Rehearsals, read_entries
 from .settings import ROW_KEYS

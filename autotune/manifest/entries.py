@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..core.device import KINDS
+from ..core.errors import ArgumentError, ManifestError
+from ..core.workload import Workload
+from ..core.yamlvalues import Mistakes, Section
 from ..definition.op import Op
-from ..device import KINDS
-from ..errors import ArgumentError, ManifestError
-from ..workload import Workload
-from ..yamlvalues import Mistakes, Section
 from . import ids, sweeps
 from .gradients import backward_workloads
 from .rows import Call, Row, read_row, rejected

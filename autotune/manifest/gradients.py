@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .. import torch_private
+from ..core import torch_private
+from ..core.errors import ArgumentError, suggest
+from ..core.workload import FULL_ALIGNMENT, TensorSpec, Workload
 from ..definition.calling import call_by_name, parameters_of
 from ..definition.op import Op
-from ..errors import ArgumentError, suggest
 from ..runtime import library
-from ..workload import FULL_ALIGNMENT, TensorSpec, Workload
 
 
 def backward_workloads(op: Op, forward: Workload, requires_grad: Collection[str] | None) -> list[tuple[Op, Workload]]:

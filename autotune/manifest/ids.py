@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from ..core.workload import FULL_ALIGNMENT, Workload, dtype_name
+from ..core.yamlvalues import is_none, typed
 from ..definition.op import Op
-from ..workload import FULL_ALIGNMENT, Workload, dtype_name
-from ..yamlvalues import is_none, typed
 from .rows import Call, Row, call_keys
 from .settings import own_keys
 from .sweeps import SIZES, split_sizes

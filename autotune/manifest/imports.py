@@ -8,7 +8,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from ..errors import ArgumentError
+from ..core.errors import ArgumentError
 from ..workers.origin import import_file, import_from_script
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ..core.device import Device
+from ..core.errors import ArgumentError, ManifestError, suggest, warn_once
+from ..core.yamlvalues import Mistakes, Section, as_list, shown
 from ..definition import registry
 from ..definition.op import Op
-from ..device import Device
-from ..errors import ArgumentError, ManifestError, suggest, warn_once
-from ..yamlvalues import Mistakes, Section, as_list, shown
 from . import ids, sources
 from .document import Reader
 from .entries import Entry

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..core.device import Device
+from ..core.errors import ArgumentError, suggest
+from ..core.workload import Workload
+from ..core.yamlvalues import Mistakes, Section, as_words, shown, whole
 from ..definition.op import STRATEGY, Op
 from ..definition.spacefile import Knobs
-from ..device import Device
-from ..errors import ArgumentError, suggest
-from ..workload import Workload
-from ..yamlvalues import Mistakes, Section, as_words, shown, whole
 
 
 def checked(op: Op, section: Section, knobs: Knobs, workload: Workload, device: Device, mistakes: Mistakes) -> Knobs:

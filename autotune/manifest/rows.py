@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from ..core.errors import ArgumentError, ManifestError, suggest
+from ..core.workload import FULL_ALIGNMENT, TensorSpec, Workload, channels_last_strides
+from ..core.yamlvalues import Mistakes, Section, is_none, shown, whole
 from ..definition.op import Op
 from ..definition.signature import REQUIRED, Argument
-from ..errors import ArgumentError, ManifestError, suggest
-from ..workload import FULL_ALIGNMENT, TensorSpec, Workload, channels_last_strides
-from ..yamlvalues import Mistakes, Section, is_none, shown, whole
 from . import spellings
 from .settings import Settings, own_keys, read_settings
 from .sweeps import SIZES

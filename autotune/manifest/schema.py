@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.device import KINDS
 from ..definition.op import STRATEGY, Op
 from ..definition.signature import Argument
-from ..device import KINDS
 from ..tuning.options import SAMPLERS, Options
 from .rows import ALIGNMENTS, call_keys, other_keys
 from .settings import DIRECTIONS, MEMORY_FORMATS, SINGULAR, own_keys

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from ..core.device import KINDS
+from ..core.errors import ArgumentError
+from ..core.yamlvalues import Mistakes, Section, as_words, shown, typed, whole
 from ..definition.op import Op
-from ..device import KINDS
-from ..errors import ArgumentError
-from ..yamlvalues import Mistakes, Section, as_words, shown, typed, whole
 from . import spellings
 
 DIRECTIONS = ("forward", "backward", "both")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..core.errors import DefinitionError
+from ..core.workload import Workload, digest
 from ..definition.op import Op
-from ..errors import DefinitionError
-from ..workload import Workload, digest
 from .rows import as_row, workloads_of
 
 _KEPT = ("dtypes", "memory_format")

@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import yamlfile
-from ..errors import ManifestError
-from ..yamltext import LimitError
-from ..yamlvalues import Mistakes, Section, as_list
+from ..core import yamlfile
+from ..core.errors import ManifestError
+from ..core.yamltext import LimitError
+from ..core.yamlvalues import Mistakes, Section, as_list
 from . import sweeps
 
 MOST_WORKLOADS = 100_000

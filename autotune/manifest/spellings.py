@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from ..core.errors import ArgumentError, suggest
+from ..core.workload import dtype_name
+from ..core.yamlvalues import Bare, as_words, is_none, shown, typed, whole
 from ..definition.signature import Argument
-from ..errors import ArgumentError, suggest
-from ..workload import dtype_name
-from ..yamlvalues import Bare, as_words, is_none, shown, typed, whole
 from .sweeps import split_sizes
 
 MOST_DIMENSIONS = 64

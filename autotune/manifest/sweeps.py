@@ -7,8 +7,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ..errors import suggest
-from ..yamlvalues import Bare, Mistakes, Section, as_list, as_words, shown
+from ..core.errors import suggest
+from ..core.yamlvalues import Bare, Mistakes, Section, as_list, as_words, shown
 
 # Each value of these is a workload of its own, swept or not.
 _CROSSED = ("dtypes", "dtype", "devices", "device", "dtype_cases")

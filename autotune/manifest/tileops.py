@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..errors import ArgumentError
-from ..yamlvalues import Section, as_list, shown, typed
+from ..core.errors import ArgumentError
+from ..core.yamlvalues import Section, as_list, shown, typed
 from .spellings import MOST_DIMENSIONS
 
 _OPERATORS: dict[type, Callable[[int, int], int]] = {

@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from .. import torch_private
+from ..core import torch_private
 from . import declarations
 from .likeness import Alike
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import Node
 
-from ..errors import UnsupportedError
+from ..core.errors import UnsupportedError
 from .matching import Match
 from .trace import Trace, rechecked
 

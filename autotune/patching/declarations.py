@@ -1,23 +1,27 @@
-"""How an op family describes its layers, and what it can fuse."""
+"""How an op family declares its layers, and what it can fuse."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.nn import Module
 
+from ..core.errors import DefinitionError
+from ..definition.families import import_layers
 from .identity_tests import adapt_pytorch
-from .likeness import Alike
+from .likeness import Alike, original_of
+
+Registered = TypeVar("Registered", bound=type)
 
 
 class Layer(metaclass=Alike):
-    """The first base of a layer. It adds no state, so that PyTorch's layer becomes ours by a change of class."""
+    """The first base of a layer: `class Linear(autotune.Layer, torch.nn.Linear, replaces=torch.nn.Linear)`.
 
-    def __setstate__(self, state: Any) -> None:
-        adapt_pytorch()  # unpickling imports only the layer's own module
-        super().__setstate__(state)  # type: ignore[misc]
+    A layer may add no state, since `patch` only changes the class of PyTorch's layer.
+    """
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Fusion:
     False, that call runs the layer and the steps as they were written.
     """
 
-    layers: tuple[type[torch.nn.Module], ...]
+    layers: tuple[type[Module], ...]
     steps: tuple[Step, ...]
     run: Callable[..., torch.Tensor]
     accepts: Callable[..., bool] | None = None
@@ -50,14 +54,32 @@ class Fusion:
         return " + ".join(step.name for step in self.steps)
 
 
-def layers() -> dict[type[torch.nn.Module], type[torch.nn.Module]]:
-    """Each PyTorch layer that a family replaces, and its replacement."""
-    from autotune_kernels.layers import LAYERS  # not at the top: the families import this module
+_layers: dict[type[Module], type[Module]] = {}
+_fusions: list[Fusion] = []
 
-    return LAYERS
+
+def register_layer(layer: Registered) -> Registered:
+    """Have `patch` use this class in place of the one that it `replaces`. It may serve as a decorator."""
+    if not (isinstance(layer, Alike) and issubclass(layer, Module)) or original_of(layer) is layer:
+        raise DefinitionError(f"declare {layer!r} as `class Ours(autotune.Layer, Theirs, replaces=Theirs)`")
+    adapt_pytorch()
+    _layers[original_of(layer)] = layer
+    return layer
+
+
+def register_fusion(fusion: Fusion) -> None:
+    """Have `patch(model, fuse=True)` look for this fusion."""
+    if not isinstance(fusion, Fusion):
+        raise DefinitionError(f"register_fusion takes an autotune.Fusion, not {fusion!r}")
+    _fusions.append(fusion)
+
+
+def layers() -> dict[type[Module], type[Module]]:
+    """Each layer that is replaced, and its replacement. A subclass comes before its bases."""
+    import_layers()
+    return dict(sorted(_layers.items(), key=lambda pair: -len(pair[0].__mro__)))
 
 
 def fusions() -> tuple[Fusion, ...]:
-    from autotune_kernels.layers import FUSIONS
-
-    return FUSIONS
+    import_layers()
+    return tuple(_fusions)

@@ -12,8 +12,8 @@ from torch.nn import Module
 from torch.nn.modules import module as hooks
 from torch.nn.utils import parametrize
 
-from .. import torch_private
-from ..errors import warn_once
+from ..core import torch_private
+from ..core.errors import warn_once
 from ..runtime.watching import is_watched
 from . import matching
 from .classes import Declined, derive

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from torch.nn import Module
 
-from ..errors import ArgumentError
+from ..core.errors import ArgumentError
 from . import declarations, forward
 from .classes import Declined, swap_layer
 from .report import Report

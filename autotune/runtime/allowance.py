@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 
-from ..workload import Workload, digest
+from ..core.workload import Workload, digest
 
 PER_FAMILY = 8
 PER_OP = 64

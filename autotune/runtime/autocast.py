@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
+from ..core import torch_private
 from ..definition.op import Op, as_results
 
 Casts = Callable[..., list[Any] | None]

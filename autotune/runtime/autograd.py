@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
+from ..core import torch_private
+from ..core.errors import ArgumentError, DefinitionError, UnsupportedError, suggest
 from ..definition.calling import call_by_name, parameters_of
 from ..definition.op import Op
-from ..errors import ArgumentError, DefinitionError, UnsupportedError, suggest
 from .launch import define
 
 _FACTS = {"shapes": "shape", "strides": "stride()"}  # what a callback may know of a tensor without saving it

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .. import torch_private
+from ..core import torch_private
+from ..core.errors import UnsupportedError
 from ..definition.op import Op, as_results
-from ..errors import UnsupportedError
 from . import dispatch, library, settings, watching
 from .autocast import call_with_casts
 from .autograd import differentiable

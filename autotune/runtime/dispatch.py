@@ -15,10 +15,8 @@ import torch
 
 from ..backends import BACKENDS
 from ..backends.request import Request
-from ..definition.calling import call_by_name
-from ..definition.op import Op
-from ..device import Device, describe
-from ..errors import (
+from ..core.device import Device, describe
+from ..core.errors import (
     ArgumentError,
     AutotuneError,
     BuildError,
@@ -30,7 +28,9 @@ from ..errors import (
     UnsupportedError,
     warn_once,
 )
-from ..workload import TensorSpec, Workload
+from ..core.workload import TensorSpec, Workload
+from ..definition.calling import call_by_name
+from ..definition.op import Op
 from . import kernels, recorder, settings
 from .allowance import Allowance
 from .autocast import Casts, call_with_casts, casts_itself, repeat_casts

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
+from ..core import torch_private
+from ..core.device import KINDS
+from ..core.errors import ArgumentError
+from ..core.workload import FULL_ALIGNMENT
 from ..definition.calling import call_by_name, parameters_of
 from ..definition.modes import MODES
 from ..definition.op import Op
 from ..definition.registry import definition_of
 from ..definition.signature import REQUIRED, Argument
-from ..device import KINDS
-from ..errors import ArgumentError
-from ..workload import FULL_ALIGNMENT
 from . import detours, dispatch, library, settings, watching
 from .autocast import call_with_casts
 from .autograd import differentiable

@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from ..backends.request import Request
+from ..core.environment import IS_PROVER
+from ..core.errors import AutotuneError, CheckError, CompilerMissingError, GridBarrierError
+from ..core.space import config_key
 from ..definition.op import Op
 from ..definition.reference import is_complete, reference_hash
 from ..definition.tolerance import tolerances
-from ..environment import IS_PROVER
-from ..errors import AutotuneError, CheckError, CompilerMissingError, GridBarrierError
-from ..space import config_key
 from ..store.binaries import Binaries, Binary
 from ..store.proofs import Proofs, Verdict, covers
 from ..store.trials import VERDICTS, TrialLog, check_of
@@ -90,7 +90,7 @@ class Evidence:
             raise CheckError(f"it failed its check: {message}")
 
     def _check(self, request: Request, binary: Binary) -> tuple[str, str]:
-        from ..measure import cases
+        from ..checking import cases
         from ..workers.prover import prover
 
         op, workload, config, device = self.op, request.workload, request.config, request.device

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
+from ..core import torch_private
+from ..core.workload import TensorSpec, Workload
 from ..definition.op import Op, as_results
-from ..workload import TensorSpec, Workload
 from .launch import Launch, define
 
 

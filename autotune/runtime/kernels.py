@@ -16,7 +16,7 @@ from typing import Any
 
 from ..backends import BACKENDS
 from ..backends.request import Descriptor, Request
-from ..errors import BuildError, MachineError, warn_once
+from ..core.errors import BuildError, MachineError, warn_once
 from ..store.binaries import Binaries, Binary
 from ..store.files import Lock, report_unusable
 

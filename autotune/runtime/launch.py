@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
 from ..backends import BACKENDS
 from ..backends.request import Request
-from ..errors import DefinitionError, MismatchError
-from ..workload import TensorSpec
+from ..core import torch_private
+from ..core.errors import DefinitionError, MismatchError
+from ..core.workload import TensorSpec
 from .kernels import Kernel
 
 Launch = Callable[..., tuple[torch.Tensor | None, ...]]

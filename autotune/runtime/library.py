@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
+from ..core import torch_private
+from ..core.errors import UnsupportedError
+from ..core.workload import TensorSpec
 from ..definition.op import Op
 from ..definition.signature import Argument
-from ..errors import UnsupportedError
-from ..workload import TensorSpec
 from .autocast import call_with_casts
 from .autograd import differentiable
 from .launch import Launch

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
+from ..commands.record import FOLDERS
+from ..core.workload import Workload
 from ..definition.op import Op
-from ..recording import FOLDERS
-from ..workload import Workload
 
 
 def counter_for(op: Op, workload: Workload, kind: str) -> Callable[[], None] | None:
@@ -16,6 +16,6 @@ def counter_for(op: Op, workload: Workload, kind: str) -> Callable[[], None] | N
     folders = [folder for folder in os.environ.get(FOLDERS, "").split(os.pathsep) if os.path.isdir(folder)]
     if not folders:
         return None
-    from ..recording.counting import counter
+    from ..commands.record.counting import counter
 
     return counter(folders, op, workload, kind)

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from ..backends.request import Request
+from ..core.device import Device
+from ..core.errors import NotTunedError, UnsupportedError
+from ..core.space import Config, config_key
+from ..core.workload import Workload
 from ..definition.calling import evaluate
 from ..definition.op import Op
 from ..definition.tolerance import tightened, tolerances
-from ..device import Device
-from ..errors import NotTunedError, UnsupportedError
-from ..space import Config, config_key
 from ..store.standing import fits, ranked, staleness
 from ..store.winners import Winner, Winners
-from ..workload import Workload
 from .evidence import Evidence
 from .settings import Settings
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from .. import environment, home
-from ..errors import ArgumentError, suggest
+from ..core import environment, home
+from ..core.errors import ArgumentError, suggest
 
 MISS_POLICIES = ("nearest", "default", "tune", "torch", "error")
 

@@ -10,8 +10,8 @@ import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
-from .. import torch_private
-from ..torch_private import dispatch_mode_count, has_function_mode, is_exporting, is_jit_tracing
+from ..core import torch_private
+from ..core.torch_private import dispatch_mode_count, has_function_mode, is_exporting, is_jit_tracing
 from . import dispatch
 
 _GETATTR = Module.__getattr__  # torch.fx replaces it while it traces, which is quicker to see than its flag

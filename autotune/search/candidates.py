@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from autotune.core.space import Branch, Config, Space
 from autotune.search.encoding import Encoding
-from autotune.space import Branch, Config, Space
 
 LISTING_LIMIT = 20_000
 """A branch of up to this many combinations is listed at once."""

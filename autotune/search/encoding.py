@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from autotune.space import Config, Space
+from autotune.core.space import Config, Space
 
 ABSENT = object()
 """The value of a knob in a config that lacks it."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import optuna
 from optuna.trial import TrialState
 
+from autotune.core.space import Config, Space, config_key
 from autotune.search import stopping
 from autotune.search.candidates import Candidates
 from autotune.search.model_sampler import ModelSampler
@@ -14,7 +15,6 @@ from autotune.search.observations import Observation, Prior
 from autotune.search.samplers import ConfigSampler, GridSampler, Knowledge, RandomSampler, TpeSampler
 from autotune.search.study import Parameters, quiet
 from autotune.search.warm_start import VERDICT_RESULTS, Trust, WarmStart
-from autotune.space import Config, Space, config_key
 
 _SAMPLER_TYPES: dict[str, type[ConfigSampler]] = {
     "model": ModelSampler,
@@ -34,7 +34,7 @@ class Search:
     `history` (earlier runs of this search) and `first` (proposed before all else, even if outside the space) count
     toward the budget. `reopened` restarts the patience of a search that had stopped.
 
-    >>> from autotune.space import Branch
+    >>> from autotune.core.space import Branch
     >>> search = Search(Space([Branch({"block": [32, 64, 128]})]), budget=8)
     >>> while search.stop_reason is None:
     ...     for config in search.ask(8):

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import optuna
 
+from autotune.core.space import Config
 from autotune.search.observations import relative_speeds
 from autotune.search.samplers import ConfigSampler, Knowledge
 from autotune.search.surrogate import Forecast, Surrogate, informative
 from autotune.search.warm_start import VERDICT_RESULTS, Trust
-from autotune.space import Config
 
 MODEL_RESULTS = 4
 """Configs that must have run before a model is fitted."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.space import Config
+from autotune.core.space import Config
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from autotune.core.space import Config, config_key
 from autotune.search.candidates import Candidates
 from autotune.search.observations import Observation
 from autotune.search.study import Parameters
 from autotune.search.warm_start import WarmStart
-from autotune.space import Config, config_key
 
 
 @dataclass

@@ -11,9 +11,9 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from autotune.core.space import Config, Space
 from autotune.search.encoding import knob_values, value_key
 from autotune.search.observations import Observation
-from autotune.space import Config, Space
 
 
 class Parameters:

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from ..backends import BACKENDS, callbacks, compilers, headers
 from ..backends.request import Descriptor, Request
-from ..errors import CompilerMissingError
-from ..versions import build_versions
-from ..workload import digest
+from ..core.errors import CompilerMissingError
+from ..core.versions import build_versions
+from ..core.workload import digest
 from .files import Lock, parse_json, report_unusable, write_atomically, write_json
 from .programs import Programs
 

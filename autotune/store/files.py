@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .. import home
-from ..errors import ArgumentError, warn_once
+from ..core import home
+from ..core.errors import ArgumentError, warn_once
 
 FORMAT = 1
 

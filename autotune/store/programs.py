@@ -15,14 +15,14 @@ from typing import NamedTuple
 
 from ..backends import headers
 from ..backends.request import Request
-from ..definition.template import BUILT_IN
-from ..space import config_key
-from ..versions import version_of
-from ..workload import digest
+from ..core.space import config_key
+from ..core.versions import version_of
+from ..core.workload import digest
+from ..definition.families import BUILT_IN
 from .files import parse_json, write_json
 
 _FRAMEWORK = Path(__file__).parents[1]
-_TRACING = ("backends/elaborate.py", "backends/structure.py", "definition/template.py", "workload.py")
+_TRACING = ("backends/elaborate.py", "backends/structure.py", "definition/template.py", "core/workload.py")
 
 
 def _files() -> list[Path]:

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ..backends.request import Request
+from ..core.workload import Workload, digest
 from ..definition.tolerance import tightened
-from ..workload import Workload, digest
 from .binaries import Binary
 from .files import FORMAT, append_line, parse_json
 

@@ -8,13 +8,13 @@ from functools import cache
 from pathlib import Path
 
 from ..backends.request import Request
+from ..core.device import Device
+from ..core.errors import AutotuneError
+from ..core.space import Config
+from ..core.versions import version_of
+from ..core.workload import Workload
+from ..definition.families import BUILT_IN
 from ..definition.op import Op
-from ..definition.template import BUILT_IN
-from ..device import Device
-from ..errors import AutotuneError
-from ..space import Config
-from ..versions import version_of
-from ..workload import Workload
 from .files import parse_json, report_unusable
 from .programs import Programs, installed_sources
 from .winners import Winner, Winners

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..space import Config, config_key
-from ..versions import version_of
-from ..workload import digest
+from ..core.space import Config, config_key
+from ..core.versions import version_of
+from ..core.workload import digest
 from .files import FORMAT, append_line, checked, report_unusable
 
 PASSING_FAULTS = ("timeout", "memory", "machine")

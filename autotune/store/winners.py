@@ -14,11 +14,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .. import environment
-from ..definition.template import BUILT_IN
-from ..device import Device, kind_of
-from ..space import Config, config_key
-from ..workload import Workload, digest, distance
+from ..core import environment
+from ..core.device import Device, kind_of
+from ..core.space import Config, config_key
+from ..core.workload import Workload, digest, distance
+from ..definition.families import BUILT_IN
 from .files import Lock, parse_json, report_unusable, write_atomically, write_json
 from .index import Index, outline
 

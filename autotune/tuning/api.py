@@ -12,15 +12,15 @@ from typing import Any
 
 from ..backends import BACKENDS
 from ..cluster.connection import connected
+from ..core.device import Device, choose, choose_several
+from ..core.errors import BuildError, ManifestError
+from ..core.workload import Workload
 from ..definition.op import Op
 from ..definition.template import as_names
-from ..device import Device, choose, choose_several
-from ..errors import BuildError, ManifestError
 from ..manifest.loading import Entry, load_all
 from ..runtime import settings
 from ..runtime.selection import summarise
 from ..workers.pool import Nurseries
-from ..workload import Workload
 from .host import Host
 from .options import Options, check_count
 from .results import TuningResult

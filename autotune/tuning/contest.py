@@ -11,24 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.request import Request
+from ..checking.cases import checked_sizes
+from ..core.device import Device
+from ..core.errors import AutotuneError, DefinitionError
+from ..core.space import Config, config_key
+from ..core.versions import all_versions
+from ..core.workload import digest
 from ..definition.tolerance import tightened, tolerances
-from ..device import Device
-from ..errors import AutotuneError, DefinitionError
 from ..manifest.loading import Entry
 from ..manifest.rows import as_row
-from ..measure.cases import checked_sizes
-from ..measure.summary import Summary
 from ..search import Observation, Prior, Search
-from ..space import Config, config_key
 from ..store.binaries import Binaries, Binary
 from ..store.proofs import Proofs
 from ..store.standing import fits, is_foreign, ranked, staleness
 from ..store.trials import NO_PROGRAM, PASSING_FAULTS, VERDICTS, Trial, by_config
 from ..store.winners import SHORT, Winner, Winners
-from ..versions import all_versions
+from ..timing.summary import Summary
 from ..workers.jobs import ALONE, TORCH
 from ..workers.task import Task
-from ..workload import digest
 from .history import History
 from .options import Options
 from .results import TuningResult

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ..core.space import Config, config_key
 from ..definition.op import STRATEGY
-from ..space import Config, config_key
 from ..store.trials import UNTRACED, Trial, by_config, code_of
 
 

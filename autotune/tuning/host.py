@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..backends import BACKENDS
-from ..device import Device
-from ..errors import CompilerMissingError
+from ..core.device import Device
+from ..core.errors import CompilerMissingError
 from ..workers.pool import Nurseries
 from .contest import Contest
 from .options import Options

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ..errors import ArgumentError, suggest
+from ..core.errors import ArgumentError, suggest
 
 SAMPLERS = ("model", "tpe", "random", "grid")
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..device import Device
+from ..core.device import Device
+from ..core.workload import Workload, distance
 from ..search import Observation, Prior
 from ..search.warm_start import MAX_PRIORS
 from ..store.trials import TrialLog, by_config
 from ..store.winners import Winner, Winners
-from ..workload import Workload, distance
 
 
 class Experience:

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from ..benchmark.text import printable
+from ..commands.bench.text import printable
 from .results import Result, TuningResult
 
 if TYPE_CHECKING:

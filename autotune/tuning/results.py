@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..space import Config
+from ..core.space import Config
 
 
 @dataclass

@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from ..device import Device
-from ..errors import ManifestError
+from ..core.device import Device
+from ..core.errors import ManifestError
 from ..manifest.loading import Entry
 from ..manifest.sources import LARGE_RUN
 from ..runtime.dispatch import forget_plans

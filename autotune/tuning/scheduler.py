@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 from typing import Any
 
-from ..device import Device
-from ..errors import warn_once
+from ..core.device import Device
+from ..core.errors import warn_once
+from ..core.space import Config, config_key
 from ..search.loop import ROUND
 from ..search.surrogate import load_libraries
-from ..space import Config, config_key
 from ..store.files import Lock
 from ..store.trials import UNTRACED
 from ..workers.card import warn_if_busy

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..device import Device
+from ..core.device import Device
 from ..store.trials import Trial
 from .contest import Contest
 from .options import Options

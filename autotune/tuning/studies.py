@@ -13,13 +13,13 @@ import optuna
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
 
-from ..errors import ArgumentError, warn_once
+from ..core.errors import ArgumentError, warn_once
+from ..core.space import config_key
+from ..core.workload import digest
 from ..manifest.rows import as_row
 from ..search import Observation
 from ..search.study import Parameters, add_trials, quiet
-from ..space import config_key
 from ..store.trials import Trial
-from ..workload import digest
 from .contest import Contest
 from .passwords import masked
 

@@ -10,9 +10,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
-from ..benchmark.text import describe_config, printable
-from ..device import Device
-from ..versions import all_versions
+from ..commands.bench.text import describe_config, printable
+from ..core.device import Device
+from ..core.versions import all_versions
 from .results import Result, TuningResult
 
 _MOST_DRAWN_ROWS = 200  # Rich folds cells to the terminal's width, but takes about a millisecond for each row

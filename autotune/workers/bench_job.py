@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from ..benchmark.ceilings import measure_ceilings
+from ..commands.bench.ceilings import measure_ceilings
+from ..core.space import Config
 from ..definition.calling import call_by_name
 from ..definition.op import Op
-from ..measure.station import interleave
-from ..measure.summary import Summary
-from ..measure.timing import Call
 from ..runtime import kernels, settings
-from ..space import Config
 from ..store.binaries import Binaries
+from ..timing.summary import Summary
+from ..timing.timer import Call
 from .card import watching_cores
 from .jobs import Reporter, forget_station, passes_every_case, station_for
+from .station import interleave
 from .task import Task
 
 

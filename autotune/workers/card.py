@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from ..device import Device
-from ..errors import warn_once
+from ..core.device import Device
+from ..core.errors import warn_once
 from ..store.files import Lock
 
 _LOCK_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")  # a container may mount any of them read-only

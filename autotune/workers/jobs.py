@@ -13,19 +13,19 @@ from typing import Any
 import torch
 
 from ..backends.request import Request
-from ..errors import AutotuneError, BuildError, MachineError, is_shortage
-from ..measure import timing
-from ..measure.cases import checked_sizes
-from ..measure.check import WrongResultError
-from ..measure.checker import memory_of
-from ..measure.station import Station, interleave, quick_time
-from ..measure.summary import Summary
+from ..checking.cases import checked_sizes
+from ..checking.check import WrongResultError
+from ..checking.checker import memory_of
+from ..core.errors import AutotuneError, BuildError, MachineError, is_shortage
+from ..core.space import Config
 from ..runtime import kernels
-from ..space import Config
 from ..store.binaries import Binaries, Binary
 from ..store.proofs import Proofs, Verdict
 from ..store.trials import NO_PROGRAM, PASSING_FAULTS, Trial
+from ..timing import timer as timing
+from ..timing.summary import Summary
 from .card import device_lock, watching_cores
+from .station import Station, interleave, quick_time
 from .task import Task
 
 TORCH, ALONE = "torch", "alone"

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from ..core.errors import DefinitionError
+from ..core.workload import digest
 from ..definition import registry
 from ..definition.op import Op
-from ..errors import DefinitionError
-from ..workload import digest
 from .script import Script
 
 _FILE_PREFIX, _SCRIPT_PREFIX = "autotune_import_", "autotune_script_"

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from ..errors import AutotuneError
+from ..core.errors import AutotuneError
 
 WORKER_TEMP = "AUTOTUNE_WORKER_TEMP"
 """Set in workers only. The folder goes with them, so a killed compiler leaves no files."""

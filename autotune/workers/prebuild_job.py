@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..space import Config
+from ..core.space import Config
 from .jobs import Reporter, build_and_store, classify
 from .task import Task
 

@@ -12,16 +12,16 @@ from typing import Any
 
 import torch
 
+from ..checking import switches
+from ..checking.cases import Recipe, in_unit_interval
+from ..checking.checker import Checker
+from ..checking.existing import with_kernel_checks
+from ..commands.record import FOLDERS
+from ..core.device import Device
+from ..core.errors import DefinitionError, is_shortage
+from ..core.space import Config
 from ..definition.reference import calls_hash
-from ..device import Device
-from ..errors import DefinitionError, is_shortage
-from ..measure import switches
-from ..measure.cases import Recipe, in_unit_interval
-from ..measure.checker import Checker
-from ..measure.existing import with_kernel_checks
-from ..recording import FOLDERS
 from ..runtime import kernels, settings
-from ..space import Config
 from ..store.binaries import Binary
 from .jobs import Reporter, classify
 from .origin import Origin

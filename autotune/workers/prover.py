@@ -17,12 +17,12 @@ from typing import Any
 
 from ..backends import BACKENDS
 from ..backends.request import Request
+from ..checking import switches
+from ..checking.existing import with_kernel_checks
+from ..core.device import Device
+from ..core.environment import IS_PROVER
+from ..core.errors import AutotuneError
 from ..definition.reference import calls_hash
-from ..device import Device
-from ..environment import IS_PROVER
-from ..errors import AutotuneError
-from ..measure import switches
-from ..measure.existing import with_kernel_checks
 from ..store.binaries import Binary
 from .origin import Origin
 from .pool import Nursery, Worker

@@ -19,9 +19,9 @@ import cloudpickle
 import torch
 
 from ..definition import registry
+from ..definition.families import BUILT_IN
 from ..definition.op import Op, as_results
 from ..definition.reference import is_installed
-from ..definition.template import BUILT_IN
 from ..definition.tolerance import of_kernels
 
 _LIBRARIES = ("autotune", BUILT_IN, "torch", "tilelang", "tvm", "tvm_ffi", "numpy")  # which may be checkouts too

@@ -10,8 +10,8 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from ..errors import AutotuneWarning
-from ..recording import FOLDERS
+from ..commands.record import FOLDERS
+from ..core.errors import AutotuneWarning
 from . import bench_job, jobs, prebuild_job, proof_job
 from .pool import WORKER_TEMP
 

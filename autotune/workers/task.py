@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.request import Request
+from ..checking import switches
+from ..core.device import Device
+from ..core.space import Config
+from ..core.workload import TensorSpec, Workload
 from ..definition.op import Op
 from ..definition.reference import reference_hash
 from ..definition.tolerance import tolerances
-from ..device import Device
-from ..measure import switches
-from ..space import Config
 from ..store.binaries import Binary
 from ..store.trials import Trial, TrialLog, check_of, code_of
 from ..tuning.options import Options
-from ..workload import TensorSpec, Workload
 from .origin import Origin
 
 _switches: dict[str, dict[str, Any]] = {}  # as each file of ops leaves them

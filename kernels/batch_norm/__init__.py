@@ -1,1 +1,6 @@
 """Batch norm, forward and backward."""
+
+from .definition import batch_norm, batch_norm_backward, batch_norm_relu
+from .op_classes import BatchNormBwdOp, BatchNormFwdOp
+
+__all__ = ["BatchNormBwdOp", "BatchNormFwdOp", "batch_norm", "batch_norm_backward", "batch_norm_relu"]

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune.runtime.watching import is_traced, unwatched
-from autotune.torch_private import dispatch_mode_count, is_func_wrapped
+from autotune.watching import dispatch_mode_count, is_func_wrapped, is_traced, unwatched
 
 
 def unversioned(statistic: Any) -> Any:

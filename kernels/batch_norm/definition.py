@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import autotune
-from autotune.runtime.watching import count_torch_call
+from autotune.watching import count_torch_call
 
 from . import arguments, baselines, checking
 from .problem import Problem, like_activations

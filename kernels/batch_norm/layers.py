@@ -1,18 +1,21 @@
-"""PyTorch's batch-norm layers, on tuned kernels."""
+"""PyTorch's batch-norm layers, on tuned kernels, and what `patch(model, fuse=True)` fuses into them."""
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autotune.patching.declarations import Layer
-from autotune.runtime.watching import is_traced, is_watched
+from autotune import Fusion, Layer, Step, register_fusion, register_layer
+from autotune.watching import is_traced, is_watched
 
 from ..scripting import torch_forward
 from .baselines import unversioned
-from .definition import batch_norm
+from .definition import batch_norm, batch_norm_relu
+
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
 
 
 class _TunedBatchNorm(Layer):
@@ -56,16 +59,44 @@ def begin_batch(layer: Any, input: Tensor) -> tuple[Any, ...]:
     return mean, variance, weight, bias, True, momentum, layer.eps
 
 
+@register_layer
 class BatchNorm1d(_TunedBatchNorm, torch.nn.BatchNorm1d, replaces=torch.nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d`, on tuned kernels."""
 
 
+@register_layer
 class BatchNorm2d(_TunedBatchNorm, torch.nn.BatchNorm2d, replaces=torch.nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d`, on tuned kernels."""
 
 
+@register_layer
 class BatchNorm3d(_TunedBatchNorm, torch.nn.BatchNorm3d, replaces=torch.nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`, on tuned kernels."""
 
 
-LAYERS = {torch.nn.BatchNorm1d: BatchNorm1d, torch.nn.BatchNorm2d: BatchNorm2d, torch.nn.BatchNorm3d: BatchNorm3d}
+RELU = Step(
+    "relu",
+    spellings=(torch.nn.ReLU, torch.nn.functional.relu, torch.relu, torch.relu_, "relu", "relu_"),
+)
+ADD = Step("add", spellings=(operator.add, operator.iadd, torch.add, "add", "add_"), binary=True)
+
+
+def _run_with_relu(layer: Any, input: Tensor, residual: Tensor | None = None) -> Tensor:
+    mean, variance, weight, bias, training, momentum, eps = begin_batch(layer, input)
+    return batch_norm_relu(input, mean, variance, weight, bias, training, momentum, eps, residual)
+
+
+def _adds_elementwise(layer: Any, input: Tensor, residual: Any) -> bool:
+    """The kernel neither broadcasts nor promotes."""
+    return (
+        type(residual) is type(input)
+        and residual.shape == input.shape
+        and residual.dtype == input.dtype
+        and residual.device == input.device
+        and residual.layout == input.layout
+    )
+
+
+_LAYERS = (BatchNorm1d, BatchNorm2d, BatchNorm3d)
+register_fusion(Fusion(_LAYERS, (RELU,), _run_with_relu))
+register_fusion(Fusion(_LAYERS, (ADD, RELU), _run_with_relu, accepts=_adds_elementwise))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from autotune import ArgumentError
-from autotune.workload import Workload
+from autotune import ArgumentError, Workload
 
 from .geometry import as_numbers, borders, out_size, pair, suggests_channels_last
 from .problem import can_use_tf32, sizes_of

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune.workload import channels_last_strides, contiguous_strides
+from autotune.core.workload import channels_last_strides, contiguous_strides
 
 from .geometry import borders, either_suggests_channels_last, pair
 

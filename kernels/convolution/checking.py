@@ -6,7 +6,7 @@ import math
 
 from torch import Tensor
 
-from autotune.workload import Workload
+from autotune import Workload
 
 from ..sizes import TF32_TOLERANCE
 from .problem import problem_of

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import autotune
-from autotune.workload import Workload
+from autotune import Workload
 
 from ..pointwise.sums import reduced
 from . import arguments, baselines, checking

@@ -1,20 +1,20 @@
-"""PyTorch's convolution layer and TileOPs' op class, on tuned kernels."""
+"""PyTorch's convolution layer, on tuned kernels."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from autotune.patching.declarations import Layer
-from autotune.runtime.watching import is_fx_tracing, is_watched
+from autotune import Layer, register_layer
+from autotune.watching import is_fx_tracing, is_watched
 
 from ..parameters import weight_and_bias
 from .definition import conv2d
 
+__all__ = ["Conv2d"]
 
+
+@register_layer
 class Conv2d(Layer, torch.nn.Conv2d, replaces=torch.nn.Conv2d):
     """`torch.nn.Conv2d`, on tuned kernels."""
 
@@ -37,21 +37,3 @@ class Conv2d(Layer, torch.nn.Conv2d, replaces=torch.nn.Conv2d):
         if is_padded:
             return torch.conv2d(input, weight, bias, self.stride, (0, 0), self.dilation, self.groups)
         return torch.conv2d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
-
-
-@dataclass
-class Conv2dFwdOp:
-    """`tune=True` tunes each workload that has no winner when it is first called."""
-
-    stride: int | Sequence[int] = 1
-    padding: int | Sequence[int] | str = 0
-    dilation: int | Sequence[int] = 1
-    groups: int = 1
-    tune: bool = False
-
-    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        op = conv2d.tuning if self.tune else conv2d  # type: ignore[attr-defined]
-        return op(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
-
-
-LAYERS = {torch.nn.Conv2d: Conv2d}

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from autotune import TensorSpec
-from autotune.workload import Workload
+from autotune import TensorSpec, Workload
 
 from ..sizes import FLOATS
 from .geometry import Pair, out_size, suggests_channels_last

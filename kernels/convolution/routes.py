@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune import torch_private
+from autotune import watching
 
 from .geometry import as_numbers, either_suggests_channels_last, pair
 
@@ -52,4 +52,4 @@ def router(get_op: Callable[[], Any]) -> Callable[..., Any]:
 
 
 def _is_intercepted() -> bool:
-    return bool(torch_private.dispatch_mode_count() or torch_private.is_jit_tracing())
+    return bool(watching.dispatch_mode_count() or watching.is_jit_tracing())

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.ao.nn import qat
 
-from autotune.patching.declarations import Layer
-from autotune.runtime.watching import is_watched
+from autotune import Layer, register_layer
+from autotune.watching import is_watched
 
 from ..scripting import torch_forward
 from . import indices
 from .definition import embedding, embedding_bag, qat_embedding, qat_embedding_bag
 from .observing import table_of
+
+__all__ = ["Embedding", "EmbeddingBag", "QATEmbedding", "QATEmbeddingBag"]
 
 
 def _serve(layer: Any, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
@@ -84,6 +86,7 @@ def _uncompiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
+@register_layer
 class Embedding(Layer, torch.nn.Embedding, replaces=torch.nn.Embedding):
     """`torch.nn.Embedding`, on tuned kernels."""
 
@@ -95,6 +98,7 @@ class Embedding(Layer, torch.nn.Embedding, replaces=torch.nn.Embedding):
         return self._torch_forward(input)
 
 
+@register_layer
 class EmbeddingBag(Layer, torch.nn.EmbeddingBag, replaces=torch.nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag`, on tuned kernels."""
 
@@ -106,6 +110,7 @@ class EmbeddingBag(Layer, torch.nn.EmbeddingBag, replaces=torch.nn.EmbeddingBag)
         return self._torch_forward(input, offsets, per_sample_weights)
 
 
+@register_layer
 class QATEmbedding(Layer, qat.Embedding, replaces=qat.Embedding):
     """`torch.ao.nn.qat.Embedding`, which quantizes only the rows that are looked up."""
 
@@ -117,6 +122,7 @@ class QATEmbedding(Layer, qat.Embedding, replaces=qat.Embedding):
         return self._torch_forward(input)
 
 
+@register_layer
 class QATEmbeddingBag(Layer, qat.EmbeddingBag, replaces=qat.EmbeddingBag):
     """`torch.ao.nn.qat.EmbeddingBag`, which quantizes only the rows that are looked up."""
 
@@ -140,12 +146,3 @@ class QATEmbeddingBag(Layer, qat.EmbeddingBag, replaces=qat.EmbeddingBag):
         if not torch.jit.is_scripting():
             return _serve(self, _uncompiled(_pool_quantized), input, offsets, per_sample_weights)
         return self._torch_forward(input, offsets, per_sample_weights)
-
-
-# `patch` takes the first match, and the QAT layers are subclasses of the plain ones.
-LAYERS: dict[Any, Any] = {
-    qat.Embedding: QATEmbedding,
-    qat.EmbeddingBag: QATEmbeddingBag,
-    torch.nn.Embedding: Embedding,
-    torch.nn.EmbeddingBag: EmbeddingBag,
-}

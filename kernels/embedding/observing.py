@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch.ao.quantization import FakeQuantize, MovingAveragePerChannelMinMaxObserver
 
-from autotune.runtime.watching import is_traced, unwatched
-from autotune.torch_private import version_of
+from autotune.watching import is_traced, unwatched, version_of
 
 
 class DeferringFakeQuantize(FakeQuantize):

@@ -3,13 +3,16 @@
 import torch
 from torch import Tensor
 
-from autotune.patching.declarations import Layer
-from autotune.runtime.watching import is_watched
+from autotune import Layer, register_layer
+from autotune.watching import is_watched
 
 from ..parameters import weight_and_bias
 from .definition import linear
 
+__all__ = ["Linear"]
 
+
+@register_layer
 class Linear(Layer, torch.nn.Linear, replaces=torch.nn.Linear):
     """`torch.nn.Linear`, on tuned kernels."""
 
@@ -19,6 +22,3 @@ class Linear(Layer, torch.nn.Linear, replaces=torch.nn.Linear):
                 weight, bias = weight_and_bias(self)
                 return linear(input, weight, bias)
         return torch.nn.functional.linear(input, self.weight, self.bias)
-
-
-LAYERS = {torch.nn.Linear: Linear}

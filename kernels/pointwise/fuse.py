@@ -14,7 +14,6 @@ from torch import Tensor
 
 import autotune
 
-from .. import __all__ as built_in
 from . import routes, templates
 from .derivatives import gradients
 from .formula import Formula
@@ -44,7 +43,13 @@ def fuse(function: Callable[..., Tensor] | None = None, /, *, name: str | None =
     traced = trace(function, title)
     if name is None:
         usable = inspect.isfunction(function) and title.isidentifier() and title.isascii()
-        name = f"fused_{_variant(traced)[:8]}" if not usable else f"fused_{title}" if title in built_in else title
+        name = (
+            f"fused_{_variant(traced)[:8]}"
+            if not usable
+            else f"fused_{title}"
+            if title in autotune.ops.__all__
+            else title
+        )
     return _Fused(function, name, traced).op
 
 

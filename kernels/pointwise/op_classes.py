@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from .add import add
+from .addition import add
 from .unary import OPS
 
 

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import autotune
 from autotune.backends import callbacks
 from autotune.backends.building import Built, Failed, build
-from autotune.errors import MachineError
+from autotune.core.errors import MachineError
 from autotune.runtime import kernels
 from autotune.store import programs
 from autotune.store.binaries import Binaries

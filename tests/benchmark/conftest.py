@@ -1,10 +1,10 @@
 import pytest
 from helpers import H100
 
-from autotune.benchmark.ceilings import Ceilings
-from autotune.benchmark.document import Document
-from autotune.benchmark.results import BenchResult
-from autotune.measure.summary import Summary
+from autotune.commands.bench.ceilings import Ceilings
+from autotune.commands.bench.document import Document
+from autotune.commands.bench.results import BenchResult
+from autotune.timing.summary import Summary
 
 CEILINGS = Ceilings(gbps=2000.0, tflops=500.0)
 

@@ -10,11 +10,11 @@ from stored_winners import store_winner
 from typer.testing import CliRunner
 
 from autotune import AutotuneWarning
-from autotune.benchmark.document import Document
-from autotune.benchmark.files import as_json
-from autotune.benchmark.results import BenchResult
 from autotune.cli import app
-from autotune.device import choose
+from autotune.commands.bench.document import Document
+from autotune.commands.bench.files import as_json
+from autotune.commands.bench.results import BenchResult
+from autotune.core.device import choose
 from autotune.testing import workload_tests
 
 BAD_DEFAULT = """

@@ -4,9 +4,9 @@ import pytest
 from helpers import A100
 
 from autotune import ArgumentError
-from autotune.benchmark.comparison import compare, describe_changes, read_comparable
-from autotune.benchmark.files import as_json
-from autotune.benchmark.results import BenchResult
+from autotune.commands.bench.comparison import compare, describe_changes, read_comparable
+from autotune.commands.bench.files import as_json
+from autotune.commands.bench.results import BenchResult
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ import torch
 from helpers import entries, logged_trials, served_by, winner_files
 
 import autotune
-from autotune import device as devices
 from autotune.cli import app
-from autotune.maintenance.inventory import stored_winners
-from autotune.maintenance.prune import Pruning
-from autotune.maintenance.selection import Selection
+from autotune.commands.cache.inventory import stored_winners
+from autotune.commands.cache.prune import Pruning
+from autotune.commands.cache.selection import Selection
+from autotune.core import device as devices
 from autotune.store import standing, trials
 from autotune.tuning.contest import Contest
 from autotune.tuning.options import Options

@@ -4,7 +4,7 @@ import pytest
 from conformance import check_requests
 from helpers import H100, entries, request_for, write_manifest
 
-from autotune.device import choose
+from autotune.core.device import choose
 from autotune.store.programs import Programs
 
 FORMS = {  # fixed plane, short, whole

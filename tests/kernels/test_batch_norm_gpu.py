@@ -9,7 +9,7 @@ from helpers import request_for, workload_of
 from torch.testing import assert_close
 
 from autotune import ops
-from autotune.device import choose
+from autotune.core.device import choose
 from autotune.runtime import kernels
 from autotune.runtime.launch import make_launch
 from autotune.store.binaries import Binaries

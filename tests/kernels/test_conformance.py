@@ -9,8 +9,8 @@ from conformance import check_all, check_requests
 from helpers import ROOT, entries, logged_trials, request_for, tune
 
 import autotune
+from autotune.core.device import choose
 from autotune.definition import registry
-from autotune.device import choose
 
 MANIFESTS = sorted((ROOT / "manifests" / "conformance").glob("*.yaml"))
 

@@ -7,7 +7,7 @@ from conformance import check_requests
 from helpers import request_for
 
 from autotune import ops
-from autotune.device import choose
+from autotune.core.device import choose
 from autotune.manifest.gradients import backward_workloads
 from autotune.manifest.rows import workloads_of
 from autotune.store.binaries import Binaries

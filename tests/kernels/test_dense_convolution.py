@@ -12,7 +12,7 @@ from autotune_kernels.convolution.problem import problem_of
 from conformance import build_together, check_requests
 from helpers import A100, H100, request_for, workload_of
 
-from autotune.device import choose
+from autotune.core.device import choose
 
 DIRECTIONS = ("forward", "input", "weight")
 MAIN = (64, 32, 128, 128), (64, 32, 3, 3)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from autotune import TensorSpec
-from autotune.device import choose
+from autotune.core.device import choose
 
 OPS = {
     "forward": conv2d.definition,

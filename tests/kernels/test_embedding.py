@@ -14,9 +14,9 @@ import autotune
 from autotune import ops
 from autotune.backends.building import Built, build
 from autotune.backends.lowering import lower
-from autotune.device import choose
-from autotune.maintenance.binary_files import binaries_in
-from autotune.measure.cases import make_values, recipes
+from autotune.checking.cases import make_values, recipes
+from autotune.commands.cache.binary_files import binaries_in
+from autotune.core.device import choose
 
 ROWS, DIM, PADDING = 23, 12, 2
 MODES = ("sum", "mean", "max")

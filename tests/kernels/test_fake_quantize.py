@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import autotune
 from autotune import ops
-from autotune.maintenance.binary_files import binaries_in
+from autotune.commands.cache.binary_files import binaries_in
 
 SHAPE, LIMITS = (5, 3, 67), (-8, 7)
 SCALE, ZERO_POINT = torch.tensor([0.25, 0.1, 2.0]), torch.tensor([3.0, -2.5, 0.0])

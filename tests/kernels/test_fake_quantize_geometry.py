@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune import TensorSpec, ops
-from autotune.device import choose
+from autotune.core.device import choose
 
 FORWARD = ops.fake_quantize_per_channel_affine.definition
 BACKWARD = learnable.fake_quantize_learnable_per_channel_affine_backward.definition

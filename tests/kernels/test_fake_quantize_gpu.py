@@ -9,8 +9,8 @@ from conformance import check_all
 from torch.testing import assert_close
 
 import autotune
-from autotune.measure.timing import waits_for_device
 from autotune.runtime import allowance
+from autotune.timing.timer import waits_for_device
 
 pytestmark = pytest.mark.gpu
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune import TensorSpec, ops
-from autotune.device import choose
+from autotune.core.device import choose
 
 ADDMM = ops.addmm.definition
 SIZES = st.one_of(st.integers(1, 70), st.integers(1, 5000), st.sampled_from([2**power for power in range(15)]))

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import autotune
 from autotune import ops
-from autotune.device import choose
+from autotune.core.device import choose
 from autotune.manifest.rows import workloads_of
 from autotune.runtime import kernels
 from autotune.runtime.launch import make_launch

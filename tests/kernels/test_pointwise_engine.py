@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import autotune
 from autotune import TensorSpec, ops
-from autotune.device import choose
+from autotune.core.device import choose
 from autotune.runtime import allowance, kernels
 from autotune.runtime.launch import make_launch
 from autotune.store.binaries import Binaries

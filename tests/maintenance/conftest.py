@@ -13,8 +13,8 @@ from kept_workers import kept_nurseries
 from stored_winners import changed
 
 from autotune.cli import main
+from autotune.core.device import choose
 from autotune.definition import registry
-from autotune.device import choose
 from autotune.manifest.imports import import_ops
 from autotune.runtime.dispatch import forget_plans
 from autotune.store import winners

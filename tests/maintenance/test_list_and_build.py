@@ -6,7 +6,7 @@ import torch
 from helpers import A100, H100, SUPPORT, request_for, served_by, workload_of
 
 import autotune
-from autotune import device as devices
+from autotune.core import device as devices
 from autotune.definition import registry
 from autotune.runtime import kernels
 from autotune.runtime.dispatch import forget_plans

@@ -5,7 +5,7 @@ import time
 
 from helpers import H100, SUPPORT
 
-from autotune import versions
+from autotune.core import versions
 from autotune.store.files import Lock
 
 

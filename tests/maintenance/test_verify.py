@@ -6,8 +6,8 @@ import torch
 from helpers import H100, logged_trials
 
 import autotune
+from autotune.core.device import choose
 from autotune.definition import registry
-from autotune.device import choose
 
 LONG = {"time_us": 1e6, "interval_us": [1e6, 1e6]}  # so that a busy machine cannot make a winner slower
 

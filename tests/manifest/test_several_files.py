@@ -3,9 +3,9 @@ from helpers import entries as entries_of
 from helpers import tune
 
 import autotune
-from autotune.benchmark import run as benches
+from autotune.commands.bench import run as benches
+from autotune.commands.record.imports import imports_of
 from autotune.manifest import entries
-from autotune.recording.imports import imports_of
 from autotune.tuning import api
 from autotune.tuning import run as runs
 from autotune.workers.origin import Origin

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import autotune
 from autotune import ops
+from autotune.commands.record.document import Document
 from autotune.manifest.shortening import shortest_row
-from autotune.recording.document import Document
 
 
 def read_back(folder, op, workload):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 import autotune
-from autotune import yamlfile
+from autotune.core import yamlfile
+from autotune.core.yamlvalues import Mistakes, typed
 from autotune.definition.spacefile import knobs_in
-from autotune.yamlvalues import Mistakes, typed
 
 CLEAN = """\
 batch_norm:

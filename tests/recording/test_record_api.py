@@ -9,9 +9,9 @@ from toy_ops import scaled_sine
 
 import autotune
 from autotune import ops
+from autotune.commands.record import FOLDERS
 from autotune.definition import registry
 from autotune.manifest.imports import import_ops
-from autotune.recording import FOLDERS
 
 
 @pytest.fixture

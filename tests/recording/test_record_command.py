@@ -13,7 +13,7 @@ from helpers import cli, command, entries, python, tune
 # It counts a call as dispatch would, without the seconds that importing PyTorch takes.
 LIGHT = """
 import os, signal, sys, time
-from autotune.recording.journal import Journal, Sighting
+from autotune.commands.record.journal import Journal, Sighting
 Journal(os.environ["AUTOTUNE_RECORDING"]).count(Sighting("op", "key", "cpu", 1, {"x_shape": [2]}, []))
 """
 RECORDED = {"op": {"workloads": [{"x_shape": [2], "calls": 1}]}}

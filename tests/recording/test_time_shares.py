@@ -6,10 +6,10 @@ from unittest.mock import Mock
 import pytest
 from helpers import entries, write_manifest
 
-from autotune.device import choose
-from autotune.measure.summary import Summary
+from autotune.core.device import choose
 from autotune.runtime import kernels
 from autotune.store.trials import Trial
+from autotune.timing.summary import Summary
 from autotune.tuning.host import Host
 from autotune.tuning.options import Options
 from autotune.tuning.run import Run

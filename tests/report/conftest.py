@@ -8,11 +8,11 @@ from helpers import A100, H100, entries, request_for, write_manifest
 from stored_winners import store_winner
 from typer.testing import CliRunner
 
-from autotune.benchmark.ceilings import Ceilings
-from autotune.benchmark.document import Document
-from autotune.benchmark.files import as_json
-from autotune.benchmark.results import BenchResult
 from autotune.cli import app
+from autotune.commands.bench.ceilings import Ceilings
+from autotune.commands.bench.document import Document
+from autotune.commands.bench.files import as_json
+from autotune.commands.bench.results import BenchResult
 from autotune.store.binaries import Binaries
 from autotune.store.trials import Trial, TrialLog
 

@@ -6,8 +6,8 @@ import pytest
 from helpers import H100
 
 from autotune import ArgumentError, AutotuneWarning, UnsupportedError
-from autotune.benchmark.document import read_document
-from autotune.report.charts import speedup_image
+from autotune.commands.bench.document import read_document
+from autotune.commands.report.charts import speedup_image
 from autotune.store.trials import Trial, TrialLog
 
 

@@ -6,8 +6,8 @@ from collections import deque
 
 import pytest
 
+from autotune.core.space import Branch, Space, config_key
 from autotune.search import Observation
-from autotune.space import Branch, Space, config_key
 
 
 class Reduction:

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from autotune.core.space import Branch, Space, config_key
 from autotune.search import Observation, Prior, Search
-from autotune.space import Branch, Space, config_key
 from autotune.tuning.options import SAMPLERS
 
 every_sampler = pytest.mark.parametrize("sampler", SAMPLERS)
@@ -180,7 +180,7 @@ def test_enumerating_is_silent_and_loads_no_model_library():
     script = """
 import sys
 from autotune.search import Observation, Prior, Search
-from autotune.space import Branch, Space
+from autotune.core.space import Branch, Space
 search = Search(Space([Branch({"x": range(50)})]), budget=64)
 for config in search.ask(64):
     search.tell(config, 1.0)

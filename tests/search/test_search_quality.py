@@ -10,9 +10,9 @@ import pytest
 from helpers import ROOT, write_manifest
 from scipy.optimize import approx_fprime
 
+from autotune.core.space import Branch, Space
 from autotune.search import Observation, Prior, Search
 from autotune.search.surrogate import Surrogate
-from autotune.space import Branch, Space
 
 RESNET_SHAPES = [(64, 112), (64, 56), (256, 56), (128, 56), (128, 28), (512, 28)]
 RESNET_SHAPES += [(256, 28), (256, 14), (1024, 14), (512, 14), (512, 7), (2048, 7)]

@@ -1,8 +1,8 @@
 import optuna
 from optuna.trial import TrialState
 
+from autotune.core.space import Branch, Space
 from autotune.search import Observation, Search, export_study
-from autotune.space import Branch, Space
 
 SPACE = Space([Branch({"block": [32, 64, 128], "tile": [[1, 2], [2, 1]]})])
 HISTORY = [Observation({"block": 32, "tile": [1, 2]}, 3.0), Observation({"block": 7, "tile": [2, 1]}, None)]

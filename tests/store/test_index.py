@@ -8,7 +8,7 @@ import torch
 from helpers import workload_of
 from toy_ops import scaled_sine
 
-from autotune.device import choose
+from autotune.core.device import choose
 from autotune.store import winners
 from autotune.store.files import write_json
 from autotune.store.winners import Winner, Winners

@@ -11,9 +11,9 @@ from helpers import A100, H100, ROOT, entries, logged_trials, request_for, serve
 from stored_winners import changed, store_winner
 
 from autotune import ops
-from autotune.device import choose
-from autotune.errors import ArgumentError
-from autotune.maintenance.inventory import inspect
+from autotune.commands.cache.inventory import inspect
+from autotune.core.device import choose
+from autotune.core.errors import ArgumentError
 from autotune.runtime.selection import choices
 from autotune.runtime.settings import Settings
 from autotune.store import winners

@@ -14,11 +14,11 @@ from helpers import request_for
 from torch.testing import assert_close
 
 import autotune
-from autotune.device import choose
+from autotune.core.device import choose
 from autotune.manifest.loading import load
-from autotune.measure.station import Station
 from autotune.runtime import settings
 from autotune.store.binaries import Binaries
+from autotune.workers.station import Station
 
 LAYOUTS = ("contiguous", "contiguous", "permuted", "gaps", "unaligned")
 

@@ -14,9 +14,9 @@ from kept_workers import kept_nurseries
 
 import autotune
 from autotune.backends.request import Request
-from autotune.device import Device, choose
+from autotune.core.device import Device, choose
+from autotune.core.workload import TensorSpec
 from autotune.manifest.loading import load
-from autotune.workload import TensorSpec
 
 ROOT = Path(__file__).parents[2]
 SUPPORT = Path(__file__).parent

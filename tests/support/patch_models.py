@@ -5,7 +5,7 @@ from collections import Counter
 from unittest import mock
 
 import torch
-from autotune_kernels.batch_norm import fusions
+from autotune_kernels.batch_norm import layers
 from torch import nn
 
 import autotune
@@ -91,7 +91,7 @@ def with_patched(model, fuse=True, **options):
 
 def fused_calls(call):
     """What a call returns, and how often it ran each fusion."""
-    with mock.patch.object(fusions, "batch_norm_relu", wraps=fusions.batch_norm_relu) as op:
+    with mock.patch.object(layers, "batch_norm_relu", wraps=layers.batch_norm_relu) as op:
         result = call()
     return result, dict(Counter("relu" if each.args[-1] is None else "add" for each in op.call_args_list))
 

@@ -5,8 +5,8 @@ import torch
 from helpers import request_for
 
 import autotune
-from autotune.device import choose
-from autotune.workload import TensorSpec
+from autotune.core.device import choose
+from autotune.core.workload import TensorSpec
 
 
 def mapped(x, formula, block=1, prelude=None, result=None):

@@ -2,12 +2,12 @@
 
 from helpers import request_for
 
+from autotune.core.versions import all_versions
 from autotune.definition.tolerance import tolerances
 from autotune.manifest.rows import as_row
 from autotune.store.programs import Programs
 from autotune.store.winners import SHORT, Winner, Winners
 from autotune.tuning.options import Options
-from autotune.versions import all_versions
 from autotune.workers.task import Task
 
 

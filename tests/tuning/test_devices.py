@@ -10,8 +10,8 @@ import torch
 from helpers import A100, H100, cli, entries, winner_files, write_manifest
 
 import autotune
-from autotune import device as devices
-from autotune.device import choose, choose_several
+from autotune.core import device as devices
+from autotune.core.device import choose, choose_several
 from autotune.tuning.host import Host
 from autotune.tuning.options import Options
 from autotune.tuning.run import Run

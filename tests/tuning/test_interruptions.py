@@ -10,7 +10,7 @@ import pytest
 from helpers import cli, command, logged_trials, tune, wait_until, winner_files, write_manifest
 
 import autotune
-from autotune.device import choose
+from autotune.core.device import choose
 from autotune.workers.card import device_lock
 
 HARMLESS = ["none", "first", "second"]

@@ -177,7 +177,7 @@ def test_a_missing_compiler_says_what_to_install(tmp_path, cache, monkeypatch):
 
 
 def test_a_finalist_is_judged_by_the_worse_of_its_two_times():
-    from autotune.measure.summary import Summary
+    from autotune.timing.summary import Summary
     from autotune.tuning.contest import _regrets
 
     times = {0: 8.0, 1: 8.25, 2: 9.0, ("alone", 0): 12.0, ("alone", 1): 11.25, ("alone", 2): 11.0}

@@ -9,10 +9,10 @@ from helpers import entries, logged_trials, served_by, tune, winner_files
 from torch.testing import assert_close
 
 import autotune
+from autotune.commands.cache.inventory import stored_winners
+from autotune.commands.cache.prune import Pruning
+from autotune.commands.cache.selection import Selection
 from autotune.definition import registry
-from autotune.maintenance.inventory import stored_winners
-from autotune.maintenance.prune import Pruning
-from autotune.maintenance.selection import Selection
 from autotune.runtime.dispatch import forget_plans
 from autotune.workers.prover import prover
 

@@ -1,7 +1,7 @@
 import pytest
 from helpers import H100
 
-from autotune.device import choose
+from autotune.core.device import choose
 from autotune.workers import card
 
 

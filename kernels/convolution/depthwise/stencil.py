@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.workload import Workload
+from autotune import Workload
 
 from ..problem import Problem, problem_of, supported
 

@@ -1,0 +1,270 @@
+"""The inputs that a workload is checked on, and the reference's results for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from ..core.device import Device
+from ..core.errors import ArgumentError, DefinitionError, is_shortage, suggest
+from ..core.space import Config
+from ..core.workload import TensorSpec, Workload
+from ..definition.calling import call_by_name
+from ..definition.op import Op, as_results
+from . import integers
+from .compare import Calibration, Error
+from .tensors import Allocation, overlaps
+
+_RESIZINGS: dict[str, Callable[[str, int], int]] = {
+    "larger": lambda _, size: size + 3,
+    "doubled": lambda _, size: 2 * size + 1,
+    "smaller": lambda _, size: size // 2 | 1,
+}
+
+
+def _doubled_if(chosen: str, name: str, size: int) -> int:
+    return 2 * size + 1 if name == chosen else size
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    """Magnitudes over several octaves, and exact zeros."""
+    return tensor.mul_(torch.empty_like(tensor).uniform_(-6, 1.5).exp2_()).masked_fill_(
+        torch.rand_like(tensor) < 0.1, 0
+    )
+
+
+def _negative(tensor: torch.Tensor) -> torch.Tensor:
+    """Shows a maximum that starts from zero, and padding that is counted as data."""
+    return tensor.abs_().add_(0.25).neg_()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """An optional one gives no case if the reference does not accept it."""
+
+    name: str
+    workload: Workload
+    generator: Callable[..., Any] | None
+    reshape_values: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
+    is_optional: bool = False
+    limits: Mapping[str, int | None] = field(default_factory=dict)  # of integer tensors; None is their whole range
+
+
+@dataclass(frozen=True)
+class Case:
+    op: Op
+    recipe: Recipe
+    values: dict[str, Any]
+    expected: dict[str, torch.Tensor]
+
+    @cached_property
+    def calibrations(self) -> dict[str, Calibration]:
+        """Made only when a kernel misses a default tolerance.
+
+        There are none if the reference refuses wider floats, or draws random numbers, which would pass for rounding.
+        """
+        op, workload = self.op, self.recipe.workload
+        device = self.values[next(iter(workload.present))].device
+        for dtype in (torch.float64, torch.float32):
+            with _unless_refused():
+                state = _random_state(device)
+                exact = _results(op, workload, self.values, dtype)
+                if _random_state(device) != state:
+                    return {}
+                own = _results(op, workload, self.values, None) if op.reference_dtype else self.expected
+                return {name: Calibration(exact[name], Error.of(own[name], exact[name])) for name in self.expected}
+        return {}
+
+
+def _random_state(device: torch.device) -> list[Any]:
+    return [torch.get_rng_state().tolist(), device.type == "cuda" and torch.cuda.get_rng_state(device).tolist()]
+
+
+def recipes(op: Op, workload: Workload, timed: str | None) -> list[Recipe]:
+    """The first is the one that is timed."""
+    generators: dict[str, Any] = dict(op.inputs) or {"typical": None}
+    timed = timed or next(iter(generators))
+    generator = generators[timed]
+    found = [Recipe(name, workload, generators[name]) for name in sorted(generators, key=lambda name: name != timed)]
+    found += [Recipe("wide", workload, generator, _wide), Recipe("negative", workload, generator, _negative)]
+    if names := [name for name, spec in workload.present.items() if integers.is_integer(spec)]:
+        found.append(Recipe("whole-range", workload, generator, is_optional=True, limits=dict.fromkeys(names)))
+    if (other := _with_other_scalars(op, workload)) is not None:
+        found.append(Recipe("other-scalar", other, generator, is_optional=True))
+    return found + [Recipe(name, resized, generator) for name, resized in _resized(op, workload).items()]
+
+
+def in_unit_interval(recipe: Recipe) -> Recipe:
+    return replace(recipe, reshape_values=torch.Tensor.sigmoid_)
+
+
+def _with_other_scalars(op: Op, workload: Workload) -> Workload | None:
+    """A scalar is no part of a key, and a factor of 1 or an offset of 0 would hide a kernel that drops it."""
+    others: dict[type, Callable[[Any], Any]] = {
+        bool: lambda value: not value,
+        int: lambda value: value - 1 if value > 1 else value + 1,
+        float: lambda value: 0.75 * value + 0.0625,
+    }
+    changed = {name: others[type(value)](value) for name, value in workload.scalars.items() if type(value) in others}
+    with suppress(ArgumentError):
+        return op.workload(op.facts(workload) | changed) if changed else None
+    return None
+
+
+def _resized(op: Op, workload: Workload) -> dict[str, Workload]:
+    found, names = {}, list(workload.dynamic_sizes)
+    # Each also grows alone, or a first call that is square would be checked only on squares.
+    alone = {f"{name}-doubled": partial(_doubled_if, name) for name in names if len(names) > 1}
+    for name, resize in (_RESIZINGS | alone).items() if names else ():
+        with suppress(ArgumentError):  # the op may have its own rule for these sizes
+            resized = op.workload(op.facts(workload.resized(resize)))
+            pairs = zip(resized.present.values(), workload.present.values(), strict=True)
+            if not any(overlaps(new) and not overlaps(old) for new, old in pairs):  # a view keeps its strides
+                found[name] = resized
+    return found
+
+
+def serves(op: Op, config: Config, workload: Workload, device: Device) -> bool:
+    """A config is checked at another size only if a call of that size could get it."""
+    template = op.template_of(config, device.kind)
+    return bool(template and template.generic) or op.accepts(config, workload, device, was_tuned=True)
+
+
+def checked_sizes(op: Op, config: Config, workload: Workload, device: Device) -> dict[str, list[int]]:
+    """The least and the greatest size that the cases give each dynamic dimension."""
+    others = [each for each in _resized(op, workload).values() if serves(op, config, each, device)]
+    sizes = {name: [each.dynamic_sizes[name] for each in (workload, *others)] for name in workload.dynamic_sizes}
+    return {name: [min(values), max(values)] for name, values in sizes.items()}
+
+
+def make_case(op: Op, recipe: Recipe, device: torch.device) -> Case | None:
+    if not recipe.is_optional:
+        return _case(op, recipe, device)
+    if recipe.limits:
+        free = _free_integers(op, recipe, device)
+        if not free:
+            return None
+        recipe = replace(recipe, limits=dict.fromkeys(free))
+    if (case := _if_accepted(op, recipe, device)) or not recipe.limits:
+        return case
+    # Some are indices or sizes. Each gets the widest range that the reference accepts.
+    sizes = sorted({size for spec in recipe.workload.present.values() for size in spec.shape if size > 1}, reverse=True)
+    limits: dict[str, int | None] = {}
+    for name in recipe.limits:
+        for limit in (None, *sizes):
+            if wider := _if_accepted(op, replace(recipe, limits={**limits, name: limit}), device):
+                case, limits[name] = wider, limit
+                break
+    return case
+
+
+def _free_integers(op: Op, recipe: Recipe, device: torch.device) -> list[str]:
+    """Those that the generator leaves as they were drawn."""
+    if recipe.generator is None:
+        return list(recipe.limits)
+    values = _drawn(op, recipe, device)
+    before = {name: values[name].clone() for name in recipe.limits}
+    replaced = call_by_name(recipe.generator, values) or {}
+    return [name for name in before if name not in replaced and torch.equal(before[name], values[name])]
+
+
+def _case(op: Op, recipe: Recipe, device: torch.device) -> Case:
+    values = make_values(op, recipe, device)
+    return Case(op, recipe, values, _results(op, recipe.workload, values, op.reference_dtype))
+
+
+def _if_accepted(op: Op, recipe: Recipe, device: torch.device) -> Case | None:
+    with _unless_refused():
+        values = make_values(op, recipe, device)
+        with integers.Refusing() if any(map(integers.is_integer, recipe.workload.present.values())) else nullcontext():
+            expected = _results(op, recipe.workload, values, op.reference_dtype)
+        # Where a result overflows, its value depends on the order of the arithmetic.
+        if all(each.float().isfinite().all() for each in expected.values() if each.is_floating_point()):
+            return Case(op, recipe, values, expected)
+    return None
+
+
+@contextmanager
+def _unless_refused() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_shortage(error):
+            raise
+
+
+def _drawn(op: Op, recipe: Recipe, device: torch.device) -> dict[str, Any]:
+    workload = recipe.workload
+    torch.manual_seed(sum(recipe.name.encode()))
+    return op.facts(workload) | {
+        name: _random(spec, workload, device, recipe) for name, spec in workload.present.items()
+    }
+
+
+def make_values(op: Op, recipe: Recipe, device: torch.device) -> dict[str, Any]:
+    workload, values = recipe.workload, _drawn(op, recipe, device)
+    replaced = (call_by_name(recipe.generator, values) if recipe.generator else None) or {}
+    for name, value in replaced.items():
+        if name not in (*op.tensor_names, *op.scalars):
+            raise DefinitionError(f"{op.name}: inputs gives {name!r}; {suggest(name, (*op.tensor_names, *op.scalars))}")
+        if values[name] is not None:
+            values[name] = value
+    for name in [name for name in recipe.limits if name not in replaced]:
+        values[name] = integers.below(recipe.limits[name], workload.present[name], device)
+    for name, spec in workload.present.items():
+        if values[name].numel() != spec.numel:
+            raise DefinitionError(
+                f"{op.name}: inputs gives {name} the shape {list(values[name].shape)}, not {list(spec.shape)}"
+            )
+        values[name] = Allocation(spec, device).holding(values[name].reshape(spec.shape)).tensor
+    return {name: values[name] for name in op.names}
+
+
+def _random(spec: TensorSpec, workload: Workload, device: torch.device, recipe: Recipe) -> torch.Tensor:
+    dtype = spec.torch_dtype
+    if dtype.is_complex:
+        return torch.randn(spec.shape, dtype=dtype, device=device)
+    if dtype.is_floating_point:
+        drawn = torch.randn(spec.shape, dtype=dtype if spec.itemsize > 1 else torch.float16, device=device)
+        return recipe.reshape_values(drawn).to(dtype)
+    return integers.small(spec, workload, device)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """In benchmark mode, which the baselines need, cuDNN would first time each of its slow float64 kernels."""
+    was_on, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_on
+
+
+def _results(
+    op: Op, workload: Workload, values: Mapping[str, Any], floats: torch.dtype | None
+) -> dict[str, torch.Tensor]:
+    """The reference's, with its float arguments in the dtype `floats` if that is given."""
+    own = dict(values)
+    for name in workload.present:
+        precise = floats if values[name].is_floating_point() else None
+        own[name] = values[name].to(precise or values[name].dtype, copy=True)
+    with _without_cudnn() if floats == torch.float64 else nullcontext():
+        results = dict(zip(op.output_names, as_results(op.reference(**own)), strict=True))
+    results.update({name: own[name] for name in op.mutated(workload)})
+    own.clear()
+    specs = {**workload.tensors, **op.output_specs(workload)}
+    expected = {}
+    for name, result in results.items():
+        if (spec := specs[name]) is None:
+            continue
+        if result is None or tuple(result.shape) != spec.shape:
+            raise DefinitionError(
+                f"{op.name}: its reference does not give {name} the declared shape {list(spec.shape)}"
+            )
+        expected[name] = result.float() if result.dtype == torch.float64 and spec.itemsize <= 4 else result
+    return expected

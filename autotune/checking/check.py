@@ -1,0 +1,88 @@
+"""Proves a kernel right on one case: every element, the guard bands, and the inputs that it must not change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..core.workload import TensorSpec
+from ..definition.tolerance import Tolerance, declared
+from ..runtime.launch import Allocator, Launch
+from .cases import Case
+from .compare import compare, too_many_steps
+from .existing import KernelChecks
+from .tensors import Allocation, bits
+
+POISONS = (0xFF, 0x7B)
+"""The first is NaN in every float dtype. The second shows an unwritten element whose right value is NaN or -1."""
+
+
+class WrongResultError(Exception):
+    """`strayed`: it wrote outside its buffers, so nothing in this process can be trusted any more."""
+
+    def __init__(self, message: str, strayed: bool = False) -> None:
+        super().__init__(message)
+        self.strayed = strayed
+
+
+def check(
+    case: Case,
+    make_launch: Callable[[Allocator], Launch],
+    tolerances: Mapping[str, Tolerance],
+    device: torch.device,
+    poison: int,
+    others: Sequence[KernelChecks] = (),
+) -> None:
+    op, workload, where = case.op, case.recipe.workload, f"on the {case.recipe.name} inputs"
+    buffers = {
+        name: Allocation(spec, device, poison).holding(case.values[name]) for name, spec in workload.present.items()
+    }
+
+    def allocator(slot: str, spec: TensorSpec) -> Callable[[], torch.Tensor]:
+        buffers[slot] = Allocation(spec, device, poison)
+        return lambda: buffers[slot].tensor
+
+    arguments = {name: buffers[name].tensor if name in buffers else value for name, value in case.values.items()}
+    results: dict[str, Any] = dict(zip(op.output_names, make_launch(allocator)(*arguments.values()), strict=True))
+    overrun = torch.stack([buffer.overrun() for buffer in buffers.values()]).tolist()
+    for name, strayed in zip(buffers, overrun, strict=True):
+        if strayed:
+            raise WrongResultError(f"wrote outside {name} {where}", strayed=True)
+    mutated = op.mutated(workload)
+    for name in workload.present:
+        if name not in mutated and not torch.equal(bits(arguments[name]), bits(case.values[name])):
+            raise WrongResultError(f"changed {name}, which is not declared as mutated, {where}")
+    results |= {name: arguments[name] for name in mutated}
+    advice = max((other.advice for other in others), default="")
+    for name, expected in case.expected.items():
+        if difference := _difference(case, name, results[name], expected, tolerances[name]):
+            raise WrongResultError(f"{name} differs from the reference {where}: {difference}{advice}")
+    for other in others:
+        wanted = other.expected(case.values)
+        if wanted and other.manual_check_prog:
+            try:
+                other.manual_check_prog([results[name] for name in wanted], list(wanted.values()))
+            except AssertionError as error:
+                raise WrongResultError(f"manual_check_prog failed {where}: {error}") from None
+            continue
+        for name, expected in wanted.items():
+            # Its rounding is its own, so it need only agree with the reference as well as a kernel must.
+            pair = expected.reshape(results[name].shape).to(results[name].dtype), case.expected[name]
+            difference = compare(results[name], expected, tolerances[name])
+            if difference and _difference(case, name, *pair, tolerances[name]):
+                raise WrongResultError(f"{name} differs from ref_prog {where}: {difference}")
+
+
+def _difference(
+    case: Case, name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance
+) -> str | None:
+    """A declared tolerance is the whole rule. A default one is only the quick way to pass."""
+    difference, is_float8 = compare(actual, expected, tolerance), actual.is_floating_point() and actual.itemsize == 1
+    if not (difference or is_float8) or name in declared(case.op, case.recipe.workload):
+        return difference
+    if is_float8:
+        return difference or too_many_steps(actual, expected)
+    calibration = case.calibrations.get(name)
+    return None if calibration and calibration.admits(actual, tolerance) else difference

@@ -1,0 +1,58 @@
+"""The part of a recording that runs in each process that calls ops."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+
+import torch
+
+from ...core.errors import AutotuneError, warn_once
+from ...core.workload import Workload
+from ...definition.op import Op
+from ...manifest.shortening import shortest_row
+from ...runtime.dispatch import forget_plans
+from .imports import imports_of
+from .journal import Journal, Sighting
+
+_sightings: dict[Hashable, Sighting] = {}
+_journals: dict[str, Journal] = {}
+
+
+def counter(folders: Sequence[str], op: Op, workload: Workload, kind: str) -> Callable[[], None]:
+    # Dynamic sizes are no part of the key, but the row should have the size that is called most.
+    identity = (op, workload.key, kind, torch.get_num_threads(), *workload.tensors.values())
+    if identity not in _sightings:
+        _sightings[identity] = _describe(op, workload, kind)
+    return partial(_count, folders, _sightings[identity])
+
+
+def _describe(op: Op, workload: Workload, kind: str) -> Sighting:
+    sighting = partial(Sighting, op.name, workload.key, kind, torch.get_num_threads())
+    try:
+        row = shortest_row(op, workload)
+        return sighting(
+            row if "devices" in op.names else {**row, "devices": [kind]}, imports_of(op), "calls" not in op.names
+        )
+    except AutotuneError as error:
+        return sighting({}, [], problem=str(error))
+
+
+def _count(folders: Sequence[str], sighting: Sighting) -> None:
+    for folder in folders:
+        try:
+            (_journals.get(folder) or _journals.setdefault(folder, Journal(folder))).count(sighting)
+        except (FileNotFoundError, ValueError):  # the recording has ended, so kernels may serve again
+            forget_plans()
+        except OSError as error:  # a full disk must not stop the training
+            warn_once(f"calls are missing from the recording: cannot write to {folder}: {error.strerror}")
+
+
+def close_journals() -> None:
+    """The next call starts a new journal, which counts from zero."""
+    while _journals:
+        _journals.popitem()[1].close()
+
+
+os.register_at_fork(after_in_child=close_journals)

@@ -1,1 +1,0 @@
-"""Checks and times kernels. This code runs in a worker process, which a bad kernel may kill."""

@@ -1,0 +1,1 @@
+"""Times a call, and sums up its samples."""

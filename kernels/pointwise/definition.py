@@ -1,0 +1,6 @@
+"""The family's ops."""
+
+from . import unary
+from .addition import add
+
+OPS = {**unary.OPS, "add": add}

@@ -1,12 +1,10 @@
 """Reads a layer's parameters without `Module.__getattr__`, which takes up to a microsecond for each."""
 
-from typing import Any
-
-from torch import Tensor
+from torch import Tensor, nn
 
 
-def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
+def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
     try:
-        return layer._parameters["weight"], layer._parameters["bias"]
+        return layer._parameters["weight"], layer._parameters["bias"]  # type: ignore[return-value]
     except (KeyError, AttributeError):  # pruning, parametrizations and replicas keep them elsewhere
-        return layer.weight, layer.bias
+        return layer.weight, layer.bias  # type: ignore[return-value]

@@ -1,6 +1,6 @@
-"""What every family's geometry needs. Unlike the pieces, it does not import TileLang."""
+"""Constants and arithmetic that every family's configs need. It does not import TileLang."""
 
-from typing import Any
+from .pieces.types import Index
 
 FLOATS = ("float16", "bfloat16", "float32")
 """The floats that kernels take."""
@@ -9,6 +9,6 @@ TF32_TOLERANCE = (4e-3, 0, 4e-3)
 WARP = 32
 
 
-def ceil_div(size: Any, part: Any) -> Any:
+def ceil_div(size: Index, part: Index) -> Index:
     """Of numbers, or of a kernel's expressions."""
     return (size + (part - 1)) // part

@@ -4,11 +4,12 @@ TileLang's C target has no bfloat16, and converts float16 one element at a time.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import tilelang.language as T
 
 from autotune import TensorSpec
+
+from .types import Expr
 
 
 def as_stored(spec: TensorSpec) -> TensorSpec:
@@ -16,16 +17,16 @@ def as_stored(spec: TensorSpec) -> TensorSpec:
     return replace(spec, dtype="uint16") if spec.itemsize == 2 else spec
 
 
-def _bits(value: Any) -> Any:
+def _bits(value: Expr) -> Expr:
     """Signed: TileLang rewrites a comparison of unsigned numbers as a division."""
     return T.reinterpret(value, "int32")
 
 
-def _float(bits: Any) -> Any:
+def _float(bits: Expr) -> Expr:
     return T.reinterpret(bits, "float32")
 
 
-def widen(stored: Any, dtype: str) -> Any:
+def widen(stored: Expr, dtype: str) -> Expr:
     if dtype == "float32":
         return stored
     shifted = T.cast(stored, "uint32") << 16
@@ -38,7 +39,7 @@ def widen(stored: Any, dtype: str) -> Any:
     return _float(T.Select(magnitude < 1 << 23, subnormal, normal) | T.cast(shifted & T.uint32(1 << 31), "int32"))
 
 
-def narrow(value: Any, dtype: str) -> Any:
+def narrow(value: Expr, dtype: str) -> Expr:
     """Rounds to nearest, ties to even. `value` is read several times, so it should be a variable."""
     if dtype == "float32":
         return value

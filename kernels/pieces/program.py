@@ -8,6 +8,8 @@ from tvm.tirx.script import builder
 
 from autotune import TensorSpec
 
+from .types import Buffer, Expr, Index
+
 Buffers = dict[str, Any]
 Scalars = Sequence[str] | Mapping[str, Any]
 """The names of float32 parameters, or each parameter's type."""
@@ -66,28 +68,30 @@ def _program(
     return main
 
 
-def at_most(size: Any, limit: int) -> int:
+def at_most(size: Index, limit: int) -> int:
     """The smaller of the two, or the limit if the size is known only at run time."""
     return min(size, limit) if isinstance(size, int) else limit
 
 
-def alias(buffer: Any, shape: Sequence[int], dtype: str) -> Any:
+def alias(buffer: Buffer, shape: Sequence[Index], dtype: str) -> Buffer:
     """The same memory with another shape and dtype. `T.view` counts bits in int32, which large tensors overflow."""
     return T.Tensor(tuple(shape), dtype, buffer.data)
 
 
 @T.macro
-def assign(buffer: Any, row: Any, values: Sequence[Any]) -> None:
+def assign(buffer: Buffer, row: Index, values: Sequence[Expr]) -> None:
+    """`buffer[row, :] = values`."""
     for column, value in enumerate(values):
         buffer[row, column] = value
 
 
-def row_of(buffer: Any, *row: Any) -> list[Any]:
+def row_of(buffer: Buffer, *row: Index) -> list[Expr]:
+    """`buffer[row, :]`, as a list."""
     return [buffer[(*row, column)] for column in range(int(buffer.shape[-1]))]
 
 
 @T.macro
-def zeros(size: int, dtype: str) -> Any:
+def zeros(size: int, dtype: str) -> Buffer:
     """A local buffer. TileLang runs a CPU grid in parallel only if it sees each task overwrite its local buffers."""
     buffer = T.alloc_local((size,), dtype)
     for index in T.serial(size):
@@ -95,13 +99,13 @@ def zeros(size: int, dtype: str) -> Any:
     return buffer
 
 
-def widened_if(is_large: bool, index: Any) -> Any:
+def widened_if(is_large: bool, index: Index) -> Index:
     """An index that cannot overflow. TileLang narrows a plain int64 again, and then fails on large constants."""
     return opaque(T.cast(index, "int64")) if is_large else index
 
 
 @T.macro
-def opaque(value: Any) -> Any:
+def opaque(value: Expr) -> Expr:
     """`value` in a register that TileLang cannot see through. It folds constants, and makes `b` of `(a + b) - a`."""
     held = T.alloc_local((1,), value.dtype)
     held[0] = value

@@ -1,13 +1,13 @@
 """Sums in CUDA registers, and how threads combine them. The order is fixed, so results never vary."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ..sizes import WARP
+from ..sizes import WARP, ceil_div
 from .program import assign, at_most, row_of
+from .types import Expr, Index
 
 
 class Sums:
@@ -20,7 +20,7 @@ class Sums:
         self.rows = rows
         self.values = T.alloc_local((rows, self.fields), "float32")
 
-    def __getitem__(self, row: Any) -> list[Any]:
+    def __getitem__(self, row: Index) -> list[Expr]:
         return row_of(self.values, row)
 
     @inline
@@ -32,7 +32,7 @@ class Sums:
         """Make the sums of neighbouring lanes addable."""
 
     @inline
-    def absorb(self, row: Any, other: Sequence[Any]) -> None:
+    def absorb(self, row: Index, other: Sequence[Expr]) -> None:
         for field in self.additive:
             self.values[row, field] += other[field]
 
@@ -46,9 +46,9 @@ class Sums:
                     self.values[0, field] += T.shfl_xor(self.values[0, field], 1 << level)
 
     @inline
-    def reduce_block(self, thread: Any, threads: int, busy: Any) -> None:
+    def reduce_block(self, thread: Expr, threads: int, busy: Index) -> None:
         """Give every thread the block's total. Only the first `busy` threads have anything."""
-        warps = -(-at_most(busy, threads) // WARP)
+        warps = ceil_div(at_most(busy, threads), WARP)
         self.reduce_lanes(WARP)
         if threads > WARP:
             by_warp = T.alloc_shared((warps, self.fields), "float32", scope="shared")

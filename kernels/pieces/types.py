@@ -1,15 +1,19 @@
-"""Names for what kernels pass around. Unlike the other pieces, this file does not import TileLang."""
+"""Names for what kernels pass around. Unlike the other pieces, this file does not import TileLang.
+
+Buffer      a tensor in global memory, shared memory or registers
+Expr        a value that the kernel computes
+Index       an integer that is known either when the kernel is traced or when it runs
+PrimFunc    what a template returns
+"""
 
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
-    from tvm import tirx
+    from tvm.tirx import Buffer, PrimFunc
+    from tvm.tirx import PrimExpr as Expr
+else:  # TileLang evaluates a macro's annotations, so these must be types at run time too
+    Buffer = Expr = PrimFunc = object
 
-Buffer: TypeAlias = "tirx.Buffer"
-"""A tensor in global memory, shared memory or registers."""
-Expr: TypeAlias = "tirx.PrimExpr"
-"""A value that the kernel computes."""
-Index: TypeAlias = "int | tirx.PrimExpr"
-"""An integer that is known either when the kernel is traced or when it runs."""
-PrimFunc: TypeAlias = "tirx.PrimFunc"
-"""What a template returns."""
+Index: TypeAlias = int | Expr
+
+__all__ = ["Buffer", "Expr", "Index", "PrimFunc"]

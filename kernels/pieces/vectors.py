@@ -1,19 +1,18 @@
 """Vectors of floats in CUDA registers, loaded and stored up to 16 bytes at a time."""
 
-from typing import Any
-
 import tilelang.language as T
 from tilelang.language.meta import inline
 
 from autotune import TensorSpec
 
 from .program import alias
+from .types import Buffer, Expr, Index
 
 
 class Vectors:
     """A tensor seen as a run of vectors of `width` elements."""
 
-    def __init__(self, buffer: Any, spec: TensorSpec, width: int) -> None:
+    def __init__(self, buffer: Buffer, spec: TensorSpec, width: int) -> None:
         self.dtype, self.width = spec.dtype, width
         count = spec.numel // width
         # Two 16-bit elements travel as one word; held apart, each would take a register.
@@ -22,15 +21,15 @@ class Vectors:
         self.as_words = alias(buffer, (count, self.words), self.word)
         self.as_elements = alias(buffer, (count, width), spec.dtype)
 
-    def registers(self, count: int) -> Any:
+    def registers(self, count: int) -> Buffer:
         return T.alloc_local((count, self.words), self.word)
 
     @inline
-    def load(self, registers: Any, row: Any, vector: Any) -> None:
+    def load(self, registers: Buffer, row: Index, vector: Index) -> None:
         for word in T.vectorized(self.words):
             registers[row, word] = self.as_words[vector, word]
 
-    def element(self, registers: Any, row: Any, lane: Any) -> Any:
+    def element(self, registers: Buffer, row: Index, lane: Index) -> Expr:
         """One element of a loaded vector, as float32."""
         if not self.paired:
             return T.cast(registers[row, lane], "float32")
@@ -41,7 +40,7 @@ class Vectors:
         return T.cast(T.reinterpret(half, "float16"), "float32")
 
     @inline
-    def store(self, vector: Any, floats: Any) -> None:
+    def store(self, vector: Index, floats: Buffer) -> None:
         rounded = T.alloc_local((self.width,), self.dtype)
         for lane in T.vectorized(self.width):
             rounded[lane] = T.cast(floats[lane], self.dtype)

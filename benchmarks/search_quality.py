@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from autotune.core.space import Branch, Config, Space, config_key
+from autotune.manifest.options import SAMPLERS
 from autotune.search import Search
-from autotune.tuning.options import SAMPLERS
 
 BATCH = 8
 

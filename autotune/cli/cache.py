@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..core.errors import ArgumentError, AutotuneError, warn_once
-from ..tuning.options import check_count
+from ..manifest.options import check_count
 from ..workers.pool import Nurseries
 from .common import FAILED, INTERRUPTED, AsJson, CacheDir, Jobs, Ops, was_interrupted
 

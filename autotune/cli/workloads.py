@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from ..core.errors import ArgumentError
-from ..tuning.options import SAMPLERS, Options
+from ..manifest.options import SAMPLERS, TuningOptions
 from .common import (
     FAILED,
     INTERRUPTED,
@@ -48,7 +48,10 @@ def tune(
     dry_run: DryRun = False,
     as_json: AsJson = False,
     trials: Annotated[
-        int | None, typer.Option(help=f"The most per workload, over all runs. Default {Options.trials}.")
+        int | None,
+        typer.Option(
+            help=f"The most per workload, over all runs. Default {TuningOptions.model_fields['trials'].default}."
+        ),
     ] = None,
     time_limit: Annotated[
         float | None, typer.Option(help="Seconds for the whole run; the best so far is kept.")
@@ -58,16 +61,21 @@ def tune(
     force: Annotated[
         bool, typer.Option("--force", help="Search afresh. The stored winner stays unless beaten.")
     ] = False,
-    sampler: Annotated[str | None, typer.Option(help=f"{', '.join(SAMPLERS)}. Default {Options.sampler}.")] = None,
+    sampler: Annotated[
+        str | None,
+        typer.Option(help=f"{', '.join(SAMPLERS)}. Default {TuningOptions.model_fields['sampler'].default}."),
+    ] = None,
     early_stop: Annotated[
         bool | None, typer.Option(help="Stop at the floor, or when nothing improves. Default on.")
     ] = None,
     warm_start: Annotated[bool | None, typer.Option(help="Learn from the nearest tuned workloads. Default on.")] = None,
     timeout: Annotated[
-        float | None, typer.Option(help=f"Seconds that a kernel may run. Default {Options.timeout:g}.")
+        float | None,
+        typer.Option(help=f"Seconds that a kernel may run. Default {TuningOptions.model_fields['timeout'].default:g}."),
     ] = None,
     build_timeout: Annotated[
-        float | None, typer.Option(help=f"Seconds for a build. Default {Options.build_timeout:g}.")
+        float | None,
+        typer.Option(help=f"Seconds for a build. Default {TuningOptions.model_fields['build_timeout'].default:g}."),
     ] = None,
     export_studies: Annotated[Path | None, typer.Option(help="Also write the studies to this SQLite file.")] = None,
     ray: Annotated[

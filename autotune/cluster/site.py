@@ -18,9 +18,9 @@ from ..core.device import Device
 from ..core.errors import AutotuneError, warn_once
 from ..core.workload import Workload
 from ..definition.op import Op
+from ..manifest.options import TuningOptions
 from ..store.files import Lock
 from ..tuning.contest import Contest
-from ..tuning.options import Options
 from ..tuning.results import TuningResult
 from ..tuning.shares import TimeShares
 from ..tuning.site import Listener
@@ -49,7 +49,7 @@ class Cluster:
         self._code = Code.of(ops)
         self._survey.check_code(self._code, ops)
 
-    def search(self, contests: Sequence[Contest], options: Options, deadline: float, listener: Listener) -> None:
+    def search(self, contests: Sequence[Contest], options: TuningOptions, deadline: float, listener: Listener) -> None:
         try:
             _Search(self._survey.nodes, self._code, contests, deadline, listener).run()
         except (RayError, ConnectionError) as error:
@@ -148,13 +148,13 @@ class _Search:
     def _task(self, ticket: int, contest: Contest) -> Any:
         nodes, gpus = self._nodes_for(contest), int(contest.device.kind == "cuda")
         cpus = min(node.cpus // node.gpus if gpus else node.cpus for node in nodes)
-        options = replace(contest.options, jobs=contest.options.jobs or max(cpus - gpus, 1))
+        options = contest.options.model_copy(update={"jobs": contest.options.jobs or max(cpus - gpus, 1)})
         share = 1.0
         if self.shares:
             unfinished = [contest, *self.waiting, *(each.contest for each in self.submitted.values())]
             rivals = [each for each in unfinished if each.device.name == contest.device.name]
             share = self.shares.among(rivals, self._slots(contest))[contest]
-            options = replace(options, time_limit=max(self.deadline - time.monotonic(), _POLL_SECONDS))
+            options = options.model_copy(update={"time_limit": max(self.deadline - time.monotonic(), _POLL_SECONDS)})
         entry = replace(contest.entry, op=None, tuning={})  # type: ignore[arg-type]
         history = history_of(contest)
         assignment = tasks.Assignment(ticket, origin_of(contest.op), entry, contest.device, options, share, history)

@@ -26,9 +26,9 @@ from ..definition import registry
 from ..definition.op import Op
 from ..definition.reference import reference_hash
 from ..manifest.loading import Entry
+from ..manifest.options import TuningOptions
 from ..store.winners import Winner
 from ..tuning.host import Host
-from ..tuning.options import Options
 from ..tuning.results import TuningResult
 from ..tuning.run import Run
 from ..workers.origin import Origin
@@ -46,7 +46,7 @@ class Assignment:
     origin: Origin
     entry: Entry  # with no op, since TileLang's objects do not pickle
     device: Device
-    options: Options  # its time limit is all that the run has left
+    options: TuningOptions  # its time limit is all that the run has left
     share: float  # of that time, which it passes only until a config has worked
     history: Parcel
 

@@ -13,9 +13,9 @@ from ..core.yamlfile import Document
 from ..core.yamlvalues import Items, Mistakes, Section, as_list, shown, whole
 from ..definition.op import Op
 from ..definition.spacefile import Knobs, read_knobs
-from ..tuning.options import Options
 from . import overrides, tileops
 from .entries import Entry, Rehearsals, read_entries
+from .options import TuningKeys, TuningOptions
 from .settings import ROW_KEYS
 
 OWN_KEYS = ("imports", "tuning")
@@ -43,10 +43,12 @@ class Reader:
             return {}
         for key, value in section.items():
             with self.mistakes.collecting(section, key):
-                if key not in Options.IN_MANIFEST:
-                    raise section.error(key, f"unknown key {key!r} under tuning; {suggest(key, Options.IN_MANIFEST)}")
+                if key not in TuningKeys.model_fields:
+                    raise section.error(
+                        key, f"unknown key {key!r} under tuning; {suggest(key, TuningKeys.model_fields)}"
+                    )
                 if value is not None:
-                    options[key] = getattr(Options.merged({key: whole(value)}), key)
+                    options[key] = getattr(TuningOptions.merged({key: whole(value)}), key)
         return options
 
     def entries(self, document: Document) -> list[Entry]:

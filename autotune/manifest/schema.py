@@ -9,7 +9,7 @@ from typing import Any
 from ..core.device import KINDS
 from ..definition.op import STRATEGY, Op
 from ..definition.signature import Argument
-from ..tuning.options import SAMPLERS, Options
+from .options import SAMPLERS, TuningKeys
 from .rows import ALIGNMENTS, call_keys, other_keys
 from .settings import DIRECTIONS, MEMORY_FORMATS, SINGULAR, own_keys
 from .spellings import COMMON_DTYPES, SHORT_DTYPES
@@ -52,7 +52,7 @@ def manifest_schema(ops: Sequence[Op]) -> Schema:
         "type": "object",
         "properties": {
             "imports": _some({"type": "string"}) | _says("Files or modules that define ops. This runs their code."),
-            "tuning": _closed({key: _option(key) for key in Options.IN_MANIFEST}),
+            "tuning": _closed({key: _option(key) for key in TuningKeys.model_fields}),
             **{name: _ref(f"op.{op.name}") for op in ops for name in (op.name, *op.aliases)},
         },
         "definitions": definitions,
@@ -77,13 +77,13 @@ def _closed(properties: Schema) -> Schema:
 
 
 def _option(key: str) -> Schema:
-    default = getattr(Options, key)
+    default = TuningKeys.model_fields[key].default
     if key == "sampler":
         kind: Schema = {"enum": list(SAMPLERS)}
     elif isinstance(default, bool):
         kind = {"type": "boolean"}
     else:
-        kind = {"type": "integer" if "int" in Options.__annotations__[key] else "number", "minimum": 0}
+        kind = {"type": "integer" if key in ("trials", "seed", "jobs") else "number", "minimum": 0}
     return kind | _says(_TUNING[key]) | ({} if default is None else {"default": default})
 
 

@@ -18,11 +18,11 @@ from ..core.workload import Workload
 from ..definition.op import Op
 from ..definition.template import as_names
 from ..manifest.loading import Entry, load_all
+from ..manifest.options import TuningOptions, check_count
 from ..runtime import settings
 from ..runtime.selection import summarise
 from ..workers.pool import Nurseries
 from .host import Host
-from .options import Options, check_count
 from .results import TuningResult
 from .run import Run
 from .site import Site
@@ -94,13 +94,13 @@ class Order:
     match: str | None = None
     skip_unknown: bool = False
 
-    def read(self, device: Device, flags: dict[str, Any]) -> tuple[list[Entry], Options]:
+    def read(self, device: Device, flags: dict[str, Any]) -> tuple[list[Entry], TuningOptions]:
         """`flags` has the options that the caller uses, with None for those that the user did not give."""
         loaded = load_all([Path(each) for each in self.manifests], device, as_names(self.ops), self.skip_unknown)
         if conflicts := [message for key, message in loaded.conflicts.items() if key in flags and flags[key] is None]:
             raise ManifestError("\n".join(conflicts))
         chosen = loaded.select(as_names(self.ops), as_names(self.tags), self.match)
-        return [_overruled(entry, flags) for entry in chosen], Options.merged(loaded.tuning, flags)
+        return [_overruled(entry, flags) for entry in chosen], TuningOptions.merged(loaded.tuning, flags)
 
 
 def open_studies(storage: Any) -> Studies | None:
@@ -120,7 +120,7 @@ def planned(
 ) -> Iterator[tuple[Run, Site]]:
     """Everything that can be wrong with the input is found here, before any work."""
     check_count("threads", threads, 1)
-    Options.merged(flags)
+    TuningOptions.merged(flags)
     if ray is None:
         host = Host(choose_several(device, threads), nurseries)
         entries, options = order.read(host.devices[0], flags)
@@ -137,7 +137,7 @@ def planned(
 
 def prepare(
     order: Order, device: Any, threads: int | None, cache_dir: PathLike | None
-) -> tuple[list[Entry], Device, Path, Options]:
+) -> tuple[list[Entry], Device, Path, TuningOptions]:
     """As `planned`, for the commands that use one device of this machine and search nothing."""
     check_count("threads", threads, 1)
     place = choose(device, threads)
@@ -158,7 +158,7 @@ def tune_one(op: Op, workload: Workload, device: Device, cache_dir: Path) -> Non
     """The workers make their own tensors, so the caller's are never touched."""
     BACKENDS[device.kind].require_compiler()
     shape = next(iter(workload.present.values())).shape
-    run = Run([Entry(op, "x".join(map(str, shape)), workload)], [device], cache_dir, Options())
+    run = Run([Entry(op, "x".join(map(str, shape)), workload)], [device], cache_dir, TuningOptions())
     with Nurseries() as nurseries:
         run.execute(Host([device], nurseries), time.monotonic(), show_progress=True)
     if run.results[0].reason:

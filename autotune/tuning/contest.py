@@ -19,6 +19,7 @@ from ..core.versions import all_versions
 from ..core.workload import digest
 from ..definition.tolerance import tightened, tolerances
 from ..manifest.loading import Entry
+from ..manifest.options import TuningOptions
 from ..manifest.rows import as_row
 from ..search import Observation, Prior, Search
 from ..store.binaries import Binaries, Binary
@@ -30,7 +31,6 @@ from ..timing.summary import Summary
 from ..workers.jobs import ALONE, TORCH
 from ..workers.task import Task
 from .history import History
-from .options import Options
 from .results import TuningResult
 
 _FINALISTS = 5
@@ -55,7 +55,7 @@ def _short(trial: Trial) -> str:
 class Contest:
     search: Search
 
-    def __init__(self, entry: Entry, device: Device, cache_dir: Path, options: Options) -> None:
+    def __init__(self, entry: Entry, device: Device, cache_dir: Path, options: TuningOptions) -> None:
         self.entry, self.device, self.options = entry, device, options
         self.op, self.workload = entry.op, entry.workload
         self.key = device.name, entry.workload.key

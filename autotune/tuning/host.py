@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from ..backends import BACKENDS
 from ..core.device import Device
 from ..core.errors import CompilerMissingError
+from ..manifest.options import TuningOptions
 from ..workers.pool import Nurseries
 from .contest import Contest
-from .options import Options
 from .scheduler import Scheduler
 from .site import Listener
 
@@ -21,7 +21,7 @@ class Host:
     nurseries: Nurseries
     share: float = 1.0  # of a time limit, where other hosts' workloads are to have the rest
 
-    def search(self, contests: Sequence[Contest], options: Options, deadline: float, listener: Listener) -> None:
+    def search(self, contests: Sequence[Contest], options: TuningOptions, deadline: float, listener: Listener) -> None:
         kind = self.devices[0].kind
         try:
             BACKENDS[kind].require_compiler()

@@ -13,6 +13,7 @@ from pathlib import Path
 from ..core.device import Device
 from ..core.errors import ManifestError
 from ..manifest.loading import Entry
+from ..manifest.options import TuningOptions
 from ..manifest.sources import LARGE_RUN
 from ..runtime.dispatch import forget_plans
 from ..search import export_study
@@ -20,7 +21,6 @@ from ..store.files import require_writable
 from ..store.trials import Trial
 from ..store.winners import Winners, first_of
 from .contest import OUT_OF_TIME, Contest
-from .options import Options
 from .progress import Progress
 from .results import TuningResult
 from .site import Listener, Site
@@ -44,7 +44,9 @@ def reason_to_skip(entry: Entry, device: Device) -> str | None:
 class Run:
     """Each entry is tuned on each model of device. `results` is complete at any moment, for an interrupted run."""
 
-    def __init__(self, entries: Sequence[Entry], devices: Sequence[Device], cache_dir: Path, options: Options) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], devices: Sequence[Device], cache_dir: Path, options: TuningOptions
+    ) -> None:
         self.cache_dir, self.options = cache_dir, options
         self.models = list({device.name: device for device in devices}.values())
         self.results: list[TuningResult] = []
@@ -82,7 +84,7 @@ class Run:
         return self._stored[model, op]
 
     def _open(self, entry: Entry, device: Device) -> TuningResult:
-        options = replace(self.options, **entry.tuning)
+        options = self.options.model_copy(update=entry.tuning)
         contest = Contest(replace(entry, calls=self._calls[entry.workload.key]), device, self.cache_dir, options)
         result = contest.cached() or replace(contest.ended("planned", None), config=contest.default)
         self._contests[contest.key] = contest
@@ -146,7 +148,9 @@ class Run:
         reopened = []
         for contest in contests:
             if self._result_of(contest).status == "tuned":
-                again = Contest(contest.entry, contest.device, self.cache_dir, replace(contest.options, force=False))
+                again = Contest(
+                    contest.entry, contest.device, self.cache_dir, contest.options.model_copy(update={"force": False})
+                )
                 if again.cached() is None and again.incumbent and again.incumbent.search.get("stop") == OUT_OF_TIME:
                     self.contests[contest.key] = again
                     reopened.append(again)

@@ -14,6 +14,7 @@ from typing import Any
 from ..core.device import Device
 from ..core.errors import warn_once
 from ..core.space import Config, config_key
+from ..manifest.options import TuningOptions
 from ..search.loop import ROUND
 from ..search.surrogate import load_libraries
 from ..store.files import Lock
@@ -21,7 +22,6 @@ from ..store.trials import UNTRACED
 from ..workers.card import warn_if_busy
 from ..workers.pool import Nurseries, Worker
 from .contest import Contest
-from .options import Options
 from .priors import Experience
 from .results import TuningResult
 from .shares import TimeShares
@@ -67,7 +67,12 @@ class _Job:
 
 class Scheduler:
     def __init__(
-        self, devices: Sequence[Device], options: Options, nurseries: Nurseries, listener: Listener, deadline: float
+        self,
+        devices: Sequence[Device],
+        options: TuningOptions,
+        nurseries: Nurseries,
+        listener: Listener,
+        deadline: float,
     ) -> None:
         self.options, self.nurseries, self.listener, self.deadline = options, nurseries, listener, deadline
         self.cards, self.kind = [_Card(device) for device in devices], devices[0].kind

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..core.device import Device
+from ..manifest.options import TuningOptions
 from ..store.trials import Trial
 from .contest import Contest
-from .options import Options
 from .results import TuningResult
 
 
@@ -27,5 +27,5 @@ class Site(Protocol):
     @property
     def devices(self) -> Sequence[Device]: ...
 
-    def search(self, contests: Sequence[Contest], options: Options, deadline: float, listener: Listener) -> None:
+    def search(self, contests: Sequence[Contest], options: TuningOptions, deadline: float, listener: Listener) -> None:
         """Gives each contest a result."""

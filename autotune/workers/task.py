@@ -18,9 +18,9 @@ from ..core.workload import TensorSpec, Workload
 from ..definition.op import Op
 from ..definition.reference import reference_hash
 from ..definition.tolerance import tolerances
+from ..manifest.options import TuningOptions
 from ..store.binaries import Binary
 from ..store.trials import Trial, TrialLog, check_of, code_of
-from ..tuning.options import Options
 from .origin import Origin
 
 _switches: dict[str, dict[str, Any]] = {}  # as each file of ops leaves them
@@ -41,7 +41,7 @@ class Task:
 
     @classmethod
     def of(
-        cls, op: Op, workload: Workload, device: Device, cache_dir: Path, inputs: str | None, options: Options
+        cls, op: Op, workload: Workload, device: Device, cache_dir: Path, inputs: str | None, options: TuningOptions
     ) -> Task:
         outputs, reference = op.output_specs(workload), reference_hash(op, workload)
         check, limits = check_of(reference, tolerances(op, workload)), (options.timeout, options.build_timeout)

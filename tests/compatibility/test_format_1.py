@@ -14,9 +14,9 @@ from autotune.commands.cache.inventory import stored_winners
 from autotune.commands.cache.prune import Pruning
 from autotune.commands.cache.selection import Selection
 from autotune.core import device as devices
+from autotune.manifest.options import TuningOptions
 from autotune.store import standing, trials
 from autotune.tuning.contest import Contest
-from autotune.tuning.options import Options
 from autotune.tuning.studies import Studies
 
 STORED = Path(__file__).with_name("format_1")
@@ -51,7 +51,7 @@ def test_the_manifest_gives_the_stored_workloads_under_the_same_ids(rows):
 
 
 def test_every_winner_and_trial_is_read(rows, stocked):
-    contests = [Contest(entry, PROCESSOR, stocked, Options()) for entry in rows]
+    contests = [Contest(entry, PROCESSOR, stocked, TuningOptions()) for entry in rows]
     found = [winner for each in contests for winner in each.winners.find(each.workload, PROCESSOR)]
     assert [each.time_us for each in found] == [1.7456, 6.6986, 4.7239, 3.9947]
     assert [len(each.task.log.read()) for each in contests] == [3, 3, 4, 4]
@@ -60,7 +60,7 @@ def test_every_winner_and_trial_is_read(rows, stocked):
 def test_an_unchanged_op_is_served_by_its_winner_and_not_searched_again(rows, stocked):
     choice = autotune.explain(rows[0].op.function, torch.randn(64))
     assert (choice.source, choice.config) == ("exact", {"block": 8})
-    contest = Contest(rows[0], PROCESSOR, stocked, Options(trials=8))
+    contest = Contest(rows[0], PROCESSOR, stocked, TuningOptions(trials=8))
     contest.cached()
     contest.open()
     assert [trial.time_us for trial in contest.trials.values()] == [1.8428, 1.7372]
@@ -91,7 +91,7 @@ def test_the_archive_is_imported(cache):
 
 
 def test_the_studies_give_back_their_trials(rows, cache, tmp_path):
-    contest = Contest(rows[0], PROCESSOR, cache, Options())
+    contest = Contest(rows[0], PROCESSOR, cache, TuningOptions())
     Studies(shutil.copy(STORED / "studies.journal", tmp_path)).exchange(contest, takes=True)
     assert [(each.config["block"], each.time_us) for each in contest.task.log.read()] == [
         (8, 1.8428),

@@ -7,11 +7,11 @@ import pytest
 from helpers import entries, write_manifest
 
 from autotune.core.device import choose
+from autotune.manifest.options import TuningOptions
 from autotune.runtime import kernels
 from autotune.store.trials import Trial
 from autotune.timing.summary import Summary
 from autotune.tuning.host import Host
-from autotune.tuning.options import Options
 from autotune.tuning.run import Run
 from autotune.tuning.scheduler import Scheduler
 from autotune.tuning.shares import TimeShares
@@ -20,7 +20,7 @@ from autotune.tuning.shares import TimeShares
 def planned(folder, *rows, **options):
     rows = [{"x_shape": [size], "calls": calls, **dict(more)} for size, calls, *more in rows]
     manifest = write_manifest(folder, "scaled_sine", *rows, imports=["toy_ops.py"])
-    return Run(entries(manifest), [choose("cpu")], folder / "cache", Options(**options))
+    return Run(entries(manifest), [choose("cpu")], folder / "cache", TuningOptions(**options))
 
 
 def size_of(contest):

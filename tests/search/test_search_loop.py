@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from autotune.core.space import Branch, Space, config_key
+from autotune.manifest.options import SAMPLERS
 from autotune.search import Observation, Prior, Search
-from autotune.tuning.options import SAMPLERS
 
 every_sampler = pytest.mark.parametrize("sampler", SAMPLERS)
 GRID = Space([Branch({"x": range(1, 21), "y": range(1, 21)}, lambda config: config["x"] + config["y"] <= 30)])

@@ -12,8 +12,8 @@ from helpers import A100, H100, cli, entries, winner_files, write_manifest
 import autotune
 from autotune.core import device as devices
 from autotune.core.device import choose, choose_several
+from autotune.manifest.options import TuningOptions
 from autotune.tuning.host import Host
-from autotune.tuning.options import Options
 from autotune.tuning.run import Run
 from autotune.tuning.tables import print_json
 from autotune.workers.pool import Nurseries, Worker
@@ -39,7 +39,7 @@ def test_cards_of_a_model_share_the_workloads_and_each_model_gets_its_winners(
         start(worker, job, **arguments)
 
     monkeypatch.setattr(Worker, "start", watched)
-    run = Run(entries(manifest(tmp_path, 80, 88, 104)), cards, cache, Options(jobs=2))
+    run = Run(entries(manifest(tmp_path, 80, 88, 104)), cards, cache, TuningOptions(jobs=2))
     with Nurseries() as nurseries:
         run.execute(Host(cards, nurseries), time.monotonic(), show_progress=True)
         assert not any(worker.alive for worker in builders.union(*runners.values()))

@@ -13,11 +13,11 @@ from ...core.errors import ArgumentError, ManifestError, warn_once
 from ...core.space import Config
 from ...core.versions import all_versions
 from ...manifest.loading import Entry
+from ...manifest.options import TuningOptions
 from ...manifest.sources import LARGE_RUN
 from ...runtime.selection import choices
 from ...runtime.settings import Settings
 from ...store.binaries import Binaries
-from ...tuning.options import Options
 from ...tuning.progress import Progress
 from ...tuning.run import reason_to_skip
 from ...workers.card import warn_if_busy
@@ -37,7 +37,7 @@ class _Row:
     runnable: Runnable  # its configs are the one that serves, and the default if that is another
     traffic: tuple[float, float, float]
     serves_default: bool
-    options: Options
+    options: TuningOptions
 
 
 class Bench:
@@ -46,7 +46,7 @@ class Bench:
     `results` is complete at any moment, so an interrupted run can still report.
     """
 
-    def __init__(self, entries: Sequence[Entry], device: Device, cache_dir: Path, options: Options) -> None:
+    def __init__(self, entries: Sequence[Entry], device: Device, cache_dir: Path, options: TuningOptions) -> None:
         self.entries, self.device, self.cache_dir, self.options = entries, device, cache_dir, options
         self.ceilings: Ceilings | None = None
         self.worker: Worker | None = None
@@ -84,7 +84,7 @@ class Bench:
                     runnable = Runnable(op, workload, self.device, configs, entry.inputs, self._binaries)
                     for config in configs:
                         runnable.binary(config)  # a template that cannot be traced fails its row, and not the builders
-                    options = replace(self.options, **entry.tuning)
+                    options = self.options.model_copy(update=entry.tuning)
                     yield _Row(result, runnable, op.traffic(workload), default == chosen, options)
 
     def execute(self, nurseries: Nurseries, baselines: Sequence[str], with_ceilings: bool = True) -> None:

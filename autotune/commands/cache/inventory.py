@@ -21,12 +21,12 @@ from ...core.workload import Workload
 from ...definition import registry
 from ...definition.op import Op
 from ...definition.tolerance import tightened, tolerances
+from ...manifest.options import TuningOptions
 from ...manifest.rows import workloads_of
 from ...store.binaries import Binaries, Binary
 from ...store.files import LaterFormatError, parse_json
 from ...store.standing import FAILS, is_foreign, staleness
 from ...store.winners import Winner, Winners, first_of
-from ...tuning.options import Options
 from ...workers.task import Task
 from .selection import Selection
 
@@ -67,7 +67,7 @@ class Runnable:
         return self.binaries.find(request) if self.binaries.programs.may_be_stored(request) else None
 
     def task(self) -> Task:
-        return Task.of(self.op, self.workload, self.device, self.binaries.cache_dir, self.inputs, Options())
+        return Task.of(self.op, self.workload, self.device, self.binaries.cache_dir, self.inputs, TuningOptions())
 
     def here(self) -> Runnable | None:
         """The same on this machine's device of that name, whose binaries dispatch would look for."""

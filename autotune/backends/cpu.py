@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..core.errors import BuildError
+from ..definition.template import BUILT_IN
 from . import headers
 from .compilers import host_compiler, run
 
@@ -31,6 +33,21 @@ static inline void* TVMBackendAllocWorkspace(int, int, uint64_t bytes, int, int)
 static inline int TVMBackendFreeWorkspace(int, int, void* memory) { free(memory); return 0; }
 """
 
+# Every kernel includes TileLang's half.hpp, on which g++ spends over a second: ten times as long as on a small kernel.
+# A kernel without float16 needs none of it. One with float16 needs few of the thousands of intrinsics that it includes.
+_WITHOUT_HALF = """#define HALF_HALF_HPP
+namespace half_float { class half; }
+"""
+_WITH_HALF = """#define HALF_ENABLE_CPP11_HASH 0
+#if defined(__F16C__) && !defined(__clang__)
+#define _IMMINTRIN_H_INCLUDED
+#include <smmintrin.h>
+#include <avxintrin.h>
+#include <f16cintrin.h>
+#endif
+"""
+_HALF = re.compile(r"\bhalf\d*\b")
+
 # A grid of one task would still wake every thread, and wait for them.
 _LONE_TASK = re.compile(r"#pragma omp parallel for\s+(?=for \(\w+ \w+ = (\(\w+\))?0; \w+ < (\(\w+\))?1;)")
 
@@ -47,7 +64,6 @@ def context(device: Device) -> Any:
 
 def compile(kernels: Sequence[Lowered], library: Path) -> tuple[list[str], list[str]]:
     from tilelang.engine.lower import device_codegen_without_compile
-    from tilelang.env import TILELANG_TEMPLATE_PATH
 
     first = kernels[0]
     with first.passes():
@@ -55,17 +71,36 @@ def compile(kernels: Sequence[Lowered], library: Path) -> tuple[list[str], list[
             device_codegen_without_compile(each.device_module, first.context).inspect_source() for each in kernels
         ]
     sources = [_LONE_TASK.sub("", each) for each in sources]
-    source, rule, code = (library.with_suffix(suffix) for suffix in (".cpp", ".d", ".o"))
-    source.write_text("\n".join([_WORKSPACE, *sources]), encoding="utf-8")
-    options = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", f"-I{TILELANG_TEMPLATE_PATH}", *FLAGS, *first.flags]
+    rule, code = _compile_to_object(first, "\n".join([_WORKSPACE, *sources]), library)
     # Linked in a step of its own: a template's -ffast-math would make the library flush denormals process-wide.
-    run([host_compiler(), *options, "-MD", "-MF", str(rule), "-c", str(source), "-o", str(code)])
     linking = [flag for flag in first.flags if flag.startswith(("-l", "-L", "-Wl,"))]
     linked = run(
         [host_compiler(), "-shared", "-fopenmp", "-Wl,--no-undefined,--trace", str(code), *linking, "-o", str(library)]
     )
     archives = [path for path in linked.splitlines() if linking and path.endswith(".a")]  # their code is copied in
     return sources, [*headers.listed_in(rule), *archives]
+
+
+def _compile_to_object(kernel: Lowered, text: str, library: Path) -> tuple[Path, Path]:
+    """The list of the files that were read, and the object file. Both lie beside the library."""
+    from tilelang.env import TILELANG_TEMPLATE_PATH
+
+    source, rule, code = (library.with_suffix(suffix) for suffix in (".cpp", ".d", ".o"))
+    options = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", f"-I{TILELANG_TEMPLATE_PATH}", *FLAGS, *kernel.flags]
+
+    def compile_after(preamble: str) -> tuple[Path, Path]:
+        source.write_text(preamble + text, encoding="utf-8")
+        run([host_compiler(), *options, "-MD", "-MF", str(rule), "-c", str(source), "-o", str(code)])
+        return rule, code
+
+    # A user's directives or flags could test for a macro of the headers that are left out, and silently differ.
+    if kernel.program.unshared == [BUILT_IN] or not (kernel.program.unshared or kernel.flags):
+        try:
+            return compile_after(_WITH_HALF if _HALF.search(text) else _WITHOUT_HALF)
+        except BuildError as error:  # it may call a function that those headers declare
+            if ": error: " not in str(error):
+                raise
+    return compile_after("")
 
 
 def load(library: Path, descriptor: Descriptor) -> Callable[..., Any]:

@@ -78,7 +78,7 @@ def test_the_gemm_examples_build_for_hopper():
     requests = [
         request_for(each.op, each.workload, each.op.default_config(each.workload, H100), H100) for each in gemms
     ]
-    results = list(build(requests))
+    results = list(build([request.program for request in requests]))
     assert [type(result) for result in results] == [Built, Built]  # their pass_configs differ, so they share no library
     descriptors = {request.op.name: descriptor for each in results for request, descriptor in each.descriptors.items()}
     assert descriptors["matmul"]["needs_tilelang"]  # it uses TMA

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from ..core.device import Device
     from .lowering import Lowered
-    from .request import Descriptor
+    from .program import Descriptor
 
 
 class Backend(Protocol):

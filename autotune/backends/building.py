@@ -1,36 +1,23 @@
-"""Builds requests in batches: most of a compiler's time goes to headers, which a batch reads once."""
+"""Builds programs in batches: most of a compiler's time goes to headers, which a batch reads once."""
 
 from __future__ import annotations
 
-import locale
-import logging
-import re
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-import tilelang
 import tilelang.language as T
-from tilelang.engine.lower import device_codegen_without_compile, host_codegen
 
 from ..core.device import Device
-from ..core.errors import AutotuneError, BuildError, MachineError
+from ..core.errors import MachineError
 from ..core.workload import digest
 from . import BACKENDS, callbacks, compilers, headers
-from .elaborate import Program, elaborate
-from .lowering import Lowered, lower, lower_program
-from .request import Descriptor, Request
-
-_NOT_THE_SOURCE = re.compile(
-    r"signal terminated|died due to signal|Killed|Terminated|Interrupt|Hangup|No space left|quota exceeded|"
-    r"out of memory|allocate memory|memory exhausted|temporarily unavailable|Input/output error|Too many open files"
-)
-_one_at_a_time = threading.RLock()  # what is set for TileLang holds for the whole process
+from .isolation import tilelang_at_work
+from .lowering import Lowered, lower
+from .program import Descriptor, Program
 
 
 @dataclass(frozen=True)
@@ -38,55 +25,39 @@ class Built:
     """Kernels in one library. The file exists until the next result is asked for."""
 
     library: Path
-    descriptors: dict[Request, Descriptor]
+    descriptors: dict[Program, Descriptor]
 
 
 @dataclass(frozen=True)
 class Failed:
-    request: Request
+    program: Program
     error: Exception
 
 
-def trace(request: Request) -> Program:
-    with _tilelang_at_work(), BACKENDS[request.device.kind].context(request.device).target:
-        return elaborate(request)
-
-
-def rewritten(request: Request) -> str:
-    """A hash of the code that registered callbacks make of a program. Only running them tells what they do."""
-    with _tilelang_at_work():
-        kernel = lower(request)
-        with kernel.passes():
-            sources = [device_codegen_without_compile(kernel.device_module, kernel.context).inspect_source()]
-            if request.device.kind == "cuda":
-                sources.append(host_codegen(kernel.host_module, kernel.context).inspect_source())
-    return digest(sources)
-
-
 def build(
-    requests: Sequence[Request], on_step: Callable[[Sequence[Request]], None] = lambda requests: None
+    programs: Sequence[Program], on_step: Callable[[Sequence[Program]], None] = lambda programs: None
 ) -> Iterator[Built | Failed]:
-    """Every request appears in one result. `on_step` is told which ones to blame if the next step never ends."""
-    device = requests[0].device
+    """Every program appears in one result. `on_step` is told which ones to blame if the next step never ends."""
+    device = programs[0].device
     BACKENDS[device.kind].require_compiler()
-    groups: dict[str, list[tuple[Request, Lowered]]] = {}
-    alike: dict[tuple[str, ...], list[Request]] = {}  # configs that trace to one program share its binary
-    for request in requests:
-        on_step([request])
+    groups: dict[str, list[tuple[Program, Lowered]]] = {}
+    alike: dict[tuple[str, ...], list[Program]] = {}  # configs that trace to one program share its binary
+    for program in programs:
+        on_step([program])
         try:
-            if (identity := _identity(request)) not in alike:
-                with _tilelang_at_work():
-                    lowered = lower(request)
+            if (identity := _identity(program)) not in alike:
+                with tilelang_at_work():
+                    lowered = lower(program)
                 is_alone = callbacks.rewrite_code(device.kind)
-                groups.setdefault(str(identity) if is_alone else lowered.options, []).append((request, lowered))
-            alike.setdefault(identity, []).append(request)
+                groups.setdefault(str(identity) if is_alone else lowered.options, []).append((program, lowered))
+            alike.setdefault(identity, []).append(program)
         except Exception as error:
-            yield Failed(request, error)
+            yield Failed(program, error)
     pending, broken = list(groups.values()), cache(partial(_fault_of_compiler, device))
     while pending:
         group = pending.pop()
-        served = [(request, index) for index, (first, _) in enumerate(group) for request in alike[_identity(first)]]
-        on_step([request for request, _ in served])
+        served = [(program, index) for index, (first, _) in enumerate(group) for program in alike[_identity(first)]]
+        on_step([program for program, _ in served])
         with tempfile.TemporaryDirectory(prefix="autotune-") as folder:
             library = Path(folder, "kernels.so")
             try:
@@ -94,30 +65,30 @@ def build(
             except Exception as error:
                 fault = error if isinstance(error, MachineError | MemoryError) else broken()
                 if fault or len(group) == 1:
-                    yield from (Failed(request, fault or error) for request, _ in served)
+                    yield from (Failed(program, fault or error) for program, _ in served)
                 else:  # halve the batch until the bad config is alone
                     pending += [group[: len(group) // 2], group[len(group) // 2 :]]
             else:
-                yield Built(library, {request: descriptors[index] for request, index in served})
+                yield Built(library, {program: descriptors[index] for program, index in served})
 
 
-def _identity(request: Request) -> tuple[str, ...]:
-    return request.binary_key(request.program.key), *request.program.include_folders
+def _identity(program: Program) -> tuple[str, ...]:
+    return program.binary_key, *program.include_folders
 
 
-def _compile(request: Request, group: Sequence[Lowered], library: Path) -> list[Descriptor]:
-    """`request` is the group's first."""
-    kind, started = request.device.kind, time.time()
-    with _tilelang_at_work(compiling=True):
+def _compile(program: Program, group: Sequence[Lowered], library: Path) -> list[Descriptor]:
+    """`program` is the group's first."""
+    kind, started = program.device.kind, time.time()
+    with tilelang_at_work(compiling=True):
         sources, read = BACKENDS[kind].compile(group, library)
     compiler = BACKENDS[kind].require_compiler()
-    own, others = headers.describe(read, request.program.include_folders, compilers.folders(read), started)
+    own, others = headers.describe(read, program.include_folders, compilers.folders(read), started)
     facts = {
         "compiler": compilers.identity(compiler),
         "headers": own,
-        "callbacks": callbacks.identity(request),
+        "callbacks": callbacks.identity(kind, lambda: program),
     }
-    hiding = headers.hiding(others, request.program.include_folders)
+    hiding = headers.hiding(others, program.include_folders)
     shared = {**facts, "built_with": digest(facts), "toolchain": others, "hiding": hiding}
     return [{**kernel.descriptor, **shared, "source": text} for kernel, text in zip(group, sources, strict=True)]
 
@@ -131,52 +102,9 @@ def _fault_of_compiler(device: Device) -> MachineError | None:
             out[0] = 1
 
     try:
-        with tempfile.TemporaryDirectory(prefix="autotune-") as folder, _tilelang_at_work(compiling=True):
-            plainest = lower_program(Program(main, ["out"], {}, []), device, "plainest")
+        with tempfile.TemporaryDirectory(prefix="autotune-") as folder, tilelang_at_work(compiling=True):
+            plainest = lower(Program(main, "plainest", device, ["out"]))
             BACKENDS[device.kind].compile([plainest], Path(folder, "kernels.so"))
     except Exception as error:
         return MachineError(f"the compiler cannot build any kernel: {error}")
     return None
-
-
-@contextmanager
-def _tilelang_at_work(compiling: bool = False) -> Iterator[None]:
-    try:
-        with _one_at_a_time, _isolated_tilelang():
-            yield
-    except Exception as error:
-        if isinstance(error, MemoryError) or (isinstance(error, AutotuneError) and not isinstance(error, BuildError)):
-            raise
-        raise _concise(error, compiling) from error
-
-
-@contextmanager
-def _isolated_tilelang() -> Iterator[None]:
-    """Keep TileLang from filling a second cache, and from logging errors that we report."""
-    logger, cached = logging.getLogger("tilelang"), tilelang.env.is_cache_enabled()
-    level = logger.level
-    logger.setLevel(logging.CRITICAL + 1)
-    tilelang.disable_cache()
-    characters = locale.setlocale(locale.LC_CTYPE)
-    with suppress(locale.Error):  # TileLang writes sources in the locale's encoding
-        locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
-    try:
-        yield
-    finally:
-        locale.setlocale(locale.LC_CTYPE, characters)
-        logger.setLevel(level)
-        if cached:
-            tilelang.enable_cache()
-
-
-def _concise(error: Exception, compiling: bool) -> BuildError:
-    """Compilers' messages come wrapped in the whole source; keep the lines that name the fault."""
-    output = str(error).rpartition("Compilation error:")[2].partition("\nCommand: ")[0]
-    lines = [line.strip() for line in output.splitlines() if line.strip()]
-    is_fault = re.compile(r"error\b[^:]{0,12}:|fatal|undefined reference").search
-    faults = [re.sub(r"^/\S+: ", "", line) for line in lines if is_fault(line)]
-    text = "; ".join(faults[:3] or lines[-3:])[:1000]
-    was_stopped = not lines or "exited with status" in output or _NOT_THE_SOURCE.search(text)
-    if compiling and (was_stopped or isinstance(error, OSError)):
-        return MachineError(f"the compiler was stopped: {text or 'it gave no reason'}")
-    return BuildError(text if isinstance(error, BuildError) else f"{type(error).__name__}: {text}")

@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 import uuid
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any
 
-from .request import Request
+from .program import Program
 
 _REWRITING = {"cuda": ("cuda_postproc", "c_host_postproc"), "cpu": ("c_host_postproc",)}
 _THIS_PROCESS = uuid.uuid4().hex
@@ -24,13 +25,17 @@ def rewrite_code(kind: str) -> bool:
     return any(map(_registered, _REWRITING[kind]))
 
 
-def identity(request: Request) -> list[str]:
-    """Empty unless a callback is registered."""
-    marks = [_own_compiler(request.device.kind)]
-    if rewrite_code(request.device.kind):
-        from .building import rewritten
+def are_registered(kind: str) -> bool:
+    return rewrite_code(kind) or _own_compiler(kind) is not None
 
-        marks.append(rewritten(request))
+
+def identity(kind: str, get_program: Callable[[], Program]) -> list[str]:
+    """Empty unless a callback is registered. Only then is the program needed."""
+    marks = [_own_compiler(kind)]
+    if rewrite_code(kind):
+        from .lowering import rewritten
+
+        marks.append(rewritten(get_program()))
     return [mark for mark in marks if mark]
 
 

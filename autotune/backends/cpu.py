@@ -16,7 +16,7 @@ from .compilers import host_compiler, run
 if TYPE_CHECKING:
     from ..core.device import Device
     from .lowering import Lowered
-    from .request import Descriptor
+    from .program import Descriptor
 
 # The last two let loops with sqrt or a select vectorise. Unlike -ffast-math, they change no result.
 FLAGS: tuple[str, ...] = ("-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math")

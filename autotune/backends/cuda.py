@@ -17,7 +17,7 @@ from .compilers import host_compiler, nvcc, tilelang_folder
 if TYPE_CHECKING:
     from ..core.device import Device
     from .lowering import Lowered
-    from .request import Descriptor
+    from .program import Descriptor
 
 FLAGS: tuple[str, ...] = ()
 PASS_CONFIGS: dict[str, Any] = {}

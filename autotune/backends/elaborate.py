@@ -6,8 +6,8 @@ import inspect
 import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import tilelang.language as T
 from tilelang import tvm
@@ -18,30 +18,23 @@ from ..core.workload import Dynamic, TensorSpec, Workload, digest
 from ..definition import existing
 from ..definition.calling import call_by_name
 from ..definition.template import BUILT_IN, as_names
-from . import headers, names, structure
-from .request import Request
+from . import BACKENDS, headers, names, structure
+from .isolation import tilelang_at_work
+from .program import FLAGS, Program
 
-FLAGS = "tl.device_compile_flags"
+if TYPE_CHECKING:
+    from .request import Request
+
 _MOST_FACTORIES = 4
 _DIRECTIVE = re.compile(r"^\s*#", re.MULTILINE)
 
 
-@dataclass
-class Program:
-    function: Any
-    slots: list[str]  # the argument, output or scratch buffer behind each parameter
-    pass_configs: dict[str, Any]
-    flags: list[str]
-    key: str = ""
-    outputs: list[str] = field(default_factory=list)  # the slots that the kernel marks as its results
-    unshared: list[str] = field(default_factory=list)  # C that could change the kernels compiled beside it
-
-    @property
-    def include_folders(self) -> list[str]:
-        return headers.split_flags(self.flags)[0]
+def trace(request: Request) -> Program:
+    with tilelang_at_work(), BACKENDS[request.device.kind].context(request.device).target:
+        return _elaborate(request)
 
 
-def elaborate(request: Request) -> Program:
+def _elaborate(request: Request) -> Program:
     template = request.template
     made, options, own_pass_configs = _make(request)
     names.tell_parameters_apart(made)
@@ -86,7 +79,10 @@ def elaborate(request: Request) -> Program:
     if template.is_built_in:  # their preludes agree with each other, and tell nothing of a user's
         unshared = [BUILT_IN]
     outputs = [slot for index in places if (slot := matched[index])]
-    return Program(function, slots, pass_configs, flags, key, outputs, unshared)
+    binary_key = request.binary_key(key)
+    return Program(
+        function, request.op.name, request.device, slots, pass_configs, flags, key, binary_key, outputs, unshared
+    )
 
 
 def _make(request: Request) -> tuple[Any, Any, Mapping[str, Any]]:

@@ -1,4 +1,4 @@
-"""Runs TileLang's passes on one request, and describes how to call the result."""
+"""Runs TileLang's passes on one program, and describes how to call the result."""
 
 from __future__ import annotations
 
@@ -9,24 +9,28 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilelang import tvm
-from tilelang.engine.lower import lower_to_host_device_ir
+from tilelang.engine.lower import device_codegen_without_compile, host_codegen, lower_to_host_device_ir
 from tilelang.transform.pass_config import normalize_pass_configs
 
 from ..core.device import Device
 from ..core.errors import BuildError, DefinitionError
+from ..core.workload import digest
 from . import BACKENDS
-from .elaborate import FLAGS, Program
-from .request import Descriptor, Request
+from .isolation import tilelang_at_work
+from .program import FLAGS, Descriptor, Program
 
 
 @dataclass(eq=False)
 class Lowered:
     program: Program
-    device: Device
     context: Any
     host_module: Any = None
     device_module: Any = None
     descriptor: Descriptor = field(default_factory=dict)
+
+    @property
+    def device(self) -> Device:
+        return self.program.device
 
     @property
     def flags(self) -> list[str]:
@@ -46,21 +50,15 @@ class Lowered:
             yield
 
 
-def lower(request: Request) -> Lowered:
-    program, key = request.program, request.binary_key(request.program.key)
-    symbol = f"{request.op.name}_{key[:12]}"  # unique in a batch, and readable in a profile
-    lowered = lower_program(program, request.device, symbol)
-    lowered.descriptor.update(key=key, op=request.op.name, program=program.key)
-    return lowered
-
-
-def lower_program(program: Program, device: Device, symbol: str) -> Lowered:
-    backend = BACKENDS[device.kind]
-    lowered = Lowered(program, device, backend.context(device))
+def lower(program: Program) -> Lowered:
+    backend = BACKENDS[program.device.kind]
+    lowered = Lowered(program, backend.context(program.device))
+    symbol = f"{program.op}_{program.binary_key[:12]}"  # unique in a batch, and readable in a profile
     with lowered.passes():
         function = program.function.with_attr("global_symbol", symbol)
         lowered.host_module, lowered.device_module, *_ = lower_to_host_device_ir(function, lowered.context)
     lowered.descriptor = {"symbol": symbol, "params": _describe_parameters(program)}
+    lowered.descriptor.update(key=program.binary_key, op=program.op, program=program.key)
     if backend.TAKES_POINTERS:
         lowered.descriptor.update(_describe_c_call(program, lowered.device_module))
     else:
@@ -71,6 +69,17 @@ def lower_program(program: Program, device: Device, symbol: str) -> Lowered:
         script = lowered.host_module.script()
         lowered.descriptor["needs_tilelang"] = "__tvm_tensormap" in script or "__tvm_cuda_stream" in script
     return lowered
+
+
+def rewritten(program: Program) -> str:
+    """A hash of the code that registered callbacks make of a program. Only running them tells what they do."""
+    with tilelang_at_work():
+        kernel = lower(program)
+        with kernel.passes():
+            sources = [device_codegen_without_compile(kernel.device_module, kernel.context).inspect_source()]
+            if program.device.kind == "cuda":
+                sources.append(host_codegen(kernel.host_module, kernel.context).inspect_source())
+    return digest(sources)
 
 
 def _describe_parameters(program: Program) -> list[dict[str, Any]]:

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..core.device import Device
 from ..core.errors import BuildError
-from ..core.space import Config
+from ..core.space import Config, config_key
 from ..core.versions import build_versions
 from ..core.workload import TensorSpec, Workload, digest
 from ..definition.op import STRATEGY, Op
 from ..definition.template import Template
 from . import BACKENDS
-
-if TYPE_CHECKING:
-    from .elaborate import Program
-
-Descriptor = dict[str, Any]
-"""How to call a binary: its `symbol`, and for each of its `params` the `slot` that fills it, its dtype and shape."""
+from .program import Program
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +29,11 @@ class Request:
     @classmethod
     def of(cls, op: Op, workload: Workload, config: Config, device: Device) -> Request:
         return cls(op, workload, config, device, op.output_specs(workload))
+
+    @cached_property
+    def name(self) -> Hashable:
+        """Equal for requests of one kernel, and known without a trace."""
+        return self.op, self.workload.key, config_key(self.config), self.device
 
     @cached_property
     def template(self) -> Template:
@@ -54,7 +54,7 @@ class Request:
     @cached_property
     def program(self) -> Program:
         """Traces the template, which imports TileLang."""
-        from .building import trace
+        from .elaborate import trace
 
         return trace(self)
 

@@ -12,7 +12,6 @@ import torch
 from ..backends.request import Request
 from ..core.environment import IS_PROVER
 from ..core.errors import AutotuneError, CheckError, CompilerMissingError, GridBarrierError
-from ..core.space import config_key
 from ..definition.op import Op
 from ..definition.reference import is_complete, reference_hash
 from ..definition.tolerance import tolerances
@@ -36,7 +35,7 @@ class Evidence:
 
     def against(self, request: Request, winner: Winner | None = None) -> str | None:
         """Why it must not run, if that is known without building or running anything."""
-        if failure := self._failures.get(_name(request)):
+        if failure := self._failures.get(request.name):
             return failure
         binary = None
         with suppress(AutotuneError):  # building it will say what is wrong with the template
@@ -48,19 +47,19 @@ class Evidence:
         return None if binary and obstacle and self._is_proved(request, binary, winner) else obstacle
 
     def find(self, request: Request) -> Binary | None:
-        kernel = self._kernels.get(_name(request))
+        kernel = self._kernels.get(request.name)
         return kernel.binary if kernel else self.binaries.find(request)
 
     def obtain(self, request: Request, winner: Winner | None) -> kernels.Kernel:
         """Builds the kernel if need be. It has not been proved."""
-        if _name(request) not in self._kernels:
+        if request.name not in self._kernels:
             is_built = self.binaries.programs.may_be_stored(request) and self.binaries.find(request)
             if not (is_built or (winner and winner.program) or IS_PROVER in os.environ):
                 from ..workers.prover import prover
 
                 prover.prepare(request.device)
-            self._kernels[_name(request)] = kernels.obtain(request, self.binaries)
-        return self._kernels[_name(request)]
+            self._kernels[request.name] = kernels.obtain(request, self.binaries)
+        return self._kernels[request.name]
 
     def prove(self, request: Request, binary: Binary, winner: Winner | None) -> None:
         """Raises `CheckError` unless the binary has passed the check on this workload, now or before."""
@@ -68,7 +67,7 @@ class Evidence:
         def is_settled() -> bool:
             if refutation := self._refutation(request, binary):
                 raise CheckError(refutation)
-            return _name(request) not in self._refused and self._is_proved(request, binary, winner)
+            return request.name not in self._refused and self._is_proved(request, binary, winner)
 
         if is_settled():
             return
@@ -105,7 +104,7 @@ class Evidence:
 
     def remember(self, request: Request, error: AutotuneError) -> None:
         if not isinstance(error, CompilerMissingError | GridBarrierError):  # these can change
-            self._failures[_name(request)] = str(error)
+            self._failures[request.name] = str(error)
 
     def forget_failures(self) -> None:
         self._failures.clear()
@@ -113,8 +112,8 @@ class Evidence:
 
     def discard(self, request: Request) -> None:
         """The driver has refused its binary. Whatever is built in its place is checked first."""
-        self._refused.add(_name(request))
-        if kernel := self._kernels.pop(_name(request), None):
+        self._refused.add(request.name)
+        if kernel := self._kernels.pop(request.name, None):
             self.binaries.discard(kernel.binary)
 
     def _is_proved(self, request: Request, binary: Binary, winner: Winner | None) -> bool:
@@ -154,7 +153,3 @@ class Evidence:
 
 def _place(request: Request) -> Hashable:
     return request.workload.key, request.device
-
-
-def _name(request: Request) -> Hashable:
-    return _place(request), config_key(request.config)

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from ..backends import BACKENDS
-from ..backends.request import Descriptor, Request
+from ..backends.program import Descriptor
+from ..backends.request import Request
 from ..core.errors import BuildError, MachineError, warn_once
 from ..store.binaries import Binaries, Binary
 from ..store.files import Lock, report_unusable
@@ -82,7 +83,7 @@ def saving_work(lock: Lock) -> Iterator[None]:
 def _build(request: Request, binaries: Binaries) -> Binary:
     from ..backends.building import Failed, build
 
-    for result in build([request]):
+    for result in build([request.program]):
         if isinstance(result, Failed):
             raise result.error
         try:

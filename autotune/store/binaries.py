@@ -6,14 +6,15 @@ import base64
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from ..backends import BACKENDS, callbacks, compilers, headers
-from ..backends.request import Descriptor, Request
+from ..backends.program import Descriptor, Program
+from ..backends.request import Request
 from ..core.errors import CompilerMissingError
 from ..core.versions import build_versions
 from ..core.workload import digest
@@ -59,10 +60,17 @@ class Binaries:
 
         Its library is verified before anyone loads it: loading a truncated one can kill the process.
         """
-        folders, marks = self.programs.of(request).include_folders, None
-        for binary in self.builds(self.key(request)):
-            marks = callbacks.identity(request) if marks is None else marks
-            if binary.descriptor["callbacks"] == marks and _is_up_to_date(binary, request.device.kind, folders):
+        folders = self.programs.of(request).include_folders
+        return self._find(self.key(request), request.device.kind, folders, lambda: request.program)
+
+    def find_for(self, program: Program) -> Binary | None:
+        return self._find(program.binary_key, program.device.kind, program.include_folders, lambda: program)
+
+    def _find(self, key: str, kind: str, folders: list[str], get_program: Callable[[], Program]) -> Binary | None:
+        marks = None
+        for binary in self.builds(key):
+            marks = callbacks.identity(kind, get_program) if marks is None else marks
+            if binary.descriptor["callbacks"] == marks and _is_up_to_date(binary, kind, folders):
                 if is_intact(binary.library):
                     return binary
                 if binary.library.exists():

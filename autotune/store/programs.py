@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 from ..backends import headers
 from ..backends.request import Request
-from ..core.space import config_key
 from ..core.versions import version_of
 from ..core.workload import digest
 from ..definition.families import BUILT_IN
@@ -64,16 +63,16 @@ class Programs:
 
     def of(self, request: Request) -> Traced:
         """Raises whatever the template does."""
-        if (name := _name(request)) not in self._known:
+        if (name := request.name) not in self._known:
             self._known[name] = self._recalled(request) or self._traced(request)
         return self._known[name]
 
     def may_be_stored(self, request: Request) -> bool:
         """False for a built-in kernel that nobody has traced in this cache, so that asking need not import TileLang."""
-        return _name(request) in self._known or (path := self.path(request)) is None or path.exists()
+        return request.name in self._known or (path := self.path(request)) is None or path.exists()
 
     def assume(self, request: Request, program: str) -> None:
-        self._known[_name(request)] = Traced(program, [])
+        self._known[request.name] = Traced(program, [])
 
     def path(self, request: Request) -> Path | None:
         """Where a built-in kernel's program is written down."""
@@ -104,7 +103,3 @@ class Programs:
             # A kernel's module is imported late, and may have been edited since the sources were hashed.
             if (path := self.path(request)) and _stamps() == _AT_IMPORT:
                 write_json(path, {"program": program, "checksum": digest([path.stem, program])})
-
-
-def _name(request: Request) -> Hashable:
-    return request.op, request.workload.key, config_key(request.config), request.device

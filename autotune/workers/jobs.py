@@ -130,13 +130,16 @@ def build_and_store(
                     yield index, program, binary
                 else:
                     missing.append(request)
-        for result in building.build(missing, on_step) if missing else ():
+        owners = {request.program: request for request in missing}
+        for result in (
+            building.build([*owners], lambda each: on_step([*map(owners.__getitem__, each)])) if missing else ()
+        ):
             if isinstance(result, building.Failed):
-                yield requests.index(result.request), binaries.programs.of(result.request).program, result.error
+                yield requests.index(owners[result.program]), result.program.key, result.error
             else:
                 added = binaries.add(result.library, result.descriptors.values())
-                for request, binary in zip(result.descriptors, added, strict=True):
-                    yield requests.index(request), binary.program, binary
+                for built, binary in zip(result.descriptors, added, strict=True):
+                    yield requests.index(owners[built]), binary.program, binary
 
 
 def build(report: Reporter, task: Task, configs: list[Config]) -> None:

@@ -33,7 +33,10 @@ def test_every_strategy_builds(manifest, card):
         each for entry in rows for each in entry.op.templates_for("cuda") if card is H100 or each.name != "hopper"
     ]
     assert {kind[0] for kind in chosen} == {each.kernel for each in templates}
-    outcomes = [len(each.descriptors) if isinstance(each, Built) else each.error for each in build([*chosen.values()])]
+    outcomes = [
+        len(each.descriptors) if isinstance(each, Built) else each.error
+        for each in build([request.program for request in chosen.values()])
+    ]
     # One library holds all that are built with the same options.
     expected = Counter(repr(request.template.pass_configs) for request in chosen.values())
     assert Counter(outcomes) == Counter(expected.values())

@@ -211,10 +211,10 @@ def test_a_binary_follows_its_compiler_and_outlives_it(tmp_path, cache, monkeypa
     ["echo 'stdio.h:1:1: error: broken' >&2; exit 1", "kill -TERM $$", "echo 'No space left on device' >&2; exit 1"],
 )
 def test_a_failing_compiler_is_told_from_a_failing_kernel(fault, tmp_path, monkeypatch):
-    (bad,) = build([request_of(doubling(lambda x: mapped(x, lambda value: value, prelude="nonsense\n")))])
+    (bad,) = build([request_of(doubling(lambda x: mapped(x, lambda value: value, prelude="nonsense\n"))).program])
     assert type(bad.error) is autotune.BuildError
     monkeypatch.setenv("CXX", compiler(tmp_path, fault))
-    (stopped,) = build([request_of(doubling(scaled(2.0)))])
+    (stopped,) = build([request_of(doubling(scaled(2.0))).program])
     assert (type(stopped), type(stopped.error)) == (Failed, MachineError)
 
 
@@ -223,7 +223,9 @@ def test_kernels_share_a_binary_only_if_they_are_one_program_and_a_library_only_
         return mapped(x, lambda value: 2 * value, prelude=f"#define FACTOR {factor}\n")
 
     op = doubling(kernel, space={"factor": [2, 3], "idle": [0, 1]})
-    results = list(build([request_of(op, {"factor": factor, "idle": idle}) for factor in (2, 3) for idle in (0, 1)]))
+    results = list(
+        build([request_of(op, {"factor": factor, "idle": idle}).program for factor in (2, 3) for idle in (0, 1)])
+    )
     assert [type(each) for each in results] == [Built, Built]
     assert [len({kernel["symbol"] for kernel in each.descriptors.values()}) for each in results] == [1, 1]
 
@@ -243,7 +245,7 @@ def test_a_binary_follows_what_callbacks_do_to_its_code(register, cache, monkeyp
     request, binaries = request_of(doubling(scaled(2.0)), device=H100), Binaries(cache)
     register(0, lambda code, target: f"{code}// {os.environ['NOTE']}\n")
     monkeypatch.setenv("NOTE", "first")
-    for result in build([request]):
+    for result in build([request.program]):
         (built,) = binaries.add(result.library, result.descriptors.values())
     assert (binaries.find(request), built.descriptor["headers"]) == (built, {})
     monkeypatch.setenv("NOTE", "second")
@@ -258,7 +260,7 @@ def test_a_new_thread_tells_tilelangs_call_of_nvcc_from_another(register):
 
     def in_a_new_thread():
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(callbacks.identity, request).result()
+            return pool.submit(callbacks.identity, "cuda", lambda: request.program).result()
 
     assert in_a_new_thread() == []
     register(1, lambda *arguments: pytest.fail("it was run"))

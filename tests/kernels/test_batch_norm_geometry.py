@@ -52,5 +52,5 @@ def test_every_strategy_lowers_past_two_to_the_31_elements(shape):
         op, workload = make_workload(shape, "float16", training, backward)
         for branch in op.space(workload, device).branches:
             for config in itertools.islice(branch, 1):
-                params = lower(request_for(op, workload, config, device)).descriptor["params"]
+                params = lower(request_for(op, workload, config, device).program).descriptor["params"]
                 assert list(shape) in [param.get("shape") for param in params]

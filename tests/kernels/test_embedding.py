@@ -198,7 +198,7 @@ def test_a_table_past_two_to_the_31_elements(device):
         assert gradient.sum(1).count_nonzero() == 3
     else:
         op, workload, cpu = embedding_backward.definition, workload_of(embedding_backward, *arguments), choose("cpu")
-        (built,) = build([request_for(op, workload, op.default_config(workload, cpu), cpu)])
+        (built,) = build([request_for(op, workload, op.default_config(workload, cpu), cpu).program])
         assert isinstance(built, Built), built.error
 
 
@@ -268,7 +268,10 @@ def test_the_cost_counts_the_rows_that_are_looked_up():
 @pytest.mark.nvcc
 def test_a_row_of_one_vector_lowers_for_cuda():
     op, workload = ops.embedding.definition, workload_of(ops.embedding, torch.tensor([0]), torch.ones(3, 4))
-    assert len(lower(request_for(op, workload, op.default_config(workload, H100), H100)).device_module.functions) == 1
+    assert (
+        len(lower(request_for(op, workload, op.default_config(workload, H100), H100).program).device_module.functions)
+        == 1
+    )
 
 
 def test_cpu_kernels_can_use_several_threads(shared_cache):

@@ -55,5 +55,7 @@ def test_sizes_past_two_to_the_31_elements_lower(op, shape):
 
     workload = workload_for(op, shape, "float16")
     for device in (H100, choose("cpu")):
-        params = lower(request_for(op, workload, op.default_config(workload, device), device)).descriptor["params"]
+        params = lower(request_for(op, workload, op.default_config(workload, device), device).program).descriptor[
+            "params"
+        ]
         assert list(shape) in [param.get("shape") for param in params]

@@ -67,5 +67,5 @@ def test_the_cpu_kernel_uses_threads(columns):
 
     workload, device = workload_for(101, 70, columns, "float32"), choose("cpu", threads=4)
     config = ADDMM.default_config(workload, device)
-    script = lower(request_for(ADDMM, workload, config, device)).device_module.script()
+    script = lower(request_for(ADDMM, workload, config, device).program).device_module.script()
     assert script.count("T.parallel(") == 1 + (columns % config["columns"] > 0)

@@ -16,7 +16,7 @@ def lowered(strategy, **knobs):
     (workload,) = workloads_of(op, {"m": 512, "k": 200, "n": 512, "dtypes": ["float32"], "tf32": True})
     wanted = {"strategy": strategy, "splits": 1, **knobs}
     config = next(each for each in op.space(workload, H100) if wanted.items() <= each.items())
-    return lower(request_for(op, workload, config, H100))
+    return lower(request_for(op, workload, config, H100).program)
 
 
 @pytest.mark.parametrize("cluster", [1, 2])

@@ -134,7 +134,7 @@ def test_every_strategy_lowers_past_two_to_the_31_elements(shape, small):
     for op, device in itertools.product((ops.add.definition, sum_to_shape.definition), (H100, choose("cpu"))):
         workload = op.workload(values | {"shape": small, "scale": 1})
         for config in (op.default_config(workload, device), list(op.space(workload, device))[-1]):
-            params = lower(request_for(op, workload, config, device)).descriptor["params"]
+            params = lower(request_for(op, workload, config, device).program).descriptor["params"]
             assert list(shape) in [param.get("shape") for param in params]
 
 

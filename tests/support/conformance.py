@@ -94,9 +94,9 @@ def build_together(requests, cache):
     from autotune.backends.building import Built, build
 
     binaries = Binaries(cache)
-    if missing := [request for request in requests if binaries.find(request) is None]:
+    if missing := [request.program for request in requests if binaries.find(request) is None]:
         for built in build(missing):
-            assert isinstance(built, Built), (built.request.workload, built.request.config, built.error)
+            assert isinstance(built, Built), (built.program.function, built.error)
             binaries.add(built.library, built.descriptors.values())
 
 

@@ -1,4 +1,4 @@
-# Knobs of the embedding ops. The validity rules are in kernels/embedding/geometry.py.
+# Knobs of the embedding ops. The validity rules are in kernels/embedding/cuda/configs.py.
 #
 # On CUDA a team of up to 32 threads takes a row. `chunks` is the vectors of it that each thread holds, so more chunks
 # make a smaller team. `unroll` is the rows that a team loads at once, or in a dense gradient the rows that it writes.

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from autotune import ArgumentError, AutotuneError, TensorSpec
+from autotune import ArgumentError, AutotuneError, TensorSpec, Workload
 
 from .problem import Problem
 
-Spec = TensorSpec | None
+Row = dict[str, Any]  # of a manifest
 _MODES = ("sum", "mean", "max")
 
 # An argument that has the shape of the indices has their dynamic dimensions.
@@ -19,12 +20,12 @@ class IndexRangeError(AutotuneError, IndexError, RuntimeError):
     """PyTorch raises the one from `embedding`, and the other from `embedding_bag`."""
 
 
-def _check_like(name: str, spec: Spec, shape: tuple[int, ...], dtype: str) -> None:
+def _check_like(name: str, spec: TensorSpec | None, shape: tuple[int, ...], dtype: str) -> None:
     if spec is not None and (spec.shape, spec.dtype) != (shape, dtype):
         raise ArgumentError(f"{name} must be {dtype}{list(shape)}, not {spec.dtype}{list(spec.shape)}")
 
 
-def check_lookups(workload: Any) -> None:
+def check_lookups(workload: Workload) -> None:
     """What every op of the family needs."""
     tensors = workload.present
     for name, spec in tensors.items():
@@ -51,7 +52,9 @@ def check_lookups(workload: Any) -> None:
         raise ArgumentError(f"quant_max must be positive, not {problem.quant_max}")
 
 
-def check_bags(workload: Any, input: TensorSpec, offsets: Spec, mode: str, include_last_offset: bool) -> None:
+def check_bags(
+    workload: Workload, input: TensorSpec, offsets: TensorSpec | None, mode: str, include_last_offset: bool
+) -> None:
     check_lookups(workload)
     if input.ndim not in (1, 2):
         raise ArgumentError(f"input has to be a 1D or 2D tensor, not of shape {list(input.shape)}")
@@ -66,7 +69,7 @@ def check_bags(workload: Any, input: TensorSpec, offsets: Spec, mode: str, inclu
             raise ArgumentError(f"max mode does not support {option}")
 
 
-def check_gradient(workload: Any, grad_out: TensorSpec, input: TensorSpec) -> None:
+def check_gradient(workload: Workload, grad_out: TensorSpec, input: TensorSpec) -> None:
     check_lookups(workload)
     problem, tensors = Problem.of(workload), workload.present
     count = input.numel if problem.mode is None else grad_out.shape[0]
@@ -77,17 +80,17 @@ def check_gradient(workload: Any, grad_out: TensorSpec, input: TensorSpec) -> No
         raise ArgumentError("argmax goes with max mode, which needs it and has no sparse gradient")
 
 
-def check_clipping(workload: Any, grad: TensorSpec, input: TensorSpec, weight: TensorSpec, sparse: bool) -> None:
+def check_clipping(workload: Workload, grad: TensorSpec, input: TensorSpec, weight: TensorSpec, sparse: bool) -> None:
     check_lookups(workload)
     _check_like("grad", grad, (input.numel, weight.shape[1]) if sparse else weight.shape, weight.dtype)
 
 
-def bag_count(workload: Any) -> int:
+def bag_count(workload: Workload) -> int:
     offsets = workload["offsets"]
     return workload["input"].shape[0] if offsets is None else offsets.shape[0] - workload["include_last_offset"]
 
 
-def _by_bag(workload: Any, like: str) -> TensorSpec:
+def _by_bag(workload: Workload, like: str) -> TensorSpec:
     return TensorSpec((bag_count(workload), workload["weight"].shape[1]), workload[like].dtype)
 
 
@@ -103,19 +106,19 @@ TABLE_OUTPUTS = {
 }
 
 
-def completed_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
+def completed_rows(row: Row) -> list[Row]:
     """Indices are int64 unless the row says otherwise."""
     indices = row.get("input_dtype", "int64")
-    implied: dict[str, Any] = {"input_dtype": indices}
+    implied = {"input_dtype": indices}
     if row.get("offsets_shape") is not None:
         implied["offsets_dtype"] = indices
     return [implied | row]
 
 
-def _with_saved(*names: str) -> Any:
+def _with_saved(*names: str) -> Callable[[Row], list[Row]]:
     """Rows of a backward op, in which what the forward pass saved follows from the other shapes."""
 
-    def rows(row: dict[str, Any]) -> list[dict[str, Any]]:
+    def rows(row: Row) -> list[Row]:
         (row,) = completed_rows(row)
         gradient = row.get("grad_out_shape") or ()
         argmax = gradient if row.get("mode") == "max" else None

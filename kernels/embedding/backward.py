@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from autotune import ArgumentError
 
-from . import gradients
+from . import backward_ops
 from .problem import padding_row
-from .references import EPS
+from .reference import EPS
+
+_Quantization = tuple[Tensor, Tensor | None, Tensor | None, int, float]  # the table, scale, zero_point, quant_max, eps
 
 
 def _sparse(indices: Tensor, values: Tensor, rows: int, unused: Tensor | None, is_padded: bool = True) -> Tensor:
@@ -43,13 +44,19 @@ def _check_table(changed: Collection[str], is_needed: bool) -> None:
 
 
 def _lookup_gradient(
-    grad_out: Tensor, input: Tensor, rows: int, padding_idx: int | None, by_frequency: bool, sparse: bool, clip: Any
+    grad_out: Tensor,
+    input: Tensor,
+    rows: int,
+    padding_idx: int | None,
+    by_frequency: bool,
+    sparse: bool,
+    clip: _Quantization | None,
 ) -> dict[str, Tensor]:
     indices = input.flatten()
     values = grad_out.reshape(indices.shape[0], grad_out.shape[-1]).contiguous()
     padded = indices == padding_row(padding_idx, rows) if sparse and padding_idx is not None else None
     if not sparse:
-        values = gradients.embedding_backward(values, indices, rows, padding_idx, by_frequency)
+        values = backward_ops.embedding_backward(values, indices, rows, padding_idx, by_frequency)
     elif padded is not None:
         values = values.masked_fill(padded[:, None], 0)
     elif clip:
@@ -57,17 +64,22 @@ def _lookup_gradient(
     if clip and torch.is_grad_enabled():  # an update in place would have no derivative
         passes = torch.ones_like(values)
         with torch.no_grad():
-            gradients.qat_embedding_backward(passes, indices, clip[0], sparse, *clip[1:])
+            backward_ops.qat_embedding_backward(passes, indices, clip[0], sparse, *clip[1:])
         values = values * passes
     elif clip:
-        gradients.qat_embedding_backward(values, indices, clip[0], sparse, *clip[1:])
+        backward_ops.qat_embedding_backward(values, indices, clip[0], sparse, *clip[1:])
     return {"weight": _sparse(indices, values, rows, padded) if sparse else values}
 
 
 def lookups(
-    grad_out: Tensor, input: Tensor, shapes: Any, padding_idx: int | None, scale_grad_by_freq: bool, sparse: bool
+    grad_out: Tensor,
+    input: Tensor,
+    shapes: Mapping[str, torch.Size],
+    padding_idx: int | None,
+    scale_grad_by_freq: bool,
+    sparse: bool,
 ) -> dict[str, Tensor]:
-    return _lookup_gradient(grad_out, input, shapes["weight"][0], padding_idx, scale_grad_by_freq, sparse, ())
+    return _lookup_gradient(grad_out, input, shapes["weight"][0], padding_idx, scale_grad_by_freq, sparse, None)
 
 
 def qat_lookups(
@@ -91,7 +103,7 @@ def qat_lookups(
 def bags(
     grad_out: Tensor,
     input: Tensor,
-    weight: Any,
+    weight: Tensor,
     per_sample_weights: Tensor | None,
     bag_of: Tensor,
     sizes: Tensor,
@@ -102,7 +114,7 @@ def bags(
     padding_idx: int | None,
     scale_grad_by_freq: bool,
     needs: set[str],
-    shapes: Any,
+    shapes: Mapping[str, torch.Size],
     scale: Tensor | None = None,
     zero_point: Tensor | None = None,
     quant_max: int | None = None,
@@ -115,19 +127,19 @@ def bags(
     saved, options = (grad_out.contiguous(), input, bag_of), (include_last_offset and input.ndim == 1, padding_idx)
     found = {}
     if "per_sample_weights" in needs:
-        of_weights = gradients.embedding_bag_sample_weights_backward
+        of_weights = backward_ops.embedding_bag_sample_weights_backward
         found["per_sample_weights"] = of_weights(*saved, weight, *options, scale, zero_point, quant_max, eps)
     if "weight" not in needs:
         return found
     if sparse:
-        values = gradients.embedding_bag_sparse_backward(*saved, sizes, per_sample_weights, rows, mode, *options)
+        values = backward_ops.embedding_bag_sparse_backward(*saved, sizes, per_sample_weights, rows, mode, *options)
     else:
         winners = argmax if mode == "max" else None  # a compiled graph has an empty tensor for an absent output
-        values = gradients.embedding_bag_backward(
+        values = backward_ops.embedding_bag_backward(
             *saved, sizes, winners, per_sample_weights, rows, mode, *options, scale_grad_by_freq
         )
     if quant_max is not None:
-        gradients.qat_embedding_backward(values, input.flatten(), weight, sparse, scale, zero_point, quant_max, eps)
+        backward_ops.qat_embedding_backward(values, input.flatten(), weight, sparse, scale, zero_point, quant_max, eps)
     if sparse:
         unused = None
         if options[0] or padding_idx is not None:

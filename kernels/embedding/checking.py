@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from autotune import TensorSpec, Workload
+
 from .problem import Problem
-from .references import EPS, bag_starts, membership, observed, pooled
+from .reference import EPS, bag_starts, membership, observed, pooled
 
 _RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
 _SCATTERING_PRIME = 2_654_435_761
 _PADDED_SHARE = 0.1
 
 
-def table_tolerance(grad_out: Any, input: Any) -> tuple[float, float]:
+def table_tolerance(grad_out: TensorSpec, input: TensorSpec) -> tuple[float, float]:
     """A hot row sums a large share of the lookups in float32, and the terms may cancel."""
     return _RTOL[grad_out.dtype], 2e-6 * max(input.numel, 100) ** 0.5
 
@@ -41,18 +42,19 @@ def _edges(input: Tensor, bags: int, ragged: bool) -> Tensor:
     return edges
 
 
-def _saved(problem: Problem, input: Tensor, starts: Tensor) -> dict[str, Any]:
+def _saved(problem: Problem, input: Tensor, starts: Tensor) -> dict[str, Tensor]:
     """What the forward pass hands to the backward ops."""
-    saved: dict[str, Any] = dict(zip(("bag_of", "sizes"), membership(input, starts, problem.padding), strict=True))
-    if problem.mode == "max":
-        table, padding = torch.randn(problem.rows, problem.dim, device=input.device), problem.padding
-        saved["argmax"] = pooled(input.flatten(), table, starts, "max", None, False, None if padding < 0 else padding)[
-            3
-        ]
-    return saved
+    bag_of, sizes = membership(input, starts, problem.padding)
+    if problem.mode != "max":
+        return {"bag_of": bag_of, "sizes": sizes}
+    table = torch.randn(problem.rows, problem.dim, device=input.device)
+    padding_idx = None if problem.padding < 0 else problem.padding
+    *_, argmax = pooled(input.flatten(), table, starts, "max", None, False, padding_idx)
+    assert argmax is not None
+    return {"bag_of": bag_of, "sizes": sizes, "argmax": argmax}
 
 
-def _case(skewed: bool, ragged: bool, workload: Any, input: Tensor, **given: Any) -> dict[str, Tensor]:
+def _case(skewed: bool, ragged: bool, workload: Workload, input: Tensor, **given: Tensor) -> dict[str, Tensor]:
     problem = Problem.of(workload)
     made = {"input": _indices(problem, input, skewed)}
     if (offsets := given.get("offsets")) is not None:

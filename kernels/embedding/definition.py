@@ -1,7 +1,18 @@
-"""The ops `embedding` and `embedding_bag`, and their quantization-aware forms."""
+"""The ops `embedding` and `embedding_bag`, and their quantization-aware forms.
+
+backward_ops.py             the ops that compute gradients, which backward.py puts together for autograd
+cuda/, cpu/                 the kernels, a file for each; start with gather.py
+lookups.py, quantizer.py    what the kernels of both devices share
+problem.py                  a workload's sizes and flags, and whether the kernels take it
+arguments.py, indices.py    which arguments are accepted, and how indices are made dense
+reference.py, checking.py   the PyTorch side, and the inputs that kernels are checked on
+costs.py                    bytes and flops
+layers.py, observing.py     the `nn` layers, and the observer of those that quantize
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +21,12 @@ from torch import Tensor
 
 import autotune
 
-from . import arguments, backward, baselines, costs, indices, references, templates
+from . import arguments, backward, costs, indices, reference
 from .arguments import LOOKUPS
-from .gradients import SHARED
-from .references import EPS
+from .backward_ops import SHARED, templates
+from .reference import EPS
+
+_Route = tuple[Callable[..., object], dict[str, object]] | None  # another function to call, with its arguments
 
 # The forward kernels are the same in deterministic mode. It is in their keys so that a row can pass it to the backward.
 _FORWARD = {**SHARED, "modes": ["deterministic"], "reference_dtype": torch.float32, "rows": arguments.completed_rows}
@@ -45,8 +58,14 @@ def _unflattened(shape: torch.Size, **given: Any) -> Tensor:
 
 
 def _route_lookups(
-    input: Any, weight: Any, padding_idx: Any, max_norm: Any, norm_type: Any, scale_grad_by_freq: Any, sparse: Any
-) -> Any:
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None,
+    max_norm: float | None,
+    norm_type: float,
+    scale_grad_by_freq: bool,
+    sparse: bool,
+) -> _Route:
     untraceable = _is_untraceable(max_norm, sparse)
     if not (untraceable or indices.needs_flattening(input)):
         return None
@@ -57,7 +76,7 @@ def _route_lookups(
     return _unflattened, {"shape": input.shape, "input": indices.flattened(input), **given}
 
 
-@autotune.op(*templates.LOOKUPS, **_LOOKUP, backward=backward.lookups, route=_route_lookups)
+@autotune.op(*templates("lookup"), **_LOOKUP, backward=backward.lookups, route=_route_lookups)
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -72,29 +91,30 @@ def embedding(
 
 
 def _route_bags(
-    input: Any,
-    weight: Any,
-    offsets: Any,
-    max_norm: Any,
-    norm_type: Any,
-    scale_grad_by_freq: Any,
-    mode: Any,
-    sparse: Any,
-    per_sample_weights: Any,
-    include_last_offset: Any,
-    padding_idx: Any,
-) -> Any:
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None,
+    max_norm: float | None,
+    norm_type: float,
+    scale_grad_by_freq: bool,
+    mode: str,
+    sparse: bool,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+) -> _Route:
     untraceable = _is_untraceable(max_norm, sparse)
     changes = indices.tidied_bags(input, offsets, per_sample_weights, include_last_offset)
     if not (untraceable or changes):
         return None
-    given = {"input": input, "weight": weight, "offsets": offsets, "max_norm": max_norm, "norm_type": norm_type}
+    given: dict[str, object] = {"input": input, "weight": weight, "offsets": offsets}
+    given.update(max_norm=max_norm, norm_type=norm_type)
     given.update(scale_grad_by_freq=scale_grad_by_freq, mode=mode, sparse=sparse, padding_idx=padding_idx)
     given.update(per_sample_weights=per_sample_weights, include_last_offset=include_last_offset)
     return F.embedding_bag if untraceable else embedding_bag, {**given, **changes}
 
 
-@autotune.op(*templates.BAGS, **_BAG, baseline=F.embedding_bag, backward=backward.bags, route=_route_bags)
+@autotune.op(*templates("bag"), **_BAG, baseline=F.embedding_bag, backward=backward.bags, route=_route_bags)
 def embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -111,10 +131,10 @@ def embedding_bag(
     """`torch.nn.functional.embedding_bag`, on tuned kernels."""
     if max_norm is not None:
         torch.embedding_renorm_(weight.detach(), input.flatten(), max_norm, norm_type)
-    return references.pooled(input, weight, offsets, mode, per_sample_weights, include_last_offset, padding_idx)
+    return reference.pooled(input, weight, offsets, mode, per_sample_weights, include_last_offset, padding_idx)
 
 
-@autotune.op(*templates.LOOKUPS, **_LOOKUP, scalars=["eps"], backward=backward.qat_lookups)
+@autotune.op(*templates("lookup"), **_LOOKUP, scalars=["eps"], backward=backward.qat_lookups)
 def qat_embedding(
     input: Tensor,
     weight: Tensor,
@@ -130,11 +150,13 @@ def qat_embedding(
 
     With no `scale` and `zero_point`, a row's levels span its own range, and a scale of `eps` or less becomes 1.
     """
-    table = references.fake_quantized(weight, scale, zero_point, quant_max, eps)
+    table = reference.fake_quantized(weight, scale, zero_point, quant_max, eps)
     return F.embedding(input, table, padding_idx, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
 
 
-@autotune.op(*templates.BAGS, **_BAG, scalars=["eps"], baseline=baselines.qat_bags, backward=backward.qat_bags)
+@autotune.op(
+    *templates("bag"), **_BAG, scalars=["eps"], baseline=reference.qat_bag_baseline, backward=backward.qat_bags
+)
 def qat_embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -151,5 +173,5 @@ def qat_embedding_bag(
     eps: float = EPS,
 ) -> Any:
     """`embedding_bag` of a table that is fake-quantized as in `qat_embedding`."""
-    table = references.fake_quantized(weight, scale, zero_point, quant_max, eps)
-    return references.pooled(input, table, offsets, mode, per_sample_weights, include_last_offset, padding_idx)
+    table = reference.fake_quantized(weight, scale, zero_point, quant_max, eps)
+    return reference.pooled(input, table, offsets, mode, per_sample_weights, include_last_offset, padding_idx)

@@ -9,7 +9,7 @@ from torch import Tensor
 from autotune import ArgumentError
 
 
-def needs_flattening(input: Any) -> bool:
+def needs_flattening(input: object) -> bool:
     return isinstance(input, Tensor) and not input.is_nested and (input.ndim not in (1, 2) or not input.is_contiguous())
 
 
@@ -17,7 +17,9 @@ def flattened(input: Tensor) -> Tensor:
     return input.contiguous() if input.ndim == 2 else input.contiguous().view(-1)
 
 
-def tidied_bags(input: Any, offsets: Any, per_sample_weights: Any, include_last_offset: bool) -> dict[str, Any]:
+def tidied_bags(
+    input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, include_last_offset: bool
+) -> dict[str, Any]:
     """Those of these arguments that must change."""
     changes: dict[str, Any] = {}
     for name, value in (("input", input), ("offsets", offsets), ("per_sample_weights", per_sample_weights)):
@@ -30,7 +32,7 @@ def tidied_bags(input: Any, offsets: Any, per_sample_weights: Any, include_last_
         elif not value.ndim:
             raise ArgumentError(f"{name} of an embedding bag needs at least one dimension")
     if "input" in changes and input.is_nested:
-        changes["offsets"], changes["include_last_offset"] = input.offsets(), True
+        changes["offsets"], changes["include_last_offset"] = input.offsets(), True  # type: ignore[attr-defined]
     elif include_last_offset and isinstance(offsets, Tensor) and offsets.shape == (1,):  # no bags
         changes["offsets"], changes["include_last_offset"] = offsets[:0], False
     return changes

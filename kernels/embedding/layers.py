@@ -20,23 +20,29 @@ from .observing import table_of
 __all__ = ["Embedding", "EmbeddingBag", "QATEmbedding", "QATEmbeddingBag"]
 
 
-def _serve(layer: Any, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+def _serve(layer: Any, function: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
     if is_watched() or _has_no_shape(inputs[0]):
         return layer._torch_forward(*inputs)
     return function(layer, *inputs)
 
 
-def _has_no_shape(input: Any) -> bool:
+def _has_no_shape(input: object) -> bool:
     """The ops refuse a strided nested tensor, which PyTorch's layer takes."""
-    return getattr(input, "is_nested", False) and input.layout == torch.strided
+    return isinstance(input, Tensor) and input.is_nested and input.layout == torch.strided
 
 
-def _look_up(layer: Any, input: Tensor, table: Tensor | None = None) -> Tensor:
+def _look_up(layer: torch.nn.Embedding, input: Tensor, table: Tensor | None = None) -> Tensor:
     options = (layer.padding_idx, layer.max_norm, layer.norm_type, layer.scale_grad_by_freq, layer.sparse)
     return embedding(input, layer.weight if table is None else table, *options)
 
 
-def _pool(layer: Any, input: Tensor, offsets: Any, per_sample_weights: Any, table: Tensor | None = None) -> Tensor:
+def _pool(
+    layer: torch.nn.EmbeddingBag,
+    input: Tensor,
+    offsets: Tensor | None,
+    per_sample_weights: Tensor | None,
+    table: Tensor | None = None,
+) -> Tensor:
     return embedding_bag(
         input,
         layer.weight if table is None else table,
@@ -52,7 +58,7 @@ def _pool(layer: Any, input: Tensor, offsets: Any, per_sample_weights: Any, tabl
     )
 
 
-def _look_up_quantized(layer: Any, input: Tensor) -> Tensor:
+def _look_up_quantized(layer: qat.Embedding, input: Tensor) -> Tensor:
     table, quantization = table_of(layer)
     if not quantization:
         return _look_up(layer, input, table)
@@ -64,11 +70,13 @@ def _look_up_quantized(layer: Any, input: Tensor) -> Tensor:
     return qat_embedding(input, table, *options, **quantization)
 
 
-def _pool_quantized(layer: Any, input: Tensor, offsets: Any, per_sample_weights: Any) -> Tensor:
+def _pool_quantized(
+    layer: qat.EmbeddingBag, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None
+) -> Tensor:
     table, quantization = table_of(layer)
     if not quantization:
         return _pool(layer, input, offsets, per_sample_weights, table)
-    bags = {"input": input, "offsets": offsets, "per_sample_weights": per_sample_weights}
+    bags: dict[str, Any] = {"input": input, "offsets": offsets, "per_sample_weights": per_sample_weights}
     bags["include_last_offset"] = layer.include_last_offset
     return qat_embedding_bag(
         weight=table,

@@ -71,11 +71,11 @@ class DeferringFakeQuantize(FakeQuantize):
             self.refresh()
         return self.activation_post_process.calculate_qparams()
 
-    def _save_to_state_dict(self, *arguments: Any) -> None:
+    def _save_to_state_dict(self, *arguments: object) -> None:
         self.refresh()
         super()._save_to_state_dict(*arguments)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, torch.Tensor], prefix: str, *arguments: object) -> None:
         if f"{prefix}scale" in state_dict:
             vars(self).pop("_unobserved", None)
         super()._load_from_state_dict(state_dict, prefix, *arguments)

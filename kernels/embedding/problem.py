@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
-from autotune import TensorSpec
+from autotune import TensorSpec, Workload
 
 from ..sizes import FLOATS
 
@@ -27,14 +26,14 @@ class Problem:
     dim: int
     dtype: str
     mode: str | None  # None: the op has no bags
-    padding: int
+    padding: int  # the row that gets no gradient and joins no bag, or -1
     include_last_offset: bool
-    by_frequency: bool
+    by_frequency: bool  # `scale_grad_by_freq`
     sparse: bool
-    quant_max: int | None
+    quant_max: int | None  # None: the op does not quantize
 
     @classmethod
-    def of(cls, workload: Any) -> Problem:
+    def of(cls, workload: Workload) -> Problem:
         tensors, statics = workload.present, workload.statics
         floats = tensors.get("weight") or tensors["grad_out"]
         rows = statics.get("num_weights", floats.shape[0])
@@ -60,6 +59,14 @@ class Problem:
         return self.tensors["input"].dtype
 
     @property
+    def table(self) -> TensorSpec:
+        return self.tensors["weight"]
+
+    @property
+    def has_bags(self) -> bool:
+        return self.mode is not None
+
+    @property
     def weighted(self) -> bool:
         return "per_sample_weights" in self.tensors
 
@@ -69,22 +76,31 @@ class Problem:
         return self.weighted or self.mode == "mean"
 
     @property
+    def quantizes(self) -> bool:
+        return self.quant_max is not None
+
+    @property
+    def has_scales(self) -> bool:
+        """Whether the op is given each row's scale and zero point."""
+        return "scale" in self.tensors
+
+    @property
     def observes(self) -> bool:
         """Whether each row is quantized over its own range, with no stored scale."""
-        return self.quant_max is not None and "scale" not in self.tensors
+        return self.quantizes and not self.has_scales
 
 
-def supported(workload: Any) -> bool:
+def supported(workload: Workload) -> bool:
     problem = Problem.of(workload)
     return (
-        problem.dtype in (FLOATS if problem.quant_max is None else ("float32",))
+        problem.dtype in (("float32",) if problem.quantizes else FLOATS)
         and workload.statics.get("max_norm") is None
-        and not (problem.by_frequency and (problem.mode is not None or problem.sparse))
+        and not (problem.by_frequency and (problem.has_bags or problem.sparse))
         and problem.rows <= _MOST_ROWS
         and all(spec.numel <= _MOST_LOOKUPS for name, spec in problem.tensors.items() if name in ("input", "offsets"))
     )
 
 
-def layouts(workload: Any) -> dict[str, TensorSpec]:
+def layouts(workload: Workload) -> dict[str, TensorSpec]:
     """The table is read in place whatever its strides: a copy would cost more than any lookup."""
     return {name: spec.packed() for name, spec in workload.present.items() if name != "weight"}

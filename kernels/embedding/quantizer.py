@@ -3,12 +3,11 @@
 A last-place difference would move a value at a tie by a whole level. The steps are C, which TileLang cannot reorder.
 """
 
-from typing import Any
-
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from .lookups import Lookups
+from ..pieces.types import Buffer, Expr
+from .problem import Problem
 
 SOURCE = """
 #ifndef EMBEDDING_QUANTIZER
@@ -48,56 +47,56 @@ EMBEDDING_QUANTIZER float embedding_value(float level, float top, float scale, f
 _LARGEST = 2**31 - 1
 
 
-def _call(name: str, *arguments: Any) -> Any:
+def _call(name: str, *arguments: Expr) -> Expr:
     return T.call_pure_extern("float32", f"embedding_{name}", *arguments)
 
 
-def _flip(bits: Any) -> Any:
+def _flip(bits: Expr) -> Expr:
     """Between a float's bits and an integer of the same order, in which a NaN is an extreme and so is not lost."""
     return bits ^ ((bits >> 31) & _LARGEST)
 
 
 class Quantizer:
-    """The parameters of the current row. In an op that does not quantize, it passes values through."""
+    """Registers for the scale and zero point of one row. In an op that does not quantize, it passes values through."""
 
-    def __init__(self, lookups: Lookups) -> None:
-        self.problem, self.buffers = lookups.problem, lookups.buffers
-        self.active = self.problem.quant_max is not None
+    def __init__(self, problem: Problem, scales: Buffer, zero_points: Buffer, eps: Expr) -> None:
+        self.active, self.observes = problem.quantizes, problem.observes
+        self.scales, self.zero_points, self.eps = scales, zero_points, eps
         if self.active:
-            self.top = T.float32(self.problem.quant_max)
+            self.top = T.float32(problem.quant_max)
             self.low, self.high = (T.alloc_local((1,), "int32") for _ in range(2))
             self.scale, self.inverse, self.zero_point = (T.alloc_local((1,), "float32") for _ in range(3))
 
     @inline
-    def forget(self) -> None:
+    def reset_range(self) -> None:
         self.low[0] = _LARGEST
         self.high[0] = -_LARGEST
 
     @inline
-    def observe(self, value: Any) -> None:
+    def observe(self, value: Expr) -> None:
         key = _flip(T.reinterpret(value, "int32"))
         self.low[0] = T.min(self.low[0], key)
         self.high[0] = T.max(self.high[0], key)
 
     @inline
-    def settle(self, row: Any) -> None:
-        """From what was observed, or else from what is stored for the row."""
-        if self.problem.observes:
+    def set_qparams(self, row: Expr) -> None:
+        """From the range that was observed, or else from what is stored for the row."""
+        if self.observes:
             low = T.reinterpret(_flip(self.low[0]), "float32")
             high = T.reinterpret(_flip(self.high[0]), "float32")
-            self.scale[0] = _call("scale", low, high, self.top, self.buffers["eps"])
+            self.scale[0] = _call("scale", low, high, self.top, self.eps)
             self.zero_point[0] = _call("zero_point", low, high, self.scale[0])
         else:
-            self.scale[0] = self.buffers["scale"][row]
-            self.zero_point[0] = self.buffers["zero_point"][row]
+            self.scale[0] = self.scales[row]
+            self.zero_point[0] = self.zero_points[row]
         self.inverse[0] = 1 / self.scale[0]
 
-    def _level(self, value: Any) -> Any:
+    def _level(self, value: Expr) -> Expr:
         return _call("level", value, self.inverse[0], self.zero_point[0])
 
-    def apply(self, value: Any) -> Any:
+    def apply(self, value: Expr) -> Expr:
         return _call("value", self._level(value), self.top, self.scale[0], self.zero_point[0]) if self.active else value
 
-    def passes(self, value: Any) -> Any:
-        """Whether it needs no clamping, and so has a gradient."""
-        return T.And(self._level(value) >= 0, self._level(value) <= self.top)
+    def clamps(self, value: Expr) -> Expr:
+        """Whether the value lies outside the levels, and so has no gradient."""
+        return T.Not(T.And(self._level(value) >= 0, self._level(value) <= self.top))

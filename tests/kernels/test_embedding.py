@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from autotune_kernels.embedding.gradients import embedding_backward
+from autotune_kernels.embedding.backward_ops import embedding_backward
 from conformance import Call, check_all
 from helpers import H100, ROOT, entries, python, request_for, served_by, workload_of
 from torch.testing import assert_close

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from ..sizes import WARP, ceil_div
-from .problem import Problem, supported
+from autotune import Workload
+
+from ...sizes import WARP, ceil_div
+from ..problem import Problem, supported
 
 _MOST_HELD = 16  # vectors that a thread loads ahead: 64 registers
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A team of `lanes` threads takes one of a row's `tiles`, and each thread `chunks` vectors of `width` elements."""
+    """A row is a run of vectors, cut into tiles. A team of threads takes one tile."""
 
-    width: int
-    vectors: int
-    lanes: int
-    chunks: int
+    width: int  # elements in a vector: up to 16 bytes, as the table's strides and alignment allow
+    vectors: int  # in a row
+    lanes: int  # threads in a team: a power of two, up to a warp
+    chunks: int  # vectors that each thread takes
 
     @classmethod
     def of(cls, problem: Problem, chunks: int) -> Layout:
@@ -31,46 +32,52 @@ class Layout:
         return cls(width, vectors, min(1 << (ceil_div(vectors, chunks) - 1).bit_length(), WARP), chunks)
 
     @property
+    def elements(self) -> int:
+        """Those of a tile that each thread holds."""
+        return self.chunks * self.width
+
+    @property
     def tiles(self) -> int:
         return ceil_div(self.vectors, self.lanes * self.chunks)
 
     @property
     def overhangs(self) -> bool:
+        """Whether the last tile reaches past the end of the row."""
         return self.vectors % (self.lanes * self.chunks) != 0
 
 
-def cuda_valid(workload: Any, chunks: int, unroll: int = 1) -> bool:
+def is_valid(workload: Workload, chunks: int, unroll: int = 1) -> bool:
     """A team stays wide enough to read a whole 128-byte line at once."""
     return chunks * unroll <= _MOST_HELD and (chunks == 1 or Layout.of(Problem.of(workload), 1).vectors >= 8 * chunks)
 
 
-def table_valid(workload: Any, chunks: int) -> bool:
+def dense_is_valid(workload: Workload, chunks: int) -> bool:
     """Here `unroll` rows are summed one after another, so they take no more registers."""
-    return cuda_valid(workload, chunks)
+    return is_valid(workload, chunks)
 
 
-def counted_covers(workload: Any, deterministic: bool) -> bool:
+def counted_covers(workload: Workload, deterministic: bool) -> bool:
     """Atomics leave a row's lookups in any order. Max mode needs those of one bag side by side."""
     return supported(workload) and not deterministic and Problem.of(workload).mode != "max"
 
 
-def _chunks(workload: Any) -> int:
+def _chunks(workload: Workload) -> int:
     """Finding a row's range costs shuffles and divisions in each thread, so it suits small teams."""
-    return 4 if Problem.of(workload).observes and cuda_valid(workload, 4) else 2 if cuda_valid(workload, 8) else 1
+    return 4 if Problem.of(workload).observes and is_valid(workload, 4) else 2 if is_valid(workload, 8) else 1
 
 
-def lookups_default(workload: Any) -> dict[str, int]:
+def single_row_default(workload: Workload) -> dict[str, int]:
     return {"chunks": _chunks(workload), "threads": 128}
 
 
-def gather_default(workload: Any) -> dict[str, int]:
-    return {**lookups_default(workload), "unroll": 4 // _chunks(workload)}
+def gather_default(workload: Workload) -> dict[str, int]:
+    return {**single_row_default(workload), "unroll": 4 // _chunks(workload)}
 
 
-def bags_default(workload: Any) -> dict[str, int]:
+def pool_default(workload: Workload) -> dict[str, int]:
     chunks = _chunks(workload)
     return {"chunks": chunks, "unroll": 8 // chunks, "threads": 64}
 
 
-def table_default() -> dict[str, int]:
+def dense_default() -> dict[str, int]:
     return {"chunks": 1, "unroll": 4, "piece": 64}

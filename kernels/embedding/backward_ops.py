@@ -1,4 +1,4 @@
-"""The backward ops of the embedding family."""
+"""The ops that compute gradients. Each is tuned like any other op, and backward.py puts them together."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from torch import Tensor
 import autotune
 from autotune import TensorSpec
 
-from . import arguments, baselines, checking, costs, references, templates
+from . import arguments, checking, costs, cpu, cuda, reference
 from .arguments import LOOKUPS
 from .problem import padding_row
-from .references import EPS
+from .reference import EPS
 
-# Shared as mappings: a decorator other than `autotune.op` would be part of the hash, with all that it names.
+# Options of every op of the family, and then of groups of them.
 SHARED: dict[str, Any] = {"zeros_if_empty": True, "autocast": "keep", "inputs": checking.INPUTS}
 _GRADIENT: dict[str, Any] = {**SHARED, "validate": arguments.check_gradient}
 _TABLE: dict[str, Any] = {
@@ -27,6 +27,10 @@ _TABLE: dict[str, Any] = {
     "reference_dtype": torch.float64,
     "cost": costs.table,
 }
+
+
+def templates(job: str) -> list[autotune.Template]:
+    return [*cuda.TEMPLATES[job], *cpu.TEMPLATES[job]]
 
 
 def _dynamic(by_lookup: tuple[str, ...], by_bag: tuple[str, ...]) -> dict[str, dict[int, str]]:
@@ -46,10 +50,10 @@ def _second_derivative(
 
 
 @autotune.op(
-    *templates.TABLE,
+    *templates("dense_gradient"),
     **_TABLE,
     dynamic={"input": LOOKUPS, "grad_out": {0: "lookups"}},
-    baseline=baselines.lookup_table,
+    baseline=reference.lookup_gradient_baseline,
     backward=_second_derivative,
     rows=arguments.completed_rows,
 )
@@ -61,14 +65,14 @@ def embedding_backward(
     scale_grad_by_freq: bool = False,
 ) -> Tensor:
     """The dense gradient of `embedding`'s table. `grad_out` has a row for each index."""
-    return baselines.lookup_table(grad_out, input, num_weights, padding_idx, scale_grad_by_freq)
+    return reference.lookup_gradient_baseline(grad_out, input, num_weights, padding_idx, scale_grad_by_freq)
 
 
 @autotune.op(
-    *templates.TABLE,
+    *templates("dense_gradient"),
     **_TABLE,
     dynamic=_dynamic(("per_sample_weights",), ("grad_out", "sizes", "argmax")),
-    baseline=baselines.bag_table,
+    baseline=reference.bag_gradient_baseline,
     rows=arguments.table_rows,
 )
 def embedding_bag_backward(
@@ -88,17 +92,17 @@ def embedding_bag_backward(
     table, padding = grad_out.new_zeros(num_weights, grad_out.shape[1]), padding_row(padding_idx, num_weights)
     if argmax is not None:
         return table.scatter_add_(0, argmax.clamp(min=0).long(), grad_out.masked_fill(argmax < 0, 0))
-    values = references.scaled_shares(grad_out, input, bag_of, sizes, per_sample_weights, mode, padding)
+    values = reference.scaled_shares(grad_out, input, bag_of, sizes, per_sample_weights, mode, padding)
     return table.index_add_(0, input.flatten(), values)
 
 
 @autotune.op(
-    *templates.SPARSE,
+    *templates("sparse_gradient"),
     **_GRADIENT,
     dynamic=_dynamic(("per_sample_weights",), ("grad_out", "sizes")),
     outputs={"values": lambda grad_out, input: TensorSpec((input.numel, grad_out.shape[1]), grad_out.dtype)},
     reference_dtype=torch.float32,
-    baseline=baselines.sparse_values,
+    baseline=reference.sparse_gradient_baseline,
     cost=costs.sparse_values,
     rows=arguments.sparse_rows,
 )
@@ -115,17 +119,17 @@ def embedding_bag_sparse_backward(
 ) -> Tensor:
     """The values of the sparse gradient of `embedding_bag`'s table: a row for each index."""
     padding = padding_row(padding_idx, num_weights)
-    return references.scaled_shares(grad_out, input, bag_of, sizes, per_sample_weights, mode, padding)
+    return reference.scaled_shares(grad_out, input, bag_of, sizes, per_sample_weights, mode, padding)
 
 
 @autotune.op(
-    *templates.SAMPLE_WEIGHTS,
+    *templates("sample_weights_gradient"),
     **_GRADIENT,
     scalars=["eps"],
     dynamic=_dynamic((), ("grad_out",)),
     outputs={"grad_per_sample_weights": lambda input, weight: TensorSpec(input.shape, weight.dtype)},
     reference_dtype=torch.float32,
-    baseline=baselines.sample_weights,
+    baseline=reference.sample_weights_gradient_baseline,
     cost=costs.sample_weights,
     rows=arguments.sample_weight_rows,
 )
@@ -142,13 +146,13 @@ def embedding_bag_sample_weights_backward(
     eps: float = EPS,
 ) -> Tensor:
     """The gradient of `per_sample_weights`. With `quant_max`, the rows are fake-quantized as in `qat_embedding`."""
-    rows = F.embedding(input.flatten(), references.fake_quantized(weight, scale, zero_point, quant_max, eps))
-    shares = references.shares(grad_out, input, bag_of, padding_row(padding_idx, weight.shape[0]))
+    rows = F.embedding(input.flatten(), reference.fake_quantized(weight, scale, zero_point, quant_max, eps))
+    shares = reference.shares(grad_out, input, bag_of, padding_row(padding_idx, weight.shape[0]))
     return (shares * rows).sum(1).view(input.shape)
 
 
 @autotune.op(
-    *templates.CLIPPING,
+    *templates("quantization_gradient"),
     **SHARED,
     scalars=["eps"],
     dynamic={"input": LOOKUPS, "grad": {0: "gradient_rows"}},
@@ -171,8 +175,10 @@ def qat_embedding_backward(
     """Zeroes a table's gradient where a looked-up row was clamped. If `sparse`, `grad` has a row for each index."""
     indices = input.flatten().clamp(0, weight.shape[0] - 1)
     rows = weight[indices]
-    stored: Any = scale is not None and zero_point is not None and (scale[indices], zero_point[indices])
-    parameters = stored or references.observed(rows, quant_max, eps)
+    if scale is None or zero_point is None:
+        parameters = reference.observed(rows, quant_max, eps)
+    else:
+        parameters = scale[indices], zero_point[indices]
     clamped = ~torch.ops.aten.fake_quantize_per_channel_affine_cachemask(rows, *parameters, 0, 0, quant_max)[1]
     if sparse:
         grad.masked_fill_(clamped, 0)

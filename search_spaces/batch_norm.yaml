@@ -1,4 +1,4 @@
-# Knobs of the four batch-norm ops. The validity rules are in kernels/batch_norm/*_geometry.py.
+# Knobs of the four batch-norm ops. The validity rules are in kernels/batch_norm/*/configs.py.
 #
 # On CUDA, `block` is the elements that a thread block takes (0: whole channels), and `persistent` means that they
 # stay on chip between the two passes.

@@ -10,7 +10,9 @@ from autotune import ArgumentError, TensorSpec
 from .problem import per_channel
 
 Spec = TensorSpec | None
-Rows = Callable[[dict[str, Any]], list[dict[str, Any]]]
+Row = dict[str, Any]
+"""A manifest row, as YAML gives it."""
+Rows = Callable[[Row], list[Row]]
 _X_KEYS = ("x_shape", "x_dtype", "x_strides", "x_align")
 
 
@@ -82,7 +84,7 @@ def parameter_gradient(x: TensorSpec, weight: Spec) -> TensorSpec:
     return per_channel(x, weight.dtype if weight else "float64" if x.dtype == "float64" else "float32")
 
 
-def _complete(row: dict[str, Any], activations: str, names: tuple[str, ...]) -> dict[str, Any]:
+def _complete(row: Row, activations: str, names: tuple[str, ...]) -> Row:
     """Per-channel tensors are present and float32, unless the row says otherwise."""
     shape = row.get(f"{activations}_shape")
     if not isinstance(shape, tuple) or len(shape) < 2:
@@ -91,7 +93,7 @@ def _complete(row: dict[str, Any], activations: str, names: tuple[str, ...]) -> 
     return {**{f"{name}_shape": (shape[1],) for name in names}, **{f"{name}_dtype": dtype for name in names}, **row}
 
 
-def _both_modes(row: dict[str, Any]) -> list[dict[str, Any]]:
+def _both_modes(row: Row) -> list[Row]:
     return [row] if "training" in row else [{**row, "training": mode} for mode in (True, False)]
 
 
@@ -106,7 +108,7 @@ def _also_takes(*keys: str) -> Callable[[Rows], Rows]:
 
 
 @_also_takes(*_X_KEYS)
-def forward_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
+def forward_rows(row: Row) -> list[Row]:
     """Rows call the input `x`, as TileOPs does."""
     if both := next((key for key in _X_KEYS if key in row and f"input{key[1:]}" in row), None):
         raise ArgumentError(f"{both} and input{both[1:]} are the same; remove one")
@@ -114,12 +116,12 @@ def forward_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
     return _both_modes(_complete(row, "input", ("running_mean", "running_var", "weight", "bias")))
 
 
-def _like(row: dict[str, Any], source: str, name: str) -> dict[str, Any]:
+def _like(row: Row, source: str, name: str) -> Row:
     return {f"{name}_{key}": row[f"{source}_{key}"] for key in ("shape", "dtype") if f"{source}_{key}" in row}
 
 
 @_also_takes(*_X_KEYS, "residual")
-def relu_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
+def relu_rows(row: Row) -> list[Row]:
     """`residual: true` stands for a tensor like the input."""
     if not isinstance(row.get("residual"), bool):
         return forward_rows(row)
@@ -128,12 +130,12 @@ def relu_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 @_also_takes()
-def relu_backward_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
+def relu_backward_rows(row: Row) -> list[Row]:
     return backward_rows(_complete(_like(row, "x", "out") | row, "x", ("bias",)))
 
 
 @_also_takes()
-def backward_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
+def backward_rows(row: Row) -> list[Row]:
     shared = _like(row, "x", "grad_out")
     rows = []
     for each in _both_modes({**shared, **row}):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from autotune import Workload
 
 from .problem import Problem
 
@@ -15,14 +16,17 @@ from .problem import Problem
 _RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 
-def tolerance(workload: Any) -> dict[str, tuple[float, float]]:
-    problem = Problem.of(workload)
-    results = {
-        name: spec for name, spec in problem.tensors.items() if name not in workload.present or "running" in name
-    }
+def tolerance(workload: Workload) -> dict[str, tuple[float, float]]:
+    """The relative and the absolute tolerance of each tensor that a kernel writes."""
+    problem, atol = Problem.of(workload), _RTOL["float32"]
+    if not problem.backward:
+        written = {"running_mean": problem.running_mean, "running_var": problem.running_var, "out": problem.x}
+        written |= {"mean": problem.saved, "rstd": problem.saved}
+        return {name: (_RTOL[spec.dtype], atol) for name, spec in written.items() if spec}
+    large = ("grad_input", "grad_residual") if problem.residual else ("grad_input",)
     # A parameter's gradient is a sum of `length` terms, which may cancel.
-    scale = dict.fromkeys(("grad_weight", "grad_bias"), max(problem.length**0.5 / 4, 1))
-    return {name: (_RTOL[spec.dtype], _RTOL["float32"] * scale.get(name, 1)) for name, spec in results.items()}
+    summed = (_RTOL[problem.gradient.dtype], atol * max(problem.length**0.5 / 4, 1))
+    return dict.fromkeys(large, (_RTOL[problem.x.dtype], atol)) | {"grad_weight": summed, "grad_bias": summed}
 
 
 def _by_channel(x: Tensor, low: float, high: float) -> Tensor:
@@ -52,7 +56,9 @@ def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
     return mean, variance
 
 
-def _forward_case(shape: Callable[[Tensor], None], input: Tensor, running_var: Tensor | None, training: bool) -> Any:
+def _forward_case(
+    shape: Callable[[Tensor], None], input: Tensor, running_var: Tensor | None, training: bool
+) -> dict[str, Tensor]:
     shape(input)
     if running_var is None:
         return {}
@@ -62,7 +68,7 @@ def _forward_case(shape: Callable[[Tensor], None], input: Tensor, running_var: T
     return {"running_mean": mean, "running_var": variance.clamp(0.5, 6e4)}
 
 
-def _backward_case(shape: Callable[[Tensor], None], x: Tensor, rstd: Tensor | None, eps: float) -> Any:
+def _backward_case(shape: Callable[[Tensor], None], x: Tensor, rstd: Tensor | None, eps: float) -> dict[str, Tensor]:
     shape(x)
     mean, variance = _statistics(x)
     # The floor keeps a constant channel's gradient from being magnified beyond the absolute tolerance.
@@ -80,7 +86,7 @@ def _relu_backward_case(
     rstd: Tensor | None,
     eps: float,
     residual: bool,
-) -> Any:
+) -> dict[str, Tensor]:
     """`out` is what the forward pass gives. At the ReLU's kink either side is right, so the gradient is zero there."""
     given = _backward_case(shape, x, rstd, eps)
     scale = given["rstd"] if "rstd" in given else (given["variance"] + eps).rsqrt()

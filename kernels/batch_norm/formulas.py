@@ -1,163 +1,178 @@
-"""Batch norm's arithmetic for one channel, as expressions. The templates decide how the data moves.
+"""Batch norm's arithmetic, for every strategy on both devices. The strategies decide only how the data moves.
 
-A channel goes through three steps: the `terms` of its elements are summed, the sums give `coefficients`, and those are
-applied to each element.
+Forward and backward, a channel goes through the same steps:
+
+    parameters      its entries in the per-channel tensors, such as its weight and bias
+    terms           what each of its elements adds to its sums (the first pass)
+    coefficients    the few numbers that follow from the sums and the parameters
+    apply           an element's results, from the coefficients (the second pass)
+    records         what goes into the per-channel outputs
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import tilelang.language as T
 
-from ..pieces.program import Buffers, opaque, widened_if
+from ..pieces.halves import widen
+from ..pieces.program import opaque
+from ..pieces.signatures import ABSENT
+from ..pieces.types import Buffer, Expr, Index
 from .problem import Problem
 
-Values = Sequence[Any]
+Values: TypeAlias = Sequence[Expr]
 COUNT, PIVOT, SUM, SQUARES = range(4)
 
 
-class Formulas:
-    coefficient_count: int
-    parameter_defaults: dict[str, float]
+class Record(NamedTuple):
+    """Do not unpack it in a macro: TileLang would rename the tensor, and parameters are found by name."""
 
-    def __init__(self, problem: Problem, buffers: Buffers, read: Callable[[str, Any], Any] | None = None) -> None:
-        self.problem, self.buffers = problem, buffers
-        self._read = read or (lambda name, channel: T.cast(buffers[name][channel], "float32"))
-
-    def parameters(self, channel: Any) -> list[Any]:
-        """What a channel needs from the per-channel tensors."""
-        return [
-            self._read(name, channel) if name in self.problem.workload.present else T.float32(default)
-            for name, default in self.parameter_defaults.items()
-        ]
-
-    def _average(self, total: Any) -> Any:
-        if self.problem.generic:
-            return total / T.cast(self.problem.length, total.dtype)
-        if total.dtype == "float32":
-            return total * (1 / self.problem.length)
-        # The C target prints a float constant with 7 digits, so the count is converted at run time.
-        return total / T.cast(opaque(T.int64(self.problem.length)), "float64")
-
-    def terms(self, parameters: Values, operands: Values) -> Values:
-        """The operands of one element, as they go into the sums."""
-        return operands
-
-    def coefficients(self, sums: Values, parameters: Values) -> Values:
-        raise NotImplementedError
-
-    def records(self, sums: Values, parameters: Values) -> dict[str, Any]:
-        """What to store in per-channel tensors."""
-        raise NotImplementedError
-
-    def apply(self, coefficients: Values, operands: Values) -> Values:
-        """An element of each result. The late operands come last."""
-        raise NotImplementedError
+    tensor: Buffer
+    value: Expr
 
 
-def widened(problem: Problem, index: Any) -> Any:
-    """An index that cannot overflow."""
-    if problem.generic:
-        return T.cast(index, "int64")
-    return widened_if(problem.index_dtype != "int32", index)
+@dataclass(eq=False)
+class Forward:
+    """out = (x - mean) * rstd * weight + bias
 
-
-def _single(value: Any) -> Any:
-    return T.cast(value, "float32")
-
-
-class Forward(Formulas):
-    """The sums are a count, a pivot, and the sums of `x - pivot` and of its square.
-
-    A pivot near the mean keeps the variance from cancelling, and the first sum holds what the pivot is off by.
+    The sums are a count, a pivot, and the sums of `x - pivot` and of its square. A pivot near the mean keeps the
+    variance from cancelling, and the first sum holds what the pivot is off by.
     """
 
-    coefficient_count = 3
-    parameter_defaults = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}  # noqa: RUF012
+    problem: Problem
+    running_mean: Buffer
+    running_var: Buffer
+    weight: Buffer
+    bias: Buffer
+    mean: Buffer
+    rstd: Buffer
+    momentum: Expr
+    eps: Expr
 
-    def _moments(self, sums: Values) -> tuple[Any, Any, Any]:
-        """The mean less the pivot, the variance, and the reciprocal standard deviation."""
-        offset = self._average(sums[SUM])
-        variance = _single(self._average(sums[SQUARES]) - offset * offset)
-        variance = T.Select(variance < 0, T.float32(0), variance)  # max would swallow a NaN
-        return offset, variance, T.rsqrt(variance + self.buffers["eps"])
+    def parameters(self, channel: Index) -> Values:
+        defaults = (self.weight, 1.0), (self.bias, 0.0), (self.running_mean, 0.0), (self.running_var, 1.0)
+        return [_read(self.problem, tensor, channel, default) for tensor, default in defaults]
+
+    def terms(self, parameters: Values, operands: Values) -> Values:
+        return operands
 
     def coefficients(self, sums: Values, parameters: Values) -> Values:
         weight, bias, running_mean, running_var = parameters
         if not self.problem.training:
-            return running_mean, weight * T.rsqrt(running_var + self.buffers["eps"]), bias
+            return running_mean, weight * T.rsqrt(running_var + self.eps), bias
         offset, _, rstd = self._moments(sums)
+        # Rounding the mean to float32 leaves a remainder, which goes into the shift.
         centre = opaque(_single(sums[PIVOT] + offset))
         return centre, weight * rstd, bias - _single((sums[PIVOT] - centre) + offset) * (weight * rstd)
 
-    def records(self, sums: Values, parameters: Values) -> dict[str, Any]:
-        if not self.problem.training:
-            return {}
-        offset, variance, rstd = self._moments(sums)
-        mean, momentum, length = _single(sums[PIVOT] + offset), self.buffers["momentum"], self.problem.length
-        unbias = _single(length) / _single(length - 1) if self.problem.generic else length / (length - 1)
-        records = {
-            "mean": mean,
-            "rstd": rstd,
-            "running_mean": (1 - momentum) * parameters[2] + momentum * mean,
-            "running_var": (1 - momentum) * parameters[3] + momentum * (variance * unbias),
-        }
-        return {name: value for name, value in records.items() if name in self.buffers}
-
     def apply(self, coefficients: Values, operands: Values) -> Values:
+        """The operands are the input, and the residual if there is one."""
         centre, scale, shift = coefficients
         value = (operands[0] - centre) * scale + shift
         value = value + operands[1] if self.problem.residual else value
         return [T.Select(value < 0, T.float32(0), value) if self.problem.relu else value]
 
+    def records(self, sums: Values, parameters: Values) -> list[Record]:
+        if not self.problem.training:
+            return []
+        _, _, running_mean, running_var = parameters
+        offset, variance, rstd = self._moments(sums)
+        mean, momentum, length = _single(sums[PIVOT] + offset), self.momentum, self.problem.length
+        unbias = _single(length) / _single(length - 1) if self.problem.generic else length / (length - 1)
+        records = [
+            Record(self.mean, mean),
+            Record(self.rstd, rstd),
+            Record(self.running_mean, (1 - momentum) * running_mean + momentum * mean),
+            Record(self.running_var, (1 - momentum) * running_var + momentum * (variance * unbias)),
+        ]
+        return [record for record in records if record.tensor is not ABSENT]
 
-class Backward(Formulas):
-    """The sums are those of the gradient, and of the gradient times `x - mean`."""
-
-    coefficient_count = 4
-    parameter_defaults = {"mean": 0.0, "weight": 1.0, "rstd": 1.0, "variance": 1.0}  # noqa: RUF012
-
-    def _rstd(self, parameters: Values) -> Any:
-        return parameters[2] if "rstd" in self.buffers else T.rsqrt(parameters[3] + self.buffers["eps"])
-
-    def coefficients(self, sums: Values, parameters: Values) -> Values:
-        rstd = self._rstd(parameters)
-        mean_gradient, covariance = (_single(self._average(total)) for total in sums)
-        return parameters[0], parameters[1] * rstd, covariance * rstd * rstd, mean_gradient
-
-    def records(self, sums: Values, parameters: Values) -> dict[str, Any]:
-        return {"grad_weight": _single(sums[1]) * self._rstd(parameters), "grad_bias": _single(sums[0])}
-
-    def apply(self, coefficients: Values, operands: Values) -> Values:
-        mean, scale, slope, mean_gradient = coefficients[:4]
-        x, gradient = operands[:2]
-        if not self.problem.training:  # the statistics are constants
-            return [gradient * scale]
-        return [(gradient - mean_gradient - (x - mean) * slope) * scale]
+    def _moments(self, sums: Values) -> tuple[Expr, Expr, Expr]:
+        """The mean less the pivot, the variance, and the reciprocal standard deviation."""
+        offset = _average(self.problem, sums[SUM])
+        variance = _single(_average(self.problem, sums[SQUARES]) - offset * offset)
+        variance = T.Select(variance < 0, T.float32(0), variance)  # max would swallow a NaN
+        return offset, variance, T.rsqrt(variance + self.eps)
 
 
-class ReluBackward(Backward):
-    """The gradient is zero where the ReLU was off. What is left of it is also the residual's."""
+@dataclass(eq=False)
+class Backward:
+    """grad_input = (g - average(g) - (x - mean) * rstd**2 * average(g * (x - mean))) * rstd * weight
 
-    coefficient_count = 5
-    parameter_defaults = {**Backward.parameter_defaults, "bias": 0.0}  # noqa: RUF012
+    `g` is `grad_out`, but zero where a ReLU was off. The sums are those of `g` and of `g * (x - mean)`. The operands
+    are `x`, `grad_out` and, with a residual, `out`. With a ReLU the bias is a last parameter and coefficient.
+    """
 
-    def _gated(self, operands: Values, mean: Any, scale: Any, bias: Any) -> Values:
-        # Loaded before the choice: g++ 12 miscompiles a conditional load in a short vectorised loop.
-        x, gradient = operands[0], opaque(operands[1])
-        out = operands[2] if self.problem.residual else (x - mean) * scale + bias
-        return x, T.Select(out <= 0, T.float32(0), gradient)
+    problem: Problem
+    weight: Buffer
+    bias: Buffer
+    mean: Buffer
+    rstd: Buffer
+    variance: Buffer
+    grad_weight: Buffer
+    grad_bias: Buffer
+    eps: Expr
+
+    def parameters(self, channel: Index) -> Values:
+        defaults = [(self.mean, 0.0), (self.weight, 1.0), (self.rstd, 1.0), (self.variance, 1.0)]
+        defaults += [(self.bias, 0.0)] if self.problem.relu else []
+        return [_read(self.problem, tensor, channel, default) for tensor, default in defaults]
 
     def terms(self, parameters: Values, operands: Values) -> Values:
-        return self._gated(operands, parameters[0], parameters[1] * self._rstd(parameters), parameters[4])
+        mean, weight, _, _, *bias = parameters
+        return operands[0], self._gradient(operands, mean, weight * self._rstd(parameters), *bias)
 
     def coefficients(self, sums: Values, parameters: Values) -> Values:
-        return *super().coefficients(sums, parameters), parameters[4]
+        mean, weight, _, _, *bias = parameters
+        rstd = self._rstd(parameters)
+        mean_gradient, covariance = (_single(_average(self.problem, total)) for total in sums)
+        return mean, weight * rstd, covariance * rstd * rstd, mean_gradient, *bias
 
     def apply(self, coefficients: Values, operands: Values) -> Values:
-        gated = self._gated(operands, coefficients[0], coefficients[1], coefficients[4])
-        return [*super().apply(coefficients, gated), *[gated[1]] * self.problem.residual]
+        mean, scale, slope, mean_gradient, *bias = coefficients
+        x, gradient = operands[0], self._gradient(operands, mean, scale, *bias)
+        # In evaluation mode the statistics are constants.
+        grad_input = (gradient - mean_gradient - (x - mean) * slope if self.problem.training else gradient) * scale
+        return [grad_input, gradient] if self.problem.residual else [grad_input]
+
+    def records(self, sums: Values, parameters: Values) -> list[Record]:
+        grad_weight = _single(sums[1]) * self._rstd(parameters)
+        return [Record(self.grad_weight, grad_weight), Record(self.grad_bias, _single(sums[0]))]
+
+    def _rstd(self, parameters: Values) -> Expr:
+        _, _, rstd, variance, *_ = parameters
+        return T.rsqrt(variance + self.eps) if self.rstd is ABSENT else rstd
+
+    def _gradient(self, operands: Values, mean: Expr, scale: Expr, bias: Expr | None = None) -> Expr:
+        if not self.problem.relu:
+            return operands[1]
+        # Loaded before the choice: g++ 12 miscompiles a conditional load in a short vectorised loop.
+        gradient = opaque(operands[1])
+        # Without a residual, computing the output again is cheaper than reading it.
+        out = operands[2] if self.problem.residual else (operands[0] - mean) * scale + bias
+        return T.Select(out <= 0, T.float32(0), gradient)
 
 
-def formulas_for(problem: Problem) -> type[Formulas]:
-    return Forward if not problem.backward else ReluBackward if problem.relu else Backward
+Formulas: TypeAlias = Forward | Backward
+
+
+def _read(problem: Problem, tensor: Buffer, channel: Index, default: float) -> Expr:
+    if tensor is ABSENT:
+        return T.float32(default)
+    if tensor.dtype == "uint16":  # how a CPU kernel holds 16-bit floats, whose dtype can only be the input's
+        return widen(tensor[channel], problem.x.dtype)
+    return _single(tensor[channel])
+
+
+def _average(problem: Problem, total: Expr) -> Expr:
+    if problem.generic:
+        return total / T.cast(problem.length, total.dtype)
+    if total.dtype == "float32":
+        return total * (1 / problem.length)
+    # The C target prints a float constant with 7 digits, so the count is converted at run time.
+    return total / T.cast(opaque(T.int64(problem.length)), "float64")
+
+
+def _single(value: Expr) -> Expr:
+    return T.cast(value, "float32")

@@ -12,8 +12,8 @@ from autotune import Fusion, Layer, Step, register_fusion, register_layer
 from autotune.watching import is_traced, is_watched
 
 from ..scripting import torch_forward
-from .baselines import unversioned
 from .definition import batch_norm, batch_norm_relu
+from .reference import unversioned
 
 __all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
 
@@ -81,12 +81,12 @@ RELU = Step(
 ADD = Step("add", spellings=(operator.add, operator.iadd, torch.add, "add", "add_"), binary=True)
 
 
-def _run_with_relu(layer: Any, input: Tensor, residual: Tensor | None = None) -> Tensor:
+def _run_with_relu(layer: torch.nn.Module, input: Tensor, residual: Tensor | None = None) -> Tensor:
     mean, variance, weight, bias, training, momentum, eps = begin_batch(layer, input)
     return batch_norm_relu(input, mean, variance, weight, bias, training, momentum, eps, residual)
 
 
-def _adds_elementwise(layer: Any, input: Tensor, residual: Any) -> bool:
+def _adds_elementwise(layer: torch.nn.Module, input: Tensor, residual: Tensor) -> bool:
     """The kernel neither broadcasts nor promotes."""
     return (
         type(residual) is type(input)

@@ -1,55 +1,56 @@
 """A batch-norm workload as its kernels see it: samples x channels x plane.
 
-In channels-last every pixel is a sample, and the plane is 1.
+A contiguous (N, C, H, W) tensor has N samples and a plane of H * W. In channels-last every pixel is a sample, and the
+plane is 1.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
 
-from autotune import TensorSpec
+from autotune import TensorSpec, Workload
 
+from ..pieces.types import Index
 from ..sizes import FLOATS
 
 _ACTIVATIONS = ("input", "residual", "out", "x", "grad_out", "grad_input", "grad_residual")
-
-
-def per_channel(x: TensorSpec, dtype: str = "float32") -> TensorSpec:
-    return TensorSpec((x.shape[1],), dtype)
-
-
-def like_activations(x: TensorSpec) -> TensorSpec:
-    """The layout of the results: channels-last if the strides are in that order, and otherwise contiguous."""
-    if x.strides is None or x.ndim not in (4, 5) or x.shape[1] == 1:
-        return x.packed()
-    outward = [axis for axis in (1, *range(x.ndim - 1, 1, -1), 0) if x.shape[axis] > 1]
-    nested = all(0 < x.strides[a] * x.shape[a] <= x.strides[b] for a, b in pairwise(outward))
-    return x.channels_last() if nested else x.packed()
-
-
-def layouts(workload: Any) -> dict[str, TensorSpec]:
-    """Every large tensor takes the layout of the results; one that has another is copied."""
-    return dict.fromkeys(_ACTIVATIONS, Problem.of(workload).x)
+_PER_CHANNEL = ("running_mean", "running_var", "weight", "bias", "mean", "rstd", "variance")
 
 
 @dataclass(frozen=True)
 class Problem:
-    workload: Any
     backward: bool
     training: bool
     relu: bool
     residual: bool
-    x: TensorSpec
+    x: TensorSpec  # of every large tensor: they share a shape, a dtype and a layout
+    # The arguments of shape (channels,); None where the call has none.
+    running_mean: TensorSpec | None
+    running_var: TensorSpec | None
+    weight: TensorSpec | None
+    bias: TensorSpec | None
+    mean: TensorSpec | None
+    rstd: TensorSpec | None
+    variance: TensorSpec | None
 
     @classmethod
-    def of(cls, workload: Any) -> Problem:
+    def of(cls, workload: Workload) -> Problem:
         backward = "grad_out" in workload.tensors
         residual = bool(workload.statics.get("residual") or workload.tensors.get("residual"))
-        x = like_activations(workload.tensors["x" if backward else "input"])
-        return cls(workload, backward, workload.statics["training"], "relu" in workload.op, residual, x)
+        x = like_activations(workload["x" if backward else "input"])
+        training, relu = workload.statics["training"], "relu" in workload.op
+        return cls(backward, training, relu, residual, x, *map(workload.tensors.get, _PER_CHANNEL))
+
+    def with_sizes(self, samples: Index, channels: Index, plane: Index) -> Problem:
+        """For a generic kernel, whose sizes are its parameters."""
+        return replace(self, x=replace(self.x, shape=(samples, channels, plane)))
+
+    @property
+    def generic(self) -> bool:
+        """Whether its sizes are known only at run time."""
+        return not isinstance(self.samples, int)
 
     @property
     def samples(self) -> int:
@@ -70,53 +71,71 @@ class Problem:
 
     @property
     def reduces(self) -> bool:
+        """Whether a first pass sums each channel, before a second one writes the results."""
         return self.training or self.backward
 
     @property
-    def operands(self) -> tuple[str, ...]:
-        """What both passes read. Without a residual, `x` tells where the ReLU was active, and `out` is not read."""
-        return ("x", "grad_out", *["out"] * self.residual) if self.backward else ("input",)
-
-    @property
-    def late_operands(self) -> tuple[str, ...]:
-        """What only the second pass reads."""
-        return ("residual",) if self.residual and not self.backward else ()
-
-    @property
-    def results(self) -> tuple[str, ...]:
-        return ("grad_input", *["grad_residual"] * self.residual) if self.backward else ("out",)
-
-    @property
-    def fields(self) -> int:
+    def sum_count(self) -> int:
         """How many sums a channel has."""
         return 2 if self.backward else 4
 
     @property
-    def generic(self) -> bool:
-        """Whether its sizes are 64-bit parameters of the kernel."""
-        return not isinstance(self.samples, int)
+    def coefficient_count(self) -> int:
+        """How many coefficients follow from them."""
+        return 4 + self.relu if self.backward else 3
 
     @property
-    def index_dtype(self) -> str:
-        """The margin is for positions past the end, which are computed before they are tested."""
-        return "int32" if self.x.numel < 2**31 - 2**24 else "int64"
+    def operand_count(self) -> int:
+        """The large tensors that both passes read: the input; or `x`, `grad_out` and, with a residual, `out`."""
+        return 2 + self.residual if self.backward else 1
 
     @property
-    def tensors(self) -> dict[str, TensorSpec]:
-        """The kernel's arguments and outputs."""
-        tensors = {name: spec for name, spec in self.workload.present.items() if name not in _ACTIVATIONS}
-        tensors |= dict.fromkeys((*self.operands, *self.late_operands, *self.results), self.x)
-        if self.backward:
-            gradient = per_channel(self.x, tensors["weight"].dtype if "weight" in tensors else "float32")
-            tensors.update(grad_weight=gradient, grad_bias=gradient)
-        elif self.training:
-            tensors.update(mean=per_channel(self.x), rstd=per_channel(self.x))
-        return tensors
+    def adds_residual(self) -> bool:
+        """Whether the second pass reads a residual too."""
+        return self.residual and not self.backward
 
     @property
-    def scalars(self) -> tuple[str, ...]:
-        return ("eps",) if self.backward else ("momentum", "eps")
+    def result_count(self) -> int:
+        """The large tensors that are written."""
+        return 1 + self.residual if self.backward else 1
+
+    @property
+    def saved(self) -> TensorSpec | None:
+        """The forward kernel's outputs `mean` and `rstd`."""
+        return per_channel(self.x) if self.training else None
+
+    @property
+    def gradient(self) -> TensorSpec:
+        """The backward kernel's outputs `grad_weight` and `grad_bias`."""
+        return per_channel(self.x, self.weight.dtype if self.weight else "float32")
 
 
-def supported(workload: Any) -> bool:
+def per_channel(x: TensorSpec, dtype: str = "float32") -> TensorSpec:
+    return TensorSpec((x.shape[1],), dtype)
+
+
+def like_activations(x: TensorSpec) -> TensorSpec:
+    """The layout of the results: channels-last if the strides are in that order, and otherwise contiguous."""
+    if x.strides is None or x.ndim not in (4, 5) or x.shape[1] == 1:
+        return x.packed()
+    outward = [axis for axis in (1, *range(x.ndim - 1, 1, -1), 0) if x.shape[axis] > 1]
+    nested = all(0 < x.strides[a] * x.shape[a] <= x.strides[b] for a, b in pairwise(outward))
+    return x.channels_last() if nested else x.packed()
+
+
+def layouts(workload: Workload) -> dict[str, TensorSpec]:
+    """Every large tensor takes the layout of the results; one that has another is copied."""
+    return dict.fromkeys(_ACTIVATIONS, Problem.of(workload).x)
+
+
+def supported(workload: Workload) -> bool:
     return all(spec.dtype in FLOATS for spec in workload.present.values())
+
+
+def cost(workload: Workload) -> tuple[int, int, int]:
+    """The least bytes to move, the flops, and the bytes if the second pass reads its operands again."""
+    problem = Problem.of(workload)
+    tensors = problem.operand_count + problem.adds_residual + problem.result_count
+    read_twice = problem.operand_count if problem.training else 0
+    flops = (8 if problem.backward else 5) * problem.x.numel
+    return tensors * problem.x.nbytes, flops, (tensors + read_twice) * problem.x.nbytes

@@ -6,7 +6,7 @@ import tilelang.language as T
 
 from autotune import TensorSpec
 
-from .types import Buffer
+from .types import Buffer, Expr
 
 Absent: TypeAlias = Literal[False]
 ABSENT: Absent = False
@@ -32,3 +32,8 @@ def tensor_of_any_size(spec: TensorSpec | None) -> Buffer | Absent:
     if spec.ndim == 1:
         return T.Tensor(shape, spec.dtype)
     return T.StridedTensor(shape, [T.dynamic(f"stride{axis}", "int64") for axis in range(spec.ndim)], spec.dtype)
+
+
+def as_size(parameter: Expr) -> Expr:
+    """A generic kernel's int64 size. The mask spares divisions their tests of sign, and stops a macro renaming it."""
+    return parameter & T.int64(2**63 - 1)

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from autotune_kernels.batch_norm import cuda_geometry
+from autotune_kernels.batch_norm.cuda.blocks import grid_blocks, grid_teams
 from autotune_kernels.batch_norm.problem import Problem
 from helpers import A100, H100, request_for
 from hypothesis import given, settings
@@ -37,9 +37,9 @@ def test_any_size_has_a_default_and_is_covered(shape, dtype, training, channels_
         assert op.accepts(op.default_config(workload, device), workload, device)
     assert op.default_config(workload, H100)["strategy"] != "grid"  # an untuned call never needs the whole card
     for config in op.space(workload, H100, {"strategy": ["grid"]}):
-        blocks, teams = cuda_geometry.grid_blocks(
-            Problem.of(workload), H100, *map(config.get, ("block", "threads", "resident"))
-        )
+        problem = Problem.of(workload)
+        teams = grid_teams(problem, H100, config["block"], config["resident"])
+        blocks = grid_blocks(problem, H100, teams, config["threads"], config["resident"])
         assert blocks.splits * teams <= H100.units * config["resident"]  # or the launch would fail
         assert (blocks.splits - 1) * blocks.span < blocks.positions <= blocks.splits * blocks.steps * blocks.threads
 

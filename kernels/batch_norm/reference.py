@@ -1,8 +1,9 @@
-"""What PyTorch runs in place of our ops: cuDNN where it would choose it, and otherwise its own kernels."""
+"""Batch norm in PyTorch: the gradients written out, and the baselines.
+
+A baseline is what PyTorch runs in place of an op: cuDNN where it would choose that, and otherwise its own kernels.
+"""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,28 @@ from torch import Tensor
 from autotune.watching import dispatch_mode_count, is_func_wrapped, is_traced, unwatched
 
 
-def unversioned(statistic: Any) -> Any:
+def gradients(
+    grad_out: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    mean: Tensor,
+    rstd: Tensor | None,
+    training: bool,
+    variance: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The reference of the backward ops."""
+    others, by_channel = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
+    scale = (torch.rsqrt(variance + eps) if rstd is None else rstd).view(by_channel)  # type: ignore[operator, arg-type]
+    normalised = (x - mean.view(by_channel)) * scale
+    grad_weight, grad_bias = (grad_out * normalised).sum(others), grad_out.sum(others, dtype=normalised.dtype)
+    if training:
+        share = x.shape[1] / x.numel()
+        grad_out = grad_out - normalised * (grad_weight * share).view(by_channel) - (grad_bias * share).view(by_channel)
+    return grad_out * (scale if weight is None else scale * weight.view(by_channel)), grad_weight, grad_bias
+
+
+def unversioned(statistic: Tensor | None) -> Tensor | None:
     """PyTorch saves running statistics for its backward pass, which would then refuse them after a kernel's update."""
     if not torch.is_grad_enabled() or is_traced():
         return statistic
@@ -18,9 +40,10 @@ def unversioned(statistic: Any) -> Any:
         return _alias(statistic)
 
 
-def _alias(statistic: Any) -> Any:
-    is_plain = type(statistic) is Tensor and not statistic.requires_grad and not is_func_wrapped(statistic)
-    return statistic.data if is_plain else statistic
+def _alias(statistic: Tensor | None) -> Tensor | None:
+    if type(statistic) is Tensor and not statistic.requires_grad and not is_func_wrapped(statistic):
+        return statistic.data
+    return statistic
 
 
 def forward(
@@ -44,7 +67,7 @@ def forward(
     return torch.batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps, by_cudnn)
 
 
-def _layout(x: Tensor) -> Any:
+def _layout(x: Tensor) -> torch.memory_format | None:
     layouts = (torch.contiguous_format, torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
     return next((layout for layout in layouts if x.is_contiguous(memory_format=layout)), None)
 
@@ -66,9 +89,9 @@ def backward(
     x: Tensor,
     weight: Tensor | None,
     mean: Tensor,
-    rstd: Any,
+    rstd: Tensor | None,
     training: bool,
-    variance: Any,
+    variance: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -77,18 +100,18 @@ def backward(
     saved = wide if x.is_cuda else weight.dtype
     if not training:
         if variance is None:
-            variance, eps = rstd**-2, 0.0
-        statistics: tuple[Any, ...] = (
+            variance, eps = rstd**-2, 0.0  # type: ignore[operator]
+        statistics: tuple[Tensor | None, ...] = (
             mean.to(weight.dtype),
             variance.to(weight.dtype),
             *[mean.new_empty(0, dtype=saved)] * 2,
         )
     else:
-        rstd = (variance + eps).rsqrt() if rstd is None else rstd
+        rstd = (variance + eps).rsqrt() if rstd is None else rstd  # type: ignore[operator, union-attr]
         statistics = (None, None, mean.to(saved), rstd.to(saved))
     if not torch.compiler.is_compiling() and _uses_cudnn(x, weight, training):
         reserve = x.new_empty(0, dtype=torch.uint8)
-        grad_out = grad_out.contiguous(memory_format=_layout(x))
+        grad_out = grad_out.contiguous(memory_format=_layout(x))  # type: ignore[arg-type]
         return torch.ops.aten.cudnn_batch_norm_backward(x, grad_out, weight, *statistics, eps, reserve)
     return torch.ops.aten.native_batch_norm_backward(grad_out, x, weight, *statistics, training, eps, [True] * 3)
 

@@ -1,0 +1,140 @@
+"""The `channel` strategy: a task takes one channel, and is vectorised along its plane. It suits most shapes.
+
+If `persistent`, a channel is written right after it is summed, while it is in cache. Otherwise all channels are summed
+first, and the results are written in the order of memory.
+"""
+
+import tilelang.language as T
+
+from autotune import Workload
+
+from ...pieces.signatures import ABSENT
+from ...pieces.types import Buffer, Index, PrimFunc
+from ..activations import Activations
+from ..formulas import Backward, Formulas, Forward
+from ..problem import Problem
+from .task import Task, alloc_coefficients, stored_tensor, with_wide_vectors
+
+
+def channel(workload: Workload, block: int, persistent: bool, parallel: bool) -> PrimFunc:
+    problem = Problem.of(workload)
+    count = problem.coefficient_count
+
+    if not problem.backward:
+
+        @T.prim_func
+        def forward(
+            running_mean: stored_tensor(problem.running_mean),  # (channels,), like the next three; any may be absent
+            running_var: stored_tensor(problem.running_var),
+            weight: stored_tensor(problem.weight),
+            bias: stored_tensor(problem.bias),
+            input: stored_tensor(problem.x),  # (samples, channels, plane)
+            residual: stored_tensor(problem.x) if problem.residual else ABSENT,
+            out: stored_tensor(problem.x),
+            mean: stored_tensor(problem.saved),  # (channels,), like rstd; saved for the backward pass
+            rstd: stored_tensor(problem.saved),
+            coefficients: ABSENT if persistent else T.Tensor((problem.channels, count), "float32"),
+            momentum: T.float32,
+            eps: T.float32,
+        ) -> None:
+            formulas = Forward(problem, running_mean, running_var, weight, bias, mean, rstd, momentum, eps)
+            tensors = Activations(operands=[input], residual=residual, results=[out])
+            if persistent:
+                while_in_cache(formulas, tensors, block, parallel)
+            else:
+                in_memory_order(formulas, tensors, coefficients, block, parallel)
+
+        return with_wide_vectors(forward, problem)
+
+    @T.prim_func
+    def backward(
+        weight: stored_tensor(problem.weight),  # (channels,), like the next four; only the mean is never absent
+        bias: stored_tensor(problem.bias),
+        mean: stored_tensor(problem.mean),
+        rstd: stored_tensor(problem.rstd),
+        variance: stored_tensor(problem.variance),
+        x: stored_tensor(problem.x),  # (samples, channels, plane)
+        grad_out: stored_tensor(problem.x),
+        out: stored_tensor(problem.x) if problem.residual else ABSENT,
+        grad_input: stored_tensor(problem.x),
+        grad_residual: stored_tensor(problem.x) if problem.residual else ABSENT,
+        grad_weight: stored_tensor(problem.gradient),  # (channels,), like grad_bias
+        grad_bias: stored_tensor(problem.gradient),
+        coefficients: ABSENT if persistent else T.Tensor((problem.channels, count), "float32"),
+        eps: T.float32,
+    ) -> None:
+        formulas = Backward(problem, weight, bias, mean, rstd, variance, grad_weight, grad_bias, eps)
+        tensors = Activations(operands=[x, grad_out, out], results=[grad_input, grad_residual])
+        if persistent:
+            while_in_cache(formulas, tensors, block, parallel)
+        else:
+            in_memory_order(formulas, tensors, coefficients, block, parallel)
+
+    return with_wide_vectors(backward, problem)
+
+
+@T.macro
+def while_in_cache(formulas: Formulas, tensors: Activations, lanes: int, parallel: bool) -> None:
+    problem = formulas.problem
+    channels = problem.channels
+    # The grid's tasks are spread over PyTorch's threads. One task with a loop keeps the work on the caller's thread.
+    with T.Kernel(channels if parallel else 1) as outer:
+        for inner in T.serial(1 if parallel else channels):
+            task = Task(formulas, tensors, lanes)
+            channel = outer + inner
+            own = alloc_coefficients(formulas, 1)
+            if problem.reduces:
+                _sum_channel(task, channel)
+            task.solve(0, channel, own)
+            for sample in T.serial(problem.samples):
+                for position in T.serial(problem.plane):
+                    task.write(sample, channel, position, own)
+
+
+@T.macro
+def in_memory_order(formulas: Formulas, tensors: Activations, coefficients: Buffer, lanes: int, parallel: bool) -> None:
+    problem, count = formulas.problem, formulas.problem.coefficient_count
+    channels, planes = problem.channels, problem.samples * problem.channels
+
+    # The first pass leaves every channel's coefficients in scratch memory. In inference it is too short for threads.
+    sums_in_parallel = parallel and problem.reduces
+    with T.Kernel(channels if sums_in_parallel else 1) as outer:
+        for inner in T.serial(1 if sums_in_parallel else channels):
+            task = Task(formulas, tensors, lanes)
+            channel = outer + inner
+            own = alloc_coefficients(formulas, 1)
+            if problem.reduces:
+                _sum_channel(task, channel)
+            task.solve(0, channel, own)
+            for row in T.serial(count):
+                coefficients[channel, row] = own[row, 0]
+
+    # The second pass has a task for each plane.
+    with T.Kernel(planes if parallel else 1) as outer:
+        for inner in T.serial(1 if parallel else planes):
+            index = outer + inner
+            own = alloc_coefficients(formulas, 1)
+            for row in T.serial(count):
+                own[row, 0] = coefficients[index % channels, row]
+            task = Task(formulas, tensors, 1)
+            sample, channel = index // channels, index % channels
+            for position in T.serial(problem.plane):
+                task.write(sample, channel, position, own)
+
+
+@T.macro
+def _sum_channel(task: Task, channel: Index) -> None:
+    """Leaves the sums in lane 0. Separate lanes let the compiler vectorise without reordering additions."""
+    problem, lanes = task.problem, task.lanes
+    chunks, rest = problem.plane // lanes, problem.plane % lanes
+    pivot = T.alloc_var("float32", init=task.pivot(channel))
+    task.clear()
+    for sample in T.serial(problem.samples):
+        for chunk in T.serial(chunks):
+            for lane in T.serial(lanes):
+                task.add(lane, task.terms(sample, channel, chunk * lanes + lane), pivot)
+        for lane in T.serial(rest):
+            task.add(lane, task.terms(sample, channel, chunks * lanes + lane), pivot)
+    for lane in T.serial(1, lanes):
+        task.first[0] += task.first[lane]
+        task.second[0] += task.second[lane]

@@ -1,24 +1,22 @@
-"""The structure of one manifest file: `tuning`, and under each op its `space` and `workloads`."""
+"""The ops of one manifest file, and under each its `space` and `workloads`."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from ..core.device import Device
 from ..core.errors import suggest
 from ..core.yamlfile import Document
-from ..core.yamlvalues import Items, Mistakes, Section, as_list, shown, whole
+from ..core.yamlvalues import Items, Mistakes, Section, as_list, shown
 from ..definition.op import Op
 from ..definition.spacefile import Knobs, read_knobs
 from . import overrides, tileops
 from .entries import Entry, Rehearsals, read_entries
-from .options import TuningKeys, TuningOptions
-from .settings import ROW_KEYS
+from .keys import ROW_KEYS, FileKeys
 
-OWN_KEYS = ("imports", "tuning")
+_FILE_KEYS = tuple(FileKeys.model_fields)
 _IGNORED = ("$schema", "adts")  # an editor's key in JSON, and TileOPs' shared types
 _ENTRY_KEYS = ("workloads", "space")
 
@@ -34,22 +32,6 @@ class Reader:
     mistakes: Mistakes
     left_out: list[str]
     rehearsals: Rehearsals = field(default_factory=Rehearsals)
-
-    def tuning(self, root: Section) -> dict[str, Any]:
-        section, options = root.get("tuning"), {}
-        if not isinstance(section, Section):
-            if section is not None:
-                self.mistakes.add(root.error("tuning", "tuning must be a mapping, as in `tuning: {trials: 48}`"))
-            return {}
-        for key, value in section.items():
-            with self.mistakes.collecting(section, key):
-                if key not in TuningKeys.model_fields:
-                    raise section.error(
-                        key, f"unknown key {key!r} under tuning; {suggest(key, TuningKeys.model_fields)}"
-                    )
-                if value is not None:
-                    options[key] = getattr(TuningOptions.merged({key: whole(value)}), key)
-        return options
 
     def entries(self, document: Document) -> list[Entry]:
         root = document.root
@@ -67,7 +49,7 @@ class Reader:
     def _ops(self, document: Document) -> Iterator[tuple[str, Op]]:
         root = document.root
         for name, entry in root.items():
-            if name in (*OWN_KEYS, *_IGNORED):
+            if name in (*_FILE_KEYS, *_IGNORED):
                 continue
             if name not in self.known:
                 self._unknown(document, name)
@@ -79,7 +61,7 @@ class Reader:
     def _unknown(self, document: Document, name: str) -> None:
         root, entry = document.root, document.root[name]
         has_rows = isinstance(entry, Section) and "workloads" in entry
-        if not has_rows and (near := _near(name, OWN_KEYS)):
+        if not has_rows and (near := _near(name, _FILE_KEYS)):
             self.mistakes.add(root.error(name, f"unknown key {name!r}; did you mean {near!r}?"))
         elif not has_rows and name in document.anchoring:
             return  # it only holds what other entries refer to
@@ -115,7 +97,7 @@ class Reader:
                 continue
             if near := _near(key, _ENTRY_KEYS):
                 self.mistakes.add(entry.error(key, f"unknown key {key!r}; did you mean {near!r}?"))
-            elif key in OWN_KEYS or key in self.known:
+            elif key in _FILE_KEYS or key in self.known:
                 self.mistakes.add(entry.error(key, f"{key} belongs at the top level; remove its indentation"))
             elif key in ROW_KEYS or key.endswith("_shape") or key in op.names:
                 self.mistakes.add(entry.error(key, f"{key} belongs in a row; move it into one under `workloads:`"))

@@ -12,8 +12,8 @@ import torch
 from ..core.workload import FULL_ALIGNMENT, Workload, dtype_name
 from ..core.yamlvalues import is_none, typed
 from ..definition.op import Op
-from .rows import Call, Row, call_keys
-from .settings import own_keys
+from .keys import call_keys, own_keys
+from .rows import Call, Row
 from .sweeps import SIZES, split_sizes
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,14 +10,15 @@ from typing import Any
 
 from ..core.device import Device
 from ..core.errors import ArgumentError, ManifestError, suggest, warn_once
-from ..core.yamlvalues import Mistakes, Section, as_list, shown
+from ..core.yamlvalues import Mistakes, Section, shown
 from ..definition import registry
 from ..definition.op import Op
-from . import ids, sources
+from . import ids, sources, spellings
 from .document import Reader
 from .entries import Entry
 from .imports import import_ops
-from .settings import normalised
+from .keys import FileKeys
+from .validation import validated
 
 __all__ = ["Entry", "Manifest", "load", "load_all"]
 
@@ -33,13 +35,14 @@ class Manifest:
     conflicts: dict[str, str] = field(default_factory=dict)
 
     def select(self, ops: Sequence[str], tags: Sequence[str], text: str | None) -> list[Entry]:
-        wanted, tagged, text = {registry.find(name).name for name in ops}, set(map(normalised, tags)), text or ""
+        wanted, tagged = {registry.find(name).name for name in ops}, set(map(spellings.text, tags))
+        text = unicodedata.normalize("NFC", text or "")
         chosen = [
             entry
             for entry in self.entries
             if (not wanted or entry.op.name in wanted)
             and (not tagged or tagged.intersection(entry.tags))
-            and normalised(text) in f"{entry.op.name} {entry.id}"
+            and text in f"{entry.op.name} {entry.id}"
         ]
         known = {tag for entry in self.entries for tag in entry.tags}
         hints = [f"no row has the tag {tag!r}; {suggest(tag, known)}" for tag in sorted(tagged - known)]
@@ -60,9 +63,10 @@ def load_all(paths: Sequence[Path], device: Device, ops: Sequence[str] = (), ski
         raise ArgumentError("give at least one manifest")
     found = sources.read(paths)
     roots = [document.root for document in found.documents]
-    known = _import_all(roots, found.mistakes)
+    heads = [_file_keys(root, found.mistakes) for root in roots]
+    known = _import_all(roots, heads, found.mistakes)
     reader = Reader(known, device, [registry.find(name) for name in ops], skip_unknown, found.mistakes, [])
-    tunings = [reader.tuning(root) for root in roots]
+    tunings = [head.tuning.model_dump(exclude_unset=True) for head in heads]
     by_file = [reader.entries(document) for document in found.documents]
     found.mistakes.raise_any()
     if reader.left_out:
@@ -82,18 +86,20 @@ def load_all(paths: Sequence[Path], device: Device, ops: Sequence[str] = (), ski
     return manifest
 
 
-def _import_all(roots: list[Section], mistakes: Mistakes) -> dict[str, Op]:
+def _file_keys(root: Section, mistakes: Mistakes) -> FileKeys:
+    given = {key: root[key] for key in FileKeys.model_fields if root.get(key) is not None}
+    return validated(FileKeys, given, root, mistakes)
+
+
+def _import_all(roots: list[Section], heads: list[FileKeys], mistakes: Mistakes) -> dict[str, Op]:
     """The ops that exist once every file's imports have run."""
     failures, meant = Mistakes(), []
     built_in = {name: op for name, op in registry.names().items() if registry.is_built_in(op)}
-    for root in roots:
-        names = [name for name in as_list(root.get("imports")) if name]
-        for name in names:
+    for root, head in zip(roots, heads, strict=True):
+        for name in head.imports:
             with failures.collecting(root, "imports"):
-                if not isinstance(name, str):
-                    raise ArgumentError(f"imports lists files or modules, as in [my_ops.py]; not {shown(name)}")
                 import_ops(name.strip().replace("\\", "/"), root.path.parent)
-        meant.append(registry.names() if names else built_in)
+        meant.append(registry.names() if head.imports else built_in)
     if failures:  # at once: every op of a failed import would be one more mistake
         Mistakes(mistakes | failures).raise_any()
     known = registry.names()
@@ -114,6 +120,6 @@ def _merge_tuning(manifest: Manifest, roots: list[Section], tunings: list[dict[s
             if manifest.tuning.setdefault(key, value) != value:
                 fix = f"a run has only one, so make them agree or pass --{key.replace('_', '-')}"
                 manifest.conflicts[key] = (
-                    f"{place}: {key} is {value}, but {manifest.tuning[key]} at {first[key]}; {fix}"
+                    f"{place}: {key} is {value:g}, but {manifest.tuning[key]:g} at {first[key]}; {fix}"
                 )
             first.setdefault(key, place)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field, ValidationError
 
 from ..core.errors import ArgumentError
-from .validation import Model, causes
+from .validation import Model, cause
 
 Sampler = Literal["model", "tpe", "random", "grid"]
 SAMPLERS: tuple[str, ...] = get_args(Sampler)
@@ -16,7 +16,7 @@ Count = Annotated[int, Field(ge=1, lt=2**31)]
 Seconds = Annotated[float, Field(gt=0, lt=1e9)]
 
 
-class TuningKeys(Model):
+class TuningKeys(Model, title="tuning"):
     """How to search. Flags override these."""
 
     trials: Count = Field(default=64, description="The most trials per workload, in total over resumed runs.")
@@ -41,7 +41,7 @@ class TuningOptions(TuningKeys):
         try:
             return cls(**{name: value for source in sources for name, value in source.items() if value is not None})
         except ValidationError as error:
-            raise ArgumentError("\n".join(cause for _, cause in causes(cls, error))) from None
+            raise ArgumentError("\n".join(cause(str(each["loc"][0]), each) for each in error.errors())) from None
 
 
 def check_count(name: str, value: Any, least: int) -> None:

@@ -5,23 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
 from ..core.errors import ArgumentError, ManifestError, suggest
 from ..core.workload import FULL_ALIGNMENT, TensorSpec, Workload, channels_last_strides
-from ..core.yamlvalues import Mistakes, Section, is_none, shown, whole
+from ..core.yamlvalues import Mistakes, Section, is_none, shown
 from ..definition.op import Op
 from ..definition.signature import REQUIRED, Argument
-from . import spellings
-from .settings import Settings, own_keys, read_settings
-from .sweeps import SIZES
-
-TENSOR_KEYS = ("shape", "dtype", "strides", "align")
-ALIGNMENTS = (1, 2, 4, 8, 16)
+from .keys import ALIGNMENTS, SINGULAR, RowKeys, call_keys, other_keys, own_keys, type_of
+from .validation import cause, validated
 
 
 @dataclass
@@ -36,7 +32,7 @@ class Call:
 
 @dataclass
 class Row:
-    settings: Settings
+    settings: RowKeys
     given: dict[str, Any]  # the keys that describe the call, parsed
     calls: list[Call]
 
@@ -44,7 +40,7 @@ class Row:
 def read_row(op: Op, section: Section) -> Row:
     """A workload for each dtype, and for each row that the op makes of it."""
     mistakes = Mistakes()
-    settings = read_settings(op, section, mistakes)
+    settings = _settings(op, section, mistakes)
     given = _parse(op, section, mistakes)
     calls = []
     for dtype in settings.dtypes:
@@ -80,49 +76,34 @@ def _written(value: Any) -> Any:
     return str(value) if isinstance(value, torch.dtype) else value
 
 
-@cache
-def call_keys(op: Op) -> dict[str, Argument | None]:
-    """Each key that describes a call, in the order of the signature, and the argument that it is about."""
-    keys: dict[str, Argument | None] = {}
-    for argument in op.arguments:
-        keys[argument.name] = argument
-        for key in TENSOR_KEYS if argument.kind == "tensor" else ():
-            keys.setdefault(f"{argument.name}_{key}", argument)
-    return keys | dict.fromkeys(op.modes)
-
-
-def other_keys(op: Op) -> Sequence[str] | None:
-    """The further keys that the op's `rows` callback takes, or None if it does not say."""
-    return getattr(op.rows, "other_keys", None) if op.rows else ()
-
-
 def rejected(section: Section, error: Exception) -> ManifestError:
     return section.error(next((key for key in section if key.endswith("_shape")), None), " ".join(str(error).split()))
+
+
+def _settings(op: Op, section: Section, mistakes: Mistakes) -> RowKeys:
+    own = own_keys(op)
+    given = {key: value for key, value in section.items() if key in own and value is not None}
+    settings = validated(RowKeys, given, section, mistakes, context=op)
+    for one, several in SINGULAR.items():
+        if one in given and several in given:
+            mistakes.add(section.error(one, f"give {several} or {one}, not both"))
+    if "requires_grad" in given and "direction" not in given and settings.requires_grad != ():
+        mistakes.add(section.error("requires_grad", "requires_grad needs `direction: backward` or `direction: both`"))
+    return settings
 
 
 def _parse(op: Op, section: Section, mistakes: Mistakes) -> dict[str, Any]:
     given, own, known = {}, own_keys(op), call_keys(op)
     for key, value in section.items():
         argument = known.get(key)
-        is_plain = argument is not None and argument.kind != "tensor"
         takes_none = key.endswith("_shape") or key not in known or (argument and argument.optional and key in op.names)
         if key in own or (value is None and not takes_none):
             continue
+        is_absent = is_none(value) and (argument is None or argument.kind == "tensor")
         try:
-            if argument is not None and is_plain:
-                given[key] = spellings.argument_value(argument, value)
-            elif is_none(value):
-                given[key] = None
-            elif key in op.modes:
-                given[key] = spellings.flag(key, value)
-            elif key.endswith(SIZES):
-                given[key] = spellings.sizes(key, value)
-            elif key.endswith("_dtype"):
-                given[key] = spellings.dtype(value)
-            else:
-                given[key] = whole(value) if key.endswith("_align") else spellings.free_value(value)
-        except ValueError as error:
-            mistakes.add(section.error(key, str(error)))
+            given[key] = None if is_absent else type_of(op, key).validate_python(value)
+        except ValidationError as error:
+            mistakes.add(section.error(key, cause(key, error.errors()[0])))
     return given
 
 
@@ -156,7 +137,7 @@ def _as_written(key: str, section: Section) -> str:
     return key if key in section else next((each for each in section if each.partition("_")[2] == ending != ""), key)
 
 
-def _workload(op: Op, row: dict[str, Any], section: Section, settings: Settings) -> Workload:
+def _workload(op: Op, row: dict[str, Any], section: Section, settings: RowKeys) -> Workload:
     values: dict[str, Any] = {name: bool(row.get(name, False)) for name in op.modes}
     mistakes = Mistakes()
     for argument in op.arguments:
@@ -186,12 +167,12 @@ def _tensor(argument: Argument, row: dict[str, Any], section: Section, channels_
             return None
         raise section.error(None, f"the row needs {name}_shape")
     if strides is not None and len(strides) != len(shape):
-        cause = f"{len(strides)} strides for a shape of {len(shape)} dimensions; give one for each"
-        raise section.error(_as_written(f"{name}_strides", section), cause)
+        problem = f"{len(strides)} strides for a shape of {len(shape)} dimensions; give one for each"
+        raise section.error(_as_written(f"{name}_strides", section), problem)
     if strides is None and channels_last and len(shape) in (4, 5):
         strides = channels_last_strides(shape)
     spec = TensorSpec(shape, row.get(f"{name}_dtype") or row["dtypes"], strides, align or FULL_ALIGNMENT)
     if align is not None and (type(align) is not int or align not in ALIGNMENTS or align < spec.itemsize):
-        cause = f"an alignment is a power of two from {spec.itemsize} to 16 bytes, not {shown(align)}"
-        raise section.error(_as_written(f"{name}_align", section), cause)
+        problem = f"an alignment is a power of two from {spec.itemsize} to 16 bytes, not {shown(align)}"
+        raise section.error(_as_written(f"{name}_align", section), problem)
     return spec

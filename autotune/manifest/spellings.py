@@ -1,11 +1,13 @@
-"""The ways in which people write shapes, dtypes and arguments. Each function raises `ArgumentError` for any other."""
+"""The ways in which people write shapes, dtypes and arguments.
+
+An `ArgumentError` raised here is the end of a sentence that starts with the key.
+"""
 
 from __future__ import annotations
 
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,30 +21,30 @@ from .sweeps import split_sizes
 MOST_DIMENSIONS = 64
 SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 COMMON_DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
+_SYNONYMS = {"gpu": "cuda", "contiguous_format": "contiguous", "channels_last_3d": "channels_last"}
 
 
-def is_count(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 2**63
+def shape(value: Any) -> tuple[int, ...]:
+    numbers = sizes(value)
+    if math.prod(filter(None, numbers)) >= 2**60:
+        raise ArgumentError("has more elements than a tensor can hold")
+    return numbers
 
 
-def sizes(key: str, value: Any) -> tuple[int, ...]:
+def sizes(value: Any) -> tuple[int, ...]:
     parts = split_sizes(value)
     if len(parts) > MOST_DIMENSIONS:
-        raise ArgumentError(f"{key} is over the limit of {MOST_DIMENSIONS} dimensions")
+        raise ArgumentError(f"is over the limit of {MOST_DIMENSIONS} dimensions")
     numbers = tuple(map(whole, parts))
     for number in numbers:
-        if is_count(number):
+        if type(number) is int and 0 <= number < 2**63:
             continue
         fix = ""
         if isinstance(number, str) and number.isidentifier():
             fix = f"; to sweep {number}, add `sweep: {{{number}: [1, 2]}}`"
         elif isinstance(number, str) and re.fullmatch(r"0\d+", number):
             fix = "; write numbers with no leading zeros and no commas inside them"
-        raise ArgumentError(
-            f"{key} must be a list of whole numbers, none negative, such as [8, 64]; not {shown(value)}{fix}"
-        )
-    if key.endswith("_shape") and math.prod(filter(None, numbers)) >= 2**60:
-        raise ArgumentError(f"{key} has more elements than a tensor can hold")
+        raise ArgumentError(f"must be a list of whole numbers, none negative, as in [8, 64]; not {shown(value)}{fix}")
     return numbers
 
 
@@ -55,25 +57,23 @@ def dtype(value: Any) -> str:
     name = _folded(value)
     found = value if isinstance(value, torch.dtype) else vars(torch).get(SHORT_DTYPES.get(name, name))
     if not isinstance(found, torch.dtype):
-        raise ArgumentError(f"unknown dtype {shown(value)}; {suggest(name, COMMON_DTYPES)}")
+        raise ArgumentError(f"has the unknown dtype {shown(value)}; {suggest(name, COMMON_DTYPES)}")
     return dtype_name(found)
 
 
-def one_of(key: str, value: Any, known: Sequence[str]) -> str:
-    if value in known:
-        return str(value)
+def choice(value: Any) -> Any:
+    """One of a fixed set of words, in any case."""
     word = _folded(value).replace("-", "_")
-    if word == "gpu" and "cuda" in known:  # whose nearest spelling is `cpu`
-        return "cuda"
-    if word not in known:
-        raise ArgumentError(f"{key} cannot be {shown(value)}; {suggest(word, known)}")
-    return word
+    return _SYNONYMS.get(word, word) or value
 
 
-def flag(key: str, value: Any) -> bool:
-    if (found := typed(value)) not in (True, False):
-        raise ArgumentError(f"{key} must be true or false, not {shown(value)}")
-    return bool(found)
+def flag(value: Any) -> Any:
+    return bool(found) if (found := typed(value)) in (0, 1) else value
+
+
+def text(value: Any) -> Any:
+    """Accents are typed as one character or as two, and must match either way."""
+    return value if isinstance(value, list | dict) else unicodedata.normalize("NFC", str(value).strip())
 
 
 def argument_value(argument: Argument, value: Any) -> Any:

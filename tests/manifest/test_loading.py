@@ -81,6 +81,18 @@ HEAD = "batch_norm:\n  workloads:\n"
         ("batch_norm:\n  workload:\n    - {x_shape: [8, 4]}\n", 2, "did you mean 'workloads'"),
         ("tuning:\n  trails: 4\n", 2, "did you mean 'trials'"),
         ("tuning: {trials: 0}\n", 1, "trials must be a whole number of at least 1"),
+        ("tuning:\n  seed: 1\n  trials: yes\n", 3, "trials must be a whole number, not True"),
+        ("tuning: {trials: 010}\n", 1, "trials must be a whole number, not '010'"),
+        ("tuning: {trials:48}\n", 1, "unknown key 'trials:48'; did you mean 'trials'"),
+        ("tuning: {force: true}\n", 1, "unknown key 'force'"),
+        ("tuning: {timeout: .nan}\n", 1, "timeout must be .*, not nan"),
+        ("tuning: {time_limit: 0}\n", 1, "time_limit must be a number above 0, not 0"),
+        ("tuning: {early_stop: 2}\n", 1, "early_stop must be true or false, not 2"),
+        ("tuning: {sampler: tpee}\n", 1, "sampler cannot be 'tpee'; did you mean 'tpe'"),
+        ("tuning: 48\n", 1, "tuning must be a mapping"),
+        ("mm: {workloads: [{m: 2, n: 2, k: 2, tf32: y}]}", 1, "tf32 must be true or false, not 'y'"),
+        (HEAD + "    - {x_shape: [8, 4], dtype: a, dtypes: b}\n", 3, "unknown dtype 'b'"),
+        ("imports: [[a.py]]\n", 1, "imports takes text"),
         ("imports: [missing.py]\n", 1, "there is no file"),
         ("imports: [no_such_module]\n", 1, "ModuleNotFoundError"),
         ("", 1, "the file is empty"),
@@ -105,6 +117,12 @@ def test_the_mistakes_of_one_row_come_at_once_too(load):
     with pytest.raises(autotune.ManifestError) as caught:
         load(HEAD + row + "      eps: small\n")
     assert [line.split(":")[1] for line in str(caught.value).splitlines()] == ["3", "4", "4", "5", "7", "8"]
+
+
+def test_so_do_those_under_tuning(load):
+    with pytest.raises(autotune.ManifestError) as caught:
+        load("tuning:\n  trials: 0\n  jobs:\n  sede: 1\n" + HEAD + "    - {x_shape: [-1]}\n")
+    assert [line.split(":")[1] for line in str(caught.value).splitlines()] == ["2", "4", "7"]
 
 
 def test_a_flood_of_mistakes_is_cut_short(load):

@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 
 from autotune.cli import app
 from autotune.definition import registry
+from autotune.manifest.keys import TENSOR_KEYS, RowKeys
+from autotune.manifest.options import TuningKeys
 from autotune.manifest.schema import manifest_schema
 
 COMMITTED = json.loads((ROOT / "manifest.schema.json").read_text())
@@ -34,6 +36,7 @@ def test_the_projects_manifests_are_valid(path):
     [
         "tuning: {trails: 3}",
         "tuning: {sampler: best}",
+        "tuning: {trials: 0}",
         "batch_norm: {space: {thread: [64]}}",
         *(
             f"BatchNormFwdOp: {{workloads: [{{{row}}}]}}"
@@ -43,6 +46,13 @@ def test_the_projects_manifests_are_valid(path):
 )
 def test_an_editor_sees_a_mistake(text):
     assert not jsonschema.Draft7Validator(COMMITTED).is_valid(yaml.safe_load(text))
+
+
+def test_an_editor_has_help_for_every_key():
+    shared = COMMITTED["$defs"]
+    described = [shared[key] for key in (*RowKeys.model_fields, *TENSOR_KEYS)]
+    described += [shared["TuningKeys"]["properties"][key] for key in TuningKeys.model_fields]
+    assert all(each["description"] for each in described)
 
 
 def test_the_command_covers_a_users_op(tmp_path):

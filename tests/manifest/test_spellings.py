@@ -26,14 +26,15 @@ SPACE = "cpu:\n  tiled:\n    block: [16, 64]\n    wide: [true, false]\n    ratio
 SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 with no bom": lambda text: text.encode("utf-16-be"),
+    "big-endian utf-16": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "crlf, and tabs on blank lines": lambda text: text.replace("\n", "\r\n\t\r\n").encode(),
+    "json in utf-16": lambda text: json.dumps(yaml.safe_load(text)).encode("utf-16"),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "json": lambda text: json.dumps(yaml.safe_load(text)).encode(),
     "json with tabs": lambda text: json.dumps(yaml.safe_load(text), indent="\t").encode(),
     "sorted block style": lambda text: yaml.safe_dump(yaml.safe_load(text)).encode(),
     "document markers": lambda text: f"---\n{text}...\n---\n".encode(),
-    "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
     "tabs on blank lines": lambda text: text.replace("\n", "\n\t\n").encode(),
     "decomposed accents": lambda text: unicodedata.normalize("NFD", text).encode(),
     "a block for anchors": lambda text: ("shared: &b [16, 64]\n" + text.replace("[16, 64]", "*b")).encode(),
@@ -60,6 +61,32 @@ def test_so_does_a_search_space_file(tmp_path, way):
     (tmp_path / "space.yaml").write_bytes(SAVED[way](SPACE))
     knobs = sorted(knobs_in(tmp_path / "space.yaml", "cpu", "tiled").items())
     assert repr(knobs) == "[('block', [16, 64]), ('ratio', [0.001]), ('wide', [True, False])]"
+
+
+UNREADABLE = {
+    "utf-16 with no bom": (lambda text: text.encode("utf-16-be"), r"\d: .*not text.*save the file as UTF-8"),
+    "utf-32": (lambda text: text.encode("utf-32"), r"1: .*U\+0000 is not text.*save the file as UTF-8"),
+    "latin-1": (
+        lambda text: b"#\r\n# caf\xe9\r\n" + text.encode(),
+        r"2: not text in UTF-8 \(invalid continuation byte, 0xE9\); save the file as UTF-8",
+    ),
+    "half a character": (
+        lambda text: "#\r\n#\r\n".encode("utf-16") + b"c",
+        r"3: not text in UTF-16.*truncated.*save the file as UTF-8",
+    ),
+    "a bom inside": (lambda text: b"#\n" + text.encode("utf-8-sig"), r"2: .*U\+FEFF is not text; delete it"),
+    "no-break spaces": (lambda text: text.replace(" ", "\xa0").encode(), "2: indented with no-break spaces"),
+}
+
+
+@pytest.mark.parametrize("way", UNREADABLE)
+def test_what_is_not_text_is_refused_with_its_line_and_a_fix(load, tmp_path, way):
+    save, message = UNREADABLE[way]
+    with pytest.raises(autotune.ManifestError, match=rf"m\.yaml:{message}"):
+        load(save(CLEAN))
+    (tmp_path / "space.yaml").write_bytes(save(SPACE))
+    with pytest.raises(autotune.ManifestError, match=rf"space\.yaml:{message}"):
+        knobs_in(tmp_path / "space.yaml", "cpu", "tiled")
 
 
 @pytest.mark.parametrize(

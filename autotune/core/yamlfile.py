@@ -70,7 +70,7 @@ class _Builder:
             if not isinstance(event, yaml.NodeEvent) or (value := self.value(event, 0, None)) is None:
                 continue
             if not isinstance(value, Section):
-                raise ManifestError(self.at(event, "expected `name: value` entries"))
+                raise ManifestError(self.at(event, "expected `name: value` entries; a comment starts with #"))
             if root is not None:
                 raise ManifestError(
                     self.at(event, "a second document starts here; remove its `---`, or split the file")

@@ -50,9 +50,9 @@ def read_text(path: Path) -> str:
     if found := Reader.NON_PRINTABLE.search(text) or re.search("\ufeff", text):
         cause = f"the control character U+{ord(found[0]):04X} is not text; delete it, or save the file as UTF-8"
         raise ManifestError(f"{path}:{_line_after(text[: found.start()])}: {cause}")
-    # To YAML these are part of the key, so the line would silently belong to another level.
-    if "\xa0" in text and (found := re.search(r"(?<![^\r\n])[ -]*\xa0", text)):
-        raise ManifestError(f"{path}:{_line_after(text[: found.start()])}: indented with no-break spaces; use spaces")
+    # Web pages indent with these. YAML takes them for text, so the line would silently belong to another level.
+    if "\xa0" in text and (found := re.search(r"(?<![^\r\n])[ -]*(\w+:)?\xa0", text)):
+        raise ManifestError(f"{path}:{_line_after(text[: found.start()])}: a no-break space; use plain spaces")
     # Valid input that PyYAML refuses: a tab on a blank line, and in JSON tabs and escaped surrogate pairs.
     if "\t" in text:
         text = re.sub(r"(?<![^\r\n])[ \t]+(?![^#\r\n])", "", text)

@@ -109,7 +109,7 @@ def typed(value: Any, quoted_too: bool = True) -> Any:
 
 def whole(value: Any) -> Any:
     """As `typed`, but `1e3` and `64.0` are integers."""
-    value = typed(value)
+    value = _resolve(value) if isinstance(value, str) else typed(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -117,6 +117,8 @@ def _part(key: str, value: Any) -> str:
 
 
 def _text(value: Any) -> str:
+    if type(value) is int:  # most are, and asking for a dtype is slow
+        return str(value)
     if isinstance(value, list | tuple):
         return "x".join(map(_text, value)) or "scalar"
     return dtype_name(value) if isinstance(value, torch.dtype) else str(value)

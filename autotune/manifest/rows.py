@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,8 @@ def read_row(op: Op, section: Section) -> Row:
         mistakes.raise_any()
         for variant in variants:
             workload = _workload(op, variant, section, settings)
-            varied = [key for key in workload.statics if any(each.get(key) != variant.get(key) for each in variants)]
+            statics = workload.statics if len(variants) > 1 else ()
+            varied = [key for key in statics if any(each.get(key) != variant.get(key) for each in variants)]
             calls.append(Call(workload, dtype, variant, varied))
     return Row(settings, given, calls)
 
@@ -99,12 +101,21 @@ def _parse(op: Op, section: Section, mistakes: Mistakes) -> dict[str, Any]:
         takes_none = key.endswith("_shape") or key not in known or (argument and argument.optional and key in op.names)
         if key in own or (value is None and not takes_none):
             continue
-        is_absent = is_none(value) and (argument is None or argument.kind == "tensor")
+        is_plain = argument is not None and argument.kind != "tensor"
         try:
-            given[key] = None if is_absent else type_of(op, key).validate_python(value)
+            if is_plain and isinstance(value, str):
+                given[key] = _argument_from_text(op, key, value)
+            else:
+                given[key] = type_of(op, key).validate_python(value) if is_plain or not is_none(value) else None
         except ValidationError as error:
             mistakes.add(section.error(key, cause(key, error.errors()[0])))
     return given
+
+
+@lru_cache(maxsize=4096, typed=True)  # typed, because quoted and bare text may read differently
+def _argument_from_text(op: Op, key: str, text: str) -> Any:
+    """Cached, since the rows of a large manifest repeat a few words such as `true`."""
+    return type_of(op, key).validate_python(text)
 
 
 def _completed(op: Op, row: dict[str, Any], section: Section, mistakes: Mistakes) -> Sequence[dict[str, Any]]:

@@ -96,6 +96,7 @@ HEAD = "batch_norm:\n  workloads:\n"
         ("imports: [missing.py]\n", 1, "there is no file"),
         ("imports: [no_such_module]\n", 1, "ModuleNotFoundError"),
         ("", 1, "the file is empty"),
+        ('// note\n{"a": 1}', 1, "a comment starts with #"),
         ("- a\n", 1, "expected `name: value`"),
         (HEAD, 1, "lists no workloads"),
         (HEAD.encode() + b"    - {label: caf\xe9}\n", 3, "not text in UTF-8"),

@@ -75,7 +75,8 @@ UNREADABLE = {
         r"3: not text in UTF-16.*truncated.*save the file as UTF-8",
     ),
     "a bom inside": (lambda text: b"#\n" + text.encode("utf-8-sig"), r"2: .*U\+FEFF is not text; delete it"),
-    "no-break spaces": (lambda text: text.replace(" ", "\xa0").encode(), "2: indented with no-break spaces"),
+    "no-break spaces": (lambda text: text.replace(" ", "\xa0").encode(), "2: a no-break space; use plain"),
+    "one after a key": (lambda text: text.replace("block: ", "block:\xa0").encode(), "3: a no-break space"),
 }
 
 

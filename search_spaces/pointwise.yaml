@@ -1,5 +1,5 @@
 # Knobs of the unary ops, add and fused functions, and of the sums behind their broadcast gradients.
-# The validity rules are in kernels/pointwise/templates.py and sum_geometry.py.
+# The validity rules are in kernels/pointwise/cuda/configs.py and cpu/configs.py.
 cuda:
   tiles:
     block: [128, 256, 512, 1024, 2048, 4096, 8192] # elements that a thread block takes at a time

@@ -12,7 +12,7 @@ from torch import Tensor
 import autotune
 from autotune import Workload
 
-from ..pointwise.sums import reduced
+from ..pointwise.definition import reduced
 from . import arguments, baselines, checking
 from .cpu import templates as cpu
 from .dense import templates as dense

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 import autotune
 
+from ..pointwise.definition import reduced
 from ..pointwise.routes import Route, to_out
-from ..pointwise.sums import reduced
 from ..sizes import TF32_TOLERANCE
 from .arguments import validate
 from .problem import cost, output_of

@@ -1,4 +1,4 @@
-"""Pointwise ops: the unary ones, `add` and fused functions, all on one engine."""
+"""Pointwise ops: the unary ones, `add` and fused functions. Start with `definition.py`."""
 
 from .definition import OPS
 from .op_classes import CLASSES

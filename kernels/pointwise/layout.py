@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from autotune import ArgumentError, TensorSpec
+
+from ..pieces.types import Index
 
 
 def broadcast_shape(tensors: Mapping[str, TensorSpec]) -> tuple[int, ...]:
@@ -59,28 +61,28 @@ def dense(shape: Sequence[int], order: Sequence[int], dtype: str) -> TensorSpec:
 class Term(NamedTuple):
     """Adds `index // divisor % size * stride` to an offset. The outermost has no `size`."""
 
-    divisor: Any
-    size: Any
-    stride: Any
+    divisor: Index
+    size: Index | None
+    stride: Index
 
 
 def terms_of(dimensions: Iterable[tuple[int, int]]) -> tuple[Term, ...]:
     """From sizes and strides, innermost first. Dimensions that continue each other in memory become one."""
-    terms: list[Term] = []
+    merged: list[tuple[int, int, int]] = []
     count = 1
     for size, stride in dimensions:
-        last = terms[-1] if terms else None
-        if size == 1 or stride == 0:
-            pass
-        elif last and last.divisor * last.size == count and last.stride * last.size == stride:
-            terms[-1] = last._replace(size=last.size * size)
-        else:
-            terms.append(Term(count, size, stride))
+        if size != 1 and stride != 0:
+            last_divisor, last_size, last_stride = merged[-1] if merged else (0, 0, 0)
+            if last_divisor * last_size == count and last_stride * last_size == stride:
+                merged[-1] = last_divisor, last_size * size, last_stride
+            else:
+                merged.append((count, size, stride))
         count *= size
-    return tuple(each._replace(size=None) if each.divisor * each.size == count else each for each in terms)
+    return tuple(Term(divisor, None if divisor * size == count else size, stride) for divisor, size, stride in merged)
 
 
-def offset(terms: Sequence[Term], index: Any) -> Any:
+def offset(terms: Sequence[Term], index: Index) -> Index:
+    """Where the element with this index lies in memory."""
     total = index * 0
     for divisor, size, stride in terms:
         total += (index // divisor if size is None else index // divisor % size) * stride

@@ -1,22 +1,22 @@
 """The pointwise ops under TileOPs' names. `tune=True` tunes each workload that has no winner on its first call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
-from .addition import add
-from .unary import OPS
+from .definition import OPS
 
 
 @dataclass(kw_only=True)
 class _Op:
-    op: ClassVar[Any]
+    op: ClassVar[Callable[..., Tensor]]
     tune: bool = False
 
-    def _run(self, *tensors: Tensor, **options: Any) -> Tensor:
+    def _run(self, *tensors: Tensor, **options: float) -> Tensor:
         op = type(self).op
-        return (op.tuning if self.tune else op)(*tensors, **options)
+        return (op.tuning if self.tune else op)(*tensors, **options)  # type: ignore[attr-defined]
 
 
 class _Unary(_Op):
@@ -51,6 +51,6 @@ class _Add(_Op):
 _BASES = {"relu": _Activation, "hardswish": _Activation, "round": _Round, "add": _Add}
 CLASSES = {
     (title := f"{name.capitalize()}FwdOp"): type(title, (_BASES.get(name, _Unary),), {"op": op, "__module__": __name__})
-    for name, op in {**OPS, "add": add}.items()
+    for name, op in OPS.items()
 }
 globals().update(CLASSES)  # where pickle looks for them

@@ -3,44 +3,47 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from autotune import TensorSpec
+from autotune import TensorSpec, Workload
 
+from ..pieces.types import Index
 from . import layout
-from .formula import Formula
+from .formula.promotion import Type, infer, supported
+from .formula.steps import Formula
 from .layout import Term
-from .promotion import Type, infer, supported
 
-DENSE, VECTOR, SPLAT, LANES = "dense", "vector", "splat", "lanes"
+FormulaOf = Callable[[Workload], Formula]
+"""An op's formula for a workload. It may look at static arguments, ranks and dtypes, but not at sizes."""
+
+# How an operand fills the lanes of one vector of the results.
+DENSE = "dense"  # with one load, at the results' own index
+VECTOR = "vector"  # with one load from elsewhere, as a broadcast row does
+SPLAT = "splat"  # with the same element in every lane, as a broadcast column does
+LANES = "lanes"  # with a load for each lane
 
 
 @dataclass(frozen=True)
 class Access:
-    """How an operand is read.
+    """How an operand is read."""
 
-    The lanes of a vector are one load (`dense` if at the result's own index), one element, or a load each.
-    Within a run of the walk, the operand advances by `step`.
-    """
-
-    mode: str
-    terms: tuple[Term, ...]
-    step: Any
-    extent: Any
+    mode: str  # one of the four above
+    terms: tuple[Term, ...]  # from the results' index to the operand's element
+    step: Index  # how far it advances within a run of the walk
+    extent: Index  # the elements from its first to its last in memory
 
 
 @dataclass(frozen=True)
 class Walk:
     """A kernel goes through its results in the order of their memory. In a generic one the sizes are parameters."""
 
-    count: Any
-    run: Any  # the elements over which every operand advances evenly
-    width: int
-    is_flat: bool  # one run
-    is_large: bool
+    count: Index  # the elements of a result
+    run: Index  # the elements over which every operand advances evenly
+    width: int  # the elements in a vector
+    is_flat: bool  # whether it is all one run
+    is_large: bool  # whether indices need 64 bits
     accesses: Mapping[str, Access]
 
 
@@ -50,9 +53,9 @@ class Problem:
     inputs: Mapping[str, TensorSpec]
 
     @classmethod
-    def of(cls, formula: Formula, workload: Any) -> Problem:
+    def of(cls, formula: Formula, workload: Workload) -> Problem:
         used = formula.tensors
-        return cls(formula, {name: spec for name, spec in workload.tensors.items() if name in used})
+        return cls(formula, {name: spec for name, spec in workload.present.items() if name in used})
 
     @cached_property
     def types(self) -> Sequence[Type]:
@@ -84,6 +87,12 @@ class Problem:
         return {name: layout.dense(self.shape, self.order, dtype) for name, dtype in self.dtypes.items()}
 
     @property
+    def shapeless_outputs(self) -> dict[str, TensorSpec]:
+        """For a generic kernel, which knows only ranks and dtypes."""
+        widest = max(self.inputs.values(), key=lambda spec: spec.ndim)
+        return {name: TensorSpec(widest.shape, dtype) for name, dtype in self.dtypes.items()}
+
+    @property
     def nbytes(self) -> int:
         read = sum(min(spec.numel, layout.extent(spec)) * spec.itemsize for spec in self.inputs.values())
         return read + sum(spec.nbytes for spec in self.outputs.values())
@@ -108,3 +117,20 @@ class Problem:
         else:
             mode = SPLAT if all(each.divisor % width == 0 for each in terms) else LANES
         return Access(mode, terms, terms[0].stride if terms and terms[0].divisor == 1 else 0, layout.extent(spec))
+
+
+def always(formula: Formula) -> FormulaOf:
+    return lambda workload: formula
+
+
+def problem_of(formula_of: FormulaOf, workload: Workload) -> Problem:
+    return Problem.of(formula_of(workload), workload)
+
+
+def params(formula_of: FormulaOf, workload: Workload) -> dict[str, Formula]:
+    """How a template hands the formula to its kernel."""
+    return {"formula": formula_of(workload)}
+
+
+def covers(formula_of: FormulaOf, workload: Workload) -> bool:
+    return problem_of(formula_of, workload).is_supported

@@ -9,9 +9,10 @@ import torch
 from autotune import ArgumentError
 
 Route = tuple[Callable[..., Any], dict[str, Any]] | None
+"""The function that serves a call in the op's place, and its arguments; or None, if the op serves it."""
 
 
-def into(out: torch.Tensor, op: Callable[..., torch.Tensor], /, **arguments: Any) -> torch.Tensor:
+def into(out: torch.Tensor, op: Callable[..., torch.Tensor], /, **arguments: object) -> torch.Tensor:
     """Kernels write new tensors, so this costs a copy."""
     if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in (out, *arguments.values())):
         raise ArgumentError(f"{op.__name__}: out= has no gradient, but an argument requires one")
@@ -35,7 +36,14 @@ def as_tensor(number: complex, beside: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.full((), number, dtype=torch.result_type(leads[0], number) if leads else None, device=beside[0].device)
 
 
-def to_out(op: Callable[..., torch.Tensor], out: torch.Tensor, **arguments: Any) -> Route:
+def on_device_of(beside: torch.Tensor, value: torch.Tensor | complex) -> torch.Tensor:
+    """A number, or a CPU tensor of no dimensions, goes with a tensor on any device."""
+    if isinstance(value, torch.Tensor):
+        return value.to(beside.device) if value.ndim == 0 and value.is_cpu else value
+    return as_tensor(value, [beside])
+
+
+def to_out(op: Callable[..., torch.Tensor], out: torch.Tensor, **arguments: object) -> Route:
     return partial(into, out, op), arguments
 
 

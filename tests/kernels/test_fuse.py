@@ -3,6 +3,8 @@
 import math
 import sys
 import textwrap
+from functools import partial
+from typing import Annotated, Literal, NewType, Optional, TypeVar
 
 import pytest
 import torch
@@ -10,12 +12,17 @@ import torch.nn.functional as F
 from conformance import Call
 from helpers import ROOT, cli, entries, python, served_by, tune, workload_of, write_manifest
 from torch.testing import assert_close
+from typing_extensions import TypeAliasType
 
 import autotune
 from autotune import ops
 from autotune.definition import registry
 
 LIMIT = 6
+Logits = NewType("Logits", torch.Tensor)
+Bounded = TypeVar("Bounded", bound=torch.Tensor)
+Count = TypeAliasType("Count", int)
+Shaped = type("Shaped", (), {"array_type": torch.Tensor})  # as jaxtyping makes them
 
 
 def hardswish(x):
@@ -157,6 +164,44 @@ def test_what_cannot_be_fused_is_named(function, message):
 def test_a_signature_that_cannot_be_fused(function):
     with pytest.raises(autotune.DefinitionError, match=r"xs|mode|y must|'out'|in a lambda"):
         autotune.fuse(function)
+
+
+SPELLINGS = {
+    "Tensor": [
+        "Tensor", torch.nn.Parameter, torch.LongTensor, Logits, "Logits", Bounded, Shaped, torch.Tensor | float,
+        Annotated[torch.Tensor, "rows"], "Float[Tensor, 'rows']", "torch.Unknown", "one value for each row",
+    ],
+    "float": [float, "float", int | float, torch.types.Number, Optional["float"], Annotated[float, int]],
+    "int": [int, "Count", Count, Literal[1, 2], "Union[int, bool]"],
+    "bool": [bool, Literal[True]],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("kind", "annotation"), [(kind, each) for kind, spellings in SPELLINGS.items() for each in spellings], ids=str
+)
+def test_an_annotation_tells_a_tensor_from_a_number(kind, annotation):
+    def scaled(x, scale):
+        return x * scale
+
+    scaled.__annotations__ = {"scale": annotation}
+    for function in (scaled, partial(scaled)):
+        assert autotune.fuse(function).definition.arguments[1].type == kind
+
+
+def test_an_annotation_that_cannot_be_read_leaves_it_to_the_default():
+    def shifted(x, scale: "Scale" = 0.5, steps: "Steps" = 2):  # noqa: F821
+        return x * scale + steps
+
+    assert [each.type for each in autotune.fuse(shifted).definition.arguments] == ["Tensor", "float", "int"]
+
+
+def test_an_annotation_of_neither_a_tensor_nor_a_number():
+    def shifted(x, shifts: list[int]):
+        return x + 1
+
+    with pytest.raises(autotune.DefinitionError, match="shifts must be a tensor or a number"):
+        autotune.fuse(shifted)
 
 
 def test_the_key_follows_the_function_and_its_constants():

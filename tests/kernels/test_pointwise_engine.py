@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from autotune_kernels.pointwise.sums import sum_to_shape
+from autotune_kernels.pointwise.definition import sum_to_shape
 from calls.pointwise import FLOATS, broadcasting_to
 from conformance import any_layout, check_requests
 from helpers import A100, H100, request_for, workload_of

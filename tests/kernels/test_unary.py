@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 import torch
-from autotune_kernels.pointwise.checking import awkward
-from autotune_kernels.pointwise.values import UNARY
+from autotune_kernels.pointwise.formula.values import UNARY
+from autotune_kernels.pointwise.reference import awkward
 from calls.pointwise import theirs
 from conformance import Call, check_all, prebuild
 from helpers import entries, python, served_by, write_manifest

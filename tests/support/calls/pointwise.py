@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
-from autotune_kernels.pointwise.checking import in_domain
-from autotune_kernels.pointwise.values import UNARY
+from autotune_kernels.pointwise.formula.values import UNARY
+from autotune_kernels.pointwise.reference import in_domain
 from conformance import Call, any_layout
 
 from autotune import ops

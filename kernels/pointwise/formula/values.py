@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 
@@ -19,28 +19,52 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 LEAVES = ("tensor", "scalar", "constant")
 
 
-def refuse(operation: str, *_: Any, **__: Any) -> Any:
+Operand: TypeAlias = "Value | float"
+Method = Callable[..., "Value"]
+
+
+def refuse(operation: str) -> NoReturn:
     raise UnsupportedError(f"{operation} cannot be fused")
 
 
+def _operator(op: str) -> Method:
+    return lambda self, *others: call(op, self, *others)
+
+
+def _operators(op: str) -> tuple[Method, Method, Method]:
+    """For `value + other`, `other + value` and `value += other`. The last would change a tensor, but not a number."""
+    return (
+        _operator(op),
+        lambda self, other: call(op, other, self),
+        lambda self, other: call(op, self, other) if self.is_number else refuse(f"{op} in place"),
+    )
+
+
+def _refused(operation: str) -> Method:
+    return lambda *_: refuse(operation)
+
+
 class Value:
-    """The operands of a leaf are text: a name, a name and a dtype, or a number."""
+    """An operation and its operands. Those of a leaf are text: a name, a name and a dtype, or a number."""
 
     operands: tuple[Any, ...]
     is_number: bool  # made of scalars and constants alone
-    __add__: Any  # `_define_operators` gives it these, and the others
-    __mul__: Any
 
-    def __init__(self, op: str, *operands: Any) -> None:
+    def __init__(self, op: str, *operands: Operand | str) -> None:
         self.op = op
-        self.operands = operands if op in LEAVES else tuple(map(as_value, operands))
-        self.is_number = op != "tensor" and (op in LEAVES or all(each.is_number for each in self.operands))
+        if op in LEAVES:
+            self.operands, self.is_number = operands, op != "tensor"
+        else:
+            self.operands = tuple(map(as_value, operands))
+            self.is_number = all(each.is_number for each in self.operands)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Value:
+    def __torch_function__(
+        cls, function: Method, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> Value:
         return call(function.__name__, *args, **(kwargs or {}))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Method:
         if name.startswith("_"):
             raise AttributeError(name)
         return partial(call, name, self) if name in FUNCTIONS else refuse(name)
@@ -51,11 +75,34 @@ class Value:
     def __float__(self) -> float:
         return refuse("turning an argument into a Python number, as `math` and `float` do,")
 
-    def __getitem__(self, index: Any) -> Value:
-        return refuse("indexing")
+    def where(self, condition: Operand, other: Operand) -> Value:
+        return where(condition, self, other)  # the method's receiver is the function's second argument
+
+    def __pos__(self) -> Value:
+        return self
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("sub")
+    __mul__, __rmul__, __imul__ = _operators("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("div")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("bitwise_not")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __hash__ = object.__hash__  # which `__eq__` would take away
+
+    __matmul__ = __rmatmul__ = _refused("matmul (@)")
+    __floordiv__ = __rfloordiv__ = _refused("floor_divide (//)")
+    __mod__ = __rmod__ = _refused("remainder (%)")
+    __getitem__ = _refused("indexing")
+    __xor__, __lshift__, __rshift__, __len__, __setitem__, __round__ = (
+        _refused(f"Python's {name}") for name in ("xor", "lshift", "rshift", "len", "setitem", "round")
+    )
 
 
-def as_value(operand: Any) -> Value:
+def as_value(operand: object) -> Value:
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, torch.Tensor):
@@ -66,26 +113,26 @@ def as_value(operand: Any) -> Value:
     return refuse(f"an operand of type {type(operand).__name__}")
 
 
-def where(condition: Any, input: Any, other: Any) -> Value:
+def where(condition: Operand, input: Operand, other: Operand) -> Value:
     return Value("where", condition, input, other)
 
 
-def _clamp(input: Any, min: Any = None, max: Any = None) -> Value:
+def _clamp(input: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     if min is None and max is None:
         return refuse("clamp without a bound")
     raised = input if min is None else Value("clamp_min", input, min)
     return raised if max is None else Value("clamp_max", raised, max)
 
 
-def _with_alpha(op: str, input: Any, other: Any, *, alpha: Any = 1) -> Value:
+def _with_alpha(op: str, input: Operand, other: Operand, *, alpha: Operand = 1) -> Value:
     return Value(op, input, other if type(alpha) is int and alpha == 1 else Value("mul", other, alpha))
 
 
-def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
+def _div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Value:
     return Value("div", input, other) if rounding_mode is None else refuse("div with a rounding_mode")
 
 
-def _pow(input: Any, exponent: Any) -> Value:
+def _pow(input: Value, exponent: Operand) -> Value:
     """The exponents for which PyTorch has exact shortcuts."""
     if type(exponent) in (int, float) and exponent in (2, 3):
         base = input if type(exponent) is int else input * 1.0
@@ -95,7 +142,7 @@ def _pow(input: Any, exponent: Any) -> Value:
     return Value("pow", input, exponent)
 
 
-def _round(input: Any, *, decimals: int = 0) -> Value:
+def _round(input: Value, *, decimals: int = 0) -> Value:
     if not decimals:
         return Value("round", input)
     scale = 10.0 ** abs(decimals)
@@ -105,11 +152,11 @@ def _round(input: Any, *, decimals: int = 0) -> Value:
     return Value("round", Value("quotient", input, scale)) * scale
 
 
-def _unary(op: str, input: Any, inplace: bool = False) -> Value:
+def _unary(op: str, input: Value, inplace: bool = False) -> Value:
     return refuse(f"{op} in place") if inplace else Value(op, input)
 
 
-def _binary(op: str, input: Any, other: Any) -> Value:
+def _binary(op: str, input: Operand, other: Operand) -> Value:
     return Value(op, input, other)
 
 
@@ -131,7 +178,8 @@ _SYNONYMS = {"clip": "clamp", "true_divide": "div", "divide": "div", "multiply":
 FUNCTIONS |= {name: FUNCTIONS[same] for name, same in _SYNONYMS.items()}
 
 
-def call(name: str, /, *arguments: Any, **options: Any) -> Value:
+def call(name: str, /, *arguments: object, **options: object) -> Value:
+    """PyTorch's function of this name, on values."""
     if options.pop("out", None) is not None:
         return refuse(f"{name} with out=")
     if name not in FUNCTIONS:
@@ -140,30 +188,3 @@ def call(name: str, /, *arguments: Any, **options: Any) -> Value:
         return FUNCTIONS[name](*arguments, **options)
     except TypeError:
         return refuse(f"this form of {name}")
-
-
-def _define_operators() -> None:
-    def define(name: str, method: Callable[..., Any]) -> None:
-        setattr(Value, f"__{name}__", lambda self, *others: method(self, *others))
-
-    def update(op: str, target: Value, other: Any) -> Value:
-        return call(op, target, other) if target.is_number else refuse(f"{op} in place")
-
-    arithmetic = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "pow": "pow"}
-    for name, op in (arithmetic | {"and": "bitwise_and", "or": "bitwise_or"}).items():
-        define(name, partial(call, op))
-        define(f"r{name}", lambda self, other, op=op: call(op, other, self))
-        define(f"i{name}", partial(update, op))
-    for name, op in {"neg": "neg", "abs": "abs", "invert": "bitwise_not", **{op: op for op in COMPARISONS}}.items():
-        define(name, partial(call, op))
-    define("pos", lambda self: self)
-    for name, operation in {"matmul": "matmul (@)", "floordiv": "floor_divide (//)", "mod": "remainder (%)"}.items():
-        define(name, partial(refuse, operation))
-        define(f"r{name}", partial(refuse, operation))
-    for name in ("xor", "lshift", "rshift", "len", "setitem", "round"):
-        define(name, partial(refuse, f"Python's {name}"))
-    # The method's receiver is the function's second argument.
-    Value.where = lambda self, condition, other: where(condition, self, other)  # type: ignore[attr-defined]
-
-
-_define_operators()

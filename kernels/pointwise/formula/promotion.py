@@ -10,8 +10,8 @@ import torch
 
 from autotune import TensorSpec
 
-from ..sizes import FLOATS
-from .formula import Formula, number
+from ...sizes import FLOATS
+from .steps import Formula, number
 from .values import COMPARISONS
 
 INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
@@ -34,6 +34,7 @@ class Type(NamedTuple):
 
 
 def category(dtype: str) -> int:
+    """0 for bool, 1 for integers, 2 for floats and 3 for complex numbers."""
     if dtype == "bool":
         return 0
     return 3 if dtype.startswith("complex") else 2 if "float" in dtype else 1

@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 
-from .formula import Formula, number
+from .steps import Formula, number
 from .values import COMPARISONS
 
 
-def _like(value: Any, model: torch.Tensor) -> torch.Tensor:
-    return value.to(model.dtype, copy=value is model) if torch.is_tensor(value) else torch.full_like(model, value)
+def _like(value: torch.Tensor | float, model: torch.Tensor) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.to(model.dtype, copy=value is model)
+    return torch.full_like(model, value)
 
 
 # Python's operators also take a number first.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "pow", *COMPARISONS)},
     "div": operator.truediv,
     "quotient": operator.truediv,

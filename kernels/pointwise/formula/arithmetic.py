@@ -1,19 +1,20 @@
 """A formula as TileLang expressions for one element. Floats are held as float32, integers as int64, bools as int32."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import tilelang.language as T
 
-from ..pieces.program import opaque
+from ...pieces.program import opaque
+from ...pieces.types import Expr
+from ..problem import Problem
 from . import c_math
-from .formula import number
-from .problem import Problem
 from .promotion import Type, category
+from .steps import number
 from .values import LEAVES
 
+# By `category`: the type of a register, and the start of a C function's name.
 _HELD = ("int32", "int64", "float32")
 _PREFIXES = ("pwb", "pwi", "pwf")
 _SAME = {"clamp_min": "maximum", "clamp_max": "minimum", "quotient": "div"}
@@ -27,20 +28,21 @@ _ON_BOOLS = {
 
 
 def held(dtype: str) -> str:
+    """The type of the register that a value of this dtype is computed in."""
     return _HELD[category(dtype)]
 
 
-def _call(dtype: str, name: str, *operands: Any) -> Any:
+def _call(dtype: str, name: str, *operands: Expr) -> Expr:
     return T.call_pure_extern(dtype, name, *operands)
 
 
-def _float(value: float) -> Any:
+def _float(value: float) -> Expr:
     """By its bits, since the C target prints only 7 digits."""
     with np.errstate(over="ignore"):
         return _call("float32", "pwf_constant", T.int32(int(np.float32(value).view(np.int32))))
 
 
-def _converted(value: Any, dtype: str) -> Any:
+def _converted(value: Expr | float, dtype: str) -> Expr:
     if isinstance(value, int | float):
         return _float(value) if category(dtype) == 2 else T.cast(T.int64(int(value)), held(dtype))
     if dtype == "bool" and value.dtype != "int32":
@@ -48,7 +50,7 @@ def _converted(value: Any, dtype: str) -> Any:
     return value if value.dtype == held(dtype) else T.cast(value, held(dtype))
 
 
-def _apply(op: str, operands: Sequence[Any], kind: Type, on_cuda: bool) -> Any:
+def _apply(op: str, operands: Sequence[Expr | float], kind: Type, on_cuda: bool) -> Expr:
     level = category(kind.working)
     if op == "like" or (level == 1 and op in ("ceil", "floor", "round", "trunc")):
         return _converted(operands[0], kind.working)
@@ -66,10 +68,11 @@ def _apply(op: str, operands: Sequence[Any], kind: Type, on_cuda: bool) -> Any:
     return _call("int64", f"pwi_as_{kind.dtype}", result) if overflows else result
 
 
-def evaluate(problem: Problem, inputs: Mapping[str, Any], on_cuda: bool) -> dict[str, Any]:
-    """From each tensor's element and each scalar, to each output's element."""
+def evaluate(problem: Problem, elements: Sequence[Expr], scalars: Sequence[Expr], on_cuda: bool) -> list[Expr]:
+    """From one element of each of the problem's inputs, and the formula's scalars, to one element of each output."""
     formula = problem.formula
-    values: list[Any] = []
+    inputs = dict(zip([*problem.inputs, *formula.scalars], [*elements, *scalars], strict=True))
+    values: list[Expr | float] = []
     uses = Counter({step: 2 for _, step in formula.results})  # narrowing reads a result several times
     uses.update(each for op, *operands in formula.steps if op not in LEAVES for each in operands)
     for position, ((op, *operands), kind) in enumerate(zip(formula.steps, problem.types, strict=True)):
@@ -82,4 +85,4 @@ def evaluate(problem: Problem, inputs: Mapping[str, Any], on_cuda: bool) -> dict
         else:  # TileLang would write out a plain variable's expression at each use
             value = _apply(op, [values[each] for each in operands], kind, on_cuda)
             values.append(opaque(value) if uses[position] > 1 else value)
-    return {name: values[step] for name, step in formula.results}
+    return [values[step] for _, step in formula.results]

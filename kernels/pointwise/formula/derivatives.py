@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Collection
-from typing import Any
 
 import torch
 
-from .formula import in_order, number
+from .steps import Formula, in_order, number
 from .values import LEAVES, Value, where
+
+Part = Value | int | None
+"""What an operand gets of a gradient: None if it has none, and 0 if it is zero everywhere."""
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 # From the result's gradient `g`, and either the input `x` or the result `y`.
-OF_UNARY: dict[str, Callable[..., Any]] = {
+OF_UNARY: dict[str, Callable[..., Value | int]] = {
     "abs": lambda g, x: g * Value("sign", x),
     "acos": lambda g, x: g * -(1 - x * x).rsqrt(),
     "asin": lambda g, x: g * (1 - x * x).rsqrt(),
@@ -47,7 +49,7 @@ def _split_ties(g: Value, a: Value, b: Value, loses: Value) -> Value:
     return where(loses, 0, where(a == b, g * 0.5, g))
 
 
-def _of_clamp(g: Any, a: Any, bound: Any, passes: Any, is_held: Any) -> tuple[Any, Any]:
+def _of_clamp(g: Value, a: Value, bound: Value, passes: Value, is_held: Value) -> tuple[Part, Part]:
     """At the bound PyTorch used to pass the gradient. Since 2.14 a number takes it, and a tensor takes half."""
     if torch.__version__ < "2.14":
         return where(passes | (a == bound), g, 0), where(is_held, g, 0)
@@ -55,7 +57,7 @@ def _of_clamp(g: Any, a: Any, bound: Any, passes: Any, is_held: Any) -> tuple[An
     return where(passes, g, tie), where(is_held, g, tie)
 
 
-def _of_power(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _of_power(g: Value, y: Value, a: Value, b: Value) -> tuple[Part, Part]:
     """Constants are worked out here, since PyTorch's functions would not take them."""
     if b.op == "constant":
         exponent = number(b.operands[0])
@@ -68,7 +70,7 @@ def _of_power(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
 
 
 # From `g`, the result and the operands, to a gradient for each operand. Any other operation has none.
-_OF_OTHERS: dict[str, Callable[..., tuple[Any, ...]]] = {
+_OF_OTHERS: dict[str, Callable[..., tuple[Part, ...]]] = {
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, -g),
     "mul": lambda g, y, a, b: (g * b, g * a),
@@ -87,8 +89,17 @@ def reads(function: str) -> str | None:
     return next(iter(OF_UNARY[function].__code__.co_varnames[1:]), None)
 
 
-def unary_gradient(function: str, gradient: Value, saved: Value) -> Any:
+def _unary_gradient(function: str, gradient: Value, saved: Value) -> Value | int:
     return OF_UNARY[function](gradient, saved) if reads(function) else OF_UNARY[function](gradient)
+
+
+def _unary_formula(function: str) -> Formula:
+    seed = Value("tensor", "grad_out")
+    return Formula.of({"grad_input": Value("like", _unary_gradient(function, seed, Value("tensor", "saved")), seed)})
+
+
+UNARY_GRADIENTS = {function: _unary_formula(function) for function in OF_UNARY}
+"""The formulas of `unary_backward`."""
 
 
 def gradients(result: Value, seed: Value, wanted: Collection[str]) -> dict[str, Value]:
@@ -108,7 +119,7 @@ def gradients(result: Value, seed: Value, wanted: Collection[str]) -> dict[str, 
     return found
 
 
-def _parts(value: Value, gradient: Value) -> tuple[Any, ...]:
+def _parts(value: Value, gradient: Value) -> tuple[Part, ...]:
     if value.op in OF_UNARY:
-        return (unary_gradient(value.op, gradient, value if reads(value.op) == "y" else value.operands[0]),)
+        return (_unary_gradient(value.op, gradient, value if reads(value.op) == "y" else value.operands[0]),)
     return _OF_OTHERS[value.op](gradient, value, *value.operands) if value.op in _OF_OTHERS else ()

@@ -9,7 +9,10 @@ from typing import Any
 from .values import LEAVES, Value
 
 Step = tuple[Any, ...]
-"""An operation, and then a leaf's text or the positions of earlier steps."""
+"""An operation, and then a leaf's text or the positions of earlier steps.
+
+`x * x + 1` has the steps `("tensor", "x"), ("mul", 0, 0), ("constant", "1"), ("add", 1, 2)`.
+"""
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Formula:
     def operations(self) -> int:
         return sum(step[0] not in (*LEAVES, "like") for step in self.steps)
 
-    def to_json(self) -> Any:
+    def to_json(self) -> list[object]:
         return [self.steps, self.results]
 
 

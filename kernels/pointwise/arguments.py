@@ -26,12 +26,7 @@ def validate_sum(input: TensorSpec, shape: tuple[int, ...]) -> None:
         raise ArgumentError(f"the shape {list(shape)} does not broadcast to input's {list(input.shape)}")
 
 
-def any_inexact(first: Tensor | complex, second: Tensor | complex) -> bool:
-    """Whether either is of a floating-point or complex type."""
-    return _is_inexact(first) or _is_inexact(second)
-
-
-def _is_inexact(value: Tensor | complex) -> bool:
+def is_inexact(value: Tensor | complex) -> bool:
     if isinstance(value, Tensor):
         return value.is_floating_point() or value.is_complex()
     return isinstance(value, float | complex)

@@ -25,6 +25,7 @@ import autotune
 from autotune import Template, TensorSpec, Workload
 
 from . import arguments, cpu, cuda, reference, routes
+from .arguments import is_inexact
 from .formula.derivatives import OF_UNARY, UNARY_GRADIENTS, reads
 from .formula.promotion import category
 from .formula.steps import Formula
@@ -238,7 +239,7 @@ def _add_route(
         return partial(call, "add"), {"input": input, "other": other, "alpha": alpha, "out": out}
     if out is not None:
         return routes.to_out(add, out, input=input, other=other, alpha=alpha)
-    if isinstance(alpha, float) and not arguments.any_inexact(input, other):
+    if isinstance(alpha, float) and not (is_inexact(input) or is_inexact(other)):
         raise autotune.ArgumentError(f"add: alpha must be an integer for integer inputs, not {alpha}")
     if not isinstance(input, Tensor):
         if not isinstance(other, Tensor) or not isinstance(input, int | float | complex):
@@ -248,17 +249,14 @@ def _add_route(
         if input.is_cpu == other.is_cpu or (input if input.is_cpu else other).ndim:
             return None
         beside = other if input.is_cpu else input
-    elif isinstance(other, int | float) and arguments.any_inexact(input, other):
+    elif isinstance(other, int | float) and (is_inexact(input) or is_inexact(other)):
         return add_scalar, {"input": input, "other": float(other * alpha)}
     elif isinstance(other, int | complex):
         beside = input
     else:
         return None
-    return add, {
-        "input": routes.on_device_of(beside, input),
-        "other": routes.on_device_of(beside, other),
-        "alpha": alpha,
-    }
+    input, other = routes.on_device_of(beside, input), routes.on_device_of(beside, other)
+    return add, {"input": input, "other": other, "alpha": alpha}
 
 
 @_pointwise_op(
@@ -273,7 +271,7 @@ def _add_route(
 )
 def add(input: Tensor, other: Tensor, *, alpha: float = 1) -> Tensor:
     """`input + alpha * other`, with broadcasting and type promotion, as `torch.add`. Either may be a number."""
-    return torch.add(input, other, alpha=alpha if arguments.any_inexact(input, other) else int(alpha))
+    return torch.add(input, other, alpha=alpha if is_inexact(input) or is_inexact(other) else int(alpha))
 
 
 OPS = {**UNARY_OPS, "add": add}

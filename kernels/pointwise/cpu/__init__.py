@@ -3,8 +3,6 @@
 runs      any formula, built for one shape; read this one first
 generic   the same with its sizes given at run time, for misses past the limit on builds
 sums      `sum_to_shape`
-
-The first two serve many ops, so their templates are made for each op's formula.
 """
 
 from functools import partial

@@ -34,7 +34,7 @@ def generic(formula: Formula, workload: Workload, width: int, flat: bool, operan
         scalars = declare_scalars(formula)
         walk = declare_walk(width, flat, forms)
 
-        # Bound outside the launch, these are computed once, on the host.
+        # Outside a kernel, an assignment makes no variable, and `T.bind` does.
         vectors = T.bind(walk.count // width)
         blocks = T.bind((walk.count + block - 1) // block)
 

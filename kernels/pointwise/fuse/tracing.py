@@ -68,6 +68,6 @@ def trace(function: Callable[..., object], title: str) -> Trace:
 
 @cache
 def gradient_formula(traced: Trace, wanted: str) -> Formula:
-    """One formula, with a result `grad_NAME` for each of the names in `wanted`, which spaces part."""
+    """One formula, with a result `grad_NAME` for each name in `wanted`, such as "x gate"."""
     found = gradients(traced.result, Value("tensor", "grad_out"), wanted.split())
     return Formula.of({f"grad_{name}": found[name] for name in sorted(found)})

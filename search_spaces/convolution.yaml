@@ -1,4 +1,4 @@
-# Knobs of conv2d and its gradients. The validity rules are in each folder of kernels/convolution.
+# Knobs of conv2d and its gradients. The validity rules are in the `configs.py` files under kernels/convolution.
 cuda:
   # A tile of the matrix product. Its columns are what is contiguous in the result: pixels in NCHW, otherwise channels.
   gather:

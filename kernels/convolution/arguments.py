@@ -6,14 +6,14 @@ from typing import Any
 
 from autotune import ArgumentError, Workload
 
-from .geometry import as_numbers, borders, out_size, pair, suggests_channels_last
+from .geometry import Padding, Size, as_numbers, borders, out_size, pair, suggests_channels_last
 from .problem import can_use_tf32, sizes_of
 
 Row = dict[str, Any]
 _TILEOPS_KEYS = ("C_out", "kH", "kW")
 
 
-def check(workload: Workload, stride: Any, padding: Any, dilation: Any, groups: int) -> None:
+def check(workload: Workload, stride: Size, padding: Padding, dilation: Size, groups: int) -> None:
     def require(holds: bool, cause: str) -> None:
         if not holds:
             raise ArgumentError(f"{workload.op}: {cause}")
@@ -46,18 +46,18 @@ def check(workload: Workload, stride: Any, padding: Any, dilation: Any, groups: 
             require(spec.shape == shape, f"{name} must have the shape {list(shape)}, not {list(spec.shape)}")
 
 
-def _are_numbers(value: Any, least: int, *counts: int) -> bool:
+def _are_numbers(value: object, least: int, *counts: int) -> bool:
     values = value if isinstance(value, tuple) else (value,)
     return len(values) in counts and all(
         not isinstance(each, float | str | tuple | None) and each >= least for each in values
     )
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     return repr(list(value) if isinstance(value, tuple) else value)
 
 
-def canonical(workload: Workload, stride: Any, padding: Any, dilation: Any, channels_last: bool | None) -> Row:
+def canonical(workload: Workload, stride: Size, padding: Padding, dilation: Size, channels_last: bool | None) -> Row:
     """A switch that cannot matter is left at PyTorch's default, under which the baseline is then timed."""
     statics = workload.statics
     if channels_last is None:

@@ -1,28 +1,32 @@
-"""`conv2d`, and the ops of its gradients. Each of the three is differentiated by the other two."""
+"""`conv2d`, and the ops of its two gradients.
+
+reference.py    the same three in PyTorch, and the data and tolerance of the checks
+arguments.py    what they accept, by PyTorch's rules for sizes and layouts, which are in geometry.py
+routes.py       calls that must be rewritten before a kernel can serve them
+layers.py       `nn.Conv2d`; op_classes.py has TileOPs' name for the op
+problem.py      the sizes that all kernels start from
+cuda/, cpu/     the kernels; each `__init__.py` says which strategy suits what
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 import autotune
-from autotune import Workload
+from autotune import Device, Workload
 
 from ..pointwise.definition import reduced
-from . import arguments, baselines, checking
-from .cpu import templates as cpu
-from .dense import templates as dense
-from .depthwise import templates as depthwise
-from .geometry import as_numbers, either_suggests_channels_last
+from . import arguments, cpu, cuda, reference
+from .geometry import Padding, Size, as_numbers, either_suggests_channels_last
 from .problem import problem_of
 from .routes import router
 
 
-def _loses_untuned(workload: Workload, device: Any) -> bool:
+def _loses_untuned(workload: Workload, device: Device) -> bool:
     return device.kind != "cuda" or not problem_of(workload).depthwise
 
 
@@ -32,10 +36,10 @@ _op = partial(
     zeros_if_empty=True,
     validate=arguments.check,
     canonical=arguments.canonical,
-    tolerance=checking.tolerance,
+    tolerance=reference.tolerance,
     reference_dtype=torch.float64,
     torch_if_untuned=_loses_untuned,
-    cost=checking.cost,
+    cost=reference.cost,
 )
 _gradient_op = partial(_op, autocast="keep", rows=arguments.gradient_rows)
 
@@ -44,17 +48,20 @@ def _output(name: str) -> dict[str, Callable[..., autotune.TensorSpec]]:
     return {name: lambda workload: problem_of(workload).tensors[name]}
 
 
-def _forward_op() -> Any:
+def _forward_op() -> Callable[..., Tensor]:
     return conv2d
+
+
+# Each op is differentiated by the other two, so gradients of any order run on tuned kernels.
 
 
 def _gradients(
     grad_out: Tensor,
     input: Tensor,
     weight: Tensor,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: Size,
+    padding: Padding,
+    dilation: Size,
     groups: int,
     channels_last: bool | None,
     needs: Collection[str],
@@ -63,7 +70,7 @@ def _gradients(
     if isinstance(padding, str):
         padding = as_numbers(padding, weight.shape, dilation)
     # Once for all three gradients, which then see the workloads of a manifest's `direction: backward`.
-    grad_out = grad_out.contiguous(memory_format=baselines.memory_format(last))
+    grad_out = grad_out.contiguous(memory_format=reference.memory_format(last))
     options, gradients = (stride, padding, dilation, groups), {}
     if "input" in needs:
         gradients["input"] = conv2d_input_gradient(grad_out, weight, input.shape, *options, channels_last=last)
@@ -78,9 +85,9 @@ def _gradients_of_input_gradient(
     grad_grad_input: Tensor,
     grad_out: Tensor,
     weight: Tensor,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: Size,
+    padding: Size,
+    dilation: Size,
     groups: int,
     needs: Collection[str],
 ) -> dict[str, Tensor]:
@@ -96,9 +103,9 @@ def _gradients_of_weight_gradient(
     grad_grad_weight: Tensor,
     grad_out: Tensor,
     input: Tensor,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: Size,
+    padding: Size,
+    dilation: Size,
     groups: int,
     needs: Collection[str],
 ) -> dict[str, Tensor]:
@@ -111,13 +118,12 @@ def _gradients_of_weight_gradient(
 
 
 @_op(
-    *depthwise.FORWARD,
-    *dense.FORWARD,
-    *cpu.FORWARD,
+    *cuda.TEMPLATES["forward"],
+    *cpu.TEMPLATES["forward"],
     aliases=["Conv2dFwdOp"],
     outputs=_output("out"),
     autocast="lower",
-    baseline=baselines.forward,
+    baseline=reference.forward,
     backward=_gradients,
     rows=arguments.forward_rows,
     route=router(_forward_op),
@@ -137,15 +143,14 @@ def conv2d(
 
     `channels_last` is the result's layout. By default it follows from the operands' strides, as in PyTorch.
     """
-    return baselines.forward(input, weight, bias, stride, padding, dilation, groups, channels_last)
+    return reference.forward(input, weight, bias, stride, padding, dilation, groups, channels_last)
 
 
 @_gradient_op(
-    *depthwise.INPUT_GRADIENT,
-    *dense.INPUT_GRADIENT,
-    *cpu.INPUT_GRADIENT,
+    *cuda.TEMPLATES["input"],
+    *cpu.TEMPLATES["input"],
     outputs=_output("grad_input"),
-    baseline=baselines.input_gradient,
+    baseline=reference.input_gradient,
     backward=_gradients_of_input_gradient,
 )
 def conv2d_input_gradient(
@@ -160,17 +165,16 @@ def conv2d_input_gradient(
     channels_last: bool | None = None,
 ) -> Tensor:
     """The gradient of `conv2d`'s input."""
-    return baselines.input_gradient(grad_out, weight, input_size, stride, padding, dilation, groups, channels_last)
+    return reference.input_gradient(grad_out, weight, input_size, stride, padding, dilation, groups, channels_last)
 
 
 @_gradient_op(
-    *depthwise.WEIGHT_GRADIENT,
-    *dense.WEIGHT_GRADIENT,
-    *cpu.WEIGHT_GRADIENT,
+    *cuda.TEMPLATES["weight"],
+    *cpu.TEMPLATES["weight"],
     outputs=_output("grad_weight"),
     modes=["conv_tf32", "deterministic", "cudnn_deterministic"],
-    inputs=checking.small_gradient,
-    baseline=baselines.weight_gradient,
+    inputs=reference.small_gradient,
+    baseline=reference.weight_gradient,
     backward=_gradients_of_weight_gradient,
 )
 def conv2d_weight_gradient(
@@ -185,4 +189,4 @@ def conv2d_weight_gradient(
     channels_last: bool | None = None,
 ) -> Tensor:
     """The gradient of `conv2d`'s weight."""
-    return baselines.weight_gradient(grad_out, input, weight_size, stride, padding, dilation, groups, channels_last)
+    return reference.weight_gradient(grad_out, input, weight_size, stride, padding, dilation, groups, channels_last)

@@ -1,4 +1,9 @@
-"""A convolution or one of its gradients, as kernels see it. All sizes are those of the forward pass."""
+"""A convolution or one of its gradients, as kernels see it. All sizes are those of the forward pass.
+
+The input's gradient is a convolution too: of `grad_out`, spread out by the stride, with the taps reversed. So one
+`prim_func` serves both it and the forward pass, and calls its images `source` and `result`. Parameters with other names
+than the op's get the op's remaining tensors in order.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +37,7 @@ class Problem:
     groups: int
     channels_last: bool  # of the input, the output and their gradients
     weight_channels_last: bool  # of the weight, or of its gradient
-    bias: bool  # only ever in the forward pass
+    has_bias: bool  # only ever in the forward pass
     tf32: bool  # whether float32 operands may be rounded for tensor cores
     deterministic: bool  # whether the order of sums must be fixed
 
@@ -40,23 +45,47 @@ class Problem:
     def depthwise(self) -> bool:
         return self.groups == self.in_channels and self.groups > 1
 
+    def _spec(self, shape: tuple[int, ...], channels_last: bool) -> TensorSpec:
+        packed = TensorSpec(shape, self.dtype)
+        return packed.channels_last() if channels_last else packed
+
+    # The tensors as kernels get them: dense and aligned. A gradient has the spec of what it is the gradient of.
+
+    @property
+    def input(self) -> TensorSpec:
+        return self._spec((self.batch, self.in_channels, *self.in_size), self.channels_last)
+
+    @property
+    def weight(self) -> TensorSpec:
+        return self._spec((self.out_channels, self.in_channels // self.groups, *self.kernel), self.weight_channels_last)
+
+    @property
+    def bias(self) -> TensorSpec | None:
+        return TensorSpec((self.out_channels,), self.dtype) if self.has_bias else None
+
+    @property
+    def out(self) -> TensorSpec:
+        return self._spec((self.batch, self.out_channels, *self.out_size), self.channels_last)
+
+    @property
+    def source(self) -> TensorSpec:
+        """The images that the taps slide over."""
+        return self.out if self.direction == "input" else self.input
+
+    @property
+    def result(self) -> TensorSpec:
+        """The images with a pixel for each place of the taps. The weight's gradient reads them, as `grad_out`."""
+        return self.input if self.direction == "input" else self.out
+
     @property
     def tensors(self) -> dict[str, TensorSpec]:
-        """The kernel's parameters, with its output last. Each is dense and aligned."""
-
-        def spec(shape: tuple[int, ...], channels_last: bool) -> TensorSpec:
-            packed = TensorSpec(shape, self.dtype)
-            return packed.channels_last() if channels_last else packed
-
-        input = spec((self.batch, self.in_channels, *self.in_size), self.channels_last)
-        out = spec((self.batch, self.out_channels, *self.out_size), self.channels_last)
-        weight = spec((self.out_channels, self.in_channels // self.groups, *self.kernel), self.weight_channels_last)
+        """By the op's names for them, with its output last."""
         if self.direction == "input":
-            return {"grad_out": out, "weight": weight, "grad_input": input}
+            return {"grad_out": self.out, "weight": self.weight, "grad_input": self.input}
         if self.direction == "weight":
-            return {"grad_out": out, "input": input, "grad_weight": weight}
-        bias = {"bias": TensorSpec((self.out_channels,), self.dtype)} if self.bias else {}
-        return {"input": input, "weight": weight, **bias, "out": out}
+            return {"grad_out": self.out, "input": self.input, "grad_weight": self.weight}
+        bias = {"bias": self.bias} if self.bias else {}
+        return {"input": self.input, "weight": self.weight, **bias, "out": self.out}
 
 
 def sizes_of(workload: Workload) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -87,7 +116,7 @@ def problem_of(workload: Workload) -> Problem:
         weight_channels_last=(
             suggests_channels_last(weight, given.element_strides) if given else statics["channels_last"]
         ),
-        bias="bias" in tensors,
+        has_bias="bias" in tensors,
         tf32=statics["conv_tf32"] and can_use_tf32(workload),
         deterministic=statics.get("deterministic", False),
     )

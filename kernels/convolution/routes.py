@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,13 +10,13 @@ from torch import Tensor
 
 from autotune import watching
 
-from .geometry import as_numbers, either_suggests_channels_last, pair
+from .geometry import Padding, Size, as_numbers, either_suggests_channels_last, pair
 
 
 def router(get_op: Callable[[], Any]) -> Callable[..., Any]:
     """The op's `route`, which is needed before the op exists."""
 
-    def unbatched(**arguments: Any) -> Tensor:
+    def unbatched(**arguments: object) -> Tensor:
         return get_op()(**arguments).squeeze(0)
 
     vars(unbatched)["tuning"] = lambda **arguments: get_op().tuning(**arguments).squeeze(0)
@@ -25,12 +25,12 @@ def router(get_op: Callable[[], Any]) -> Callable[..., Any]:
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        stride: Any,
-        padding: Any,
-        dilation: Any,
+        stride: Size,
+        padding: Padding,
+        dilation: Size,
         groups: int,
         channels_last: bool | None,
-    ) -> tuple[Callable[..., Tensor], dict[str, Any]] | None:
+    ) -> tuple[Callable[..., Tensor], Mapping[str, object]] | None:
         rank = getattr(input, "ndim", None)
         if rank == 3:
             input = input.unsqueeze(0)

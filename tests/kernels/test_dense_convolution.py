@@ -6,8 +6,8 @@ import random
 
 import pytest
 import torch
+from autotune_kernels.convolution.cuda.dense.product import Product, evaluate
 from autotune_kernels.convolution.definition import conv2d, conv2d_input_gradient, conv2d_weight_gradient
-from autotune_kernels.convolution.dense.product import Product, evaluate
 from autotune_kernels.convolution.problem import problem_of
 from conformance import build_together, check_requests
 from helpers import A100, H100, request_for, workload_of

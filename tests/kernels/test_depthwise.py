@@ -5,9 +5,9 @@ import math
 
 import pytest
 import torch
+from autotune_kernels.convolution.cuda.depthwise.configs import Teams, Walk
+from autotune_kernels.convolution.cuda.depthwise.stencil import Stencil
 from autotune_kernels.convolution.definition import conv2d, conv2d_input_gradient, conv2d_weight_gradient
-from autotune_kernels.convolution.depthwise.geometry import Teams, Walk
-from autotune_kernels.convolution.depthwise.stencil import Stencil
 from conformance import build_together, check_requests
 from helpers import A100, H100, request_for
 from hypothesis import given, settings

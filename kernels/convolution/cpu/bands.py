@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+
+from autotune import Device
 
 from ...sizes import ceil_div
 from ..problem import Problem
@@ -115,7 +116,7 @@ def channels_of(problem: Problem) -> tuple[int, int]:
     return (outer, inner) if problem.direction == "input" else (inner, outer)
 
 
-def is_worth_threads(problem: Problem, device: Any) -> bool:
+def is_worth_threads(problem: Problem, device: Device) -> bool:
     outputs = problem.batch * problem.out_channels * math.prod(problem.out_size)
     products = outputs * math.prod(problem.kernel) * problem.in_channels // problem.groups
     return device.units > 1 and products >= _WORTH_THREADS
@@ -125,6 +126,6 @@ def even_share(count: int, limit: int) -> int:
     return ceil_div(count, ceil_div(count, max(limit, 1)))
 
 
-def parts_for(device: Any, tasks: int, most: int) -> int:
+def parts_for(device: Device, tasks: int, most: int) -> int:
     """Into how many parts a weight's gradient splits its sums, so that the threads get even shares."""
     return 1 if tasks >= 8 * device.units else min(most, device.units // math.gcd(tasks, device.units))

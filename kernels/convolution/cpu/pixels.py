@@ -1,172 +1,193 @@
-"""Channels-last depthwise convolutions, vectorised across channels and read in place."""
+"""The `pixels` strategy, for depthwise convolutions with channels last: vectors run across the channels.
 
-import math
-from typing import Any
+A pixel's channels are adjacent, so the source is read where it lies, with no packed copy. A run of adjacent pixels
+loads its window of a row once, for all its taps in that row. Loops over lanes are innermost, and g++ vectorises them.
+"""
+
+from collections.abc import Iterable
 
 import tilelang.language as T
-from tilelang.language.meta import inline
 
-from ...pieces.program import Buffers, assign
+from autotune import Device, Workload
+
+from ...pieces.program import assign
+from ...pieces.types import Buffer, Expr, Index, PrimFunc
 from ...sizes import ceil_div
 from ..problem import problem_of
 from .bands import Axis, is_worth_threads, parts_for
-from .geometry import PixelSizes
-from .tensors import Floats, add_parts, cpu_program, fill, source_and_result, tap_of, tasks, zero
+from .configs import PixelSizes
+from .tasks import tasks
+from .tensors import Floats, clear, stored, tap_of
+from .vectors import SOURCE
 
 
-def _zero(*_: Any) -> Any:
+def pixels(workload: Workload, device: Device, run: int, lanes: int) -> PrimFunc:
+    """The forward pass or the input's gradient, with a task for each row of the result."""
+    problem = problem_of(workload)
+    sizes = PixelSizes(problem, run, lanes)
+    run, lanes, rows, columns, taps = sizes.run, sizes.lanes, sizes.rows, sizes.columns, sizes.taps
+    written = sizes.block if problem.direction == "input" else lanes  # an input channel sums its output channels
+
+    @T.prim_func
+    def main(
+        source: stored(problem.source),  # input (N, C, H, W), or grad_out for the input's gradient
+        weight: stored(problem.weight),  # (K, 1, R, S)
+        bias: stored(problem.bias),  # (K,)
+        result: stored(problem.result),  # out (N, K, P, Q), or grad_input
+        filters: T.Tensor((taps + 1, problem.out_channels), "float32"),  # a row for each tap, and one for the bias
+    ) -> None:
+        sources, results = Floats(source, problem.source), Floats(result, problem.result)
+        weights, biases = Floats(weight, problem.weight), Floats(bias, problem.bias) if problem.bias else None
+
+        with T.attr(0, "pragma_import_c", SOURCE):
+            for _ in tasks(1, parallel=False):
+                for channel in T.serial(problem.out_channels):
+                    for tap in T.serial(taps):
+                        filters[tap, channel] = weights.at(channel, 0, *tap_of(problem, tap))
+                    filters[taps, channel] = biases.at(channel) if biases else T.float32(0)
+
+            sources.take_address()
+            results.take_address()
+            for sample, row in tasks(problem.batch, rows.size, parallel=is_worth_threads(problem, device)):
+                for across, block in T.grid(columns.size // run, sizes.blocks):
+                    sums, first = _registers(run, lanes), block * lanes
+                    # `bias_row` is `taps`, passed through the calls that prefetch for the next row.
+                    ahead = (sources, results, sample, row, across * sizes.blocks + block)
+                    bias_row = T.alloc_var("int32", init=_reading_ahead(sizes, taps, *ahead))
+                    for lane in T.serial(lanes):
+                        for each in sums:
+                            each[lane] = filters[bias_row, first + lane]
+
+                    for down in T.serial(rows.taps):
+                        inside, line = _place(rows, row, down * rows.dilation)
+                        if inside:
+                            window = _load_window(sizes, sources, sample, block, line, across * run)
+                            for lane in T.serial(lanes):
+                                for pixel, tap, slot in sizes.products:
+                                    factor = filters[down * columns.taps + tap, first + lane]
+                                    sums[pixel][lane] += window[slot, lane] * factor
+
+                    # Through one buffer: TileLang runs tasks in parallel only if one statement stores to the result.
+                    left = across * run
+                    values = T.alloc_local((run, written), "float32")
+                    for lane in T.serial(written):
+                        for pixel, each in enumerate(sums):
+                            values[pixel, lane] = _total(each, lane, lanes // written)
+                    for pixel, lane in T.grid(run, written):
+                        results.store((sample, block * written + lane, row, left + pixel), values[pixel, lane])
+
+    return main
+
+
+def weight_gradient(workload: Workload, device: Device, run: int, lanes: int) -> PrimFunc:
+    """Each task sums over its share of the rows of `grad_out`, and one last task adds the parts."""
+    problem = problem_of(workload)
+    sizes = PixelSizes(problem, run, lanes)
+    run, lanes, rows, columns, channels = sizes.run, sizes.lanes, sizes.rows, sizes.columns, problem.out_channels
+    parallel, count = is_worth_threads(problem, device), sizes.taps * channels
+    parts = parts_for(device, 1, problem.batch * rows.size) if parallel else 1
+    share = ceil_div(problem.batch * rows.size, parts)
+
+    @T.prim_func
+    def main(
+        grad_out: stored(problem.out),  # (N, K, P, Q)
+        input: stored(problem.input),  # (N, C, H, W)
+        grad_weight: stored(problem.weight),  # (K, 1, R, S)
+        partials: T.Tensor((parts, count), "float32"),  # for each part, (taps, K)
+    ) -> None:
+        inputs, gradients = Floats(input, problem.input), Floats(grad_out, problem.out)
+        results = Floats(grad_weight, problem.weight)
+
+        with T.attr(0, "pragma_import_c", SOURCE):
+            for (part,) in tasks(parts, parallel=parallel):
+                totals = T.alloc_local((count,), "float32")
+                clear(totals, count)
+                for turn, down in T.grid(share, rows.taps):
+                    sample, row = (part * share + turn) // rows.size, (part * share + turn) % rows.size
+                    inside, line = _place(rows, row, down * rows.dilation)
+                    if T.And(sample < problem.batch, inside):
+                        for block in T.serial(sizes.blocks):
+                            sums = _registers(columns.taps, lanes)  # of one row of taps
+                            for each in sums:
+                                for lane in T.serial(lanes):
+                                    each[lane] = _zero()
+                            for across in T.serial(columns.size // run):
+                                window = _load_window(sizes, inputs, sample, block, line, across * run)
+                                factors = T.alloc_local((run, lanes), "float32")
+                                for pixel in _loop(sizes, run):
+                                    for lane in T.serial(lanes):
+                                        index = (sample, block * lanes + lane, row, across * run + pixel)
+                                        factors[pixel, lane] = gradients.at(*index)
+                                for lane in T.serial(lanes):
+                                    for pixel, tap, slot in sizes.products:
+                                        sums[tap][lane] += window[slot, lane] * factors[pixel, lane]
+                            for tap, each in enumerate(sums):
+                                for lane in T.serial(lanes):
+                                    totals[(down * columns.taps + tap) * channels + block * lanes + lane] += each[lane]
+                for entry in T.serial(count):
+                    partials[part, entry] = totals[entry]
+
+            for (channel,) in tasks(channels, parallel=False):
+                for inner, y, x in T.grid(1, *problem.kernel):
+                    total = T.alloc_var("float32", init=0)
+                    for part in T.serial(parts):
+                        total += partials[part, (y * columns.taps + x) * channels + channel]
+                    results.store((channel, inner, y, x), total)
+
+    return main
+
+
+@T.macro
+def _load_window(sizes: PixelSizes, sources: Floats, sample: Index, block: Expr, row: Expr, left: Index) -> Buffer:
+    """The pixels of a row of the source under the run that starts at `left`, with zeros for padding."""
+    slots, channels = len(sizes.offsets), sizes.lanes // sizes.copies
+    window = T.alloc_local((slots, sizes.lanes), "float32")
+    offsets = T.alloc_local((1, slots), "int32")
+    assign(offsets, 0, sizes.offsets)
+    for slot in _loop(sizes, slots):
+        inside, column = _place(sizes.columns, left, offsets[0, slot])
+        for lane in T.serial(sizes.lanes):  # not under an `else`, where g++ would not think it worth vectorising
+            window[slot, lane] = _zero()
+        if inside:
+            for channel, copy in T.grid(channels, sizes.copies):
+                first = block * channels
+                window[slot, channel * sizes.copies + copy] = sources.at(sample, first + channel, row, column)
+    return window
+
+
+def _place(axis: Axis, position: Index, offset: Index) -> tuple[Expr, Index]:
+    """Whether the source has an element at this offset from a position of the result, and its index."""
+    shifted = position * axis.step + offset + axis.lead % axis.spread
+    index = shifted // axis.spread + axis.lead // axis.spread
+    return T.And(shifted % axis.spread == 0, T.And(index >= 0, index < axis.source_size)), index
+
+
+def _loop(sizes: PixelSizes, count: int) -> Iterable[Expr]:
+    """Unrolled, so that what it loads stays in registers. But TileLang is slow to simplify copies of a conversion."""
+    return T.unroll(count, explicit=True) if sizes.problem.dtype == "float32" else T.serial(count)
+
+
+def _registers(count: int, lanes: int) -> list[Buffer]:
+    return [T.alloc_local((lanes,), "float32") for _ in range(count)]
+
+
+def _zero() -> Expr:
     """Negative, or g++ makes a `memset` of the loop, and expands that one float at a time."""
     return T.reinterpret(T.uint32(1 << 31), "float32")
 
 
-def registers(count: int, lanes: int) -> list[Any]:
-    return [T.alloc_local((lanes,), "float32") for _ in range(count)]
-
-
-class Pixels(PixelSizes):
-    def _place(self, axis: Axis, position: Any, offset: Any) -> tuple[Any, Any]:
-        """Whether the source has an element there, and its index."""
-        shifted = position * axis.step + offset + axis.lead % axis.spread
-        index = shifted // axis.spread + axis.lead // axis.spread
-        return T.And(shifted % axis.spread == 0, T.And(index >= 0, index < axis.source_size)), index
-
-    def _each(self, count: int) -> Any:
-        """Unrolled, so that what it loads stays in registers. TileLang is slow to simplify copies of a conversion."""
-        return T.unroll(count, explicit=True) if self.problem.dtype == "float32" else T.serial(count)
-
-    @inline
-    def _window(self, source: Floats, sample: Any, block: Any, row: Any, first: Any) -> Any:
-        window = T.alloc_local((len(self.offsets), self.lanes), "float32")
-        offsets = T.alloc_local((1, len(self.offsets)), "int32")
-        assign(offsets, 0, self.offsets)
-        for slot in self._each(len(self.offsets)):
-            inside, column = self._place(self.columns, first, offsets[0, slot])
-            for lane in T.serial(self.lanes):  # not under an `else`, where g++ would not think it worth vectorising
-                window[slot, lane] = _zero()
-            if inside:
-                for channel, copy in T.grid(self.lanes // self.copies, self.copies):
-                    first_channel = block * (self.lanes // self.copies)
-                    window[slot, channel * self.copies + copy] = source.at(sample, first_channel + channel, row, column)
-        return window
-
-    @inline
-    def pack_filters(self, buffers: Buffers) -> None:
-        """By tap, and then the bias."""
-        problem, filters, weight = self.problem, buffers["filters"], Floats(self.problem, buffers, "weight")
-        for channel in T.serial(problem.out_channels):
-            for tap in T.serial(self.taps):
-                filters[tap, channel] = weight.at(channel, 0, *tap_of(problem, tap))
-            filters[self.taps, channel] = Floats(problem, buffers, "bias").at(channel) if problem.bias else T.float32(0)
-
-    def _ahead(self, passed: Any, source: Floats, result: Floats, sample: Any, row: Any, turn: Any) -> Any:
-        """Each turn fetches a piece of what the next row adds. The hardware finds no pattern in blocks of channels."""
-        rows, turns = self.rows, self.columns.size // self.run * self.blocks
-        length = source.spec.shape[1] * self.columns.source_size
-        piece = ceil_div(length * min(rows.step, rows.reach + 1), turns * rows.spread)
-        newest = (
-            (sample * rows.source_size * rows.spread + row * rows.step) + rows.lead + max(rows.reach + 1, rows.step)
-        )
-        passed = source.reading_ahead(passed, T.cast(newest, "int64") * (length // rows.spread) + turn * piece, piece)
-        piece = result.spec.shape[1] * self.columns.size // turns
-        return result.reading_ahead(passed, ((sample * rows.size + row + 1) * turns + turn) * T.int64(piece), piece)
-
-    @inline
-    def write_row(self, filters: Any, source: Floats, result: Floats, sample: Any, row: Any) -> None:
-        for run, block in T.grid(self.columns.size // self.run, self.blocks):
-            sums, first = registers(self.run, self.lanes), block * self.lanes
-            bias = T.alloc_var(
-                "int32", init=self._ahead(self.taps, source, result, sample, row, run * self.blocks + block)
-            )
-            for lane in T.serial(self.lanes):
-                for each in sums:
-                    each[lane] = filters[bias, first + lane]
-            for down in T.serial(self.rows.taps):
-                inside, line = self._place(self.rows, row, down * self.rows.dilation)
-                if inside:
-                    window = self._window(source, sample, block, line, run * self.run)
-                    for lane in T.serial(self.lanes):
-                        for pixel, tap, offset in self.products:
-                            factor = filters[down * self.columns.taps + tap, first + lane]
-                            sums[pixel][lane] += window[self.offsets.index(offset), lane] * factor
-            self._write_run(result, sums, sample, block, row, run * self.run)
-
-    @inline
-    def _write_run(self, result: Floats, sums: list[Any], sample: Any, block: Any, row: Any, first: Any) -> None:
-        """Through one buffer, since TileLang's proof allows only one statement that stores to the result."""
-        count = self.block if self.problem.direction == "input" else self.lanes
-        values = T.alloc_local((self.run, count), "float32")
-        for lane in T.serial(count):
-            for pixel, each in enumerate(sums):
-                values[pixel, lane] = _total(each, lane, self.lanes // count)
-        for pixel, lane in T.grid(self.run, count):
-            result.store((sample, block * count + lane, row, first + pixel), values[pixel, lane])
-
-    @inline
-    def sum_part(self, buffers: Buffers, part: Any, share: int) -> None:
-        """`share` rows of the output's gradient."""
-        height, channels = self.rows.size, self.problem.out_channels
-        totals = T.alloc_local((math.prod(self.problem.kernel) * channels,), "float32")
-        fill(totals, totals.shape[0], zero)
-        for turn, down in T.grid(share, self.rows.taps):
-            sample, row = (part * share + turn) // height, (part * share + turn) % height
-            inside, line = self._place(self.rows, row, down * self.rows.dilation)
-            if T.And(sample < self.problem.batch, inside):
-                for block in T.serial(self.blocks):
-                    for tap, each in enumerate(self._sum_row(buffers, sample, block, row, line)):
-                        for lane in T.serial(self.lanes):
-                            totals[(down * self.columns.taps + tap) * channels + block * self.lanes + lane] += each[
-                                lane
-                            ]
-        for index in T.serial(totals.shape[0]):
-            buffers["partials"][part, index] = totals[index]
-
-    @inline
-    def _sum_row(self, buffers: Buffers, sample: Any, block: Any, row: Any, line: Any) -> Any:
-        gradient, sums = Floats(self.problem, buffers, "grad_out"), registers(self.columns.taps, self.lanes)
-        for each in sums:
-            fill(each, self.lanes, _zero)
-        for run in T.serial(self.columns.size // self.run):
-            window = self._window(Floats(self.problem, buffers, "input"), sample, block, line, run * self.run)
-            factors = T.alloc_local((self.run, self.lanes), "float32")
-            for pixel in self._each(self.run):
-                for lane in T.serial(self.lanes):
-                    factors[pixel, lane] = gradient.at(sample, block * self.lanes + lane, row, run * self.run + pixel)
-            for lane in T.serial(self.lanes):
-                for pixel, tap, offset in self.products:
-                    sums[tap][lane] += window[self.offsets.index(offset), lane] * factors[pixel, lane]
-        return sums
-
-
-def _total(sums: Any, lane: Any, count: int) -> Any:
+def _total(sums: Buffer, lane: Expr, count: int) -> Expr:
     return sum((sums[lane * count + copy] for copy in range(1, count)), sums[lane * count])
 
 
-def pixels(workload: Any, device: Any, run: int, lanes: int) -> Any:
-    problem = problem_of(workload)
-    own, parallel = Pixels(problem, run, lanes), is_worth_threads(problem, device)
-    taps, channels, rows = math.prod(problem.kernel), problem.out_channels, problem.batch * own.rows.size
-
-    def gather(buffers: Buffers) -> None:
-        tasks((1,), False, lambda _: own.pack_filters(buffers))
-        images = source_and_result(problem, buffers)
-        for each in images:
-            each.locate()
-        tasks(
-            (problem.batch, own.rows.size), parallel, lambda *index: own.write_row(buffers["filters"], *images, *index)
-        )
-
-    if problem.direction != "weight":
-        return cpu_program(problem, gather, filters=(taps + 1, channels))
-    parts = parts_for(device, 1, rows) if parallel else 1
-
-    def reduce(buffers: Buffers) -> None:
-        tasks((parts,), parallel, lambda part: own.sum_part(buffers, part, ceil_div(rows, parts)))
-        add_parts(
-            problem,
-            buffers,
-            parts,
-            False,
-            lambda part, channel, _, tap: buffers["partials"][part, tap * channels + channel],
-        )
-
-    return cpu_program(problem, reduce, partials=(parts, taps * channels))
+def _reading_ahead(
+    sizes: PixelSizes, passed: Index, sources: Floats, results: Floats, sample: Index, row: Index, turn: Expr
+) -> Expr:
+    """Each turn fetches a piece of what the next row adds. The hardware finds no pattern in blocks of channels."""
+    rows, columns = sizes.rows, sizes.columns
+    turns, length = columns.size // sizes.run * sizes.blocks, sources.spec.shape[1] * columns.source_size
+    piece = ceil_div(length * min(rows.step, rows.reach + 1), turns * rows.spread)
+    newest = sample * rows.source_size * rows.spread + row * rows.step + rows.lead + max(rows.reach + 1, rows.step)
+    passed = sources.reading_ahead(passed, T.cast(newest, "int64") * (length // rows.spread) + turn * piece, piece)
+    piece = results.spec.shape[1] * columns.size // turns
+    return results.reading_ahead(passed, ((sample * rows.size + row + 1) * turns + turn) * T.int64(piece), piece)

@@ -1,175 +1,160 @@
-"""The output or the input's gradient, vectorised along the image. Any groups, and either layout."""
+"""The `planes` strategy: vectors run along the image, and several channels share each load.
+
+A task copies a band of the source into padded planes, where every tap is a fixed offset. The innermost loop then has
+no tests of bounds and no conversions, and keeps a tile of sums in registers. It serves any groups, in either layout.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import Any
 
 import tilelang.language as T
-from tilelang.language.meta import inline
 
-from ...pieces.program import Buffers
+from autotune import Device, Workload
+
+from ...pieces.types import Buffer, Expr, Index, PrimFunc
 from ...sizes import ceil_div
 from ..problem import problem_of
 from .bands import VECTOR, Band, is_worth_threads
-from .geometry import PlaneSizes, RowSizes
-from .packing import Packed, origin, tap_offset
-from .tensors import Floats, cpu_program, fill, source_and_result, tap_of, tasks, zero
-from .vectors import lanes_at, spread, vector_at, zero_vectors
+from .configs import PlaneSizes, SumSizes
+from .packing import MANY_FLOATS, Packed, origin, pack_filters, tap_offset
+from .tasks import tasks
+from .tensors import Floats, clear, stored
+from .totals import add_to_totals, new_totals, write_totals
+from .vectors import SOURCE, lanes_at, spread, vector_at, zero_vectors
 
 
-@dataclass
-class Block:
-    """The `depth` channels of the source that are packed, and a task's filters for them."""
-
-    filters: Any
-    first_filter: Any
-    first_channel: Any
-    depth: Any
-    packed: Packed
-
-    def factor(self, tile: Any, channel: Any, tap: Any, row: int) -> Any:
-        return spread(self.filters[self.first_filter + tile, self.first_channel + channel, tap, row])
-
-    def vector(self, channel: Any, offset: Any) -> Any:
-        return vector_at(self.packed.floats[channel * self.packed.band.channel_floats + offset])
-
-
-class Planes(PlaneSizes):
-    @inline
-    def pack_filters(self, buffers: Buffers, group: Any, chunk: Any, tile: Any) -> None:
-        weight = Floats(self.problem, buffers, "weight")
-        for source, tap, row in T.grid(*self.scratch[1:]):
-            result = chunk * self.chunk + T.min(tile * self.tile + row, self.chunk - 1)
-            value = weight.at(*self._channels(group, source, result), *tap_of(self.problem, tap))
-            buffers["filters"][(group * self.chunks + chunk) * self.tiles + tile, source, tap, row] = value
-
-    def _channels(self, group: Any, source: Any, result: Any) -> tuple[Any, Any]:
-        if self.problem.direction == "input":
-            return group * self.sources + source, result
-        return group * self.results + result, source
-
-    @inline
-    def run(self, buffers: Buffers, sample: Any, group: Any, band: Any, chunk: Any) -> None:
-        source, result = source_and_result(self.problem, buffers)
-        packed = Packed(self.band, source, self.depth, False)
-        totals = T.alloc_local((self.totals,), "float32")
-        if self.depth < self.sources:
-            fill(totals, totals.shape[0], zero)
-        for block in T.serial(ceil_div(self.sources, self.depth)):
-            depth = T.min(self.depth, self.sources - block * self.depth)
-            packed.load(sample, group * self.sources + block * self.depth, depth, band * self.band.height)
-            first_filter = (group * self.chunks + chunk) * self.tiles
-            self.sum_block(Block(buffers["filters"], first_filter, block * self.depth, depth, packed), totals, band)
-        first = (sample, group * self.results + chunk * self.chunk, band * self.band.height)
-        self._write(buffers, result, self._interleaved(totals), first)
-
-    @inline
-    def sum_block(self, block: Block, totals: Any, band: Any) -> None:
-        for down, across in T.grid(*self.phases):
-            count, table = self._taps_of_phase(band, down, across)
-            for position, tile in T.grid(self.band.length // self.band.lanes, self.tiles):
-                sums, start = zero_vectors(self.tile, self.band.lanes // VECTOR), position * self.band.lanes
-                for channel, entry in T.grid(block.depth, count):
-                    for row, column, each in sums:
-                        factor = block.factor(tile, channel, table[entry, 0], row)
-                        each[0] += factor * block.vector(channel, table[entry, 1] + start + column * VECTOR)
-                for row, column, each in sums:
-                    plane = ((tile * self.tile + row) * self.phases[0] + down) * self.phases[1] + across
-                    self.keep(totals, plane * self.band.length + start + column * VECTOR, each)
-
-    @inline
-    def keep(self, totals: Any, start: Any, register: Any) -> None:
-        if self.depth < self.sources:
-            register[0] += totals[lanes_at(start)]
-        totals[lanes_at(start)] = register[0]
-
-    @inline
-    def _taps_of_phase(self, band: Any, down: Any, across: Any) -> Any:
-        """How many there are, and a table of each one's number and offset."""
-        rows, columns = self.band.rows, self.band.columns
-        table = T.alloc_local((self.taps, 2), "int32")
-        count = T.alloc_var("int32", init=0)
-        for row, column in T.grid(rows.taps, columns.taps):
-            y = origin(rows, band * self.band.height)[1] + down + row * rows.dilation
-            x = origin(columns, 0)[1] + across + column * columns.dilation
-            if T.And(y % rows.spread == 0, x % columns.spread == 0):
-                table[count, 0] = row * columns.taps + column
-                table[count, 1] = tap_offset(self.band, y // rows.spread, x // columns.spread)
-                count += 1
-        return (self.taps if rows.spread == columns.spread == 1 else count), table
-
-    @inline
-    def _interleaved(self, totals: Any) -> Any:
-        """With the phases of each row merged."""
-        length, phases = self.band.length, self.phases[1]
-        merged = T.alloc_local(totals.shape, "float32") if phases > 1 else totals
-        if phases > 1:
-            for plane, position, phase in T.grid(self.chunk * self.phases[0], length, phases):
-                merged[(plane * length + position) * phases + phase] = totals[
-                    (plane * phases + phase) * length + position
-                ]
-        return merged
-
-    @inline
-    def _write(self, buffers: Buffers, result: Floats, totals: Any, first: tuple[Any, Any, Any]) -> None:
-        if result.spec.strides:
-            for row, column, channel in T.grid(self.band.height, self.band.columns.size, self.chunk):
-                self._write_one(buffers, result, totals, first, channel, row, column)
-        else:
-            for channel, row, column in T.grid(self.chunk, self.band.height, self.band.columns.size):
-                self._write_one(buffers, result, totals, first, channel, row, column)
-
-    @inline
-    def _write_one(
-        self, buffers: Buffers, result: Floats, totals: Any, first: Any, channel: Any, row: Any, column: Any
-    ) -> None:
-        line = (channel * self.phases[0] + row % self.phases[0]) * self.band.length + row // self.phases[
-            0
-        ] * self.band.pitch
-        value = T.alloc_var("float32", init=totals[line * self.phases[1] + column])
-        if self.problem.bias:
-            value += Floats(self.problem, buffers, "bias").at(first[1] + channel)
-        result.store((first[0], first[1] + channel, first[2] + row, column), value)
-
-
-class Rows(RowSizes, Planes):
-    """For tall depthwise kernels. No channels share a load, so rows do: each is loaded once for a column of taps."""
-
-    @inline
-    def sum_block(self, block: Block, totals: Any, band: Any) -> None:
-        rows, columns, pitch = self.band.rows, self.band.columns, self.band.pitch
-        for tile, down, across in T.grid(self.tiles, self.band.height // self.height, self.across // self.width):
-            sums, start = (
-                zero_vectors(self.height, self.width),
-                down * self.height * pitch + across * self.width * VECTOR,
-            )
-            for channel, shift in T.grid(block.depth, columns.taps):
-                for tap in T.unroll(rows.taps, explicit=True):
-                    for row, column, each in sums:
-                        offset = start + (row + tap) * pitch + shift * columns.dilation + column * VECTOR
-                        each[0] += block.factor(tile, channel, tap * columns.taps + shift, 0) * block.vector(
-                            channel, offset
-                        )
-            for row, column, each in sums:
-                self.keep(totals, tile * self.band.length + start + row * pitch + column * VECTOR, each)
-
-
-def _program(own: Planes, device: Any) -> Any:
-    problem, parallel = own.problem, is_worth_threads(own.problem, device)
-
-    def body(buffers: Buffers) -> None:
-        is_large = parallel and math.prod(own.scratch) >= 2**14
-        tasks((problem.groups, own.chunks, own.tiles), is_large, lambda *index: own.pack_filters(buffers, *index))
-        counts = (problem.batch, problem.groups, own.band.rows.size // own.band.height, own.chunks)
-        tasks(counts, parallel, lambda *index: own.run(buffers, *index))
-
-    return cpu_program(problem, body, filters=own.scratch)
-
-
-def planes(workload: Any, device: Any, band: int, chunk: int, tile: int, vectors: int) -> Any:
+def planes(workload: Workload, device: Device, band: int, chunk: int, tile: int, vectors: int) -> PrimFunc:
+    """The forward pass or the input's gradient. Registers hold `vectors` vectors of sums for `tile` channels."""
     problem = problem_of(workload)
-    return _program(Planes(problem, Band.of(problem, band, vectors * VECTOR), chunk, tile), device)
+    sizes = PlaneSizes(problem, Band.of(problem, band, vectors * VECTOR), chunk, tile)
+    parallel = is_worth_threads(problem, device)
+    height, length, lanes = sizes.band.height, sizes.band.length, sizes.band.lanes
+
+    @T.prim_func
+    def main(
+        source: stored(problem.source),  # input (N, C, H, W), or grad_out for the input's gradient
+        weight: stored(problem.weight),  # (K, C / groups, R, S)
+        bias: stored(problem.bias),  # (K,)
+        result: stored(problem.result),  # out (N, K, P, Q), or grad_input
+        filters: T.Tensor(sizes.scratch, "float32"),  # (tiles, source's channels, taps, tile)
+    ) -> None:
+        sources, results = Floats(source, problem.source), Floats(result, problem.result)
+        weights, biases = Floats(weight, problem.weight), Floats(bias, problem.bias) if problem.bias else None
+
+        with T.attr(0, "pragma_import_c", SOURCE):
+            pack_filters(sizes, weights, filters, parallel)
+
+            for sample, group, band, chunk in tasks(*sizes.counts, parallel=parallel):
+                packed = Packed(sizes.band, sources, sizes.depth, reused=False)
+                totals = new_totals(sizes)
+                for block in T.serial(ceil_div(sizes.sources, sizes.depth)):  # as many channels as stay in L2
+                    depth = T.min(sizes.depth, sizes.sources - block * sizes.depth)
+                    packed.load(sample, group * sizes.sources + block * sizes.depth, depth, band * height)
+                    first = (group * sizes.chunks + chunk) * sizes.tiles
+                    for down, across in T.grid(*sizes.phases):  # only a strided input gradient has more than one
+                        count, taps = _taps_of_phase(sizes, band, down, across)
+                        for position, own in T.grid(length // lanes, sizes.tiles):
+                            sums, start = zero_vectors(tile, vectors), position * lanes
+                            for channel, entry in T.grid(depth, count):
+                                for i, j, each in sums:
+                                    w = spread(filters[first + own, block * sizes.depth + channel, taps[entry, 0], i])
+                                    each[0] += w * packed.vector(channel, taps[entry, 1] + start + j * VECTOR)
+                            for i, j, each in sums:
+                                plane = ((own * tile + i) * sizes.phases[0] + down) * sizes.phases[1] + across
+                                add_to_totals(sizes, totals, plane * length + start + j * VECTOR, each)
+                corner = (sample, group * sizes.results + chunk * sizes.chunk, band * height)
+                write_totals(sizes, totals, biases, results, corner)
+
+    return main
 
 
-def rows(workload: Any, device: Any, band: int, height: int, vectors: int) -> Any:
-    return _program(Rows(problem_of(workload), band, height, vectors), device)
+@T.macro
+def _taps_of_phase(sizes: PlaneSizes, band: Index, down: Expr, across: Expr) -> tuple[Index, Buffer]:
+    """How many taps reach a phase, and a table of each one's number and offset in a packed channel."""
+    rows, columns = sizes.band.rows, sizes.band.columns
+    table = T.alloc_local((sizes.taps, 2), "int32")
+    count = T.alloc_var("int32", init=0)
+    for row, column in T.grid(rows.taps, columns.taps):
+        y = origin(rows, band * sizes.band.height)[1] + down + row * rows.dilation
+        x = origin(columns, 0)[1] + across + column * columns.dilation
+        if T.And(y % rows.spread == 0, x % columns.spread == 0):
+            table[count, 0] = row * columns.taps + column
+            table[count, 1] = tap_offset(sizes.band, y // rows.spread, x // columns.spread)
+            count += 1
+    return (sizes.taps if rows.spread == columns.spread == 1 else count), table
+
+
+def weight_gradient(workload: Workload, device: Device, band: int, chunk: int, tile: int, vectors: int) -> PrimFunc:
+    """Registers hold the sums of `tile` output channels by `vectors` columns. A column is an input channel's tap."""
+    problem = problem_of(workload)
+    sizes = SumSizes(problem, device, band, chunk, tile, vectors)
+    inner, outer, columns, length = sizes.inner, sizes.outer, sizes.columns, sizes.band.length
+    units = problem.batch * sizes.bands
+    share = ceil_div(units, sizes.parts)
+    is_large = math.prod(sizes.scratch) >= MANY_FLOATS
+
+    @T.prim_func
+    def main(
+        grad_out: stored(problem.out),  # (N, K, P, Q)
+        input: stored(problem.input),  # (N, C, H, W)
+        grad_weight: stored(problem.weight),  # (K, C / groups, R, S)
+        partials: T.Tensor(sizes.scratch, "float32"),  # for each task, (output channels, columns)
+    ) -> None:
+        inputs, gradients = Floats(input, problem.input), Floats(grad_out, problem.out)
+        results = Floats(grad_weight, problem.weight)
+
+        with T.attr(0, "pragma_import_c", SOURCE):
+            for part, group, chunk, block in tasks(sizes.parts, *sizes.counts, parallel=sizes.parallel):
+                packed = Packed(sizes.band, inputs, sizes.depth, reused=sizes.bands > 1)
+                runs = T.alloc_local((sizes.chunk * length,), "float32")  # of `grad_out`; spare positions stay zero
+                totals = T.alloc_local((sizes.chunk * columns * VECTOR,), "float32")
+                clear(runs, sizes.chunk * length)
+                clear(totals, sizes.chunk * columns * VECTOR)
+                for turn in T.serial(share):
+                    unit = part * share + turn
+                    if unit < units:
+                        sample, top = unit // sizes.bands, unit % sizes.bands * sizes.band.height
+                        depth = T.min(sizes.depth, inner - block * sizes.depth)
+                        packed.load(sample, group * inner + block * sizes.depth, depth, top)
+                        for y, channel in T.grid(sizes.band.height, T.min(sizes.chunk, outer - chunk * sizes.chunk)):
+                            for x in T.serial(sizes.band.columns.size):
+                                value = gradients.at(sample, group * outer + chunk * sizes.chunk + channel, top + y, x)
+                                runs[channel * length + y * sizes.band.pitch + x] = value
+                        for down, across in T.grid(sizes.chunk // tile, columns // sizes.width):
+                            _sum_tile(sizes, packed, runs, totals, down * tile, across * sizes.width)
+                # Each sum has been a vector so far, since adding across its lanes is slow.
+                for channel, column in T.grid(sizes.chunk, columns):
+                    total = T.alloc_var("float32", init=0)
+                    for lane in T.serial(VECTOR):
+                        total += totals[(channel * columns + column) * VECTOR + lane]
+                    partials[part, group, chunk, block, channel, column] = total
+
+            for (out,) in tasks(problem.out_channels, parallel=sizes.parallel and is_large):
+                for into, y, x in T.grid(inner, *problem.kernel):
+                    total = T.alloc_var("float32", init=0)
+                    for part in T.serial(sizes.parts):
+                        total += partials[(part, *sizes.place_of(out, into, y * problem.kernel[1] + x))]
+                    results.store((out, into, y, x), total)
+
+    return main
+
+
+@T.macro
+def _sum_tile(sizes: SumSizes, packed: Packed, runs: Buffer, totals: Buffer, channel: Index, column: Index) -> None:
+    """Adds a band's terms to the tile of totals that starts at this output channel and column."""
+    sums, offsets = zero_vectors(sizes.tile, sizes.width), T.alloc_local((sizes.width,), "int32")
+    for j in T.serial(sizes.width):
+        offsets[j] = _offset_of(sizes, column + j)
+    for position in T.serial(sizes.band.length // VECTOR):
+        for i, j, each in sums:
+            gradient = vector_at(runs[(channel + i) * sizes.band.length + position * VECTOR])
+            each[0] += gradient * vector_at(packed.floats[offsets[j] + position * VECTOR])
+    for i, j, each in sums:
+        start = ((channel + i) * sizes.columns + column + j) * VECTOR
+        totals[lanes_at(start)] = totals[lanes_at(start)] + each[0]
+
+
+def _offset_of(sizes: SumSizes, column: Expr) -> Expr:
+    """Where a column starts in the packed input. Spare columns repeat the last channel."""
+    band, tap = sizes.band, column % sizes.taps
+    down, across = tap // band.columns.taps * band.rows.dilation, tap % band.columns.taps * band.columns.dilation
+    return T.min(column // sizes.taps, sizes.depth - 1) * band.channel_floats + tap_offset(band, down, across)

@@ -1,9 +1,8 @@
 """Vectors of 16 floats that stay in registers. g++ vectorises a loop over an array of sums, but leaves it in memory."""
 
-from typing import Any
-
 import tilelang.language as T
 
+from ...pieces.types import Buffer, Expr, Index
 from .bands import VECTOR
 
 _DTYPE = f"float32x{VECTOR}"
@@ -38,27 +37,27 @@ static inline int32_t read_ahead(int32_t passed, int64_t address, int32_t bytes)
 """
 
 
-def spread(value: Any) -> Any:
+def spread(value: Expr) -> Expr:
     return T.Broadcast(value, VECTOR)
 
 
-def vector_at(element: Any) -> Any:
+def vector_at(element: Expr) -> Expr:
     """The vector that starts at an element of a local buffer. TileLang itself loads only aligned ones."""
     return T.call_pure_extern(_DTYPE, "vector_at", T.address_of(element))
 
 
-def lanes_at(start: Any) -> Any:
+def lanes_at(start: Index) -> Expr:
     """The index of an aligned vector."""
     return T.Ramp(start, 1, VECTOR)
 
 
 @T.macro
-def _zero_vector() -> Any:
+def _zero_vector() -> Buffer:
     register = T.alloc_local((1,), _DTYPE)
     register[0] = spread(T.float32(0))
     return register
 
 
-def zero_vectors(rows: int, columns: int) -> list[tuple[int, int, Any]]:
+def zero_vectors(rows: int, columns: int) -> list[tuple[int, int, Buffer]]:
     """A tile of registers, each with its row and column."""
     return [(row, column, _zero_vector()) for row in range(rows) for column in range(columns)]

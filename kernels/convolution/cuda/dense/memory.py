@@ -1,13 +1,17 @@
 """Moves between global memory, shared memory and registers."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 import tilelang.language as T
 
-from autotune import TensorSpec
+from ....pieces.program import alias
+from ....pieces.signatures import ABSENT
+from ....pieces.types import Buffer, Expr, Index
 
-from ...pieces.program import Buffers, alias, program
+Values: TypeAlias = Callable[[Expr], Expr]
+"""Gives each of a vector's elements, by its index."""
 
 SOURCE = """
 #ifndef CONVOLUTION_INSTRUCTIONS
@@ -27,55 +31,59 @@ static __device__ __forceinline__ unsigned convolution_load_half(const void* add
 """
 
 
-def as_tf32(value: Any) -> Any:
+def as_tf32(value: Expr) -> Expr:
     return T.call_pure_extern("float32", "convolution_tf32", value)
 
 
-def half_or_zero(inside: Any, element: Any) -> Any:
+def half_or_zero(inside: Expr, element: Expr) -> Expr:
     """In a word of its own. From plain C, nvcc either branches or packs halves in pairs, and so waits for each load."""
     return T.call_extern("uint32", "convolution_load_half", T.access_ptr(element, "r"), inside)
 
 
-def flat_program(tensors: Mapping[str, TensorSpec], body: Callable[[Buffers], None]) -> Any:
-    """`body` gets each tensor as the run of its elements in memory."""
+def as_half(word: Expr, dtype: str) -> Expr:
+    return T.reinterpret(T.cast(word, "uint16"), dtype)
 
-    def run(buffers: Buffers) -> None:
-        body({name: alias(buffers[name], (spec.numel,), spec.dtype) for name, spec in tensors.items()})
 
-    return program(tensors, (), run)
+def flat(*tensors: Buffer) -> list[Buffer]:
+    """Each as the run of its elements in memory, whatever its layout."""
+    return [each if each is ABSENT else alias(each, (math.prod(map(int, each.shape)),), each.dtype) for each in tensors]
 
 
 @T.macro
-def kept(index: Any, dtype: str = "int32") -> Any:
+def kept(index: Index, dtype: str = "int32") -> Expr:
     """In a register of that width, so that TileLang neither narrows it nor expands it at each use."""
     register = T.alloc_local((1,), dtype)
     register[0] = T.cast(index, dtype)
     return register[0]
 
 
-def divide(index: Any, size: int, dtype: str = "int32") -> tuple[Any, Any]:
+def divide(index: Index, size: int, dtype: str = "int32") -> tuple[Expr, Expr]:
     """`divmod` of an index that is not negative. Left to TileLang, it grows into long expressions that test signs."""
     index = kept(index, dtype)
     quotient = kept(T.truncdiv(index, size), dtype)
     return quotient, index - quotient * size
 
 
-def within(index: Any, size: Any) -> Any:
+def within(index: Expr, size: int) -> Expr:
     return T.And(index >= 0, index < size)
 
 
-def or_zero(inside: Any, element: Any) -> Any:
+def or_zero(inside: Expr, element: Expr) -> Expr:
     return T.if_then_else(inside, element, T.cast(0, element.dtype))
 
 
 @T.macro
-def start_copy(shared: Any, target: Any, tensor: Any, source: Any, count: int, inside: Any) -> None:
+def start_copy(shared: Buffer, target: Index, tensor: Buffer, source: Index, count: int, inside: Expr) -> None:
     """Copies 4, 8 or 16 bytes in the background, or zeros if not `inside`."""
     T.ptx_cp_async(T.access_ptr(shared[target], "w", count), T.access_ptr(tensor[source], "r", count), count, inside)
 
 
+def elements(registers: Buffer, first: Index = 0) -> Values:
+    return lambda index: registers[first + index]
+
+
 @T.macro
-def store(buffer: Any, vector: Any, count: int, value: Callable[[Any], Any]) -> None:
+def store(buffer: Buffer, vector: Index, count: int, value: Values) -> None:
     """Rounds `count` values, and writes them at once to the buffer's `vector`th run of that length."""
     rounded = T.alloc_local((count,), buffer.dtype)
     for index in T.unroll(count):
@@ -85,7 +93,8 @@ def store(buffer: Any, vector: Any, count: int, value: Callable[[Any], Any]) -> 
 
 
 @T.macro
-def load(buffer: Any, vector: Any, count: int) -> Any:
+def load(buffer: Buffer, vector: Index, count: int) -> Buffer:
+    """The buffer's `vector`th run of `count` elements, in registers, 16 bytes at a time."""
     values = T.alloc_local((count,), buffer.dtype)
     for part in tuple(range(0, count, 128 // buffer.dtype.bits)):
         for index in T.vectorized(min(count, 128 // buffer.dtype.bits)):

@@ -1,16 +1,15 @@
 """Brings patches of images into shared memory, where a tap is only a shift of the address."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ...pieces.program import Buffers
-from ...sizes import WARP, ceil_div
+from ....pieces.types import Buffer, Expr, Index
+from ....sizes import WARP, ceil_div
+from .halo_configs import Patch, Tiles
 from .limits import BLOCK
-from .memory import divide, kept, start_copy, store, within
-from .tiles import Patch, Tiles
+from .memory import divide, elements, kept, start_copy, store, within
 from .warps import Fragments
 
 _PLANES_AT_ONCE = 8  # that share one computation of an address
@@ -20,30 +19,37 @@ class Stream:
     """The patch of the tile in hand, and that of the next one, which is on its way."""
 
     def __init__(
-        self, tiles: Tiles, patch: Patch, buffers: Buffers, first_channel: Any, thread: Any, threads: int, room: int = 0
+        self,
+        tiles: Tiles,
+        patch: Patch,
+        tensor: Buffer,
+        first_channel: Index,
+        thread: Expr,
+        threads: int,
+        room: int = 0,
     ) -> None:
-        self.tiles, self.patch, self.images, self.tensor = tiles, patch, patch.images, buffers[patch.images.name]
+        self.tiles, self.patch, self.images, self.tensor = tiles, patch, patch.images, tensor
         self.first_channel, self.thread, self.threads = first_channel, thread, threads
         self.room = room or patch.elements
         self.shared = T.alloc_shared((self.room + patch.arriving,), tiles.problem.dtype)
 
-    def at(self, turn: Any, y: Any, x: Any) -> Any:
+    def at(self, turn: Index, y: Index, x: Index) -> Index:
         """The address of a pixel of the patch."""
         start = turn % 2 * self.room if self.images.channels_last else 0
         return start + (y * self.patch.width + x + self.patch.lead) * self.patch.pitch
 
-    def _wide(self, index: Any) -> Any:
+    def _wide(self, index: Index) -> Index:
         return kept(index, self.tiles.index_dtype)
 
-    def _inside(self, y: Any, x: Any) -> Any:
+    def _inside(self, y: Index, x: Index) -> Expr:
         return T.And(within(y, self.images.size[0]), within(x, self.images.size[1]))
 
-    def _has(self, channel: Any) -> Any:
+    def _has(self, channel: Index) -> bool | Expr:
         whole = self.images.channels % self.patch.channels == 0
         return True if whole else self.first_channel + channel < self.images.channels
 
     @inline
-    def request(self, tile: Any, turn: Any) -> None:
+    def request(self, tile: Index, turn: Index) -> None:
         patch, images = self.patch, self.images
         image, tile_y, tile_x = self.tiles.corner(tile)
         top, left = kept(tile_y - patch.padding[0]), kept(tile_x - patch.padding[1] - patch.lead)
@@ -54,7 +60,7 @@ class Stream:
             self._request_planes(origin, top, left)
 
     @inline
-    def _request_pixels(self, origin: Any, top: Any, left: Any, turn: Any) -> None:
+    def _request_pixels(self, origin: Index, top: Index, left: Index, turn: Index) -> None:
         """Row by row, so that a thread's addresses differ by constants."""
         patch, vectors = self.patch, self.patch.channels // 8
         count = patch.width * vectors
@@ -70,7 +76,7 @@ class Stream:
                     self._request_vector(origin, top, left, turn, y, count - rest + self.thread % rest)
 
     @inline
-    def _request_vector(self, origin: Any, top: Any, left: Any, turn: Any, y: Any, index: Any) -> None:
+    def _request_vector(self, origin: Index, top: Index, left: Index, turn: Index, y: Index, index: Index) -> None:
         vectors = self.patch.channels // 8
         x, channel = index // vectors, index % vectors * 8
         source = origin + self.images.offset(0, channel, self._wide(y), x)
@@ -78,7 +84,7 @@ class Stream:
         start_copy(self.shared, self.at(turn, y, x) + channel, self.tensor, source, 8, inside)
 
     @inline
-    def _request_planes(self, origin: Any, top: Any, left: Any) -> None:
+    def _request_planes(self, origin: Index, top: Index, left: Index) -> None:
         patch, vector = self.patch, self.images.vector
         across = patch.width // vector
         places = patch.size[0] * across
@@ -98,6 +104,7 @@ class Stream:
 
     @inline
     def transpose(self) -> None:
+        """Turns the planes that have arrived into pixels of channels. `ldmatrix` transposes as it loads."""
         patch, lane, warps = self.patch, self.thread % WARP, self.threads // WARP
         pieces = Fragments(self.tiles.problem.dtype, patch.channels // BLOCK, True, patch.plane_pitch, True)
         for step in T.unroll(ceil_div(patch.pixels // BLOCK, warps)):
@@ -107,21 +114,18 @@ class Stream:
                     pieces.load(slot, self.shared, self.room + pieces.at(pixel, slot * BLOCK) + pieces.lane_start(lane))
                 for pair in T.unroll(patch.channels // 4):
                     vector = (pixel + lane // 4 + pair % 2 * 8) * (patch.pitch // 2) + pair // 2 * 4 + lane % 4
-                    self._put(vector, pieces, pair)
-
-    def _put(self, vector: Any, pieces: Fragments, pair: Any) -> None:
-        store(self.shared, vector, 2, lambda index: pieces.values[pair * 2 + index])
+                    store(self.shared, vector, 2, elements(pieces.values, pair * 2))
 
 
 @T.macro
-def request(streams: Sequence[Stream], tile: Any, turn: Any) -> None:
+def request(streams: Sequence[Stream], tile: Index, turn: Index) -> None:
     for stream in streams:
         stream.request(tile, turn)
     T.ptx_commit_group()
 
 
 @T.macro
-def advance(streams: Sequence[Stream], following: Any, turn: Any) -> None:
+def advance(streams: Sequence[Stream], following: Index, turn: Index) -> None:
     """Makes this turn's patches readable, and sends for those of the `following` tile."""
     T.ptx_wait_group(0)
     T.sync_threads()

@@ -1,7 +1,12 @@
 """A convolution or one of its gradients as a matrix product whose operands are never built. No TileLang here.
 
 The product's rows, columns and depth each count through some of the convolution's axes, and every tensor is addressed
-by sums of multiples of their coordinates.
+by sums of multiples of their coordinates. In NCHW:
+
+                        rows              columns                     depth
+    forward             output channel    image, y, x                 input channel, tap
+    input's gradient    input channel     image, y, x                 output channel, tap
+    weight's gradient   output channel    input channel, tap          image, y, x
 """
 
 from __future__ import annotations
@@ -10,14 +15,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
-from autotune import TensorSpec
-
-from ...sizes import ceil_div
-from ..problem import Problem
+from ....pieces.types import Index
+from ....sizes import ceil_div
+from ...problem import Problem
 from .limits import LARGE
-from .phases import Phases
 
 Axes = tuple[str, ...]
 """Outermost first."""
@@ -27,16 +29,51 @@ Form = Mapping[str, int]
 VECTOR_BYTES = 16
 
 
-def evaluate(form: Form, coordinates: Mapping[str, Any]) -> Any:
+def evaluate(form: Form, coordinates: Mapping[str, Index]) -> Index:
     return sum(step * coordinates[axis] for axis, step in form.items() if axis in coordinates)
 
 
-def strides_of(spec: TensorSpec) -> tuple[int, ...]:
-    return spec.strides or tuple(math.prod(spec.shape[axis + 1 :]) for axis in range(spec.ndim))
+class Phases:
+    """Which taps reach which positions of a strided input gradient, along one dimension.
+
+    Positions that are equal modulo the stride meet the same taps, every `tap_step`th, so each phase is one product.
+    """
+
+    def __init__(self, problem: Problem, dimension: int) -> None:
+        self.axis = "yx"[dimension]
+        self.size, self.kernel = problem.in_size[dimension], problem.kernel[dimension]
+        self.stride, self.padding = problem.stride[dimension], problem.padding[dimension]
+        self.dilation = problem.dilation[dimension]
+        self.common = math.gcd(self.stride, self.dilation)
+        self.tap_step = self.stride // self.common
+        self.count = min(self.stride, self.size)
+
+    def _first_tap(self, phase: Index) -> Index:
+        inverse = pow(self.dilation // self.common, -1, self.tap_step)
+        return (phase + self.padding) // self.common % self.tap_step * inverse % self.tap_step
+
+    def coordinates(self, phase: Index) -> dict[str, Index]:
+        """The shift is where the phase's first position and tap read the output, less `padding // stride`."""
+        first = self._first_tap(phase)
+        shift = (phase + self.padding % self.stride) // self.stride - first * self.dilation // self.stride
+        return {f"phase_{self.axis}": phase, f"first_{self.axis}": first, f"shift_{self.axis}": shift}
+
+    def limits(self, phase: Index) -> dict[str, Index]:
+        """How many positions and taps it has."""
+        is_met = 1 - ceil_div((phase + self.padding) % self.common, self.common)
+        taps = _count(self._first_tap(phase), self.kernel, self.tap_step) * is_met
+        return {self.axis: _count(phase, self.size, self.stride), f"tap_{self.axis}": taps}
+
+
+def _count(start: Index, stop: int, step: int) -> Index:
+    """The length of that range, if `start < step`. TileLang miscompiles `(stop - start) // step`."""
+    return ceil_div(stop, step) - (start + -stop % step) // step
 
 
 @dataclass(frozen=True)
 class View:
+    """A tensor, as the product addresses it."""
+
     name: str
     offset: Form
     bounds: tuple[tuple[Form, int], ...]  # an element is padding unless each form is in range(size)
@@ -117,7 +154,7 @@ class Product:
         spec = self.tensors[name]
         forms = [{axis: step for axis, step in form.items() if self.extents.get(axis) != 1} for form in forms]
         offset: dict[str, int] = {}
-        for form, stride in zip(forms, strides_of(spec), strict=True):
+        for form, stride in zip(forms, spec.element_strides, strict=True):
             offset |= {axis: offset.get(axis, 0) + step * stride for axis, step in form.items()}
         slides = name == ("grad_out" if self.problem.direction == "input" else "input")
         spatial = zip(forms[2:], spec.shape[2:], strict=True) if slides else ()

@@ -1,19 +1,16 @@
 """A warp's matrix products, in blocks of 16 by 16. The left operand gives their rows, and the right their columns."""
 
-from collections.abc import Callable
-from typing import Any
-
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ...sizes import WARP
-from .limits import BLOCK
+from ....pieces.types import Buffer, Expr, Index
+from ....sizes import WARP
 from .memory import as_tf32
 
 _INSTRUCTIONS = {"float16": ("m16n8k16", "fp16"), "bfloat16": ("m16n8k16", "bf16"), "float32": ("m16n8k8", "tf32")}
 
 
-def element_at(row: Any, depth: Any, pitch: int, transposed: bool) -> Any:
+def element_at(row: Index, depth: Index, pitch: int, transposed: bool) -> Index:
     return depth * pitch + row if transposed else row * pitch + depth
 
 
@@ -26,22 +23,22 @@ class Fragments:
         self.depth = 2 * self.size
         self.values = T.alloc_local((count * self.size,), dtype)
 
-    def _quarter(self, index: Any) -> tuple[Any, Any]:
+    def _quarter(self, index: Index) -> tuple[Index, Index]:
         """The first row and depth of one of a piece's four registers."""
         down, deep = (index % 2, index // 2) if self.is_left else (index // 2, index % 2)
         return down * 8, deep * self.size
 
-    def at(self, row: Any, depth: Any) -> Any:
+    def at(self, row: Index, depth: Index) -> Index:
         return element_at(row, depth, self.pitch, self.transposed)
 
-    def lane_start(self, lane: Any) -> Any:
+    def lane_start(self, lane: Expr) -> Index:
         """What a lane adds to the address of a piece."""
         if self.dtype == "float32":
             return self.at(lane // 4, lane % 4)
         return self.at(*self._quarter(lane // 8)) + lane % 8 * self.pitch
 
     @inline
-    def load(self, slot: Any, shared: Any, start: Any) -> None:
+    def load(self, slot: Index, shared: Buffer, start: Index) -> None:
         if self.dtype == "float32":
             for index in T.unroll(4):  # tensor cores would truncate, which biases every sum
                 element = shared[start + self.at(*self._quarter(index))]
@@ -56,26 +53,21 @@ class Fragments:
 
 
 class Accumulators:
-    """`count` blocks of float32 sums. A lane has 8 of each."""
+    """`count` blocks of float32 sums. A lane has 8 elements of each, at the rows and columns that `mma` fixes."""
 
-    def __init__(self, count: int, thread: Any) -> None:
+    def __init__(self, count: int, thread: Expr) -> None:
         self.count, self.lane = count, thread % WARP
         self.values = T.alloc_local((count * 8,), "float32")
 
-    def row(self, element: Any) -> Any:
+    def row(self, element: Index) -> Index:
         return self.lane // 4 + element // 2 % 2 * 8
 
-    def column(self, element: Any) -> Any:
+    def column(self, element: Index) -> Index:
         return self.lane % 4 * 2 + element // 4 * 8 + element % 2
 
     @inline
-    def fill(self, value: Callable[[Any, Any], Any]) -> None:
-        for block in T.unroll(self.count):
-            for element in T.unroll(8):
-                self.values[block * 8 + element] = value(block, element)
-
-    @inline
-    def multiply(self, block: Any, left: Fragments, left_slot: Any, right: Fragments, right_slot: Any) -> None:
+    def multiply(self, block: Index, left: Fragments, left_slot: Index, right: Fragments, right_slot: Index) -> None:
+        """Adds the product of two pieces to a block. One instruction gives 8 of its columns."""
         shape, kind = _INSTRUCTIONS[left.dtype]
         for half in T.unroll(2):
             T.ptx_mma(
@@ -85,12 +77,3 @@ class Accumulators:
                 *(self.values.data, block * 8 + half * 4),
                 T.bool(False),
             )
-
-    @inline
-    def multiply_exactly(self, across: int, left: Callable[[Any], Any], right: Callable[[Any], Any]) -> None:
-        """One step of depth without tensor cores, for blocks that lie `across` to a row."""
-        for block in T.unroll(self.count):
-            for element in T.unroll(8):
-                self.values[block * 8 + element] += left(block // across * BLOCK + self.row(element)) * right(
-                    block % across * BLOCK + self.column(element)
-                )

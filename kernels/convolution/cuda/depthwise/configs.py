@@ -1,16 +1,23 @@
-"""How the kernels divide a convolution among threads. No TileLang here."""
+"""How the depthwise kernels divide a convolution among threads, and which configs are valid. No TileLang here."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from autotune import TensorSpec
+from autotune import Device, TensorSpec, Workload
 
-from ...sizes import WARP, ceil_div
+from ....sizes import WARP, ceil_div
+from ...problem import problem_of, supported
 from .stencil import WIDEST_ACCESS, Stencil
 
+_KNOBS = ("threads", "channels", "columns", "rows", "steps", "prefetch")
+_MOST_REGISTERS = 208  # of 255; addresses and converted elements take the rest
+_MOST_PRODUCTS = 6000  # in unrolled code
+_WIDEST_WINDOW = 64
+_SHORTEST_STRIP = 4
 _MOST_SHARED_WEIGHTS = 72  # in one thread, of the output channels that share an input channel
 
 
@@ -92,6 +99,7 @@ class Walk:
 
     @property
     def chunks(self) -> int:
+        """A chunk is the channels of one thread."""
         return self.stencil.problem.out_channels // self.outputs
 
     @property
@@ -105,16 +113,14 @@ class Walk:
 
     @cached_property
     def source(self) -> Patch:
-        across, channels = self.stencil.across, self.outputs if self.stencil.transposed else self.channels
-        return self._patch(0, channels, across.window(self.tile), self.columns * across.stride)
+        problem, across = self.stencil.problem, self.stencil.across
+        channels, advance = self.outputs if self.stencil.transposed else self.channels, self.columns * across.stride
+        return Patch(problem.source, problem.channels_last, channels, across.window(self.tile), advance)
 
     @cached_property
     def result(self) -> Patch:
-        return self._patch(1, self.channels if self.stencil.transposed else self.outputs, range(self.tile), self.tile)
-
-    def _patch(self, side: int, channels: int, window: range, advance: int) -> Patch:
-        problem = self.stencil.problem
-        return Patch(problem.tensors[self.stencil.names[side]], problem.channels_last, channels, window, advance)
+        problem, channels = self.stencil.problem, self.channels if self.stencil.transposed else self.outputs
+        return Patch(problem.result, problem.channels_last, channels, range(self.tile), self.tile)
 
     @cached_property
     def route(self) -> range:
@@ -174,3 +180,70 @@ class Teams:
     @property
     def threads(self) -> int:
         return self.group * self.depth
+
+
+def covers(workload: Workload) -> bool:
+    return supported(workload) and problem_of(workload).depthwise
+
+
+def _fits(walk: Walk) -> bool:
+    stencil, problem = walk.stencil, walk.stencil.problem
+    if max(problem.stride) > _WIDEST_WINDOW or not 0 < len(walk.source.window) <= _WIDEST_WINDOW:
+        return False
+    adjacent = problem.channels_last and walk.fan == stencil.multiplier and problem.in_channels % walk.channels == 0
+    if walk.channels > 1 and not adjacent:
+        return False
+    return walk.registers <= _MOST_REGISTERS and walk.products * (walk.steps + stencil.down.lag) <= _MOST_PRODUCTS
+
+
+def _is_oversized(walk: Walk) -> bool:
+    """Whether a smaller config does the same work."""
+    if walk.columns > 1 and walk.tile >= 2 * walk.stencil.across.result:
+        return True
+    if walk.rows > _SHORTEST_STRIP and walk.rows >= 2 * len(walk.route):
+        return True
+    return walk.steps > min(walk.rows, len(walk.route)) or (walk.prefetch and walk.turns == 1)
+
+
+def valid(workload: Workload, threads: int, channels: int, columns: int, rows: int, steps: int, prefetch: bool) -> bool:
+    if not 0 < threads <= 256 or threads % WARP or min(channels, columns, rows, steps) < 1:
+        return False
+    walk = Walk(Stencil.of(workload), threads, channels, columns, rows, steps, prefetch)
+    return _fits(walk) and not _is_oversized(walk)
+
+
+def _favourite(stencil: Stencil) -> Walk:
+    """What wins on large tensors on an H100.
+
+    Short strips keep the card's accesses close together. Long ones pay where there are many weights to load or to sum.
+    """
+    problem = stencil.problem
+    if stencil.taps > 16:
+        return Walk(stencil, 128, channels=2, columns=4, rows=32, steps=2, prefetch=True)
+    if problem.direction == "weight":
+        return Walk(
+            stencil, 128, channels=2, columns=4, rows=32 if problem.channels_last else 16, steps=4, prefetch=False
+        )
+    if stencil.transposed and (stencil.multiplier > 1 or stencil.down.spread > 1):
+        return Walk(stencil, 128, channels=1, columns=4, rows=8, steps=8, prefetch=False)
+    return Walk(stencil, 128, channels=2, columns=2 if problem.channels_last else 4, rows=8, steps=2, prefetch=True)
+
+
+def _halvings(size: int) -> list[int]:
+    return [size >> shift for shift in range(size.bit_length())]
+
+
+def default(workload: Workload, device: Device) -> dict[str, int | bool] | None:
+    """The favourite, made smaller until it fits in registers and gives each multiprocessor eight warps."""
+    favourite = _favourite(Stencil.of(workload))
+    for columns, channels in itertools.product(_halvings(favourite.columns), _halvings(favourite.channels)):
+        for steps in _halvings(favourite.steps):
+            walk = replace(favourite, channels=channels, columns=columns, steps=steps)
+            while walk.rows > _SHORTEST_STRIP and (
+                walk.rows >= 2 * len(walk.route) or walk.chunks * walk.places < device.units * 8 * WARP
+            ):
+                walk = replace(walk, rows=walk.rows // 2)
+            walk = replace(walk, prefetch=walk.prefetch and walk.turns > 1)
+            if _fits(walk) and not _is_oversized(walk):
+                return {name: getattr(walk, name) for name in _KNOBS}
+    return None

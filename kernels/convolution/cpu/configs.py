@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
+from autotune import Device, Workload
+
+from ...pieces.types import Index
 from ...sizes import ceil_div
 from ..problem import Problem, problem_of, supported
 from .bands import VECTOR, Axis, Band, channels_of, divisor, divisors, even_share, is_worth_threads, parts_for, rounded
@@ -32,6 +34,7 @@ class PlaneSizes:
         self.totals = self.tiles * tile * plane
         self.stack = self.depth * self.band.channel_floats + self.totals * min(self.phases[1], 2) + 2 * self.taps
         self.scratch = (problem.groups * self.chunks * self.tiles, self.sources, self.taps, tile)
+        self.counts = (problem.batch, problem.groups, rows.size // band.height, self.chunks)  # of the tasks
 
 
 class SumSizes:
@@ -41,7 +44,7 @@ class SumSizes:
     each sum is a vector until the task ends.
     """
 
-    def __init__(self, problem: Problem, device: Any, band: int, chunk: int, tile: int, vectors: int) -> None:
+    def __init__(self, problem: Problem, device: Device, band: int, chunk: int, tile: int, vectors: int) -> None:
         self.problem, self.band, self.tile = problem, Band.of(problem, band, VECTOR), tile
         self.taps, (self.inner, self.outer) = math.prod(problem.kernel), channels_of(problem)
         most = min(chunk, _TOTAL_FLOATS // max(self.band.length, self.taps * VECTOR))
@@ -56,8 +59,13 @@ class SumSizes:
         self.stack = self.depth * self.band.channel_floats + self.chunk * (self.band.length + self.columns * VECTOR)
         self.scratch = (self.parts, *self.counts, self.chunk, self.columns)
 
+    def place_of(self, out: Index, into: Index, tap: Index) -> tuple[Index, ...]:
+        """Where a weight's sum is in each part of the scratch buffer."""
+        group, outer = out // self.outer, out % self.outer
+        return group, outer // self.chunk, into // self.depth, outer % self.chunk, into % self.depth * self.taps + tap
 
-def _has_small_indices(workload: Any) -> bool:
+
+def _has_small_indices(workload: Workload) -> bool:
     return supported(workload) and all(spec.numel < 2**31 for spec in problem_of(workload).tensors.values())
 
 
@@ -75,11 +83,11 @@ def _fits(sizes: PlaneSizes | SumSizes) -> bool:
     return sizes.stack <= _STACK_FLOATS and math.prod(sizes.scratch) < 2**31
 
 
-def planes_covers(workload: Any, device: Any) -> bool:
+def planes_covers(workload: Workload, device: Device) -> bool:
     return _has_small_indices(workload) and planes_valid(workload, device, 256, 16, 1, 2)
 
 
-def planes_valid(workload: Any, device: Any, band: int, chunk: int, tile: int, vectors: int) -> bool:
+def planes_valid(workload: Workload, device: Device, band: int, chunk: int, tile: int, vectors: int) -> bool:
     problem = problem_of(workload)
     channels = channels_of(problem)[1]
     if not (0 < tile <= channels and 0 < vectors * tile <= _REGISTERS):
@@ -91,7 +99,7 @@ def planes_valid(workload: Any, device: Any, band: int, chunk: int, tile: int, v
     return _fits(PlaneSizes(problem, Band.of(problem, band, vectors * VECTOR), chunk, tile))
 
 
-def planes_default(workload: Any) -> dict[str, int] | None:
+def planes_default(workload: Workload) -> dict[str, int] | None:
     if pixels_covers(workload) or rows_covers(workload):
         return None
     problem = problem_of(workload)
@@ -113,7 +121,7 @@ class RowSizes(PlaneSizes):
         self.height, self.width = divisor(self.band.height, height, 0), divisor(self.across, vectors, 0)
 
 
-def rows_covers(workload: Any) -> bool:
+def rows_covers(workload: Workload) -> bool:
     """With fewer rows of taps there is too little to share, and with more too much to unroll."""
     problem = problem_of(workload)
     is_plain = problem.stride == (1, 1) and problem.dilation[0] == 1 and 4 <= problem.kernel[0] <= 16
@@ -121,14 +129,14 @@ def rows_covers(workload: Any) -> bool:
     return is_suited and _has_small_indices(workload) and rows_valid(workload, 256, 1, 1)
 
 
-def rows_valid(workload: Any, band: int, height: int, vectors: int) -> bool:
+def rows_valid(workload: Workload, band: int, height: int, vectors: int) -> bool:
     problem = problem_of(workload)
     if not (_is_useful_band(problem, band) and min(height, vectors) > 0 and height * vectors <= _REGISTERS):
         return False
     return _fits(RowSizes(problem, band, height, vectors))
 
 
-def rows_default(workload: Any) -> dict[str, int]:
+def rows_default(workload: Workload) -> dict[str, int]:
     return {"band": 1024 if _pixels(problem_of(workload)) > 256 else 256, "height": 8, "vectors": 2}
 
 
@@ -148,21 +156,22 @@ class PixelSizes:
         self.lanes, self.blocks = self.block * self.multiplier, problem.in_channels // self.block
         self.copies = 1 if problem.direction == "input" else self.multiplier  # lanes for a channel of the source
         step, dilation = self.columns.step, self.columns.dilation
-        self.products = [
-            (pixel, tap, pixel * step + tap * dilation) for tap in range(self.columns.taps) for pixel in range(self.run)
-        ]
-        self.offsets = sorted({offset for _, _, offset in self.products})
+        pairs = [(pixel, tap) for tap in range(self.columns.taps) for pixel in range(self.run)]
+        offsets = [pixel * step + tap * dilation for pixel, tap in pairs]
+        self.offsets = sorted(set(offsets))  # of the window's slots
+        slots = {offset: slot for slot, offset in enumerate(self.offsets)}
+        self.products = [(pixel, tap, slots[offset]) for (pixel, tap), offset in zip(pairs, offsets, strict=True)]
         self.stack = (len(self.offsets) + 2 * self.run + self.columns.taps) * self.lanes
         self.stack += self.taps * problem.out_channels * (problem.direction == "weight")
 
 
-def pixels_covers(workload: Any) -> bool:
+def pixels_covers(workload: Workload) -> bool:
     problem = problem_of(workload)
     is_suited = problem.depthwise and problem.channels_last
     return is_suited and _has_small_indices(workload) and pixels_valid(workload, 1, VECTOR)
 
 
-def pixels_valid(workload: Any, run: int, lanes: int) -> bool:
+def pixels_valid(workload: Workload, run: int, lanes: int) -> bool:
     """The products of a row of taps are unrolled, so they must be few."""
     problem = problem_of(workload)
     if run < 1 or not 0 < lanes <= max(VECTOR, problem.out_channels):
@@ -171,7 +180,7 @@ def pixels_valid(workload: Any, run: int, lanes: int) -> bool:
     return sizes.run > run // 2 and len(sizes.products) <= 128 and sizes.stack <= _STACK_FLOATS
 
 
-def pixels_default(workload: Any) -> dict[str, int]:
+def pixels_default(workload: Workload) -> dict[str, int]:
     problem = problem_of(workload)
     has_small_window = problem.kernel[1] <= 3 and problem.stride[1] == 1  # or two vectors a pixel would spill
     lanes = 2 * VECTOR if has_small_window and problem.out_channels % (2 * VECTOR) == 0 else VECTOR

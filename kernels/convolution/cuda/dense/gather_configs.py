@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
 
-from ...sizes import WARP, ceil_div
-from ..problem import problem_of, supported
+from autotune import Device, Workload
+
+from ....sizes import WARP, ceil_div
+from ...problem import problem_of, supported
 from .limits import BLOCK, MOST_PARTIALS, power_above
 from .product import Product, Side, product_of
 
@@ -45,6 +46,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class Tiling:
+    """A product and a config, and the sizes that follow."""
+
     product: Product
     rows: int
     columns: int
@@ -63,6 +66,12 @@ class Tiling:
         while rows * columns * self.warps > self.rows * self.columns:
             rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
         return rows, columns
+
+    @property
+    def warp_blocks(self) -> tuple[int, int]:
+        """A warp's blocks of 16 by 16, down and across."""
+        rows, columns = self.warp_tile
+        return rows // BLOCK, columns // BLOCK
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -95,16 +104,16 @@ class Tiling:
         return max(operands, 4 * self.rows * self.sums_pitch)
 
 
-def tiling_of(workload: Any, *knobs: int) -> Tiling:
+def tiling_of(workload: Workload, *knobs: int) -> Tiling:
     return Tiling(product_of(problem_of(workload)), *knobs)
 
 
-def covers(workload: Any) -> bool:
+def covers(workload: Workload) -> bool:
     return supported(workload) and not problem_of(workload).depthwise
 
 
 def valid(
-    workload: Any, device: Any, rows: int, columns: int, depth: int, warps: int, stages: int, splits: int
+    workload: Workload, device: Device, rows: int, columns: int, depth: int, warps: int, stages: int, splits: int
 ) -> bool:
     """Hopeless configs are left out too. Among them are long unsplit sums, in which tensor cores lose precision."""
     tiling = tiling_of(workload, rows, columns, depth, warps, stages, splits)
@@ -113,20 +122,20 @@ def valid(
     return _estimate(tiling, device) <= _HOPELESS * _estimate(_best(tiling.product, device), device)
 
 
-def default(workload: Any, device: Any) -> dict[str, int]:
+def default(workload: Workload, device: Device) -> dict[str, int]:
     best = _best(product_of(problem_of(workload)), device)
     return {name: getattr(best, name) for name in ("rows", "columns", "depth", "warps", "stages", "splits")}
 
 
 @lru_cache(maxsize=256)
-def _best(product: Product, device: Any) -> Tiling:
+def _best(product: Product, device: Device) -> Tiling:
     sides = (16, 32, 64, 128)
     knobs = itertools.product(sides, sides, (32, 64, 128), (4, 8), (2, 3, 4), (1, 2, 4, 8, 16, 32, 64, 128, 256))
     tilings = (tiling for each in knobs if _fits(tiling := Tiling(product, *each), device))
     return min(tilings, key=lambda tiling: _estimate(tiling, device))
 
 
-def _fits(tiling: Tiling, device: Any) -> bool:
+def _fits(tiling: Tiling, device: Device) -> bool:
     product, sizes = tiling.product, (tiling.rows, tiling.columns, tiling.depth)
     wanted = product.sizes
     if any(not BLOCK <= size <= max(power_above(whole), 2 * BLOCK) for size, whole in zip(sizes, wanted, strict=True)):
@@ -145,7 +154,7 @@ def _fits(tiling: Tiling, device: Any) -> bool:
     return held <= _MOST_HELD * tiling.threads and tiling.shared_bytes <= device.shared_bytes_per_block
 
 
-def _estimate(tiling: Tiling, device: Any) -> float:
+def _estimate(tiling: Tiling, device: Device) -> float:
     """Nanoseconds, fitted to an H100. Blocks on one multiprocessor share its throughput, and overlap their waits."""
     product, area = tiling.product, tiling.rows * tiling.columns
     rate = 4500 if product.itemsize == 2 else 1200 if product.problem.tf32 else 200

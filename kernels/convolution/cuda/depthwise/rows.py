@@ -2,22 +2,22 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ...pieces.program import opaque, row_of
-from ...pieces.vectors import Vectors
-from .geometry import Patch, Walk
+from ....pieces.program import opaque, row_of
+from ....pieces.types import Buffer, Expr, Index
+from ....pieces.vectors import Vectors
+from .configs import Patch, Walk
 
 
-def all_of(*tests: Any) -> Any:
+def all_of(*tests: Expr) -> Expr:
     return reduce(T.And, tests)
 
 
 @T.macro
-def coordinates(is_large: bool, values: Sequence[Any]) -> list[Any]:
+def coordinates(is_large: bool, values: Sequence[Index]) -> list[Expr]:
     """Integers that are wide enough for any index, in registers, so that TileLang does not repeat their divisions."""
     registers = T.alloc_local((len(values),), "int64" if is_large else "int32")
     for index, value in enumerate(values):
@@ -26,7 +26,9 @@ def coordinates(is_large: bool, values: Sequence[Any]) -> list[Any]:
 
 
 class Rows:
-    def __init__(self, buffer: Any, patch: Patch, image: Any, channel: Any, tile: Any) -> None:
+    """A thread's `patch` of each row of one image, from `channel` on and in the `tile`th run of columns."""
+
+    def __init__(self, buffer: Buffer, patch: Patch, image: Index, channel: Index, tile: Index) -> None:
         self.patch = patch
         self.views = {width: Vectors(buffer, patch.spec, width) for *_, width in (*patch.accesses, (patch.width,))}
         self.vectors = self.views[patch.width]
@@ -45,26 +47,26 @@ class Rows:
             start += patch.origin // width
         self.start = opaque(start)
 
-    def registers(self, rows: int) -> Any:
+    def registers(self, rows: int) -> Buffer:
         words = self.patch.length * self.vectors.words // self.patch.width
         return T.alloc_local((rows * self.patch.lines, words), self.vectors.word)
 
-    def element(self, registers: Any, slot: Any, column: Any, channel: Any) -> Any:
+    def element(self, registers: Buffer, slot: Index, column: Index, channel: Index) -> Expr:
         """`column` counts from the patch's origin."""
         line, lane = (column, channel) if self.patch.channels_last else (channel, column)
         return self.vectors.element(registers, slot * self.patch.lines + line, lane)
 
-    def _vector(self, row: Any, line: Any) -> Any:
+    def _vector(self, row: Index, line: Index) -> Expr:
         return self.start + row * self.row_pitch + T.cast(line, self.start.dtype) * self.line_pitch
 
-    def _inside(self, row: Any, line: Any, lane: Any, lowest: int) -> Any:
+    def _inside(self, row: Index, line: Index, lane: Index, lowest: int) -> Expr:
         """`lowest` is the first row that any thread can ask for."""
         column = self.column + (line if self.patch.channels_last else lane)
         tests = [row < self.height, column < self.breadth]
         return all_of(*tests, *[row >= 0] * (lowest < 0), *[column >= 0] * (self.patch.origin < 0))
 
     @inline
-    def load(self, registers: Any, rows: int, first: Any, lowest: int) -> None:
+    def load(self, registers: Buffer, rows: int, first: Index, lowest: int) -> None:
         for slot in T.unroll(rows):
             for line in T.unroll(self.patch.lines):
                 for run in self.patch.accesses:
@@ -72,7 +74,7 @@ class Rows:
 
     @inline
     def _load_run(
-        self, registers: Any, slot: Any, row: Any, line: Any, lowest: int, start: int, count: int, width: int
+        self, registers: Buffer, slot: Index, row: Index, line: Index, lowest: int, start: int, count: int, width: int
     ) -> None:
         view, held = self.views[width], slot * self.patch.lines + line
         for access in T.unroll(count):
@@ -85,7 +87,7 @@ class Rows:
                     registers[held, own * view.words + word] = view.as_words[vector, word]
 
     @inline
-    def store(self, row: Any, values: Any, slot: Any) -> None:
+    def store(self, row: Index, values: Buffer, slot: Index) -> None:
         """`values` are by slot, column and channel."""
         patch = self.patch
         floats = T.alloc_local((patch.width,), "float32")
@@ -103,14 +105,14 @@ class Rows:
 class Stream:
     """Rows in the order of a walk: step `s` takes `per_step` of them, from `s * per_step + lead` on."""
 
-    def __init__(self, rows: Rows, walk: Walk, first_step: Any, per_step: int, lead: int) -> None:
+    def __init__(self, rows: Rows, walk: Walk, first_step: Expr, per_step: int, lead: int) -> None:
         self.rows, self.walk, self.per_step = rows, walk, per_step
         self.first, self.lowest = first_step * per_step + lead, walk.route.start * per_step + lead
         self.batch = walk.steps * per_step
         self.current = rows.registers(self.batch)
         self.ahead = rows.registers(self.batch) if walk.prefetch else self.current
 
-    def before(self, steps: int) -> Any:
+    def before(self, steps: int) -> Buffer:
         """Loads the rows of the steps before the first."""
         count = steps * self.per_step
         registers = self.rows.registers(count)
@@ -119,11 +121,12 @@ class Stream:
 
     @inline
     def begin(self) -> None:
+        """Sends for the first turn's rows, if rows are prefetched."""
         if self.walk.prefetch:
             self.rows.load(self.ahead, self.batch, self.first, self.lowest)
 
     @inline
-    def fetch(self, turn: Any) -> None:
+    def fetch(self, turn: Index) -> None:
         """Brings a turn's rows into `current`."""
         if self.walk.prefetch:
             for line in T.unroll(self.current.shape[0]):

@@ -1,4 +1,4 @@
-"""Any direction of a depthwise convolution as one stencil from a source to a result. No TileLang here.
+"""Index direction of a depthwise convolution as one stencil from a source to a result. No TileLang here.
 
 The input's gradient is a convolution too: of the output's gradient, spread out by the stride, with the kernel flipped.
 The weight's gradient has the forward stencil, and reads its result.
@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from autotune import Workload
 
-from ..problem import Problem, problem_of, supported
+from ....pieces.types import Index
+from ...problem import Problem, problem_of
 
 WIDEST_ACCESS = 16  # bytes
 
 
 @dataclass(frozen=True)
 class Axis:
+    """The rows or the columns of a stencil. `source` and `result` are their sizes."""
+
     source: int
     result: int
     taps: int
@@ -27,7 +29,7 @@ class Axis:
     dilation: int
     padding: int  # may be negative
 
-    def position(self, result: Any, tap: Any) -> Any:
+    def position(self, result: Index, tap: Index) -> Index:
         return result * self.stride + tap * self.dilation - self.padding
 
     def window(self, results: int) -> range:
@@ -86,13 +88,6 @@ class Stencil:
         return self.problem.direction == "input"
 
     @property
-    def names(self) -> tuple[str, str]:
-        """Of the source and the result."""
-        if self.transposed:
-            return "grad_out", "grad_input"
-        return "input", "out" if self.problem.direction == "forward" else "grad_out"
-
-    @property
     def multiplier(self) -> int:
         return self.problem.out_channels // self.problem.in_channels
 
@@ -100,7 +95,7 @@ class Stencil:
     def taps(self) -> int:
         return math.prod(self.problem.kernel)
 
-    def tap(self, row: Any, column: Any) -> Any:
+    def tap(self, row: Index, column: Index) -> Index:
         """Its place among a channel's weights, which is the same in both layouts."""
         place = row * self.across.taps + column
         return self.taps - 1 - place if self.transposed else place
@@ -111,11 +106,7 @@ class Stencil:
         return max(spec.numel for spec in self.problem.tensors.values()) >= 2**30
 
 
-def covers(workload: Workload) -> bool:
-    return supported(workload) and problem_of(workload).depthwise
-
-
-def digits(number: Any, *radices: int) -> list[Any]:
+def digits(number: Index, *radices: int) -> list[Index]:
     """The least significant first, and then what is left."""
     places = [math.prod(radices[:count]) for count in range(len(radices) + 1)]
     return [*(number // place % radix for place, radix in zip(places, radices, strict=False)), number // places[-1]]

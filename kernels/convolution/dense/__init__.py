@@ -1,1 +1,0 @@
-"""Dense and grouped convolutions on CUDA, as implicit matrix products."""

@@ -1,1 +1,0 @@
-"""Depthwise convolutions on CUDA, computed directly."""

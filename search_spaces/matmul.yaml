@@ -1,4 +1,4 @@
-# Knobs of addmm, mm and linear. The validity rules are in kernels/matmul/*_geometry.py.
+# Knobs of addmm, mm and linear. The validity rules are in kernels/matmul/*/configs.py.
 #
 # A block computes `rows` by `columns` of the result, in steps of `depth` along the reduced dimension.
 cuda:

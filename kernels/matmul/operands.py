@@ -1,59 +1,47 @@
-"""A product's tensors as a kernel sees them, on either device."""
+"""A product's tensors as a kernel sees them, on either device.
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+Kernels call their operands `left` and `right`, which no op does. A parameter whose name the op lacks takes the next
+of its arguments, so one signature serves all three ops: see `Specs`.
+"""
 
 import tilelang.language as T
 
-from autotune import TensorSpec
-
-from ..pieces.program import Buffers, alias, program
-from .problem import Matrix, Problem, Vector, output_of
-
-
-def product_program(
-    workload: Any, scratch: Mapping[str, TensorSpec], body: Callable[[Buffers], None], declare: Any = None
-) -> Any:
-    """`declare` gives the spec that the kernel has for each tensor's."""
-    specs = {**workload.present, "out": output_of(workload), **scratch}
-    tensors = {name: spec if spec.ndim else replace(spec, shape=(1,)) for name, spec in specs.items()}
-    if declare:
-        tensors = {name: declare(spec) for name, spec in tensors.items()}
-    return program(tensors, ("beta", "alpha") if workload.op == "addmm" else (), body)
+from ..pieces.program import alias
+from ..pieces.signatures import ABSENT
+from ..pieces.types import Buffer, Expr, Index
+from .problem import Matrix, Problem, Vector
 
 
-def runs_of(matrix: Matrix, buffers: Buffers) -> Any:
-    buffer = buffers[matrix.name]
-    return T.StridedTensor((matrix.height, matrix.width), (matrix.pitch, 1), buffer.dtype, data=buffer.data)
+def runs_of(matrix: Matrix, tensor: Buffer) -> Buffer:
+    """The tensor as it lies in memory: with two dimensions, of which the second is contiguous."""
+    return T.StridedTensor((matrix.height, matrix.width), (matrix.pitch, 1), tensor.dtype, data=tensor.data)
 
 
-def oriented(matrix: Matrix, down: Any, across: Any) -> tuple[Any, Any]:
+def oriented(matrix: Matrix, down: Index, across: Index) -> tuple[Index, Index]:
     """A position or a size, in the order of the matrix's memory."""
     return (across, down) if matrix.transposed else (down, across)
 
 
 class Epilogue:
-    """Turns a sum of products into an element of the result."""
+    """What turns a sum of products into an element of the result. All but `out` may be ABSENT."""
 
-    def __init__(self, problem: Problem, buffers: Buffers) -> None:
-        self.problem, self.buffers = problem, buffers
-        self.out = alias(buffers["out"], (problem.rows, problem.columns), buffers["out"].dtype)
+    def __init__(self, problem: Problem, out: Buffer, addend: Buffer, bias: Buffer, beta: Expr, alpha: Expr) -> None:
+        self.problem, self.beta, self.alpha = problem, beta, alpha
+        self.addend = bias if addend is ABSENT else addend
+        self.out = alias(out, (problem.rows, problem.columns), out.dtype)
 
-    def addend(self, row: Any, column: Any) -> Any:
-        problem, addend = self.problem, self.problem.addend
-        if isinstance(addend, Vector):
-            buffer = self.buffers[addend.name]
-            span = (problem.rows - 1) * addend.down + (problem.columns - 1) * addend.across + 1
-            return T.Tensor((span,), buffer.dtype, buffer.data)[row * addend.down + column * addend.across]
-        return addend and runs_of(addend, self.buffers)[oriented(addend, row, column)]
+    def addend_at(self, row: Index, column: Index) -> "Expr | None":
+        problem, layout = self.problem, self.problem.addend
+        if isinstance(layout, Vector):
+            span = (problem.rows - 1) * layout.down + (problem.columns - 1) * layout.across + 1
+            return alias(self.addend, (span,), self.addend.dtype)[row * layout.down + column * layout.across]
+        return layout and runs_of(layout, self.addend)[oriented(layout, row, column)]
 
-    def result(self, total: Any, addend: Any) -> Any:
+    def result(self, total: Expr, addend: "Expr | None") -> Expr:
         if addend is None:
             return total
         addend = T.cast(addend, "float32")
-        if "beta" not in self.buffers:
+        if self.beta is ABSENT:
             return total + addend
         # As in BLAS, a beta of zero hides NaN in the addend.
-        beta = [self.buffers["beta"]]
-        return self.buffers["alpha"] * total + beta[0] * T.Select(beta[0] == 0, T.float32(0), addend)
+        return self.alpha * total + self.beta * T.Select(self.beta == 0, T.float32(0), addend)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
-from autotune import TensorSpec
+from autotune import TensorSpec, Workload
 
 from ..sizes import FLOATS, ceil_div
 
@@ -22,14 +23,13 @@ _MARGIN = 512
 class Matrix:
     """A tensor as `height` runs of `width` neighbouring elements, `pitch` apart. If `transposed`, runs are columns."""
 
-    name: str
     height: int
     width: int
     pitch: int
     transposed: bool
 
     @classmethod
-    def of(cls, name: str, spec: TensorSpec) -> Matrix | None:
+    def of(cls, spec: TensorSpec) -> Matrix | None:
         """The last dimension gives the columns, and the others the rows. None if its strides have no such form."""
         *leading, (columns, across) = zip(spec.shape, spec.element_strides, strict=True)
         moving = [(size, stride) for size, stride in leading if size > 1]
@@ -44,24 +44,23 @@ class Matrix:
             return None
         if height == 1:
             pitch = round_up(width, VECTOR_BYTES)
-        return cls(name, height, width, pitch, transposed) if pitch >= width else None
+        return cls(height, width, pitch, transposed) if pitch >= width else None
 
 
 @dataclass(frozen=True)
 class Vector:
     """An addend that is the same in every row, or in every column. A stride is 0 along a dimension that is repeated."""
 
-    name: str
     down: int
     across: int
 
     @classmethod
-    def of(cls, name: str, spec: TensorSpec, out: tuple[int, ...]) -> Vector | None:
+    def of(cls, spec: TensorSpec, out: tuple[int, ...]) -> Vector | None:
         strides = [stride * (size > 1) for size, stride in zip(spec.shape, spec.element_strides, strict=True)]
         *leading, across = strides or [0]
         if not any(leading):
-            return cls(name, 0, across)
-        return cls(name, leading[0], 0) if len(out) == 2 and not across else None
+            return cls(0, across)
+        return cls(leading[0], 0) if len(out) == 2 and not across else None
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class Problem:
     addend: Matrix | Vector | None
 
     @staticmethod
-    def of(workload: Any) -> Problem:
+    def of(workload: Workload) -> Problem:
         return _problem(workload.op, tuple(workload.present.items()), workload["tf32"])
 
     @property
@@ -96,7 +95,9 @@ class Problem:
 def _problem(op: str, present: tuple[tuple[str, TensorSpec], ...], tf32: bool) -> Problem:
     """Cached, because a search asks about every config."""
     tensors = dict(present)
-    first, (left, right, addend) = tensors[ROLES[op][0]], readers_of(op, tensors).values()
+    first, (left, right, addend) = tensors[ROLES[op][0]], readers_of(op, tensors)
+    if left is None or right is None:
+        raise ValueError(f"an operand of {op} is in a layout that no kernel reads")
     sizes = math.prod(first.shape[:-1]), _right_of(op, tensors).shape[1], first.shape[-1]
     return Problem(*sizes, first.dtype, first.itemsize, tf32, left, right, addend)
 
@@ -105,7 +106,7 @@ def round_up(size: int, unit: int) -> int:
     return ceil_div(size, unit) * unit
 
 
-def _right_of(op: str, tensors: Any) -> TensorSpec:
+def _right_of(op: str, tensors: Mapping[str, TensorSpec]) -> TensorSpec:
     spec = tensors[ROLES[op][1]]
     if op != "linear":
         return spec
@@ -113,42 +114,59 @@ def _right_of(op: str, tensors: Any) -> TensorSpec:
     return TensorSpec(shape[::-1], spec.dtype, strides[::-1], spec.align)
 
 
-def output_shape(op: str, tensors: Any) -> tuple[int, ...]:
+def output_shape(op: str, tensors: Mapping[str, TensorSpec]) -> tuple[int, ...]:
     left, right = (tensors[name].shape for name in ROLES[op][:2])
     return (*left[:-1], *(right[:-1] if op == "linear" else right[1:]))
 
 
-def output_of(workload: Any) -> TensorSpec:
-    return TensorSpec(output_shape(workload.op, workload.tensors), workload[ROLES[workload.op][0]].dtype)
+def output_of(workload: Workload) -> TensorSpec:
+    return TensorSpec(output_shape(workload.op, workload.present), workload[ROLES[workload.op][0]].dtype)
 
 
-def readers_of(op: str, tensors: Any) -> dict[str, Any]:
-    """How each tensor is read where it lies, or None if it cannot be."""
-    left, right, addend = ROLES[op]
-    readers: dict[str, Any] = {
-        left: Matrix.of(left, tensors[left]),
-        right: Matrix.of(right, _right_of(op, tensors)),
-        addend: None,
-    }
-    if spec := tensors.get(addend):
-        shape = output_shape(op, tensors)
-        readers[addend] = Vector.of(addend, spec, shape) or (Matrix.of(addend, spec) if spec.shape == shape else None)
-    return readers
+def readers_of(
+    op: str, tensors: Mapping[str, TensorSpec]
+) -> tuple[Matrix | None, Matrix | None, Matrix | Vector | None]:
+    """How the left operand, the right one and the addend are read where they lie. None for one that cannot be."""
+    left_name, _, addend_name = ROLES[op]
+    operands = Matrix.of(tensors[left_name]), Matrix.of(_right_of(op, tensors))
+    if (addend := tensors.get(addend_name)) is None:
+        return *operands, None
+    shape = output_shape(op, tensors)
+    return *operands, Vector.of(addend, shape) or (Matrix.of(addend) if addend.shape == shape else None)
 
 
-def supported(workload: Any) -> bool:
+class Specs(NamedTuple):
+    """A kernel's tensors, in the order in which the ops take them. Only `addmm` has `addend`, and `linear` `bias`."""
+
+    addend: TensorSpec | None
+    left: TensorSpec
+    right: TensorSpec
+    bias: TensorSpec | None
+    out: TensorSpec
+
+    @classmethod
+    def of(cls, workload: Workload) -> Specs:
+        # TileLang has no tensors without dimensions.
+        given = {**workload.present, "out": output_of(workload)}
+        specs = {name: spec if spec.ndim else replace(spec, shape=(1,)) for name, spec in given.items()}
+        left, right, _ = ROLES[workload.op]
+        addend = specs["input"] if workload.op == "addmm" else None
+        return cls(addend, specs[left], specs[right], specs.get("bias"), specs["out"])
+
+
+def supported(workload: Workload) -> bool:
     return workload[ROLES[workload.op][0]].dtype in FLOATS
 
 
-def spans_fit_int32(workload: Any) -> bool:
+def spans_fit_int32(workload: Workload) -> bool:
     """The margin is for positions past the end, which are computed before they are tested."""
     problem = Problem.of(workload)
-    out = Matrix("out", problem.rows, problem.columns, problem.columns, False)
+    out = Matrix(problem.rows, problem.columns, problem.columns, False)
     matrices = [each for each in (problem.left, problem.right, problem.addend, out) if isinstance(each, Matrix)]
     return all((each.height + _MARGIN) * (each.pitch + _MARGIN) < 2**31 for each in matrices)
 
 
-def cost(workload: Any) -> tuple[int, int]:
+def cost(workload: Workload) -> tuple[int, int]:
     """An expanded tensor is read once."""
     out = output_of(workload)
     stored = sum(

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from autotune_kernels.matmul import copies
+from autotune_kernels.matmul import layouts
 from autotune_kernels.matmul.problem import Matrix
 from helpers import A100, H100, request_for, workload_of
 from hypothesis import given, settings
@@ -40,7 +40,7 @@ def test_any_size_has_a_valid_default(sizes, dtype, transposed, tf32):
 @given(axes=st.lists(st.tuples(st.integers(1, 3), st.sampled_from([0, 1, 2, 3, 4, 6, 9])), min_size=1, max_size=3))
 def test_a_matrix_addresses_the_elements_of_its_tensor(axes):
     tensor = torch.arange(99).as_strided(*zip(*axes, strict=True))
-    if matrix := Matrix.of("x", TensorSpec.of(tensor)):
+    if matrix := Matrix.of(TensorSpec.of(tensor)):
         runs = matrix.pitch * torch.arange(matrix.height)[:, None] + torch.arange(matrix.width)
         assert torch.equal(runs.t() if matrix.transposed else runs, tensor.reshape(-1, tensor.shape[-1]))
 
@@ -48,7 +48,7 @@ def test_a_matrix_addresses_the_elements_of_its_tensor(axes):
 def test_transposed_and_sliced_operands_are_not_copied():
     left, right = torch.empty(80, 48).half().t(), torch.empty(64, 96).half()[:, :80].t()
     workload = workload_of(ops.addmm, torch.empty(64).half(), left, right)
-    assert copies.on_cpu(workload) == copies.for_vectors(workload) == copies.for_tma(workload) == {}
+    assert layouts.on_cpu(workload) == layouts.for_vectors(workload) == layouts.for_tma(workload) == {}
 
 
 def test_float32_uses_tensor_cores_only_with_tf32():

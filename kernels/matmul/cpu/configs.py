@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from ..sizes import ceil_div
-from .problem import Problem, round_up, spans_fit_int32, supported
+from autotune import Device, Workload
+
+from ...sizes import ceil_div
+from ..problem import Problem, round_up, spans_fit_int32, supported
 
 _PATCH_ROWS = 6  # of four vectors each with 32 registers, or of two with 16: that leaves enough for the operands
 _WORTH_THREADS = 1 << 19  # products
@@ -26,7 +28,7 @@ class Blocking(NamedTuple):
     parallel: bool
 
     @classmethod
-    def of(cls, workload: Any, rows: int, columns: int, depth: int, lanes: int, parallel: bool) -> Blocking:
+    def of(cls, workload: Workload, rows: int, columns: int, depth: int, lanes: int, parallel: bool) -> Blocking:
         """The knobs are upper limits: rows and depth are shared out evenly."""
         problem = Problem.of(workload)
         patch_rows = _even_part(problem.rows, _PATCH_ROWS)
@@ -43,6 +45,10 @@ class Blocking(NamedTuple):
         return ceil_div(self.problem.rows, self.rows), ceil_div(self.problem.columns, self.columns)
 
     @property
+    def partials_shape(self) -> tuple[int, int]:
+        return self.problem.rows, self.tiles[1] * self.columns
+
+    @property
     def is_staged(self) -> bool:
         """TileLang uses threads only where tasks fill an array exactly, so ragged tiles go through a padded one."""
         return self.parallel and self.tiles[1] > 1 and self.problem.columns % self.columns > 0
@@ -52,11 +58,13 @@ def _even_part(size: int, most: int) -> int:
     return ceil_div(size, ceil_div(size, most))
 
 
-def blocked_covers(workload: Any) -> bool:
+def blocked_covers(workload: Workload) -> bool:
     return supported(workload) and spans_fit_int32(workload)
 
 
-def blocked_valid(workload: Any, device: Any, rows: int, columns: int, depth: int, lanes: int, parallel: bool) -> bool:
+def blocked_valid(
+    workload: Workload, device: Device, rows: int, columns: int, depth: int, lanes: int, parallel: bool
+) -> bool:
     if min(rows, columns, depth, lanes) < 1 or columns % lanes:
         return False
     blocking = Blocking.of(workload, rows, columns, depth, lanes, parallel)
@@ -69,7 +77,7 @@ def blocked_valid(workload: Any, device: Any, rows: int, columns: int, depth: in
     )
 
 
-def _threads(problem: Problem, device: Any) -> int:
+def _threads(problem: Problem, device: Device) -> int:
     return device.units if problem.rows * problem.columns * problem.depth >= _WORTH_THREADS else 1
 
 
@@ -77,7 +85,7 @@ def _within(sizes: tuple[int, ...], size: int) -> int:
     return next((each for each in sizes if each < 2 * size), sizes[-1])
 
 
-def blocked_default(workload: Any, device: Any) -> dict[str, Any]:
+def blocked_default(workload: Workload, device: Device) -> dict[str, int]:
     problem = Problem.of(workload)
     has_32_registers = torch.backends.cpu.get_cpu_capability() == "AVX512"
     lanes = _within((64, 32, 16), problem.columns) if has_32_registers else 16
@@ -92,7 +100,7 @@ def blocked_default(workload: Any, device: Any) -> dict[str, Any]:
     return {"rows": rows, "columns": columns, "depth": depth, "lanes": lanes, "parallel": tasks > 1 and count > 1}
 
 
-def dots_covers(workload: Any) -> bool:
+def dots_covers(workload: Workload) -> bool:
     """Few rows or columns cannot repay a transposing copy."""
     if not blocked_covers(workload):
         return False
@@ -100,7 +108,7 @@ def dots_covers(workload: Any) -> bool:
     return problem.right.transposed and not problem.left.transposed and min(problem.rows, problem.columns) <= 16
 
 
-def dots_valid(workload: Any, device: Any, lanes: int, parallel: bool) -> bool:
+def dots_valid(workload: Workload, device: Device, lanes: int, parallel: bool) -> bool:
     problem = Problem.of(workload)
     return (
         lanes.bit_count() == 1
@@ -109,7 +117,7 @@ def dots_valid(workload: Any, device: Any, lanes: int, parallel: bool) -> bool:
     )
 
 
-def dots_default(workload: Any, device: Any) -> dict[str, Any] | None:
+def dots_default(workload: Workload, device: Device) -> dict[str, int] | None:
     problem = Problem.of(workload)
     if min(problem.rows, problem.columns) > 4 or problem.depth < 32:
         return None

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from autotune import TensorSpec
+from autotune import TensorSpec, Workload
 
 from .problem import ROLES, VECTOR_BYTES, Matrix, Vector, output_of, readers_of, round_up
 
@@ -15,42 +13,44 @@ def _padded(shape: tuple[int, ...], dtype: str, unit: int, transposed: bool = Fa
     return TensorSpec(shape, dtype, TensorSpec((*shape[:-1], round_up(shape[-1], unit)), dtype).element_strides)
 
 
-def _copies(workload: Any, align: int, unit: int = 1, by_depth: bool = False) -> dict[str, TensorSpec]:
+def _copies(workload: Workload, align: int, unit: int = 1, by_depth: bool = False) -> dict[str, TensorSpec]:
     """Tensors start at multiples of `align` bytes, and their runs are multiples of `unit` elements apart.
 
     With `by_depth`, the runs of both operands lie along the reduced dimension.
     """
     (left, right, addend), out = ROLES[workload.op], output_of(workload)
-    readers, wanted = readers_of(workload.op, workload.present), {}
+    readers, wanted = dict(zip(ROLES[workload.op], readers_of(workload.op, workload.present), strict=True)), {}
 
     def serves(name: str, transposed: bool, unit: int) -> bool:
         reader = readers[name]
-        is_aligned = isinstance(reader, Matrix) and workload[name].align >= align and reader.pitch % unit == 0
-        return is_aligned and reader.transposed == transposed
+        if not isinstance(reader, Matrix) or reader.transposed != transposed:
+            return False
+        return workload[name].align >= align and reader.pitch % unit == 0
 
     for name in (left, right):
-        transposed = name == right if by_depth else bool(readers[name] and readers[name].transposed)
+        reader = readers[name]
+        transposed = name == right if by_depth else isinstance(reader, Matrix) and reader.transposed
         if not serves(name, transposed, unit):
             is_weight = workload.op == "linear" and name == right  # which is given transposed
             wanted[name] = _padded(workload[name].shape, out.dtype, unit, transposed != is_weight)
     spec, reader = workload.tensors.get(addend), readers[addend]
-    if isinstance(reader, Vector):
+    if spec and isinstance(reader, Vector):
         if spec.align < align or reader.down + reader.across > 1:
-            wanted[addend] = spec.packed() if Vector.of(addend, spec.packed(), out.shape) else out
+            wanted[addend] = spec.packed() if Vector.of(spec.packed(), out.shape) else out
     elif spec and not serves(addend, False, unit if out.shape[-1] % unit == 0 else 1):
         wanted[addend] = out
     return wanted
 
 
-def on_cpu(workload: Any) -> dict[str, TensorSpec]:
+def on_cpu(workload: Workload) -> dict[str, TensorSpec]:
     return _copies(workload, 1)
 
 
-def for_vectors(workload: Any) -> dict[str, TensorSpec]:
+def for_vectors(workload: Workload) -> dict[str, TensorSpec]:
     return _copies(workload, VECTOR_BYTES)
 
 
-def for_tma(workload: Any) -> dict[str, TensorSpec]:
+def for_tma(workload: Workload) -> dict[str, TensorSpec]:
     """TMA moves runs that start at whole vectors, and wgmma can transpose only 16-bit operands."""
     itemsize = output_of(workload).itemsize
     return _copies(workload, VECTOR_BYTES, max(VECTOR_BYTES // itemsize, 1), by_depth=itemsize == 4)

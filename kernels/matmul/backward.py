@@ -1,0 +1,56 @@
+"""A product's gradients are products too, of operands that are read transposed in place. `mm` is our own op."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..pointwise.definition import reduced
+
+Product = Callable[[Tensor, Tensor], Tensor]
+Shapes = dict[str, torch.Size]
+Strides = dict[str, tuple[int, ...]]
+Gradients = dict[str, Tensor]
+
+
+def _product_like(mm: Product, strides: tuple[int, ...], left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:
+    """An operand's gradient. It is stored by columns if the operand is, so that accumulating it needs no copy."""
+    product = mm(right.t(), left.t()).t() if strides[0] == 1 < strides[1] else mm(left, right)
+    return reduced(product, product.shape, alpha)
+
+
+def of_mm(
+    mm: Product,
+    grad_out: Tensor,
+    left: Tensor,
+    right: Tensor,
+    strides: Strides,
+    needs: set[str],
+    left_name: str = "input",
+    alpha: float = 1,
+) -> Gradients:
+    gradients = {}
+    if left_name in needs:
+        gradients[left_name] = _product_like(mm, strides[left_name], grad_out, right.mH, alpha)
+    if "mat2" in needs:
+        gradients["mat2"] = _product_like(mm, strides["mat2"], left.mH, grad_out, alpha)
+    return gradients
+
+
+def of_addend(grad_out: Tensor, beta: float, shapes: Shapes, needs: set[str]) -> Gradients:
+    return {"input": reduced(grad_out, shapes["input"], beta)} if "input" in needs else {}
+
+
+def of_linear(
+    mm: Product, grad_out: Tensor, input: Tensor, weight: Tensor, shapes: Shapes, strides: Strides, needs: set[str]
+) -> Gradients:
+    is_matrix, count = len(shapes["weight"]) == 2, shapes["input"][:-1].numel()
+    by_row, gradients = grad_out.reshape(count, shapes["weight"][0] if is_matrix else 1), {}
+    if "input" in needs:
+        gradients["input"] = mm(by_row, (weight if is_matrix else weight[None]).conj()).view(shapes["input"])
+    if "weight" in needs:
+        rows, order = input.reshape(count, shapes["weight"][-1]), strides["weight"] if is_matrix else (0, 1)
+        gradients["weight"] = _product_like(mm, order, by_row.t(), rows.conj()).view(shapes["weight"])
+    if "bias" in needs:
+        gradients["bias"] = reduced(grad_out, shapes["bias"])
+    return gradients

@@ -34,19 +34,11 @@ static inline int TVMBackendFreeWorkspace(int, int, void* memory) { free(memory)
 """
 
 # Every kernel includes TileLang's half.hpp, on which g++ spends over a second: ten times as long as on a small kernel.
-# A kernel without float16 needs none of it. One with float16 needs few of the thousands of intrinsics that it includes.
+# This leaves it out, for kernels that do not name its type.
 _WITHOUT_HALF = """#define HALF_HALF_HPP
 namespace half_float { class half; }
 """
-_WITH_HALF = """#define HALF_ENABLE_CPP11_HASH 0
-#if defined(__F16C__) && !defined(__clang__)
-#define _IMMINTRIN_H_INCLUDED
-#include <smmintrin.h>
-#include <avxintrin.h>
-#include <f16cintrin.h>
-#endif
-"""
-_HALF = re.compile(r"\bhalf\d*\b")
+_HALF = re.compile(r"^(?:(?!//).)*\bhalf\d*\b", re.MULTILINE)  # outside comments
 
 # A grid of one task would still wake every thread, and wait for them.
 _LONE_TASK = re.compile(r"#pragma omp parallel for\s+(?=for \(\w+ \w+ = (\(\w+\))?0; \w+ < (\(\w+\))?1;)")
@@ -93,11 +85,12 @@ def _compile_to_object(kernel: Lowered, text: str, library: Path) -> tuple[Path,
         run([host_compiler(), *options, "-MD", "-MF", str(rule), "-c", str(source), "-o", str(code)])
         return rule, code
 
-    # A user's directives or flags could test for a macro of the headers that are left out, and silently differ.
-    if kernel.program.unshared == [BUILT_IN] or not (kernel.program.unshared or kernel.flags):
+    # A user's directives, or a header that a flag brings in, could test for one of its macros and silently differ.
+    is_plain = kernel.program.unshared == [BUILT_IN] or not (kernel.program.unshared or kernel.flags)
+    if is_plain and not _HALF.search(text):
         try:
-            return compile_after(_WITH_HALF if _HALF.search(text) else _WITHOUT_HALF)
-        except BuildError as error:  # it may call a function that those headers declare
+            return compile_after(_WITHOUT_HALF)
+        except BuildError as error:  # it may call a function from the headers that half.hpp includes
             if ": error: " not in str(error):
                 raise
     return compile_after("")

@@ -190,6 +190,12 @@ def test_a_header_beside_the_searched_folder_and_one_that_hides_the_systems_coun
     assert [Binaries(cache).find(including(each / "include")) for each in (first, copy)] == [None, None]
 
 
+def test_a_cpu_kernel_may_call_what_tilelangs_headers_declare():
+    prelude = 'extern "C" inline float twice(float x) { return std::plus<float>()(x, x); }\n'
+    op = doubling(lambda x: mapped(x, lambda value: T.call_extern("float32", "twice", value), prelude=prelude))
+    assert_close(op(X), 2 * X)
+
+
 def compiler(folder, text):
     path = folder / "compiler"
     path.write_text(f'#!/bin/sh\n{text}\nexec {shutil.which("g++")} "$@"\n')

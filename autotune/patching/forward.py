@@ -14,10 +14,11 @@ from torch.nn.utils import parametrize
 
 from ..core import torch_private
 from ..core.errors import warn_once
+from ..runtime.codegen import GUARD_FAILED
 from ..runtime.watching import is_watched
 from . import matching
 from .classes import Declined, derive
-from .codegen import GUARD_FAILED, Variant, generate
+from .lowering import Variant, lower
 from .matching import Match
 from .modules import is_fused
 from .sandbox import trace_forward
@@ -48,7 +49,7 @@ def fuse(module: Module) -> tuple[list[Match], dict[Module, str]]:
     if not is_fused(forward):
         return [], reasons
     # torch.compile cannot make a trace, so the likely ones are made ahead.
-    forward.variants[:] = [generate(trace, matches, forward.original) for trace, (matches, _) in found.items()]
+    forward.variants[:] = [lower(trace, matches, forward.original) for trace, (matches, _) in found.items()]
     return [match for matches, _ in found.values() for match in matches], reasons
 
 
@@ -69,7 +70,7 @@ def _usual_traces(module: Module, **assumptions: Any) -> list[Trace]:
 
 
 def _variant(trace: Trace, original: type[Module]) -> Variant:
-    return generate(trace, [] if trace.declined else matching.find(trace)[0], original)
+    return lower(trace, [] if trace.declined else matching.find(trace)[0], original)
 
 
 def _fused_class(original: type[Module]) -> type[Module]:

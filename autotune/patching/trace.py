@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
+from ..runtime.codegen import Namespace
 from . import bytecode
 from .classes import Declined
 
@@ -29,24 +30,20 @@ class Trace(fx.proxy.GraphAppendingTracer):
     """Unlike `torch.fx.Tracer`, this patches nothing global, so it may run while other threads use their modules.
 
     Guards, and the targets of `get_attr` and `call_module` nodes, are Python expressions over `self`, `args`, `kwargs`
-    and the names in `constants`. A call is *opaque* if it runs code that the trace has not seen.
+    and the names in `namespace`. A call is *opaque* if it runs code that the trace has not seen.
     """
 
     def __init__(self, assume_training: bool | None = None, assume_no_hooks: bool = False) -> None:
         super().__init__(fx.Graph())
         self.assume_training, self.assume_no_hooks = assume_training, assume_no_hooks
         self.guards: dict[str, None] = {}
-        self.constants: dict[str, Any] = {}
+        self.namespace = Namespace()
+        self.name_of = self.namespace.name_of
         self.opaque_calls = 0
         self.inlined_call: object = None  # identifies the call of a direct child that is being traced through
         self.modules_read: set[torch.nn.Module] = set()  # those whose tensors the forward uses directly
         self.declined: str | None = None
-        self._names: dict[Any, str] = {}
-
-    def name_of(self, value: Any) -> str:
-        name = self._names.setdefault(id(value), f"c{len(self._names)}")
-        self.constants[name] = value
-        return name
+        self._variables: dict[tuple[str, int], str] = {}
 
     def guard(self, condition: str, recheck: bool = True) -> None:
         """Guards are tested on entry. An opaque call could break one later, so those after it are tested again."""
@@ -62,7 +59,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
 
     def bind(self, source: str) -> str:
         """A variable for a module, which is looked up again after an opaque call."""
-        variable = self._names.setdefault((source, self.opaque_calls), f"m{len(self._names)}")
+        variable = self._variables.setdefault((source, self.opaque_calls), f"module_{len(self._variables)}")
         self.guards[f"isinstance({variable} := {source}, {self.name_of(torch.nn.Module)})"] = None
         if self.opaque_calls:
             self.graph.create_node("call_function", rechecked, (f"{variable} = {source}", "binding"))

@@ -14,8 +14,7 @@ from ..core.workload import TensorSpec
 from ..definition import registry
 from ..definition.op import Op
 from ..definition.template import Template, as_names
-from .autograd import differentiable
-from .entry import make_entry
+from .entry import make_entry, renew_entry
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -124,19 +123,10 @@ def op(
         )
         registry.register(definition)
         definition.function = make_entry(definition)
-        definition.on_new_outputs = partial(_generate_again, definition)
+        definition.on_new_outputs = partial(renew_entry, definition)
         return definition.function
 
     return decorate
-
-
-def _generate_again(op: Op) -> None:
-    """In place, since users hold the function."""
-    differentiable.cache_clear()
-    held, fresh = op.function, make_entry(op)
-    held.__globals__.update(fresh.__globals__)
-    held.__code__ = fresh.__code__
-    vars(held).update(vars(fresh))
 
 
 def _top_level_caller() -> tuple[str, int]:

@@ -1,104 +1,71 @@
-"""Generates the function that users call. It has the reference's signature, and its warm path is one dict lookup."""
+"""The function that users call. It has the reference's signature, and its warm path is one dict lookup.
+
+Its body is the template `_OP_FUNCTION` in codegen.py. This file gives that template the names that it uses.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 
 from ..core import torch_private
-from ..core.device import KINDS
 from ..core.errors import ArgumentError
-from ..core.workload import FULL_ALIGNMENT
-from ..definition.calling import call_by_name, parameters_of
+from ..definition.calling import call_by_name
 from ..definition.modes import MODES
 from ..definition.op import Op
 from ..definition.registry import definition_of
-from ..definition.signature import REQUIRED, Argument
-from . import detours, dispatch, library, settings, watching
+from . import codegen, dispatch, library, settings, tracing, watching
 from .autocast import call_with_casts
 from .autograd import differentiable
 from .dispatch import Dispatcher
-from .launch import define
 from .selection import Choice
 
-_TENSOR_FACTS = (
-    "({0}.__class__, {0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.is_neg(), "
-    f"(_address := {{0}}.data_ptr()) % {FULL_ALIGNMENT}, "
-    # Whether its storage has no memory. Real addresses are mostly too high to be an offset, which saves two calls.
-    f"_address < {1 << 44} and _address == {{0}}.storage_offset() * {{0}}.itemsize)"
-)
-_COUNT = "_counts[_plan.source] += 1"
 
-
-def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
+def make_entry(op: Op, on_miss: str | None = None) -> Any:
     """The function's `.tuning` is the same op, but tunes on a miss whatever `on_miss` says."""
     dispatcher = Dispatcher(op, on_miss)
     namespace: dict[str, Any] = {
-        "_plans": dispatcher.plans,
-        "_resolve": dispatcher.plan,
-        "_resolve_under_autocast": dispatcher.plan_under_autocast,
-        "_counts": dispatch.counts,
-        "_state": settings.state,
+        "_route": op.route,
+        "_tuning_version": lambda function: getattr(function, "tuning", function),
+        # Tracers, modes and transforms.
         "_is_compiling": torch.compiler.is_dynamo_compiling,
         "_dispatch_modes": torch_private.dispatch_mode_count,
         "_function_modes": torch_private.has_function_mode,
         "_is_jit_tracing": torch_private.is_jit_tracing,
         "_func_transforms": torch_private.is_func_transforming,
-        "_forward_ad": torch_private.dual,
-        "_choose_detour": detours.choose,
-        "_through_torch": functools.partial(detours.through_torch, op),
-        "_transformed": functools.partial(detours.transformed, op),
+        "_call_transformed": partial(tracing.call_transformed, op),
+        # Autocast.
         "_autocast_enabled": torch_private.is_any_autocast_enabled,
         "_autocasts": torch.is_autocast_enabled,
         "_autocast_dtype": torch.get_autocast_dtype,
-        "_with_casts": functools.partial(call_with_casts, op),
-        "_grad_enabled": torch.is_grad_enabled,
+        "_call_with_casts": partial(call_with_casts, op),
+        # The key, and the plan that it finds.
+        "_state": settings.state,
         "_threads": torch.get_num_threads,
-        "_differentiable": differentiable(op, False),
+        "_forward_ad": torch_private.dual,
         **{f"_mode_{name}": MODES[name].read for name in op.modes},
-        "_route": op.route,
-        **{f"_default_{name}": parameter.default for name, parameter in op.signature.parameters.items()},
+        "_plans": dispatcher.plans,
+        "_make_plan": dispatcher.plan,
+        "_make_plan_under_autocast": dispatcher.plan_under_autocast,
+        "_counts": dispatch.counts,
+        # Autograd.
+        "_grad_enabled": torch.is_grad_enabled,
+        "_differentiable": differentiable(op, False),
     }
-    names = ", ".join(op.names)
-    find_plan = _lookup(op, _key_source(op), "_resolve")
+    function, find_plan = codegen.op_function(op, on_miss is not None, namespace)
+
+    def run(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
+        plan = find_plan(*arguments)
+        dispatch.counts[plan.source] += 1
+        return plan.launch(*arguments)
+
     if on_miss is None:
-        library.register(op, define("_run", names, [*find_plan, _COUNT, f"return _plan.launch({names})"], namespace))
-    plan_of = define("_plan_of", names, [*find_plan, "return _plan"], namespace)
-    namespace["_watched"] = functools.partial(detours.watched, op, plan_of)
-    traced = library.traced_call(op, namespace)
-    tracked = " or ".join(
-        _if_present(each, f"{each.name}.requires_grad") for each in op.arguments if each.kind == "tensor"
-    )
-    public = range(len(op.public_names))
-    among_all = [op.output_names.index(name) for name in op.public_names]
-    body = [
-        *_routing(op, on_miss),
-        "if _is_compiling() or _dispatch_modes() or _function_modes() or _is_jit_tracing():",
-        f"    _detour = _choose_detour({', '.join(op.tensor_names)})",
-        "    if _detour == 'operator':",
-        f"        _results = {traced}",
-        f"        return {_pick(among_all)}",
-        "    if _detour:",
-        f"        _results = _watched({names}) if _detour == 'watched torch' else _through_torch({names})",
-        f"        return {_pick(public)}",
-        *_minding_autocast(op, find_plan),
-        _COUNT,
-        "if _plan.through_torch is not None:",
-        f"    _results = _plan.through_torch({names})",
-        f"    return {_pick(public)}",
-        f"if _grad_enabled() and ({tracked}):",
-        f"    if _func_transforms(): _results = _transformed(_plan.source, {names})",
-        f"    else: _results = _differentiable(_plan.launch, {names})",
-        f"    return {_pick(public)}",
-        f"_results = _plan.launch({names})",
-        f"return {_pick(among_all)}",
-    ]
-    define("_again", names, [f"return _entry({', '.join(f'{name}={name}' for name in op.names)})"], namespace)
-    entry: Any = functools.update_wrapper(define(op.name, _parameter_source(op), body, namespace), op.reference)
-    namespace["_entry"] = entry
+        library.register(op, run)
+    namespace["_call_traced"] = partial(tracing.call_traced, op, library.caller(op), find_plan)
+    entry: Any = update_wrapper(function, op.reference)
     entry.definition, entry.dispatcher, entry.__signature__ = op, dispatcher, op.signature
     entry.__name__ = op.name
     if on_miss is None:
@@ -106,81 +73,13 @@ def make_entry(op: Op, on_miss: str | None = None) -> Callable[..., Any]:
     return entry
 
 
-def _lookup(op: Op, key: str, resolve: str) -> list[str]:
-    return [
-        "try:",
-        f"    _key = ({key})",
-        "    _plan = _plans.get(_key)",
-        "except (AttributeError, TypeError, RuntimeError):  # bad arguments: the slow path names the cause",
-        "    _key = _plan = None",
-        "if _plan is None:",
-        f"    _plan = {resolve}(_key, ({', '.join(op.names)},))",
-    ]
-
-
-def _minding_autocast(op: Op, find_plan: list[str]) -> list[str]:
-    """Lines that return the result, or leave `_plan` and the arguments that it takes."""
-    if op.autocast == "keep":
-        return find_plan
-    names = ", ".join(op.names)
-    call_again = f"return _with_casts(_again, {names})"
-    lines = [call_again]
-    if op.autocast == "lower":
-        state = ", ".join(f"_autocasts({kind!r}) and _autocast_dtype({kind!r})" for kind in KINDS)
-        lines = [
-            *_lookup(op, f"{_key_source(op)}, {state}", "_resolve_under_autocast"),
-            "if _plan.through_torch is None:",  # else PyTorch's own casts are quicker
-            f"    _cast = _plan.casts and _plan.casts({names})",
-            f"    if _cast is None: {call_again}",
-            f"    [{names}] = _cast",
-        ]
-    return ["if _autocast_enabled():", *_indented(lines), "else:", *_indented(find_plan)]
-
-
-def _indented(lines: list[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
-
-
-def _routing(op: Op, on_miss: str | None) -> list[str]:
-    if op.route is None:
-        return []
-    arguments = ", ".join(f"{each.name}={each.name}" for each in parameters_of(op.route))
-    function = "getattr(_routed[0], 'tuning', _routed[0])" if on_miss else "_routed[0]"
-    return [f"_routed = _route({arguments})", "if _routed is not None:", f"    return {function}(**_routed[1])"]
-
-
-def _if_present(argument: Argument, expression: str) -> str:
-    return f"({argument.name} is not None and {expression})" if argument.optional else expression
-
-
-def _key_source(op: Op) -> str:
-    """Finer than the workload, and much cheaper. The thread count is part of a CPU's identity."""
-    parts = ["_state.active", "_threads()", "_forward_ad._current_level", *(f"_mode_{name}()" for name in op.modes)]
-    validated = [parameter.name for parameter in parameters_of(op.validate)] if op.validate else []
-    for argument in op.arguments:
-        name = argument.name
-        if argument.kind == "tensor":
-            parts.append(_if_present(argument, _TENSOR_FACTS.format(name)))
-        elif argument.kind == "scalar" and name not in validated:
-            parts.append(f"{name}.__class__")  # so that a value of the wrong type takes the slow path
-        elif argument.type in ("bool", "str", "float"):
-            parts.append(name)
-        else:
-            parts.append(f"(*{name},) if {name}.__class__ is [].__class__ else {name}")
-    return ", ".join(parts)
-
-
-def _parameter_source(op: Op) -> str:
-    parts: list[str] = []
-    for name, parameter in op.signature.parameters.items():
-        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parts:
-            parts.append("*")
-        parts.append(name + ("" if parameter.default is REQUIRED else f"=_default_{name}"))
-    return ", ".join(parts)
-
-
-def _pick(positions: Any) -> str:
-    return ", ".join(f"_results[{position}]" for position in positions) or "None"
+def renew_entry(op: Op) -> None:
+    """For an op that has turned out to have more outputs. It is done in place, since users hold the function."""
+    differentiable.cache_clear()
+    held, fresh = op.function, make_entry(op)
+    held.__globals__.update(fresh.__globals__)
+    held.__code__ = fresh.__code__
+    vars(held).update(vars(fresh))
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:

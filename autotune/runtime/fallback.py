@@ -11,7 +11,8 @@ import torch
 from ..core import torch_private
 from ..core.workload import TensorSpec, Workload
 from ..definition.op import Op, as_results
-from .launch import Launch, define
+from .codegen import Call, Source, unrolled
+from .launch import Launch
 
 
 def torch_launches(op: Op, workload: Workload) -> tuple[Launch, Launch]:
@@ -39,11 +40,9 @@ def torch_launches(op: Op, workload: Workload) -> tuple[Launch, Launch]:
 
 @cache
 def _direct_call(op: Op) -> Launch:
-    """Generated, so that a call which PyTorch serves costs little more than PyTorch's own."""
-    named = ", ".join(f"{name}={name}" for name in op.names)
-    namespace = {"_function": op.baseline or op.reference, "_as_results": as_results, "_Tensor": torch.Tensor}
-    body = [f"_out = _function({named})", "return (_out,) if _out.__class__ is _Tensor else _as_results(_out)"]
-    return define("_direct", ", ".join(op.names), body, namespace)
+    """Unrolled, so that a call which PyTorch serves costs little more than PyTorch's own."""
+    call = Call(op.baseline or op.reference, keywords={name: Source(name) for name in op.names})
+    return unrolled("call_torch", op.name, op.names, [], Call(as_results, [call]))
 
 
 def obstacle_in(tensor: torch.Tensor) -> str | None:

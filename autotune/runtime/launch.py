@@ -1,6 +1,6 @@
-"""Writes the Python function that runs one kernel on one workload: allocate, call, return.
+"""Makes the function that runs one kernel on one workload: allocate, call, return.
 
-It is generated so that a warm call does no lookups and takes no branches.
+All that it must do is decided here, as a list of calls. That list is unrolled, so a warm call takes no branches.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -20,6 +20,7 @@ from ..backends.request import Request
 from ..core import torch_private
 from ..core.errors import DefinitionError, MismatchError
 from ..core.workload import TensorSpec
+from .codegen import Call, Constant, IfElse, Source, Statement, unrolled
 from .kernels import Kernel
 
 Launch = Callable[..., tuple[torch.Tensor | None, ...]]
@@ -36,12 +37,6 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "Min": min,
     "Max": max,
 }
-
-
-def define(name: str, parameters: str, body: list[str], namespace: dict[str, Any]) -> Callable[..., Any]:
-    source = "\n    ".join([f"def {name}({parameters}):", *body])
-    exec(compile(source, f"<autotune {name}>", "exec"), namespace)
-    return namespace[name]
 
 
 def _plain_allocator(device: torch.device, slot: str, spec: TensorSpec) -> Callable[[], torch.Tensor]:
@@ -62,55 +57,58 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
         if "shape" in param and param["slot"] in request.sizes:
             specs[param["slot"]] = TensorSpec(request.sizes[param["slot"]], param["dtype"])
     sizes = _dynamic_sizes(params, specs)
-    namespace: dict[str, Any] = {"_kernel": kernel.function, "_torch": torch}
-    namespace.update(_flag=ctypes.c_int64, _address=ctypes.addressof)
-    before: list[str] = []
-    after: list[str] = []
-    passed: list[str] = []
+    mutated = op.mutated(request.workload)
+    before: list[Statement] = []
+    after: list[Statement] = []
+    passed: list[Any] = []  # for each of the kernel's parameters
 
     for param in params:
         slot = param["slot"]
         if "shape" not in param:
-            converted = f"{'float' if 'float' in param['dtype'] else 'int'}({slot})"
-            passed.append(str(request.sizes.get(slot, converted)))
+            number = float if "float" in param["dtype"] else int
+            size = request.sizes.get(slot)
+            passed.append(Call(number, [Source(slot)]) if size is None else Constant(number(size)))
             continue
         shape = tuple(_evaluate(size, sizes) for size in param["shape"])
         if slot in template.raises:  # a tensor would take ten times as long to make, zero and read
             if math.prod(shape) != 1:
                 raise DefinitionError(f"the template {template.name} must declare {slot} with one element")
-            before.append(f"_{slot}_flag = _flag()")
-            passed.append(f"_address(_{slot}_flag)")
+            before.append((f"_{slot}_flag", Call(ctypes.c_int64)))
+            passed.append(Call(ctypes.addressof, [Source(f"_{slot}_flag")]))
             continue
         spec = specs.setdefault(slot, TensorSpec(shape, param["dtype"]))
-        variable = f"_{slot}_buffer" if spec != given.get(slot) else slot
+        # Where the kernel takes another layout than the caller's, it works on a buffer, which is copied in or out.
+        tensor = Source(slot)
+        buffer = tensor if spec == given.get(slot) else Source(f"_{slot}_buffer")
         if slot not in request.workload.present:
-            namespace[f"_new_{slot}"] = allocate(slot, spec)
-            before.append(f"{variable} = _new_{slot}(){'.zero_()' if slot in template.zeroed else ''}")
-            if slot in outputs and variable != slot:
-                namespace[f"_laid_out_{slot}"] = _plain_allocator(device.torch, slot, outputs[slot])
-                after.append(f"{slot} = _laid_out_{slot}().copy_({variable})")
-        elif variable != slot:
-            namespace[f"_new_{slot}"] = _plain_allocator(device.torch, slot, spec)
-            before.append(f"{variable} = _new_{slot}().copy_({slot})")
-            if slot in op.mutated(request.workload):
-                after.append(f"{slot}.copy_({variable})")
-        views = _views(template.name, spec, param, shape, sizes)
-        passed.append(f"{variable}.data_ptr()" if BACKENDS[device.kind].TAKES_POINTERS else variable + views)
+            new = Call(allocate(slot, spec))
+            before.append((buffer.text, Call("zero_", [new]) if slot in template.zeroed else new))
+            if slot in outputs and buffer != tensor:
+                after.append((slot, Call("copy_", [Call(_plain_allocator(device.torch, slot, outputs[slot])), buffer])))
+        elif buffer != tensor:
+            before.append((buffer.text, Call("copy_", [Call(_plain_allocator(device.torch, slot, spec)), tensor])))
+            if slot in mutated:
+                after.append((None, Call("copy_", [tensor, buffer])))
+        view = _as_declared(buffer, template.name, spec, param, shape, sizes)
+        passed.append(Call("data_ptr", [buffer]) if BACKENDS[device.kind].TAKES_POINTERS else view)
 
     if "call" in kernel.descriptor:
-        passed = [passed[item] if isinstance(item, int) else str(sizes[item]) for item, _ in kernel.descriptor["call"]]
-    if mutated := op.mutated(request.workload):
-        namespace["_bump"] = torch_private.increment_version
-        after.append(f"_bump(({', '.join(mutated)},))")
+        order = [item for item, _ in kernel.descriptor["call"]]
+        passed = [passed[item] if isinstance(item, int) else Constant(sizes[item]) for item in order]
+    if mutated:
+        after.append((None, Call(torch_private.increment_version, [tuple(map(Source, mutated))])))
     for slot, error in template.raises.items():
-        namespace[f"_error_{slot}"] = partial(copy.copy, error)  # each raise has its own traceback
-        after.append(f"if _{slot}_flag.value: raise _error_{slot}()")
-    results = "".join(f"{name if name in outputs else None}, " for name in request.outputs)
-    body = [*before, f"_kernel({', '.join(passed)})", *after, f"return ({results})"]
-    launch = define("_launch", ", ".join(op.names), body, namespace)
+        after.append((None, IfElse([Source(f"_{slot}_flag.value")], Call(_raise, [error]), None)))
+    statements = [*before, (None, Call(kernel.function, passed)), *after]
+    results = tuple(Source(name) if name in outputs else None for name in request.outputs)
+    launch = unrolled("launch", op.name, op.names, statements, results)
     return (
         partial(_on_card, device.index, launch) if device.kind == "cuda" and torch.cuda.device_count() > 1 else launch
     )
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise copy.copy(error)  # so that each has its own traceback
 
 
 def _on_card(index: int, launch: Launch, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
@@ -144,10 +142,10 @@ def _evaluate(size: Any, sizes: Mapping[str, int]) -> int:
     return sizes[size] if isinstance(size, str) else size
 
 
-def _views(
-    template: str, spec: TensorSpec, param: dict[str, Any], shape: tuple[int, ...], sizes: dict[str, int]
-) -> str:
-    """The calls that give a tensor the kernel's shape and dtype. CPU kernels check nothing, so all is checked here."""
+def _as_declared(
+    tensor: Any, template: str, spec: TensorSpec, param: dict[str, Any], shape: tuple[int, ...], sizes: dict[str, int]
+) -> Any:
+    """A view of the tensor with the kernel's shape and dtype. CPU kernels check nothing, so all is checked here."""
     strides = tuple(_evaluate(stride, sizes) for stride in param["strides"]) or None
     declared = TensorSpec(shape, param["dtype"], strides)
     # An unsigned parameter takes the bits of a float of its size: TileLang's C target has no bfloat16.
@@ -159,4 +157,6 @@ def _views(
         raise MismatchError(
             f"the template {template} declares {param['slot']} as {declared.to_json()}, not {spec.to_json()}"
         )
-    return (f".view({shape})" if reshaped else "") + (f".view(_torch.{declared.dtype})" if same_bits else "")
+    if reshaped:
+        tensor = Call("view", [tensor, Constant(shape)])
+    return Call("view", [tensor, declared.torch_dtype]) if same_bits else tensor

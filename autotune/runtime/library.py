@@ -13,17 +13,16 @@ from ..core import torch_private
 from ..core.errors import UnsupportedError
 from ..core.workload import TensorSpec
 from ..definition.op import Op
-from ..definition.signature import Argument
 from .autocast import call_with_casts
-from .autograd import differentiable
+from .autograd import Results, differentiable
 from .launch import Launch
 
 _library = torch.library.Library("autotune", "FRAGMENT")
-_operators: dict[tuple[Op, tuple[bool, ...]], Any] = {}
+_operators: dict[Op, dict[tuple[str, ...], Any]] = {}  # for each op, by the flags that are set
 _taken: set[str] = set()
 
 
-def _conditions(op: Op) -> list[str]:
+def _flags(op: Op) -> list[str]:
     return sorted(set(filter(None, op.mutates.values())))
 
 
@@ -31,15 +30,17 @@ def register(op: Op, run: Launch) -> None:
     """A schema says what is mutated, so there is an operator for each setting of the flags that decide it."""
     if any(argument.type is None for argument in op.arguments):
         return
-    conditions = _conditions(op)
-    for flags in itertools.product((False, True), repeat=len(conditions)):
-        active = {None, *itertools.compress(conditions, flags)}
-        name = "_".join([op.name, *(_schema_name(each, op.names.index(each)) for each in conditions if each in active)])
+    flags = _flags(op)
+    operators = _operators[op] = {}
+    for setting in itertools.product((False, True), repeat=len(flags)):
+        active = tuple(itertools.compress(flags, setting))
+        name = "_".join([op.name, *(_schema_name(flag, op.names.index(flag)) for flag in active)])
         # Compiled graphs may still use the operator of an earlier definition, so a redefined op gets a new name.
         name = next(free for suffix in itertools.count() if (free := f"{name}{suffix or ''}") not in _taken)
         _taken.add(name)
-        _library.define(name + _schema(op, {tensor for tensor, flag in op.mutates.items() if flag in active}))
-        operator = _operators[op, flags] = getattr(torch.ops.autotune, name).default
+        mutated = {tensor for tensor, flag in op.mutates.items() if flag is None or flag in active}
+        _library.define(name + _schema(op, mutated))
+        operator = operators[active] = getattr(torch.ops.autotune, name).default
         _library.impl(name, partial(_real, op, run), "CompositeExplicitAutograd")
         _library.impl(name, partial(_with_gradient, op, operator), "Autograd")
         if op.autocast != "keep":
@@ -50,33 +51,30 @@ def register(op: Op, run: Launch) -> None:
 
 def op_behind(operator: Any) -> Op | None:
     """None for an operator that is not ours."""
-    return next((op for (op, _), ours in _operators.items() if ours is operator), None)
+    return next((op for op, ours in _operators.items() if any(each is operator for each in ours.values())), None)
 
 
-def traced_call(op: Op, namespace: dict[str, Any]) -> str:
-    """An expression that gives all outputs through the operator. Dynamo must be able to read it."""
-    conditions = _conditions(op)
-    if (op, (False,) * len(conditions)) not in _operators:
-        namespace["_refuse"] = partial(_refuse, op)
-        return "_refuse()"
+def caller(op: Op) -> Callable[..., Results]:
+    """A function of the op's arguments that gives its public outputs through the operator. Dynamo must read it."""
+    if op not in _operators:
+        return partial(_refuse, op)
+    operators, flags = _operators[op], tuple((flag, op.names.index(flag)) for flag in _flags(op))
+    # A schema has no `int | list[int]`, so such an argument is passed a list of one for a lone number.
+    lists = tuple(index for index, each in enumerate(op.arguments) if each.type == "int[]" and not each.needs_list)
+    public, is_single = tuple(map(op.output_names.index, op.public_names)), len(op.output_names) == 1
 
-    def choose(flags: tuple[bool, ...]) -> str:
-        if len(flags) < len(conditions):
-            return f"({choose((*flags, True))} if {conditions[len(flags)]} else {choose((*flags, False))})"
-        variable = "_operator" + "".join(str(int(flag)) for flag in flags)
-        namespace[variable] = _operators[op, flags]
-        return variable
+    def call(*arguments: Any) -> Results:
+        values = list(arguments)
+        for index in lists:
+            if isinstance(values[index], int):
+                values[index] = [values[index]]
+        returned = operators[tuple([flag for flag, index in flags if arguments[index]])](*values)
+        return tuple([returned if is_single else returned[index] for index in public])
 
-    def passed(argument: Argument) -> str:
-        """A schema has no `int | list[int]`, so such an op must take a list of one for a lone number."""
-        name, is_either = argument.name, argument.type == "int[]" and not argument.needs_list
-        return f"[{name}] if isinstance({name}, int) else {name}" if is_either else name
-
-    call = f"{choose(())}({', '.join(map(passed, op.arguments))})"
-    return f"({call},)" if len(op.output_names) == 1 else call
+    return call
 
 
-def _refuse(op: Op) -> None:
+def _refuse(op: Op, *arguments: Any) -> Results:
     names = ", ".join(argument.name for argument in op.arguments if argument.type is None)
     raise UnsupportedError(f"to trace {op.name}, annotate {names} as int, float, bool, str, dtype or a list of these")
 

@@ -1,10 +1,10 @@
-"""Calls of an op that bypass its plans, since a tracer, a mode or a transform has to see them."""
+"""Calls of an op that a tracer, a mode or a transform has to see, and that so bypass its plans."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,13 +15,25 @@ from ..core.errors import UnsupportedError
 from ..definition.op import Op, as_results
 from . import dispatch, library, settings, watching
 from .autocast import call_with_casts
-from .autograd import differentiable
-
-Results = tuple[Tensor | None, ...]
+from .autograd import Results, differentiable
 
 
-def choose(*tensors: Any) -> str:
-    """`operator`, `traced torch`, `watched torch`, or nothing for an ordinary call. Dynamo must be able to read it."""
+def call_traced(
+    op: Op, call_operator: Callable[..., Results], find_plan: Callable[..., dispatch.Plan], *arguments: Any
+) -> Results | None:
+    """The public outputs, or None if the call turns out to be an ordinary one. Dynamo must be able to read it."""
+    shown = _what_to_show([value for name, value in zip(op.names, arguments, strict=True) if name in op.tensor_names])
+    if shown == "operator":
+        return call_operator(*arguments)
+    if shown == "torch to a tracer":
+        return _through_torch(op, *arguments)
+    if shown == "torch to a mode":
+        return _call_watched(op, find_plan, *arguments)
+    return None
+
+
+def _what_to_show(tensors: list[Any]) -> Literal["operator", "torch to a tracer", "torch to a mode"] | None:
+    """Our `torch.library` operator, or the calls of PyTorch that the op stands for."""
     if is_dynamo_compiling():
         transformed = torch_private.is_func_transforming() or torch_private.dual._current_level >= 0
         needs_torch = transformed or watching.has_function_watcher()
@@ -31,36 +43,36 @@ def choose(*tensors: Any) -> str:
         wrappers = (hasattr(tensor, "__tensor_flatten__") for tensor in tensors)  # DTensor and its like
         needs_torch = any(wrappers) or torch_private.is_func_transforming() or _is_for_onnx()
     elif watching.has_watcher() and settings.current().allow_torch:
-        return "watched torch"
+        return "torch to a mode"
     elif torch_private.dispatch_mode_count():
         needs_torch = False
     else:
-        return ""
-    return "traced torch" if needs_torch or torch_private.below_autograd is None else "operator"
+        return None
+    return "torch to a tracer" if needs_torch or torch_private.below_autograd is None else "operator"
 
 
 def _is_for_onnx() -> bool:
     return (is_compiling() or torch_private.is_jit_tracing()) and torch.onnx.is_in_onnx_export()
 
 
-def through_torch(op: Op, *arguments: Any) -> Results:
+def _through_torch(op: Op, *arguments: Any) -> Results:
     """The public outputs, with PyTorch's own gradient."""
     if op.autocast in ("lower", "float32") and torch_private.is_any_autocast_enabled():
-        return call_with_casts(op, partial(through_torch, op), *arguments)
+        return call_with_casts(op, partial(_through_torch, op), *arguments)
     return op.run_torch(dict(zip(op.names, arguments, strict=True)))
 
 
-def watched(op: Op, find_plan: Callable[..., dispatch.Plan], *arguments: Any) -> Results:
+def _call_watched(op: Op, find_plan: Callable[..., dispatch.Plan], *arguments: Any) -> Results:
     """A checkpoint's two passes must save the same tensors, and a mode may well be there for only one of them."""
     if op.autocast != "keep" and torch_private.is_any_autocast_enabled():
-        return call_with_casts(op, partial(watched, op, find_plan), *arguments)
+        return call_with_casts(op, partial(_call_watched, op, find_plan), *arguments)
     dispatch.counts["torch"] += 1
     with watching.unwatched():
         is_saved = watching.is_checkpointed() and any(getattr(each, "requires_grad", False) for each in arguments)
         plan = find_plan(*arguments) if is_saved else None
         is_empty = op.zeros_if_empty and any(isinstance(each, Tensor) and not each.numel() for each in arguments)
     if plan is None or plan.through_torch is not None:
-        return through_torch(op, *arguments)
+        return _through_torch(op, *arguments)
     return differentiable(op, False)(plan.launch if is_empty else partial(_all_outputs, op), *arguments)
 
 
@@ -73,10 +85,10 @@ def _all_outputs(op: Op, *arguments: Any) -> Results:
         return tuple(None if each is None or spec is None else each.to(spec.torch_dtype).data for each, spec in pairs)
 
 
-def transformed(op: Op, source: str, *arguments: Any) -> Results:
+def call_transformed(op: Op, source: str, *arguments: Any) -> Results:
     """Inside `torch.func`, PyTorch refuses our kind of autograd function even for tensors that are not transformed."""
     if not settings.current().allow_torch:
         raise UnsupportedError(f"no template of {op.name} covers the transforms of torch.func")
     dispatch.counts[source] -= 1
     dispatch.counts["torch"] += 1
-    return through_torch(op, *arguments)
+    return _through_torch(op, *arguments)

@@ -1,0 +1,100 @@
+"""Turns a trace into a function: its guards, then its calls in order, with each match as one call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
+
+from torch.fx import Node, map_arg
+from torch.nn import Module
+
+from ..core.errors import UnsupportedError
+from ..runtime.codegen import Call, IfElse, Source, Statement, unrolled
+from .matching import Match
+from .trace import Trace, rechecked
+
+Variant = Callable[[Module, tuple[Any, ...], dict[str, Any]], Any]
+"""A function of `(self, args, kwargs)`. It gives `GUARD_FAILED`, having done nothing, unless its trace holds."""
+
+
+def lower(trace: Trace, matches: list[Match], original: type[Module]) -> Variant:
+    if matches:
+        *nodes, output = trace.graph.nodes
+        statements, result = [*_statements(nodes, output, matches)], _operands(output.args[0], {})
+    else:
+        statements, result = [], Source(f"{trace.name_of(original)}.forward(self, *args, **kwargs)")
+    parameters = ("self", "args", "kwargs")
+    return unrolled("fused_forward", original.__name__, parameters, statements, result, trace.guards, trace.namespace)
+
+
+def _statements(nodes: list[Node], output: Node, matches: list[Match]) -> Iterator[Statement]:
+    sites = {match.site: match for match in matches}
+    moved = {node for match in matches for node in match.nodes}
+    groups = {
+        node: sites[node].nodes if node in sites else [node] for node in nodes if node in sites or node not in moved
+    }
+    last_use: dict[Node, Node] = {}
+    for site, group in (groups | {output: [output]}).items():
+        inputs = [each for node in group for each in node.all_input_nodes if each not in group]
+        last_use.update(dict.fromkeys([*inputs, group[-1]], site))
+    # An activation is freed after its last use, or inference would hold all of them at once.
+    freed: dict[Node, list[Statement]] = {}
+    for node, site in last_use.items():
+        if node.target is not rechecked:
+            freed.setdefault(site, []).append((node.name, None))
+    for site in groups:
+        yield from _fused(sites[site]) if site in sites else _unfused(site)
+        yield from freed.get(site, ())
+
+
+def _unfused(node: Node) -> Iterator[Statement]:
+    if node.target is not rechecked:
+        yield node.name, _expression(node, {})
+    elif node.args[1] == "binding":
+        yield None, Source(str(node.args[0]))
+    elif node.args[1] == "needed":
+        yield None, IfElse([Source(str(node.args[0]))], None, Call(_refuse_change, [Source("self")]))
+
+
+def _fused(match: Match) -> Iterator[Statement]:
+    """The fusion's call where its conditions hold, and otherwise the calls that it stands for."""
+    rechecks = _rechecks_around(match)
+    yield from ((None, Source(code)) for code, kind in rechecks if kind == "binding")  # later steps have moved up here
+    arguments = [Source(str(match.nodes[0].target)), *_operands([match.input, *match.operands], {})]
+    conditions: list[Any] = [Source(code) for code, kind in rechecks if kind == "fusion"]
+    conditions += [Call(match.fusion.accepts, arguments)] if match.fusion.accepts else []
+    conditions += [Source(f"{operand.name}.stride() == {match.input.name}.stride()") for operand in match.leading]
+    unfused: dict[Node, Any] = {}
+    for node in match.nodes:
+        unfused[node] = _expression(node, unfused)
+    call, last = Call(match.fusion.run, arguments), match.nodes[-1]
+    yield last.name, IfElse(conditions, call, unfused[last]) if conditions else call
+
+
+def _rechecks_around(match: Match) -> list[Any]:
+    """Those of its first call, and all up to its last."""
+    node, found = match.nodes[0], []
+    while node.prev.target is rechecked:
+        node = node.prev
+    while node is not match.nodes[-1]:
+        found += [node.args] * (node.target is rechecked)
+        node = node.next
+    return found
+
+
+def _expression(node: Node, inlined: Mapping[Node, Any]) -> Source | Call:
+    if node.op == "get_attr":
+        return Source(str(node.target))
+    function = Source(str(node.target)) if node.op == "call_module" else node.target
+    return Call(function, _operands(node.args, inlined), _operands(node.kwargs, inlined))
+
+
+def _operands(value: Any, inlined: Mapping[Node, Any]) -> Any:
+    return map_arg(value, lambda node: inlined.get(node, Source(node.name)))
+
+
+def _refuse_change(module: Module) -> NoReturn:
+    raise UnsupportedError(
+        f"a submodule or a hook replaced a class or a function that {type(module).__name__} uses, in the middle of "
+        "its fused forward; patch this model with fuse=False"
+    )

@@ -17,7 +17,8 @@ from ..core.errors import DefinitionError, MismatchError, suggest
 from ..core.workload import Dynamic, TensorSpec, Workload, digest
 from ..definition import existing
 from ..definition.calling import call_by_name
-from ..definition.template import BUILT_IN, as_names
+from ..definition.families import BUILT_IN
+from ..definition.options import as_names
 from . import BACKENDS, headers, names, structure
 from .isolation import tilelang_at_work
 from .program import FLAGS, Program

@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol
 
 import torch
 
@@ -23,42 +23,42 @@ from .signature import Argument, count_results, read_arguments
 from .template import Overrides, Template
 
 STRATEGY = "strategy"
+P = ParamSpec("P")
 
 
-@dataclass(eq=False)
+class OpFunction(Protocol[P]):
+    """What `@autotune.op` gives: a function with the reference's parameters."""
+
+    __name__: str
+    __wrapped__: Callable[P, Any]  # the reference
+    definition: Op
+    tuning: Callable[P, Any]  # the same op, which tunes a workload that has no winner whatever `on_miss` says
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
+
+
 class Op:
-    """See `autotune.op` for the meaning of the fields."""
+    """Each option of `autotune.op` is an attribute, in its normalised form. runtime/decorator.py declares them."""
 
-    reference: Callable[..., Any]
-    templates: Sequence[Template]
     name: str
-    defined_in: tuple[str, int]  # the module, and the line of its top level that makes the op
-    aliases: Sequence[str] = ()
-    scalars: Sequence[str] = ()
-    dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
-    mutates: Mapping[str, str | None] = field(default_factory=dict)
-    modes: Sequence[str] = ()
-    outputs: Sequence[str] | Mapping[str, Callable[..., TensorSpec | None]] | None = None
-    hidden: Sequence[str] = ()
-    zeros_if_empty: bool = False
-    autocast: str = "reference"
-    validate: Callable[..., None] | None = None
-    canonical: Callable[..., Mapping[str, Any]] | None = None
-    tolerance: Any = None
-    reference_dtype: torch.dtype | None = None
-    inputs: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    baseline: Callable[..., Any] | None = None
-    baseline_inputs: Callable[..., Mapping[str, Any]] | None = None
-    torch_if_untuned: bool | Callable[..., bool] = False
-    backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None
-    cost: Callable[..., tuple[float, ...]] | None = None
-    rows: Callable[[dict[str, Any]], Sequence[dict[str, Any]]] | None = None
-    route: Callable[..., tuple[Callable[..., Any], dict[str, Any]] | None] | None = None
-    variant: str | None = None
+    inputs: Mapping[str, Callable[..., Any]]  # an existing kernel's `supply_prog` may fill it later
+    function: OpFunction[...]  # what users call; `autotune.op` sets it
 
-    def __post_init__(self) -> None:
+    if TYPE_CHECKING:
+
+        def __getattr__(self, option: str) -> Any: ...
+
+    def __init__(
+        self,
+        reference: Callable[..., Any],
+        templates: Sequence[Template],
+        defined_in: tuple[str, int],
+        options: Mapping[str, Any],
+    ) -> None:
+        vars(self).update(options)
+        self.reference, self.templates = reference, templates
+        self.defined_in = defined_in  # the module, and the line of its top level that makes the op
         self.arguments: tuple[Argument, ...] = read_arguments(self.reference, self.scalars)
-        self.function: Callable[..., Any] = self.reference  # replaced by the function that users call
         self.names = tuple(argument.name for argument in self.arguments)
         self.tensor_names = tuple(argument.name for argument in self.arguments if argument.kind == "tensor")
         count = count_results(self.reference)
@@ -72,6 +72,9 @@ class Op:
         file = getattr(sys.modules.get(module), "__file__", None)
         # Whose op it is. Two projects may use one name, and neither may replace or prune the other's winners.
         self.origin = BUILT_IN if module.partition(".")[0] == BUILT_IN else str(Path(file or module).resolve())
+
+    def __repr__(self) -> str:
+        return f"<Op {self.name}>"
 
     def _name_outputs(self, names: tuple[str, ...]) -> None:
         self.output_names = names

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from ..core.device import KINDS, Device
 from ..core.errors import DefinitionError
@@ -18,64 +18,98 @@ from . import existing, spacefile
 from .calling import call_by_name, evaluate, parameters_of
 from .families import BUILT_IN
 from .knobs import Declared, Originals, spelled
+from .options import Option, as_names, normalised, with_options
 
 Overrides = Mapping[str, Sequence[Any]]
 
 
+@with_options
 @dataclass(eq=False)
 class Template:
     """One way to compute an op.
 
     The kernel and every callback get what they name: a knob, an argument of the op (tensors as `TensorSpec`),
     `workload` or `device`.
-
-    Args:
-        kernel: A function that returns a `prim_func`, a `@tilelang.jit` or `@tilelang.autotune` kernel, or a
-            factory that returns one. `"package.module:name"` names it without importing it.
-        space: Values by knob, a list of configs, a callback that gives either, or the path of a search-space file.
-            By default, the `configs` of a `@tilelang.autotune` kernel.
-        valid: Whether a config can serve a workload. Invalid ones are never built.
-        default: The config for untuned calls, or a callback. One that gives None passes to the op's next template.
-        covers: Whether the template can serve a workload at all.
-        params: A callback that gives the kernel's other parameters, such as `dict(M=..., N=...)`.
-        arguments: For each parameter of the `prim_func`, the argument, output or scratch buffer that it takes.
-            Needed only where neither their names nor their order tell.
-        scratch: Parameters of the `prim_func` that are per-call scratch buffers.
-        zeroed: Outputs and scratch buffers that must start as zeros.
-        raises: For a CPU kernel that finds bad data: an exception by the name of a zeroed, one-element scratch buffer.
-            It is raised after the call if the kernel has set that element.
-        strided: Whether it reads any strides and alignment in place. If not, such tensors are copied first.
-        layouts: A callback that gives a `TensorSpec` for each argument or output that it needs in another layout than
-            the contiguous one.
-        generic: Makes it a kernel for any shape, which is not searched, and serves misses past the limit on builds.
-            It is built from ranks, dtypes, static arguments and its `default` config. This callback gives its integer
-            parameters and the shapes of its scratch buffers, by name.
-        device: `"cuda"` or `"cpu"`; by default both.
-        name: The value of the `strategy` knob; by default the kernel's name.
-        pass_configs: TileLang's option, added to the kernel's own.
-        compile_flags: Likewise.
     """
 
-    kernel: Any
+    kernel: Annotated[
+        Any,
+        Option(
+            "A function that returns a `prim_func`, a `@tilelang.jit` or `@tilelang.autotune` kernel, or a factory "
+            'that returns one. `"package.module:name"` names it, so that importing the op does not import TileLang.'
+        ),
+    ]
     _: KW_ONLY
-    space: Any = None
-    valid: Callable[..., bool] | None = None
-    default: Any = None
-    covers: Callable[..., bool] | None = None
-    params: Callable[..., Mapping[str, Any]] | None = None
-    arguments: Sequence[str] | None = None
-    scratch: Sequence[str] = ()
-    zeroed: Sequence[str] = ()
-    raises: Mapping[str, Exception] = field(default_factory=dict)
-    strided: bool = False
-    layouts: Callable[..., Mapping[str, TensorSpec]] | None = None
-    generic: Callable[..., Mapping[str, Any]] | None = None
-    device: str | None = None
-    name: str = ""
-    pass_configs: Mapping[str, Any] = field(default_factory=dict)
-    compile_flags: Sequence[str] = ()
+    space: Annotated[
+        Any,
+        Option(
+            "Values by knob, a list of configs, a callback that gives either, or the `Path` of a search-space file."
+            " By default, the `configs` of a `@tilelang.autotune` kernel."
+        ),
+    ] = None
+    valid: Annotated[
+        Callable[..., bool] | None,
+        Option("A callback that tells whether a config can serve a workload. Invalid ones are never built."),
+    ] = None
+    default: Annotated[
+        Any,
+        Option(
+            "The config of an untuned call, or a callback; one that gives `None` passes to the op's next template. "
+            "By default, the first valid config."
+        ),
+    ] = None
+    covers: Annotated[
+        Callable[..., bool] | None, Option("A callback that tells whether the template can serve a workload at all.")
+    ] = None
+    params: Annotated[
+        Callable[..., Mapping[str, Any]] | None,
+        Option("A callback that gives the kernel's other parameters, such as `dict(M=..., N=...)`."),
+    ] = None
+    arguments: Annotated[
+        Sequence[str] | None,
+        Option(
+            "The argument, output or scratch buffer behind each parameter of the `prim_func`, where neither their "
+            "names nor their order tell."
+        ),
+    ] = None
+    scratch: Annotated[
+        Sequence[str], Option("Parameters of the `prim_func` that are per-call scratch buffers.", as_names)
+    ] = ()
+    zeroed: Annotated[Sequence[str], Option("Outputs and scratch buffers that must start as zeros.", as_names)] = ()
+    raises: Annotated[
+        Mapping[str, Exception],
+        Option(
+            'How a CPU kernel reports bad data: `{"bad_index": IndexError("...")}` gives it a zeroed one-element '
+            "buffer of that name, and the call raises if the kernel has set it."
+        ),
+    ] = field(default_factory=dict)
+    strided: Annotated[
+        bool, Option("Whether it reads any strides and alignment in place. If not, such tensors are copied for it.")
+    ] = False
+    layouts: Annotated[
+        Callable[..., Mapping[str, TensorSpec]] | None,
+        Option(
+            "A callback that gives a `TensorSpec` for each argument or output that it needs in another layout than "
+            "the contiguous one, such as `x.channels_last()`."
+        ),
+    ] = None
+    generic: Annotated[
+        Callable[..., Mapping[str, Any]] | None,
+        Option(
+            "Makes it a kernel for any shape, which is not searched. It is built from ranks, dtypes, static "
+            "arguments and its `default` config. This callback gives its integer parameters and the shapes of its "
+            "scratch buffers, by name."
+        ),
+    ] = None
+    device: Annotated[str | None, Option('`"cuda"` or `"cpu"`; by default both.')] = None
+    name: Annotated[str, Option("Its value of the `strategy` knob; by default the kernel's name.")] = ""
+    pass_configs: Annotated[Mapping[str, Any], Option("TileLang's pass options, added to the kernel's own.")] = field(
+        default_factory=dict
+    )
+    compile_flags: Annotated[Sequence[str], Option("Flags for the compiler, added to the kernel's own.", as_names)] = ()
 
     def __post_init__(self) -> None:
+        vars(self).update(normalised(Template, vars(self)))
         if self.device not in (None, *KINDS):
             raise DefinitionError(f"a template's device is 'cuda' or 'cpu', not {self.device!r}")
         if kind := existing.target_of(self.kernel)[0]:
@@ -85,7 +119,6 @@ class Template:
                 )
             self.device = kind
         self._own_configs: dict[Hashable, Any] = {}  # asking a factory for them may trace it
-        self.scratch, self.zeroed, self.compile_flags = map(as_names, (self.scratch, self.zeroed, self.compile_flags))
         if self.raises and self.device != "cpu":
             raise DefinitionError("raises= would wait for the card: set device='cpu', and assert on CUDA")
         self.scratch, self.zeroed = (*self.scratch, *self.raises), (*self.zeroed, *self.raises)
@@ -262,10 +295,6 @@ class Template:
         else:
             made = configs(*(inputs[name] for name in given))
         return made if isinstance(made, Mapping) else list(made)
-
-
-def as_names(names: str | Sequence[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _distinct(values: Sequence[Any]) -> list[Any]:

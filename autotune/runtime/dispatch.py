@@ -202,7 +202,7 @@ class Dispatcher:
 
         def call(*arguments: Any) -> tuple[Any]:
             counts["torch"] -= 1  # the new function counts this call
-            function = self.op.function if self.on_miss is None else self.op.function.tuning  # type: ignore[attr-defined]
+            function = self.op.function if self.on_miss is None else self.op.function.tuning
             return (function(**dict(zip(self.op.names, arguments, strict=True))),)
 
         return Plan("torch", call, call)

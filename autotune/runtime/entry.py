@@ -76,7 +76,8 @@ def make_entry(op: Op, on_miss: str | None = None) -> Any:
 def renew_entry(op: Op) -> None:
     """For an op that has turned out to have more outputs. It is done in place, since users hold the function."""
     differentiable.cache_clear()
-    held, fresh = op.function, make_entry(op)
+    held: Any = op.function
+    fresh = make_entry(op)
     held.__globals__.update(fresh.__globals__)
     held.__code__ = fresh.__code__
     vars(held).update(vars(fresh))

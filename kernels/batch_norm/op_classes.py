@@ -26,7 +26,7 @@ class BatchNormFwdOp:
         weight: Tensor | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        op = batch_norm.tuning if self.tune else batch_norm  # type: ignore[attr-defined]
+        op = batch_norm.tuning if self.tune else batch_norm
         return op(x, running_mean, running_var, weight, bias, self.training, self.momentum, self.eps)
 
 
@@ -39,5 +39,5 @@ class BatchNormBwdOp:
     def __call__(
         self, grad_out: Tensor, x: Tensor, weight: Tensor | None, mean: Tensor, rstd: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        op = batch_norm_backward.tuning if self.tune else batch_norm_backward  # type: ignore[attr-defined]
+        op = batch_norm_backward.tuning if self.tune else batch_norm_backward
         return op(grad_out, x, weight, mean, rstd)

@@ -21,5 +21,5 @@ class Conv2dFwdOp:
     tune: bool = False
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        op = conv2d.tuning if self.tune else conv2d  # type: ignore[attr-defined]
+        op = conv2d.tuning if self.tune else conv2d
         return op(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)

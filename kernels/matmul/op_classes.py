@@ -16,5 +16,5 @@ class GemmFwdOp:
     tune: bool = False
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        op = mm.tuning if self.tune else mm  # type: ignore[attr-defined]
+        op = mm.tuning if self.tune else mm
         return op(a.t() if self.trans_a else a, b.t() if self.trans_b else b)

@@ -1,10 +1,11 @@
-"""Rewrites the tables of docs/performance.md that come from the results of `autotune bench manifests`.
+"""Rewrites the table of docs/performance.md that sums up the results of `autotune bench manifests`.
 
-It needs no card. Each table lies between two marks, such as `<!-- sets -->` and `<!-- /sets -->`.
+It needs no card. The table lies between the marks `<!-- sets -->` and `<!-- /sets -->`.
 """
 
 import argparse
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +13,14 @@ from pathlib import Path
 from autotune import AutotuneError
 from autotune.commands.bench.document import Document, read_document
 from autotune.commands.bench.results import BenchResult, geometric_means
-from autotune.commands.bench.text import number, percent
+from autotune.commands.bench.text import number
 from autotune.commands.report.charts import speedup_image
 from autotune.manifest.loading import Entry, load
 from autotune.tuning.run import reason_to_skip
 
 ROOT = Path(__file__).absolute().parents[1]
 CHARTED = ("batch_norm", "speed")
+OPENING, CLOSING = "<!-- sets -->\n", "<!-- /sets -->"
 
 Run = dict[str, list[tuple[Entry, BenchResult | None]]]  # by manifest
 
@@ -59,8 +61,8 @@ def sets_table(run: Run) -> str:
     rows.append(
         ["**all**", "", "", *summary([each for ways in sets.values() for part in ways.values() for each in part])]
     )
-    header = ["manifest", "tag", "pass", "rows", "over eager", "over compile", "over the faster", "lowest", "losses"]
-    return table(header, rows)
+    means = ["over eager", "over compile", "over the faster"]
+    return table(["manifest", "tag", "pass", "workloads", *means, "lowest", "losses"], rows)
 
 
 def summary(results: list[BenchResult]) -> list[str]:
@@ -75,40 +77,33 @@ def summary(results: list[BenchResult]) -> list[str]:
     ]
 
 
-def row_cells(entry: Entry, result: BenchResult | None) -> list[str]:
-    name = [entry.op.name, entry.id.removeprefix(f"{entry.op.name}-")]
-    if result is None:
-        return [*name, "not in this run", "", "", "", ""]
-    times = map(number, (result.time_us, result.torch_us, result.compile_us))
-    untuned = "" if result.source == "exact" else f", {result.source}"
-    return [*name, *times, ratio(result.speedup) + untuned, percent(result.floor_share)]
+def untuned_note(run: Run) -> str:
+    """The page says that each workload ran its winner, so it must name those that did not."""
+    untuned = [
+        f"`{entry.op.name}` at {entry.id} (`{result.source}`)"
+        for pairs in run.values()
+        for entry, result in pairs
+        if result and result.source != "exact"
+    ]
+    return f"\nRun without a winner of its own: {', '.join(untuned)}.\n" if untuned else ""
 
 
-def rows_tables(run: Run) -> str:
-    header = ["op", "workload", "ours", "eager", "compile", "speed-up", "of floor"]
-    return "\n\n".join(
-        f"<details><summary>{manifest}.yaml, {len(pairs)} rows</summary>\n\n"
-        f"{table(header, (row_cells(*pair) for pair in pairs))}\n\n</details>"
-        for manifest, pairs in run.items()
-    )
-
-
-def filled(page: str, parts: dict[str, str]) -> str:
-    for name, text in parts.items():
-        before, opening, rest = page.partition(f"<!-- {name} -->\n")
-        _, closing, after = rest.partition(f"<!-- /{name} -->")
-        if not closing:
-            raise AutotuneError(f"the page lacks the marks <!-- {name} --> and <!-- /{name} -->")
-        page = f"{before}{opening}{text}\n{closing}{after}"
-    return page
+def filled(page: str, text: str) -> str:
+    before, _, rest = page.partition(OPENING)
+    _, closing, after = rest.partition(CLOSING)
+    if not closing:
+        raise AutotuneError(f"the page lacks the marks {OPENING.strip()} and {CLOSING}")
+    return f"{before}{OPENING}{text}{CLOSING}{after}"
 
 
 def main(results: Path, page: Path, chart: Path | None) -> None:
     document = read_document(results)
     run = match(document)
-    page.write_text(
-        filled(page.read_text(encoding="utf-8"), {"sets": sets_table(run), "rows": rows_tables(run)}), encoding="utf-8"
-    )
+    for manifest, pairs in run.items():
+        if missing := sum(result is None for _, result in pairs):
+            print(f"warning: {results} lacks {missing} workload(s) of {manifest}.yaml", file=sys.stderr)
+    text = f"{sets_table(run)}\n{untuned_note(run)}"
+    page.write_text(filled(page.read_text(encoding="utf-8"), text), encoding="utf-8")
     if chart:
         charted = [result for entry, result in run[CHARTED[0]] if result and CHARTED[1] in entry.tags]
         chart.write_bytes(speedup_image(replace(document, results=charted), ".svg"))

@@ -1,4 +1,8 @@
-"""Reduces an annotation, in any of Python's spellings, to the classes that it allows."""
+"""Reduces an annotation, in any of Python's spellings, to the classes that it allows.
+
+`typing.get_type_hints` cannot do the evaluating: it gives up on a whole signature at one name that only a type checker
+knows, and on text such as `Tensor["rows"]` or `"Tensor" | None`.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import ast
 import types
 import typing
 from collections.abc import Callable, MutableSequence, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Final, ForwardRef, Literal, TypeVar, Union
 
@@ -31,14 +36,6 @@ Choices = tuple[type | Several, ...]
 """The members of a union. Every kind of tensor is `torch.Tensor`, and what says nothing useful is `object`."""
 
 
-@dataclass(frozen=True)
-class _Subscript:
-    """`origin[arguments]`, where Python cannot evaluate that."""
-
-    origin: Any
-    arguments: tuple[Any, ...]
-
-
 def choices_of(annotation: Any, function: Callable[..., Any]) -> Choices:
     """`annotation` is one of `function`'s."""
     return _choices(annotation, Scope(function), 0)
@@ -56,20 +53,13 @@ def _choices(hint: Any, scope: Scope, depth: int) -> Choices:
         return any_of(_evaluated(hint if isinstance(hint, str) else hint.__forward_arg__, scope))
     if isinstance(hint, TypeVar):
         return any_of(*hint.__constraints__ or [hint.__bound__ or object])
-    if isinstance(hint, _Subscript):
-        origin, arguments = typing.get_origin(hint.origin) or hint.origin, hint.arguments
-    else:
-        origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin is Union or origin is types.UnionType:
         return any_of(*arguments)
-    if origin is typing.Optional:
-        return any_of(*arguments, None)
     if origin is Annotated or origin is Final:
         return any_of(*arguments[:1])
     if origin is Literal:
         return any_of(*map(type, arguments))
-    if origin is Unresolved:  # as jaxtyping's `Float[Tensor, "rows"]` is, where that is not installed
-        return (torch.Tensor if any_of(*arguments[:1]) == (torch.Tensor,) else Unresolved,)
     if (meaning := _behind(origin, arguments)) is not origin:
         return any_of(meaning)
     if not isinstance(origin, type):
@@ -98,11 +88,6 @@ def _behind(origin: Any, arguments: tuple[Any, ...]) -> Any:
 
 
 def _evaluated(text: str, scope: Scope) -> Any:
-    if text.isidentifier():  # most are, and need no parser
-        try:
-            return scope[text]
-        except KeyError:
-            return Unresolved
     try:
         return _value(ast.parse(text.strip(), mode="eval").body, scope)
     except SyntaxError:
@@ -111,12 +96,22 @@ def _evaluated(text: str, scope: Scope) -> Any:
 
 def _value(node: ast.expr, scope: Scope) -> Any:
     """Part by part, so that one unknown name spoils only itself."""
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):
-        return _Subscript(Union, (_value(node.left, scope), _value(node.right, scope)))
-    try:
+    with suppress(Exception):
         return eval(compile(ast.Expression(node), "<annotation>", "eval"), {}, scope)
-    except Exception:
-        if not isinstance(node, ast.Subscript):
-            return Unresolved
-        parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-        return _Subscript(_value(node.value, scope), tuple(_value(each, scope) for each in parts))
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):
+        origin: Any = Union
+        nodes = [node.left, node.right]
+    elif isinstance(node, ast.Subscript):
+        origin, nodes = (
+            _value(node.value, scope),
+            node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice],
+        )
+    else:
+        return Unresolved
+    parts = tuple(_value(each, scope) for each in nodes)
+    if origin is Unresolved:  # as jaxtyping's `Float[Tensor, "rows"]` is, where that is not installed
+        return torch.Tensor if parts and _choices(parts[0], scope, 1) == (torch.Tensor,) else Unresolved
+    try:
+        return origin[parts[0] if len(parts) == 1 else parts]
+    except (TypeError, SyntaxError):  # it takes no subscript
+        return origin

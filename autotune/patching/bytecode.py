@@ -1,4 +1,4 @@
-"""Finds what a function does that no stand-in can observe, before it runs. Bytecode is read, so no source is needed."""
+"""Finds what a function does that no proxy can observe, before it runs. Bytecode is read, so no source is needed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
 
-from .classes import Declined
+from .report import Declined
 
 _UNOBSERVABLE = {
     "assigns an attribute": ("STORE_ATTR", "DELETE_ATTR"),

@@ -12,11 +12,8 @@ from torch.nn.utils import parametrize
 
 from ..core import torch_private
 from . import declarations
-from .likeness import Alike
-
-
-class Declined(Exception):
-    """A module is left as it is. The message, which goes into the report, says why."""
+from .metaclass import ReplacementMeta
+from .report import Declined
 
 
 def swap_layer(module: Module, theirs: type[Module], ours: type[Module]) -> None:
@@ -72,6 +69,8 @@ def derive(
 
 @cache
 def _metaclass(theirs: type) -> Any:
-    if issubclass(theirs, Alike):
+    if issubclass(theirs, ReplacementMeta):
         return theirs
-    return Alike if issubclass(Alike, theirs) else type(theirs.__name__, (Alike, theirs), {})
+    return (
+        ReplacementMeta if issubclass(ReplacementMeta, theirs) else type(theirs.__name__, (ReplacementMeta, theirs), {})
+    )

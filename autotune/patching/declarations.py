@@ -10,24 +10,46 @@ import torch
 from torch.nn import Module
 
 from ..core.errors import DefinitionError
-from ..definition.families import import_layers
-from .identity_tests import adapt_pytorch
-from .likeness import Alike, original_of
+from ..definition.families import BUILT_IN, import_layers
+from ..runtime.watching import is_watched
+from .metaclass import ReplacementMeta, disguised, original_of
+from .torch_tools import adapt_pytorch
 
 Registered = TypeVar("Registered", bound=type)
 
 
-class Layer(metaclass=Alike):
-    """The first base of a layer: `class Linear(autotune.Layer, torch.nn.Linear, replaces=torch.nn.Linear)`.
+class Layer(metaclass=ReplacementMeta):
+    """The first base of a layer: `class Tuned(autotune.Layer, torch.nn.GELU, replaces=torch.nn.GELU)`.
 
-    A layer may add no state, since `patch` only changes the class of PyTorch's layer.
+    Give it a `tuned_forward`, with the parameters of `forward`. That serves every call but those which a tracer, a mode
+    or TorchScript has to see: these run the `forward` of the replaced class. A layer that defines `forward` itself must
+    tell them apart with `autotune.watching`.
+
+    A layer may add no state, since `patch` only changes the class of an existing module.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        layer: Any = cls
+        original: Any = original_of(cls)
+        if original is not cls and hasattr(cls, "tuned_forward") and layer.forward is original.forward:
+            layer.forward = _choosing_forward(original)
+
+
+def _choosing_forward(original: type[Module]) -> Any:
+    watched = is_watched  # the forward gets other globals
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return original.forward(self, *args, **kwargs) if watched() else self.tuned_forward(*args, **kwargs)
+
+    return disguised(forward, original.forward)
 
 
 @dataclass(frozen=True)
 class Step:
-    """A pointwise operation with no options. A spelling is a function, a layer class or the name of a tensor method.
+    """A pointwise operation. A spelling is a function, a layer class or the name of a tensor method.
 
+    A call that passes it any option but `inplace` is not fused, nor is a layer that has other than its default options.
     A binary step is commutative: the running value may be either of its operands.
     """
 
@@ -60,10 +82,20 @@ _fusions: list[Fusion] = []
 
 def register_layer(layer: Registered) -> Registered:
     """Have `patch` use this class in place of the one that it `replaces`. It may serve as a decorator."""
-    if not (isinstance(layer, Alike) and issubclass(layer, Module)) or original_of(layer) is layer:
+    if not (isinstance(layer, ReplacementMeta) and issubclass(layer, Module)) or original_of(layer) is layer:
         raise DefinitionError(f"declare {layer!r} as `class Ours(autotune.Layer, Theirs, replaces=Theirs)`")
+    original: Any = original_of(layer)
+    ours: Any = layer
+    if not issubclass(layer, original):
+        raise DefinitionError(f"{layer.__name__} replaces {original.__name__}, so it must derive from it")
+    if ours.__init__ is not original.__init__:
+        raise DefinitionError(f"{layer.__name__} can have no __init__: patch only changes an existing module's class")
+    if ours.forward is original.forward:
+        raise DefinitionError(f"{layer.__name__} needs a tuned_forward")
     adapt_pytorch()
-    _layers[original_of(layer)] = layer
+    # The built-in layers are imported late, and must not displace a user's.
+    if original not in _layers or layer.__module__.partition(".")[0] != BUILT_IN:
+        _layers[original] = ours
     return layer
 
 
@@ -71,6 +103,8 @@ def register_fusion(fusion: Fusion) -> None:
     """Have `patch(model, fuse=True)` look for this fusion."""
     if not isinstance(fusion, Fusion):
         raise DefinitionError(f"register_fusion takes an autotune.Fusion, not {fusion!r}")
+    if not fusion.steps or not fusion.layers or not all(isinstance(each, ReplacementMeta) for each in fusion.layers):
+        raise DefinitionError("a Fusion needs one or more steps, and layers that derive from autotune.Layer")
     _fusions.append(fusion)
 
 

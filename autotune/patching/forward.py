@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,11 +15,12 @@ from ..core.errors import warn_once
 from ..runtime.codegen import GUARD_FAILED
 from ..runtime.watching import is_watched
 from . import matching
-from .classes import Declined, derive
+from .classes import derive
 from .lowering import Variant, lower
 from .matching import Match
-from .modules import is_fused
-from .sandbox import trace_forward
+from .metaclass import disguised
+from .module_tracer import is_fused, trace_forward
+from .report import Declined
 from .trace import Trace
 
 MAX_VARIANTS = 16
@@ -76,7 +75,7 @@ def _variant(trace: Trace, original: type[Module]) -> Variant:
 def _fused_class(original: type[Module]) -> type[Module]:
     """The forward is the class's and not the instance's, so that a copy or a replica runs on its own `self`."""
     variants: list[Variant] = []
-    run = _run
+    run = _run  # the forward gets other globals
 
     def template(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         return run(self, args, kwargs, original, variants)
@@ -85,12 +84,7 @@ def _fused_class(original: type[Module]) -> type[Module]:
         original.__setstate__(self, state)
         variants.extend(_variant(trace, original) for trace in _usual_traces(self) if not trace.declined)
 
-    # torch.compile limits recompilations per code object, so each class needs its own. TorchScript compiles the
-    # wrapped function's source, and looks up its names in this function's globals.
-    names = getattr(original.forward, "__globals__", {})
-    forward: Any = FunctionType(template.__code__.replace(), names, closure=template.__closure__)
-    functools.update_wrapper(forward, original.forward)
-    forward.__signature__ = inspect.signature(original.forward)
+    forward = disguised(template, original.forward)
     forward.fused, forward.original, forward.variants = forward, original, variants
     return derive(original, _new_fused, forward=forward, __setstate__=restore)
 

@@ -1,4 +1,4 @@
-"""Runs a forward on stand-ins, so that it can change nothing, and reads nothing without leaving a guard."""
+"""Runs Python functions on proxies, so that they can change nothing, and read nothing without leaving a guard."""
 
 from __future__ import annotations
 
@@ -14,30 +14,14 @@ from typing import Any
 import torch
 from torch.fx.immutable_collections import immutable_list
 
-from . import bytecode, modules
-from .classes import Declined
-from .stand_ins import BUILTINS, ClassStandIn, FunctionStandIn, StandIn, Unequal
+from . import bytecode
+from .proxies import BUILTINS, ClassProxy, FunctionProxy, Incomparable
+from .report import Declined
 from .trace import AFTER_OPAQUE, CONSTANT_TYPES, Trace
 
-MISSING = object()
 _NAMESPACES = (torch, torch.jit, torch.nn, torch.nn.functional, torch.fft, torch.linalg, torch.special, math)
 _FACTORIES = "arange empty eye full linspace ones rand randint randn randperm tensor zeros"
 _PURE_BUILTINS = "abs all any bool dict enumerate float int iter len list max min next range reversed sum tuple zip"
-
-
-def trace_forward(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], **assumptions: Any) -> Trace:
-    """If the result is `declined`, its guards say for which calls that holds."""
-    trace = Trace(**assumptions)
-    trace.guard(f"len(args) == {len(args)} and tuple(kwargs) == {tuple(kwargs)!r}")
-    try:
-        positional = [admit(trace, value, f"args[{index}]") for index, value in enumerate(args)]
-        named = {name: admit(trace, value, f"kwargs[{name!r}]") for name, value in kwargs.items()}
-        trace.record("output", "output", modules.Traced(trace, module, "self").forward(*positional, **named))
-    except Declined as reason:
-        trace.declined = str(reason)
-    except Exception as error:  # if this is the model's own mistake, its real forward will raise it
-        trace.declined = f"tracing raised {type(error).__name__}: {error}"
-    return trace
 
 
 @cache
@@ -50,14 +34,14 @@ def _tensor_functions() -> set[int]:
     return {id(each) for each in functions if each is not torch.nn.functional.multi_head_attention_forward}
 
 
-def admit(trace: Trace, value: Any, source: str, label: str = "an argument") -> Any:
+def wrap(trace: Trace, value: Any, source: str, label: str = "an argument") -> Any:
     """What the forward gets in place of `value`, which the expression `source` gives at run time."""
     kind = type(value)
     if isinstance(value, torch.Tensor):
         trace.guard(f"isinstance({source}, {trace.name_of(torch.Tensor)})", recheck=False)
         return trace.record("get_attr", source)
     if isinstance(value, torch.nn.Module):
-        return StandIn(modules.Traced(trace, value, trace.bind(source), may_be_another=trace.opaque_calls > 0))
+        return trace.wrap_module(trace, value, source)
     if value is None or kind is bool:
         trace.guard(f"{source} is {value}")
         return value
@@ -66,40 +50,40 @@ def admit(trace: Trace, value: Any, source: str, label: str = "an argument") -> 
         return value
     if kind in (tuple, list):
         trace.guard(f"type({source}) is {kind.__name__} and len({source}) == {len(value)}")
-        items = [admit(trace, item, f"{source}[{index}]", label) for index, item in enumerate(value)]
+        items = [wrap(trace, item, f"{source}[{index}]", label) for index, item in enumerate(value)]
         return tuple(items) if kind is tuple else immutable_list(items)
-    stand_in = _code_stand_in(trace, value)
-    if stand_in is None:
+    proxy = _code_proxy(trace, value)
+    if proxy is None:
         trace.guard(f"type({source}) is {trace.name_of(kind)}")
         raise Declined(f"it uses {label}, which tracing cannot follow")
     trace.guard(f"{source} is {trace.name_of(value)}")
-    return stand_in
+    return proxy
 
 
-def _code_stand_in(trace: Trace, value: Any) -> Any:
+def _code_proxy(trace: Trace, value: Any) -> Any:
     if id(value) in _tensor_functions():
-        return FunctionStandIn(trace.record, "call_function", value)
+        return FunctionProxy(trace.record, "call_function", value)
     if any(value is namespace for namespace in _NAMESPACES):
-        return _Namespace(trace, value)
+        return _LibraryProxy(trace, value)
     if value is torch.jit.is_scripting or value is torch.jit.is_tracing:
-        return FunctionStandIn(lambda: False)  # a fused forward runs in neither
+        return FunctionProxy(lambda: False)  # a fused forward runs in neither
     if inspect.isbuiltin(value) and value.__self__ is math:
         return value
     if isinstance(value, FunctionType) and not (value.__module__ or "").startswith("torch."):
-        return FunctionStandIn(call, trace, value)
+        return FunctionProxy(inline, trace, value)
     if value is torch.Tensor or (isinstance(value, type) and issubclass(value, torch.nn.Module)):
-        return ClassStandIn(value)
+        return ClassProxy(value)
     return None
 
 
-class _Namespace(Unequal):
+class _LibraryProxy(Incomparable):
     def __init__(self, trace: Trace, namespace: ModuleType) -> None:
         self.__trace, self.__namespace = trace, namespace
 
     def __getattr__(self, name: str) -> Any:
         trace, namespace = self.__trace, self.__namespace
         source = f"{trace.name_of(namespace)}.{name}"
-        return admit(trace, getattr(namespace, name), source, f"{namespace.__name__}.{name}")
+        return wrap(trace, getattr(namespace, name), source, f"{namespace.__name__}.{name}")
 
 
 class _Globals(dict[str, Any]):
@@ -116,7 +100,7 @@ class _Globals(dict[str, Any]):
                 source = f"{self.trace.name_of(module)}.{name}"
             else:
                 source = f"{self.trace.name_of(self.function.__globals__)}[{name!r}]"
-            return admit_variable(self.trace, value, source, name)
+            return _wrap_variable(self.trace, value, source, name)
         if name in _PURE_BUILTINS.split():
             return getattr(builtins, name)
         if name in BUILTINS:
@@ -124,24 +108,25 @@ class _Globals(dict[str, Any]):
         raise Declined(f"it uses {name}, which tracing cannot follow")
 
 
-def admit_variable(trace: Trace, value: Any, source: str, label: str) -> Any:
+def _wrap_variable(trace: Trace, value: Any, source: str, label: str) -> Any:
     """For state that a child or a hook may well change in the middle of the forward, such as a stored feature map."""
-    if trace.opaque_calls and _code_stand_in(trace, value) is None:
+    if trace.opaque_calls and _code_proxy(trace, value) is None:
         raise Declined(f"it reads {label} {AFTER_OPAQUE}")
-    return admit(trace, value, source, label)
+    return wrap(trace, value, source, label)
 
 
-def call(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def inline(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Traces through a call, by running a copy of the function whose globals, closure and defaults are wrapped."""
     if not isinstance(function, FunctionType):
         raise Declined("its forward is not a Python function")
     code, name = function.__code__, trace.name_of(function)
     bytecode.check(code)
     trace.guard(f"{name}.__code__ is {trace.name_of(code)}", recheck=False)  # notebooks reload code in place
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    closure = tuple(cell if variable == "__class__" else _admit_cell(trace, cell, variable) for variable, cell in cells)
+    closure = tuple(cell if variable == "__class__" else _wrap_cell(trace, cell, variable) for variable, cell in cells)
 
     def default(value: Any) -> Any:
-        return value if type(value) in CONSTANT_TYPES else admit(trace, value, trace.name_of(value), "a default value")
+        return value if type(value) in CONSTANT_TYPES else wrap(trace, value, trace.name_of(value), "a default value")
 
     defaults = tuple(map(default, function.__defaults__ or ()))
     copy = FunctionType(code, _Globals(trace, function), None, defaults, closure)
@@ -152,8 +137,8 @@ def call(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: An
     return result
 
 
-def _admit_cell(trace: Trace, cell: CellType, label: str) -> CellType:
+def _wrap_cell(trace: Trace, cell: CellType, label: str) -> CellType:
     """The guard reads the cell through a closure of its own, since torch.compile cannot follow `cell_contents`."""
     value = cell.cell_contents
     read = FunctionType((lambda: value).__code__, globals(), closure=(cell,))
-    return CellType(admit_variable(trace, value, f"{trace.name_of(read)}()", label))
+    return CellType(_wrap_variable(trace, value, f"{trace.name_of(read)}()", label))

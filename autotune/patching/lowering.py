@@ -62,6 +62,7 @@ def _fused(match: Match) -> Iterator[Statement]:
     yield from ((None, Source(code)) for code, kind in rechecks if kind == "binding")  # later steps have moved up here
     arguments = [Source(str(match.nodes[0].target)), *_operands([match.input, *match.operands], {})]
     conditions: list[Any] = [Source(code) for code, kind in rechecks if kind == "fusion"]
+    conditions += map(Source, match.conditions)
     conditions += [Call(match.fusion.accepts, arguments)] if match.fusion.accepts else []
     conditions += [Source(f"{operand.name}.stride() == {match.input.name}.stride()") for operand in match.leading]
     unfused: dict[Node, Any] = {}

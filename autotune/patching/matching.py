@@ -11,8 +11,8 @@ from torch import nn
 from torch.fx import Node
 
 from . import declarations
-from .classes import Declined
 from .declarations import Fusion, Step
+from .report import Declined
 from .trace import IN_PLACE_OPERATORS, Trace, rechecked
 
 _RETURN_NEW_TENSORS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
@@ -26,6 +26,7 @@ class Match:
     site: Node  # where the fused call goes: the first point at which all its operands exist
     operands: list[Node] = field(default_factory=list)
     leading: list[Node] = field(default_factory=list)  # operands written first, whose layout the result would take
+    conditions: list[str] = field(default_factory=list)  # that the steps' layers still have their default options
 
     @property
     def layer(self) -> nn.Module:
@@ -62,7 +63,7 @@ def find(trace: Trace) -> tuple[list[Match], dict[nn.Module, str]]:
 def _match(trace: Trace, layer: Node, fusion: Fusion, taken: set[Node]) -> Match | None:
     if layer.meta["opaque"]:
         raise Declined(layer.meta["opaque"])
-    inputs = _operands(layer)
+    inputs = [*layer.args, *layer.kwargs.values()]
     if len(inputs) != 1 or not isinstance(inputs[0], Node):
         return None
     match = Match(fusion, [layer], inputs[0], site=layer)
@@ -111,6 +112,13 @@ def _extend(trace: Trace, match: Match, user: Node, step: Step) -> None:
         raise Declined(f"the value before the {step.name} is also used elsewhere")
     if any(isinstance(option, Node) for option in (*operands[1 + step.binary :], user.kwargs.get("inplace"))):
         raise Declined(f"the {step.name} after it has options")
+    if user.args[1 + step.binary :] and _parameter_names(user.target)[1 + step.binary :] != ["inplace"]:
+        raise Declined(f"the {step.name} after it has options")
+    if user.op == "call_module":
+        for name, default in _default_options(type(user.meta["module"])).items():
+            if getattr(user.meta["module"], name, NotImplemented) != default:
+                raise Declined(f"the {step.name} after it has options")
+            match.conditions.append(f"{user.target}.{name} == {trace.name_of(default)}")
     if step.binary:
         other = operands[operands[0] is value]
         if not isinstance(other, Node):
@@ -122,6 +130,17 @@ def _extend(trace: Trace, match: Match, user: Node, step: Step) -> None:
         match.operands.append(other)
         match.site = user
     match.nodes.append(user)
+
+
+def _parameter_names(target: Any) -> list[str]:
+    return [*inspect.signature(target).parameters] if inspect.isfunction(target) else []
+
+
+def _default_options(layer: type[nn.Module]) -> dict[str, Any]:
+    """PyTorch's layers keep each argument of their constructor as an attribute of that name."""
+    parameters = inspect.signature(layer).parameters.values()
+    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return {each.name: each.default for each in named if each.name != "inplace"}
 
 
 def _is_new_tensor(node: Any) -> bool:
@@ -140,10 +159,9 @@ def _writes_in_place(trace: Trace, node: Node) -> bool:
         return False
     if node.target in (*IN_PLACE_OPERATORS, operator.setitem) or "out" in node.kwargs:
         return True
-    if inspect.isfunction(node.target):
-        positional = dict(zip(inspect.signature(node.target).parameters, node.args, strict=False))
-        if {**positional, **node.kwargs}.get("inplace"):
-            return True
+    positional = dict(zip(_parameter_names(node.target), node.args, strict=False))
+    if inspect.isfunction(node.target) and {**positional, **node.kwargs}.get("inplace"):
+        return True
     return str(getattr(node.target, "__name__", node.target)).endswith("_")
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from abc import ABCMeta
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 
-class Alike(ABCMeta):
+class ReplacementMeta(ABCMeta):
     """A class declared with `replaces=` equals that class, and hashes as it does. Its subclasses do not.
 
     It derives from `ABCMeta` only so that a subclass may also have an abstract base.
@@ -16,7 +20,7 @@ class Alike(ABCMeta):
         if replaces is not None:
             members = {**members, "_replaces": original_of(replaces)}
             if members["__module__"] != replaces.__module__:
-                members["__module__"] = _Home(members["__module__"])
+                members["__module__"] = _ModuleName(members["__module__"])
         return super().__new__(cls, name, bases, members, **options)
 
     def __eq__(cls, other: object) -> bool:
@@ -34,7 +38,21 @@ def original_of(kind: type) -> type:
     return vars(kind).get("_replaces", kind)
 
 
-class _Home(str):
+def disguised(function: Callable[..., Any], forward: Callable[..., Any]) -> Any:
+    """A copy of `function`, which must read no globals, that tools take for `forward`.
+
+    TorchScript compiles the wrapped function's source, and looks up its names in the wrapper's globals. torch.compile
+    limits recompilations per code object, so each copy has its own.
+    """
+    copy: Any = FunctionType(
+        function.__code__.replace(), getattr(forward, "__globals__", {}), closure=function.__closure__
+    )
+    functools.update_wrapper(copy, forward)
+    copy.__signature__ = inspect.signature(forward)
+    return copy
+
+
+class _ModuleName(str):
     """A `__module__`. Pickle asks the class for ours; torch.fx asks the instance, to know a layer of PyTorch's."""
 
     def __get__(self, instance: Any, owner: type) -> str:

@@ -1,4 +1,4 @@
-"""What a traced forward can do with a module: read its attributes, iterate over it and call it."""
+"""Traces a module's forward, and what that does with modules: read their attributes, iterate over them, call them."""
 
 from __future__ import annotations
 
@@ -10,12 +10,33 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import declarations, sandbox
-from .classes import Declined
-from .stand_ins import FunctionStandIn, StandIn
+from . import declarations
+from .function_tracer import inline, wrap
+from .proxies import FunctionProxy, ModuleProxy
+from .report import Declined
 from .trace import AFTER_OPAQUE, Trace
 
+_MISSING = object()
 _SEQUENCES = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
+
+
+def trace_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], **assumptions: Any) -> Trace:
+    """If the result is `declined`, its guards say for which calls that holds."""
+    trace = Trace(_wrap_module, **assumptions)
+    trace.guard(f"len(args) == {len(args)} and tuple(kwargs) == {tuple(kwargs)!r}")
+    try:
+        positional = [wrap(trace, value, f"args[{index}]") for index, value in enumerate(args)]
+        named = {name: wrap(trace, value, f"kwargs[{name!r}]") for name, value in kwargs.items()}
+        trace.record("output", "output", TracedModule(trace, module, "self").forward(*positional, **named))
+    except Declined as reason:
+        trace.declined = str(reason)
+    except Exception as error:  # if this is the model's own mistake, its real forward will raise it
+        trace.declined = f"tracing raised {type(error).__name__}: {error}"
+    return trace
+
+
+def _wrap_module(trace: Trace, module: nn.Module, source: str) -> ModuleProxy:
+    return ModuleProxy(TracedModule(trace, module, trace.bind(source), may_be_another=trace.opaque_calls > 0))
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -45,7 +66,7 @@ def _is_leaf(module: nn.Module) -> bool:
 
 
 @dataclass
-class Traced:
+class TracedModule:
     """A real module, and the variable that holds it at run time."""
 
     trace: Trace
@@ -70,8 +91,8 @@ class Traced:
                     if hasattr(each, name):
                         found = self.trace.name_of(getattr(each, name))
                         self.trace.guard(f"{self.trace.name_of(each)}.{name} is {found}", recheck=False)
-                bound = () if isinstance(vars(owner)[name], staticmethod) else (StandIn(self),)
-                return FunctionStandIn(sandbox.call, self.trace, getattr(owner, name), *bound)
+                bound = () if isinstance(vars(owner)[name], staticmethod) else (ModuleProxy(self),)
+                return FunctionProxy(inline, self.trace, getattr(owner, name), *bound)
         raise TypeError(f"{type(self.module).__name__} has no {name}")
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +106,7 @@ class Traced:
             raise Declined(f"{kind.__name__} has its own attribute lookup")
         declared = inspect.getattr_static(kind, name, None)
         if isinstance(declared, property) and isinstance(declared.fget, FunctionType):
-            return sandbox.call(trace, declared.fget, StandIn(self))
+            return inline(trace, declared.fget, ModuleProxy(self))
         if isinstance(declared, FunctionType | staticmethod) and name not in vars(module):
             trace.guard(f"{name!r} not in {variable}.__dict__")
             return self.method(name)
@@ -99,24 +120,24 @@ class Traced:
             return flag
         if name == "training":
             training = module.training if trace.assume_training is None else trace.assume_training
-            return sandbox.admit(trace, training, f"{variable}.training")
+            return wrap(trace, training, f"{variable}.training")
         if name in module._modules and name not in vars(module) and not hasattr(kind, name):
             return self.child(name)
-        value = getattr(module, name, sandbox.MISSING)
-        source = f"getattr({variable}, {name!r}, {trace.name_of(sandbox.MISSING)})"
-        if value is sandbox.MISSING and not trace.opaque_calls:
+        value = getattr(module, name, _MISSING)
+        source = f"getattr({variable}, {name!r}, {trace.name_of(_MISSING)})"
+        if value is _MISSING and not trace.opaque_calls:
             trace.guard(f"not hasattr({variable}, {name!r})")
             raise AttributeError(f"{kind.__name__} has no attribute {name!r}")
         if isinstance(value, Tensor):
             trace.modules_read.add(module)
         if trace.opaque_calls and module._parameters.get(name) is None:
             raise Declined(f"it reads the attribute {name} {AFTER_OPAQUE}")
-        return sandbox.admit(trace, value, source, f"the attribute {name}")
+        return wrap(trace, value, source, f"the attribute {name}")
 
     def child(self, name: str) -> Any:
         if self.module._modules[name] is None:
             self.trace.guard(f"{name!r} in {self.variable}._modules")
-        return sandbox.admit(self.trace, self.module._modules[name], f"{self.variable}._modules.get({name!r})")
+        return wrap(self.trace, self.module._modules[name], f"{self.variable}._modules.get({name!r})")
 
     def children(self) -> Mapping[str, Any]:
         if self.trace.opaque_calls:
@@ -181,7 +202,7 @@ class Traced:
 class _Children(Mapping[str, Any]):
     """Each is looked up when a loop comes to it, since an earlier one's hook may replace it."""
 
-    def __init__(self, parent: Traced) -> None:
+    def __init__(self, parent: TracedModule) -> None:
         self.__parent = parent
 
     def __getitem__(self, name: str) -> Any:

@@ -10,8 +10,8 @@ from torch.nn import Module
 
 from ..core.errors import ArgumentError
 from . import declarations, forward
-from .classes import Declined, swap_layer
-from .report import Report
+from .classes import swap_layer
+from .report import Declined, Report
 
 Model = TypeVar("Model", bound=Module)
 

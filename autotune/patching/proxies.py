@@ -5,23 +5,32 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from .classes import Declined
-from .trace import Value
-
-if TYPE_CHECKING:
-    from .modules import Traced
+from .report import Declined
+from .trace import TensorProxy
 
 
-def _traced(stand_in: StandIn) -> Traced:
-    return object.__getattribute__(stand_in, "traced")
+class ModuleHandler(Protocol):
+    """Gets all that a forward does with a `ModuleProxy`."""
+
+    module: nn.Module
+
+    def guard_class(self) -> None: ...
+    def attribute(self, name: str) -> Any: ...
+    def method(self, name: str, after: type | None = None) -> Callable[..., Any]: ...
+    def item(self, key: Any) -> Any: ...
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
-class Unequal:
-    """Two stand-ins for one thing are different objects, so comparing them would give a wrong answer."""
+def _traced(proxy: ModuleProxy) -> ModuleHandler:
+    return object.__getattribute__(proxy, "traced")
+
+
+class Incomparable:
+    """Two proxies for one thing are different objects, so comparing them would give a wrong answer."""
 
     def __refuse(self, *_: Any) -> NoReturn:
         raise Declined("it compares or prints a module or a function")
@@ -29,7 +38,7 @@ class Unequal:
     __eq__ = __hash__ = __contains__ = __repr__ = __refuse
 
 
-class FunctionStandIn(Unequal):
+class FunctionProxy(Incomparable):
     def __init__(self, function: Callable[..., Any], *leading: Any) -> None:
         self.__function = partial(function, *leading)
 
@@ -37,14 +46,14 @@ class FunctionStandIn(Unequal):
         return self.__function(*args, **kwargs)
 
 
-class StandIn(Unequal):
+class ModuleProxy(Incomparable):
     """Has no attributes of its own that could hide the module's."""
 
-    def __init__(self, traced: Traced) -> None:
+    def __init__(self, traced: ModuleHandler) -> None:
         self.traced = traced
 
     def __getattribute__(self, name: str) -> Any:
-        return StandIn if name == "__class__" else _traced(self).attribute(name)
+        return ModuleProxy if name == "__class__" else _traced(self).attribute(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _traced(self).call(args, kwargs)
@@ -67,7 +76,7 @@ class StandIn(Unequal):
         return True
 
 
-class ClassStandIn(Unequal):
+class ClassProxy(Incomparable):
     """A module class or `Tensor`, which serves only as an argument of `super` and `isinstance`."""
 
     def __init__(self, real: type) -> None:
@@ -80,7 +89,7 @@ class ClassStandIn(Unequal):
 
 
 class _Super:
-    def __init__(self, after: ClassStandIn | None = None, instance: StandIn | None = None) -> None:
+    def __init__(self, after: ClassProxy | None = None, instance: ModuleProxy | None = None) -> None:
         if after is None or instance is None:
             frame = sys._getframe(1)
             self.__after, instance = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
@@ -93,7 +102,7 @@ class _Super:
 
 
 def _getattr(owner: Any, name: str, *default: Any) -> Any:
-    if type(owner) is not StandIn or name.startswith("__"):
+    if type(owner) is not ModuleProxy or name.startswith("__"):
         raise Declined(f"it looks up {name} by name")
     return getattr(owner, name, *default)
 
@@ -104,11 +113,11 @@ def _hasattr(owner: Any, name: str) -> bool:
 
 def _isinstance(value: Any, classes: Any) -> bool:
     classes = classes if type(classes) is tuple else (classes,)
-    classes = tuple(each._class if type(each) is ClassStandIn else each for each in classes)
-    if type(value) is StandIn:
+    classes = tuple(each._class if type(each) is ClassProxy else each for each in classes)
+    if type(value) is ModuleProxy:
         _traced(value).guard_class()
         return isinstance(_traced(value).module, classes)
-    if type(value) is not Value:
+    if type(value) is not TensorProxy:
         return isinstance(value, classes)
     if value.node.op != "get_attr":  # only arguments and attributes are known to be tensors
         raise Declined("it tests the type of a computed value")

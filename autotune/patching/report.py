@@ -11,6 +11,10 @@ from torch.nn import Module
 _NAMES_SHOWN = 4
 
 
+class Declined(Exception):
+    """A module is left as it is. The message, which goes into the report, says why."""
+
+
 @dataclass
 class Report:
     names: dict[Module, str]

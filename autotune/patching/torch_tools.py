@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from .likeness import original_of
+from .metaclass import original_of
 
 
 @contextlib.contextmanager

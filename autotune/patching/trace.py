@@ -14,7 +14,7 @@ from torch import fx
 
 from ..runtime.codegen import Namespace
 from . import bytecode
-from .classes import Declined
+from .report import Declined
 
 CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.memory_format)
 IN_PLACE_OPERATORS = tuple(
@@ -33,8 +33,14 @@ class Trace(fx.proxy.GraphAppendingTracer):
     and the names in `namespace`. A call is *opaque* if it runs code that the trace has not seen.
     """
 
-    def __init__(self, assume_training: bool | None = None, assume_no_hooks: bool = False) -> None:
+    def __init__(
+        self,
+        wrap_module: Callable[[Trace, torch.nn.Module, str], Any],
+        assume_training: bool | None = None,
+        assume_no_hooks: bool = False,
+    ) -> None:
         super().__init__(fx.Graph())
+        self.wrap_module = wrap_module  # gives the proxy for a module, which an expression finds at run time
         self.assume_training, self.assume_no_hooks = assume_training, assume_no_hooks
         self.guards: dict[str, None] = {}
         self.namespace = Namespace()
@@ -65,16 +71,16 @@ class Trace(fx.proxy.GraphAppendingTracer):
             self.graph.create_node("call_function", rechecked, (f"{variable} = {source}", "binding"))
         return variable
 
-    def record(self, kind: str, target: Any, /, *args: Any, **kwargs: Any) -> Value:
+    def record(self, kind: str, target: Any, /, *args: Any, **kwargs: Any) -> TensorProxy:
         node = self.graph.create_node(kind, target, self.create_arg(args), self.create_arg(kwargs), name="value")
         node.meta["inlined_call"] = self.inlined_call
-        return Value(node, self)
+        return TensorProxy(node, self)
 
-    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Value:
+    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> TensorProxy:
         return self.record(kind, target, *args, **kwargs)
 
     def create_arg(self, a: Any) -> Any:
-        if type(a) is Value:
+        if type(a) is TensorProxy:
             return a.node
         if type(a) in CONSTANT_TYPES or a is Ellipsis:
             return a
@@ -111,7 +117,7 @@ def unpack(values: Any, count: int) -> tuple[Any, ...]:
     return items
 
 
-class Value(fx.Proxy):
+class TensorProxy(fx.Proxy):
     """A proxy that keeps what `fx.Proxy` loses: in-place operators, and the moment at which an attribute is read."""
 
     tracer: Trace
@@ -123,7 +129,7 @@ class Value(fx.Proxy):
             return partial(self.tracer.record, "call_method", name, self)
         raise Declined(f"it reads .{name} of a computed value")
 
-    def __iter__(self) -> Iterator[Value]:
+    def __iter__(self) -> Iterator[TensorProxy]:
         count = bytecode.unpacked_count(sys._getframe(1))
         if count is None:
             self._refuse()
@@ -136,9 +142,9 @@ class Value(fx.Proxy):
     __bool__ = __len__ = __index__ = __int__ = __float__ = __hash__ = __contains__ = __call__ = __repr__ = _refuse
 
 
-def _recording(function: Callable[..., Any]) -> Callable[..., Value]:
+def _recording(function: Callable[..., Any]) -> Callable[..., TensorProxy]:
     return lambda self, *operands: self.tracer.record("call_function", function, self, *operands)
 
 
 for _function in (*IN_PLACE_OPERATORS, operator.setitem):
-    setattr(Value, f"__{_function.__name__}__", _recording(_function))
+    setattr(TensorProxy, f"__{_function.__name__}__", _recording(_function))

@@ -1,4 +1,4 @@
-# Knobs of the fake quantization ops. The validity rules are in kernels/fake_quantize/*_geometry.py.
+# Knobs of the fake quantization ops. The validity rules are in kernels/fake_quantize/*/configs.py.
 #
 # On CUDA, `steps` is how many vectors of up to 16 bytes a thread loads from each tensor before it uses the first.
 cuda:

@@ -1,12 +1,18 @@
-"""Which arguments the fake quantization ops accept. Nothing here reads a tensor's values."""
+"""Which arguments the ops accept, and what a manifest row may leave out. Nothing here reads a tensor's values."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from autotune import ArgumentError, TensorSpec
 
+from ..sizes import ceil_div
 from .problem import mask_of
+
+Row = dict[str, Any]
+_RANGE = {"quant_min": 0, "quant_max": 255}
 
 
 def _describe(spec: TensorSpec) -> str:
@@ -85,3 +91,54 @@ def check_learnable_backward(
         raise ArgumentError(f"grad_out is {_describe(grad_out)}, but the input is {_describe(input)}")
     if not quant_min <= 0 <= quant_max:
         raise ArgumentError(f"learnable gradients need a range that includes 0, not {quant_min} to {quant_max}")
+
+
+def _rows(*defaults: Callable[[Row], Row]) -> Callable[[Row], list[Row]]:
+    """A row needs nothing but the input's shape."""
+
+    def complete(row: Row) -> list[Row]:
+        for default in defaults:
+            row = default(row) | row
+        return [row]
+
+    vars(complete)["other_keys"] = ()
+    return complete
+
+
+def _numbers(row: Row) -> Row:
+    return _RANGE | {"scale": 0.05, "zero_point": row.get("quant_min", 0)}
+
+
+def _parameters(size: int, zero_point_dtype: str) -> Row:
+    shapes = {"scale_shape": (size,), "zero_point_shape": (size,)}
+    return _RANGE | shapes | {"scale_dtype": "float32", "zero_point_dtype": zero_point_dtype}
+
+
+def _per_tensor(zero_point_dtype: str) -> Callable[[Row], Row]:
+    return lambda row: _parameters(1, zero_point_dtype)
+
+
+def _per_channel(zero_point_dtype: str) -> Callable[[Row], Row]:
+    def defaults(row: Row) -> Row:
+        sizes = dict(enumerate(row.get("input_shape") or ()))
+        return {"axis": 1} | _parameters(sizes.get(row.get("axis", 1), 1), zero_point_dtype)
+
+    return defaults
+
+
+def _gradient(row: Row) -> Row:
+    return {f"grad_out_{key}": row[f"input_{key}"] for key in ("shape", "dtype") if f"input_{key}" in row}
+
+
+def _mask(row: Row) -> Row:
+    return {"mask_shape": (ceil_div(math.prod(row.get("grad_out_shape") or ()), 8),), "mask_dtype": "uint8"}
+
+
+per_tensor_rows = _rows(_numbers)
+tensor_qparams_rows = _rows(_per_tensor("int32"))
+per_channel_rows = _rows(_per_channel("int32"))
+masked_backward_rows = _rows(_mask)
+learnable_per_tensor_rows = _rows(_per_tensor("float32"))
+learnable_per_channel_rows = _rows(_per_channel("float32"))
+learnable_per_tensor_backward_rows = _rows(_per_tensor("float32"), _gradient)
+learnable_per_channel_backward_rows = _rows(_per_channel("float32"), _gradient)

@@ -3,15 +3,18 @@
 A *level* is an element on the quantized scale, rounded but not yet clamped.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import tilelang.language as T
 
-from ..pieces.program import Buffers, opaque
+from autotune import TensorSpec
+
+from ..pieces.halves import widen
+from ..pieces.program import opaque
+from ..pieces.types import Buffer, Expr, Index
 from .problem import Problem
 
-Parameters = Sequence[Any]
+Parameters = Sequence[Expr]
 """A channel's scale, its zero point, and the scale's reciprocal: last, since nvcc moves no load across a division."""
 
 # In C, since TileLang would reassociate it. Kernels are compiled in batches, hence the guard.
@@ -74,45 +77,41 @@ FQ fq_slope(float x, float level, float clamped, float scale, float zero, float 
 """
 
 
-def _call(helper: str, *arguments: Any) -> Any:
+def _call(helper: str, *arguments: Expr) -> Expr:
     return T.call_pure_extern("float32", f"fq_{helper}", *arguments)
 
 
 class Formulas:
-    """`widen` turns an element as it is stored into float32, given its tensor's dtype."""
+    """`scale` and `zero_point` are the kernel's parameters: tensors, or numbers."""
 
-    def __init__(self, problem: Problem, buffers: Buffers, kind: str, widen: Callable[[Any, str], Any]) -> None:
-        self.problem, self.buffers, self.on_cpu, self.widen = problem, buffers, kind == "cpu", widen
-        self.tensors, self.statics = problem.workload.tensors, problem.workload.statics
-        self.per_channel = "axis" in self.statics
-        limits = [self.statics[name] for name in ("quant_min", "quant_max") if name in self.statics]
-        self.bounds = [opaque(_call("bound", T.int32(limit))) for limit in limits]
+    def __init__(self, problem: Problem, scale: "Buffer | Expr", zero_point: "Buffer | Expr", on_cpu: bool) -> None:
+        self.problem, self.scales, self.zero_points, self.on_cpu = problem, scale, zero_point, on_cpu
+        self.per_channel = problem.per_channel
+        self.bounds = [opaque(_call("bound", T.int32(problem.workload[name]))) for name in ("quant_min", "quant_max")]
 
     @property
     def float_zero_point(self) -> bool:
         """Whether the zero point keeps its fraction."""
-        return self.per_channel and not self.problem.learnable and self.tensors["zero_point"].dtype != "int32"
+        return self.per_channel and not self.problem.learnable and self.problem.zero_point.dtype != "int32"
 
-    def _read(self, name: str, channel: Any) -> Any:
-        if name not in self.tensors:
-            return self.buffers[name]
-        buffer, spec = self.buffers[name], self.tensors[name]
-        stored = buffer[(channel,) * len(buffer.shape)]  # one with several dimensions has a single element
-        return self.widen(stored, spec.dtype) if spec.dtype in ("float16", "bfloat16") else T.cast(stored, "float32")
+    def _read(self, tensor: Buffer, spec: TensorSpec, channel: Index) -> Expr:
+        stored = tensor[(channel,) * len(tensor.shape)]  # one with several dimensions has a single element
+        return widen(stored, spec.dtype) if self.on_cpu and spec.itemsize == 2 else T.cast(stored, "float32")
 
-    def zero_point(self, channel: Any) -> Any:
-        given = self._read("zero_point", channel)
-        if not self.problem.learnable:
+    def zero_point(self, channel: Index) -> Expr:
+        problem = self.problem
+        given = self.zero_points if problem.takes_numbers else self._read(self.zero_points, problem.zero_point, channel)
+        if not problem.learnable:
             return given if self.per_channel else _call("truncate", given)
-        if self.problem.forward or self.per_channel:
+        if problem.forward or self.per_channel:
             return self.clamp(_call("round", given))
         return _call("truncate", self.clamp(given + 0.5))  # PyTorch's, although its forward pass rounds to even
 
-    def parameters(self, channel: Any) -> Parameters:
-        scale = self._read("scale", channel)
+    def parameters(self, channel: Index) -> Parameters:
+        scale = self.scales if self.problem.takes_numbers else self._read(self.scales, self.problem.scale, channel)
         return scale, self.zero_point(channel), _call("reciprocal", scale)
 
-    def level(self, x: Any, parameters: Parameters) -> Any:
+    def level(self, x: Expr, parameters: Parameters) -> Expr:
         _, zero, inverse = parameters
         shifts_first = self.float_zero_point or (self.on_cpu and self.problem.reduces)
         level = _call("shift_then_round" if shifts_first else "round_then_shift", x, inverse, zero)
@@ -121,23 +120,19 @@ class Formulas:
         adds_integers = self.per_channel and self.problem.forward and not self.float_zero_point
         return _call("saturated_then_shifted", level, zero) if adds_integers else level
 
-    def clamp(self, level: Any) -> Any:
+    def clamp(self, level: Expr) -> Expr:
         return _call("clamp", level, *self.bounds)
 
-    def value(self, clamped: Any, parameters: Parameters) -> Any:
+    def value(self, clamped: Expr, parameters: Parameters) -> Expr:
         scale, zero, _ = parameters
         return _call("wide_value" if self.on_cpu and self.float_zero_point else "value", clamped, zero, scale)
 
-    def terms(self, x: Any, gradient: Any, level: Any, clamped: Any, parameters: Parameters) -> tuple[Any, Any]:
+    def terms(self, x: Expr, gradient: Expr, level: Expr, clamped: Expr, parameters: Parameters) -> tuple[Expr, Expr]:
         """What an element adds to the gradients of its channel's scale and zero point."""
         slope = _call("slope", x, level, clamped, *parameters)
         return gradient * slope, T.Select(level == clamped, T.float32(0), -gradient * parameters[0])
 
 
-def scaled_gradients(buffers: Buffers, sums: Sequence[Any]) -> dict[str, Any]:
-    return {"grad_scale": sums[0] * buffers["grad_factor"], "grad_zero_point": sums[1] * buffers["grad_factor"]}
-
-
-def gated(gradient: Any, inside: Any) -> Any:
+def gated(gradient: Expr, inside: Expr) -> Expr:
     """A product, as in PyTorch: a gradient that is NaN or infinite shows even where the element was clamped."""
     return gradient * T.Select(inside, T.float32(1), T.float32(0))

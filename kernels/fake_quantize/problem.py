@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from autotune import TensorSpec
+from autotune import TensorSpec, Workload
 
+from ..pieces.types import Index
 from ..sizes import FLOATS, ceil_div
 
-SIZES = ("outer", "channels", "inner")
 LARGEST_LEVEL = 2**23  # float32 holds the difference of any two levels exactly
 _ACTIVATIONS = ("input", "out", "grad_out", "grad_input")
 
@@ -46,18 +45,18 @@ def gradient_of(parameter: TensorSpec) -> TensorSpec:
     return TensorSpec(parameter.shape, parameter.dtype if parameter.torch_dtype.is_floating_point else "float32")
 
 
-def _activations(workload: Any) -> TensorSpec:
+def _activations(workload: Workload) -> TensorSpec:
     if "input" in workload.tensors:
         return like_input(workload["input"])
     return dense(workload["grad_out"], workload["order"])
 
 
-def layouts(workload: Any) -> dict[str, TensorSpec]:
+def layouts(workload: Workload) -> dict[str, TensorSpec]:
     """Every large tensor takes the layout of the result; one that has another is copied."""
     return dict.fromkeys(_ACTIVATIONS, _activations(workload))
 
 
-def supported(workload: Any) -> bool:
+def supported(workload: Workload) -> bool:
     levels = (workload.statics.get(name, 0) for name in ("quant_min", "quant_max"))
     return (
         _activations(workload).dtype in FLOATS
@@ -70,32 +69,26 @@ def supported(workload: Any) -> bool:
 class Problem:
     """In a generic kernel the sizes are expressions."""
 
-    workload: Any
-    outer: Any
-    channels: Any
-    inner: Any
+    workload: Workload
+    outer: Index
+    channels: Index
+    inner: Index
 
     @classmethod
-    def of(cls, workload: Any) -> Problem:
+    def of(cls, workload: Workload) -> Problem:
         x, axis = _activations(workload), workload.statics.get("axis")
         if axis is None or x.shape[axis] == 1 or x.numel == 0:
             return cls(workload, 1, 1, x.numel)
         channels, inner = x.shape[axis], x.element_strides[axis]
         return cls(workload, x.numel // (channels * inner), channels, inner)
 
-    @classmethod
-    def sized(cls, workload: Any, sizes: Mapping[str, Any]) -> Problem:
-        if "axis" not in workload.statics:
-            return cls(workload, 1, 1, sizes["inner"])
-        return cls(workload, *(sizes[name] for name in SIZES))
-
     @property
-    def period(self) -> Any:
+    def period(self) -> Index:
         """The elements after which the channels repeat."""
         return self.channels * self.inner
 
     @property
-    def numel(self) -> Any:
+    def numel(self) -> Index:
         return self.outer * self.period
 
     @property
@@ -112,6 +105,10 @@ class Problem:
         return "int64" if self.generic or self.numel >= 2**30 else "int32"
 
     @property
+    def per_channel(self) -> bool:
+        return "axis" in self.workload.statics
+
+    @property
     def forward(self) -> bool:
         return "grad_out" not in self.workload.tensors
 
@@ -124,37 +121,48 @@ class Problem:
         return self.learnable and not self.forward
 
     @property
-    def source(self) -> str:
-        return "input" if self.forward else "grad_out"
-
-    @property
-    def result(self) -> str:
-        return "out" if self.forward else "grad_input"
+    def activations(self) -> TensorSpec:
+        """Any of the large tensors, which `layouts` has made alike."""
+        return _with_dimensions(self.workload["input" if self.forward else "grad_out"])
 
     @property
     def x(self) -> TensorSpec:
-        """Any of the large tensors, flattened."""
-        return TensorSpec((self.numel,), self.workload[self.source].dtype)
+        """The same, flattened."""
+        return TensorSpec((self.numel,), self.activations.dtype)
+
+    @property
+    def takes_numbers(self) -> bool:
+        """Whether the scale and the zero point are numbers, and not tensors."""
+        return self.forward and "scale" not in self.workload.tensors
+
+    @property
+    def scale(self) -> TensorSpec:
+        return _with_dimensions(self.workload["scale"])
+
+    @property
+    def zero_point(self) -> TensorSpec:
+        return _with_dimensions(self.workload["zero_point"])
+
+    @property
+    def mask(self) -> TensorSpec:
+        return TensorSpec((ceil_div(self.numel, 8),), "uint8")
 
 
-def kernel_tensors(workload: Any) -> dict[str, TensorSpec]:
-    """The kernel's arguments and outputs. It sees the workload as `layouts` made it, or with no sizes at all."""
-    problem = Problem(workload, None, None, None)
-    tensors = {name: spec if spec.ndim else replace(spec, shape=(1,)) for name, spec in workload.present.items()}
-    x = tensors[problem.result] = tensors[problem.source]
-    if problem.reduces:
-        tensors |= {f"grad_{name}": gradient_of(tensors[name]) for name in ("scale", "zero_point")}
-    elif problem.forward and not problem.learnable:
-        tensors["mask"] = TensorSpec((None,), "uint8") if None in x.shape else mask_of(x)
-    return tensors
+def _with_dimensions(spec: TensorSpec) -> TensorSpec:
+    """TileLang has no tensors without any."""
+    return spec if spec.ndim else replace(spec, shape=(1,))
 
 
-def kernel_scalars(workload: Any) -> tuple[str, ...]:
-    if "grad_out" in workload.tensors:
-        return ("grad_factor",) if "input" in workload.tensors else ()
-    return () if "scale" in workload.tensors else ("scale", "zero_point")
-
-
-def run_time_sizes(workload: Any) -> dict[str, Any]:
+def run_time_sizes(workload: Workload) -> dict[str, int]:
+    """What a generic kernel is told at each call."""
     problem = Problem.of(workload)
-    return {name: getattr(problem, name) for name in SIZES}
+    return {"outer": problem.outer, "channels": problem.channels, "inner": problem.inner}
+
+
+def cost(workload: Workload) -> tuple[int, int]:
+    """Bytes moved, and operations."""
+    problem = Problem.of(workload)
+    x = problem.x
+    if problem.reduces:
+        return 3 * x.nbytes, 14 * x.numel
+    return 2 * x.nbytes + (0 if problem.learnable else mask_of(x).nbytes), (7 if problem.forward else 1) * x.numel

@@ -3,7 +3,8 @@
 import math
 
 import pytest
-from autotune_kernels.fake_quantize import cuda_geometry, learnable
+from autotune_kernels.fake_quantize import definition
+from autotune_kernels.fake_quantize.cuda import configs
 from helpers import A100, H100, request_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from autotune import TensorSpec, ops
 from autotune.core.device import choose
 
 FORWARD = ops.fake_quantize_per_channel_affine.definition
-BACKWARD = learnable.fake_quantize_learnable_per_channel_affine_backward.definition
+BACKWARD = definition.fake_quantize_learnable_per_channel_affine_backward.definition
 SIZES = st.one_of(st.integers(1, 70), st.integers(1, 5000), st.sampled_from([2**power for power in range(22)]))
 
 
@@ -33,7 +34,7 @@ def test_any_size_has_a_default_whose_blocks_cover_it(shape, dtype):
         for device in (A100, choose("cpu"), H100):
             config = op.default_config(workload, device)
             assert op.accepts(config, workload, device)
-    blocks = cuda_geometry.blocks_of(workload, *map(config.get, ("threads", "steps", "turns")))
+    blocks = configs.blocks_of(workload, *map(config.get, ("threads", "steps", "turns")))
     assert blocks.count < 2**31
     assert blocks.count * blocks.span * (blocks.group or 1) * blocks.width >= math.prod(shape)
 

@@ -1,32 +1,29 @@
 """The scales and zero points that a CUDA thread holds."""
 
-from typing import Any
-
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ..pieces.program import Buffers, assign, row_of
-from .formulas import Formulas, Parameters
-from .problem import Problem
+from ...pieces.program import assign, row_of
+from ...pieces.types import Index
+from ..formulas import Formulas, Parameters
 
 
 class Lanes:
     """The parameters of one vector in registers: a set for each lane if it `straddles` channels, and else one."""
 
-    def __init__(self, problem: Problem, buffers: Buffers, width: int, straddles: bool) -> None:
-        self.problem, self.rows = problem, width if straddles else 1
-        self.formulas = Formulas(problem, buffers, "cuda", lambda stored, dtype: T.cast(stored, "float32"))
+    def __init__(self, formulas: Formulas, width: int, straddles: bool) -> None:
+        self.formulas, self.problem, self.rows = formulas, formulas.problem, width if straddles else 1
         self.held = T.alloc_local((self.rows, 3), "float32")
 
-    def __getitem__(self, lane: Any) -> Parameters:
+    def __getitem__(self, lane: Index) -> Parameters:
         return row_of(self.held, lane if self.rows > 1 else 0)
 
     @inline
-    def fetch_channel(self, channel: Any) -> None:
+    def fetch_channel(self, channel: Index) -> None:
         assign(self.held, 0, self.formulas.parameters(channel))
 
     @inline
-    def fetch(self, element: Any) -> None:
+    def fetch(self, element: Index) -> None:
         """For the vector that starts at `element`, which may be past the end. Only its first lane divides."""
         problem = self.problem
         if self.rows == 1:

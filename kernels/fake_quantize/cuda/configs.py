@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from ..sizes import WARP, ceil_div
-from .problem import Problem, run_time_sizes, supported
+from autotune import Device, Workload
+
+from ...pieces.types import Index
+from ...sizes import WARP, ceil_div
+from ..problem import Problem, run_time_sizes, supported
 
 GENERIC_THREADS, GENERIC_STEPS, GENERIC_TURNS = 256, 2, 8
 _WIDEST_LOAD = 16  # bytes
@@ -23,11 +25,11 @@ def _whole_warps(threads: int) -> bool:
     return _FEWEST_THREADS <= threads <= 1024 and threads % WARP == 0
 
 
-def resident_blocks(device: Any, threads: int) -> int:
+def resident_blocks(device: Device, threads: int) -> int:
     return device.units * (device.threads_per_unit // threads)
 
 
-def flat_valid(workload: Any, device: Any, threads: int, steps: int, persistent: bool) -> bool:
+def flat_valid(workload: Workload, device: Device, threads: int, steps: int, persistent: bool) -> bool:
     problem = Problem.of(workload)
     vectors = problem.numel // vector_width(problem, problem.numel)
     if not _whole_warps(threads) or not 0 < steps <= 16 or (steps > 1 and threads * steps > vectors):
@@ -35,7 +37,7 @@ def flat_valid(workload: Any, device: Any, threads: int, steps: int, persistent:
     return not persistent or vectors > resident_blocks(device, threads) * threads * steps
 
 
-def flat_default(workload: Any, device: Any) -> dict[str, Any]:
+def flat_default(workload: Workload, device: Device) -> dict[str, int]:
     """32 bytes in flight for each thread, once that still leaves blocks for the whole card."""
     problem = Problem.of(workload)
     width = vector_width(problem, problem.numel)
@@ -45,7 +47,7 @@ def flat_default(workload: Any, device: Any) -> dict[str, Any]:
     return {"threads": 256, "steps": steps, "persistent": False}
 
 
-def generic_flat_default(workload: Any) -> dict[str, Any]:
+def generic_flat_default(workload: Workload) -> dict[str, int]:
     problem = Problem.of(workload)
     width = vector_width(problem, problem.numel)
     return {"width": width, "straddles": problem.inner % width != 0}
@@ -72,12 +74,12 @@ class Blocks:
         return self.threads // (self.group or 1)
 
     @property
-    def run(self) -> Any:
+    def run(self) -> Index:
         """The vectors of a row, or of one plane of a channel."""
         return (self.problem.period if self.group else self.problem.inner) // self.width
 
     @property
-    def positions(self) -> Any:
+    def positions(self) -> Index:
         return self.problem.outer if self.group else self.problem.outer * self.run
 
     @property
@@ -85,32 +87,41 @@ class Blocks:
         return self.depth * self.steps * self.turns
 
     @property
-    def splits(self) -> Any:
+    def splits(self) -> Index:
         return ceil_div(self.positions, self.span)
 
     @property
-    def count(self) -> Any:
+    def count(self) -> Index:
         return self.splits * (ceil_div(self.run, self.group) if self.group else self.problem.channels)
 
     @property
-    def partials(self) -> Any:
+    def partials(self) -> Index:
         """How many pairs of sums the blocks leave for each channel."""
         return self.splits * (self.problem.inner if self.group else 1)
+
+    def vector_at(self, own: Index, position: Index) -> Index:
+        """Where in the tensor a thread's position is. `own` is its vector of each row, or else its channel."""
+        problem, run = self.problem, self.run
+        if self.group:
+            return position * run + own
+        if isinstance(problem.outer, int) and problem.outer == 1:
+            return own * run + position
+        return (position // run * problem.channels + own) * run + position % run
 
 
 def _by_columns(problem: Problem) -> bool:
     return not problem.one_channel and problem.inner < (256 if problem.outer >= 64 else WARP)
 
 
-def planes_covers(workload: Any) -> bool:
+def planes_covers(workload: Workload) -> bool:
     return supported(workload) and not _by_columns(Problem.of(workload))
 
 
-def columns_covers(workload: Any) -> bool:
+def columns_covers(workload: Workload) -> bool:
     return supported(workload) and _by_columns(Problem.of(workload))
 
 
-def blocks_of(workload: Any, threads: int, steps: int, turns: int) -> Blocks:
+def blocks_of(workload: Workload, threads: int, steps: int, turns: int) -> Blocks:
     problem = Problem.of(workload)
     if not _by_columns(problem):
         return Blocks(problem, vector_width(problem, problem.inner), 0, threads, steps, turns)
@@ -119,7 +130,7 @@ def blocks_of(workload: Any, threads: int, steps: int, turns: int) -> Blocks:
     return Blocks(problem, width, run if run <= _FEWEST_THREADS else WARP, threads, steps, turns)
 
 
-def sums_valid(workload: Any, threads: int, steps: int, turns: int) -> bool:
+def sums_valid(workload: Workload, threads: int, steps: int, turns: int) -> bool:
     """Of the blocks that would be half empty, only small ones are kept."""
     if not _whole_warps(threads) or threads > 512 or not 0 < steps <= 8 or not 0 < turns <= 256:
         return False
@@ -127,7 +138,7 @@ def sums_valid(workload: Any, threads: int, steps: int, turns: int) -> bool:
     return blocks.span < 2 * blocks.positions or (turns == 1 and threads * steps <= 128 * 2)
 
 
-def sums_default(workload: Any, device: Any) -> dict[str, Any]:
+def sums_default(workload: Workload, device: Device) -> dict[str, int]:
     """Long blocks leave fewer sums to merge, but the card needs enough of them."""
     blocks = blocks_of(workload, 256, 2, 1)
     steps = 2 if blocks.width * blocks.problem.x.itemsize == _WIDEST_LOAD else 4
@@ -139,15 +150,15 @@ def sums_default(workload: Any, device: Any) -> dict[str, Any]:
     return {"threads": threads, "steps": steps, "turns": 1}
 
 
-def _generic_blocks(workload: Any) -> Blocks:
+def _generic_blocks(workload: Workload) -> Blocks:
     return blocks_of(workload, GENERIC_THREADS, GENERIC_STEPS, GENERIC_TURNS)
 
 
-def generic_sums_default(workload: Any) -> dict[str, Any]:
+def generic_sums_default(workload: Workload) -> dict[str, int]:
     blocks = _generic_blocks(workload)
     return {"width": blocks.width, "group": blocks.group}
 
 
-def generic_sums_sizes(workload: Any) -> dict[str, Any]:
+def generic_sums_sizes(workload: Workload) -> dict[str, int | tuple[int]]:
     blocks = _generic_blocks(workload)
-    return run_time_sizes(workload) | {"partials": (2 * blocks.problem.channels * blocks.partials,)}
+    return {**run_time_sizes(workload), "partials": (2 * blocks.problem.channels * blocks.partials,)}

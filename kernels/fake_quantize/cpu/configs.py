@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
-from .problem import Problem, run_time_sizes
+from autotune import Device, Workload
+
+from ..problem import Problem, run_time_sizes
 
 _LONGEST_PIECE = 4096  # its parameters and sums stay in the first two levels of cache
 _WORTH_THREADS = 32768  # elements
@@ -18,7 +19,7 @@ def piece_length(problem: Problem, piece: int) -> int:
     return piece if problem.one_channel or whole > _LONGEST_PIECE else whole * max(piece // whole, 1)
 
 
-def task_count(problem: Problem, device: Any, piece: int) -> int:
+def task_count(problem: Problem, device: Device, piece: int) -> int:
     """A task has sums for every channel, which must stay small beside the tensor."""
     if problem.reduces and problem.channels > _MOST_SUMMED_CHANNELS:
         return 0
@@ -26,18 +27,18 @@ def task_count(problem: Problem, device: Any, piece: int) -> int:
     return min(device.units, problem.numel // piece_length(problem, piece), most)
 
 
-def valid(workload: Any, device: Any, piece: int, parallel: bool) -> bool:
+def valid(workload: Workload, device: Device, piece: int, parallel: bool) -> bool:
     if not 0 < piece <= _LONGEST_PIECE or piece % 8:
         return False
     return not parallel or task_count(Problem.of(workload), device, piece) > 1
 
 
-def default(workload: Any, device: Any) -> dict[str, Any]:
+def default(workload: Workload, device: Device) -> dict[str, int]:
     return {
         "piece": 256,
         "parallel": Problem.of(workload).numel >= _WORTH_THREADS and valid(workload, device, 256, True),
     }
 
 
-def generic_sizes(workload: Any) -> dict[str, Any]:
-    return run_time_sizes(workload) | {"partials": (2 * Problem.of(workload).channels,), "bad_zero_point": (1,)}
+def generic_sizes(workload: Workload) -> dict[str, int | tuple[int]]:
+    return {**run_time_sizes(workload), "partials": (2 * Problem.of(workload).channels,), "bad_zero_point": (1,)}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tilelang.language as T
 
-from ..pieces.program import widened_if
+from ..pieces.buffers import widened_if
 from ..pieces.signatures import ABSENT
 from ..pieces.types import Buffer, Index
 from .problem import Problem

@@ -15,8 +15,8 @@ from typing import NamedTuple, TypeAlias
 
 import tilelang.language as T
 
+from ..pieces.buffers import opaque
 from ..pieces.halves import widen
-from ..pieces.program import opaque
 from ..pieces.signatures import ABSENT
 from ..pieces.types import Buffer, Expr, Index
 from .problem import Problem

@@ -11,7 +11,7 @@ from torch import Tensor
 from autotune import Fusion, Layer, Step, register_fusion, register_layer
 from autotune.watching import is_traced, is_watched
 
-from ..scripting import torch_forward
+from ..pieces.modules import torch_forward
 from .definition import batch_norm, batch_norm_relu
 from .reference import unversioned
 

@@ -12,8 +12,8 @@ from itertools import pairwise
 
 from autotune import TensorSpec, Workload
 
+from ..pieces.sizes import FLOATS
 from ..pieces.types import Index
-from ..sizes import FLOATS
 
 _ACTIVATIONS = ("input", "residual", "out", "x", "grad_out", "grad_input", "grad_residual")
 _PER_CHANNEL = ("running_mean", "running_var", "weight", "bias", "mean", "rstd", "variance")

@@ -8,7 +8,7 @@ from torch import Tensor
 from autotune import Layer, register_layer
 from autotune.watching import is_fx_tracing, is_watched
 
-from ..parameters import weight_and_bias
+from ..pieces.modules import weight_and_bias
 from .definition import conv2d
 
 __all__ = ["Conv2d"]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from autotune import TensorSpec, Workload
 
-from ..sizes import FLOATS
+from ..pieces.sizes import FLOATS
 from .geometry import Pair, out_size, suggests_channels_last
 
 

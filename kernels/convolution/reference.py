@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autotune import Workload
 
-from ..sizes import TF32_TOLERANCE
+from ..pieces.sizes import TF32_TOLERANCE
 from .geometry import Borders, Padding, Size, borders, either_suggests_channels_last, pair
 from .problem import problem_of
 

@@ -40,10 +40,8 @@ def _dynamic(by_lookup: tuple[str, ...], by_bag: tuple[str, ...]) -> dict[str, d
 def _second_derivative(
     grad_grad_weight: Tensor, input: Tensor, padding_idx: int | None, scale_grad_by_freq: bool
 ) -> dict[str, Tensor]:
-    from .definition import embedding  # not at the top: that module imports this one
-
     indices, rows = input.flatten(), grad_grad_weight.shape[0]
-    looked_up = embedding(indices, grad_grad_weight)
+    looked_up = autotune.ops.embedding(indices, grad_grad_weight)
     if scale_grad_by_freq:
         looked_up = looked_up / indices.new_zeros(rows).index_add_(0, indices, torch.ones_like(indices))[indices, None]
     return {"grad_out": looked_up.masked_fill(indices[:, None] == padding_row(padding_idx, rows), 0)}

@@ -12,7 +12,7 @@ from torch.ao.nn import qat
 from autotune import Layer, register_layer
 from autotune.watching import is_watched
 
-from ..scripting import torch_forward
+from ..pieces.modules import torch_forward
 from . import indices
 from .definition import embedding, embedding_bag, qat_embedding, qat_embedding_bag
 from .observing import table_of

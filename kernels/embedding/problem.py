@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from autotune import TensorSpec, Workload
 
-from ..sizes import FLOATS
+from ..pieces.sizes import FLOATS
 
 _MOST_LOOKUPS = 2**30  # positions are int32, with room to round up to a tile
 _MOST_ROWS = 2**31 - 1024

@@ -8,7 +8,7 @@ from typing import Any
 
 from autotune import ArgumentError, TensorSpec
 
-from ..sizes import ceil_div
+from ..pieces.sizes import ceil_div
 from .problem import mask_of
 
 Row = dict[str, Any]

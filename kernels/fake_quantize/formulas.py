@@ -9,8 +9,8 @@ import tilelang.language as T
 
 from autotune import TensorSpec
 
+from ..pieces.buffers import opaque
 from ..pieces.halves import widen
-from ..pieces.program import opaque
 from ..pieces.types import Buffer, Expr, Index
 from .problem import Problem
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from autotune import TensorSpec, Workload
 
+from ..pieces.sizes import FLOATS, ceil_div
 from ..pieces.types import Index
-from ..sizes import FLOATS, ceil_div
 
 LARGEST_LEVEL = 2**23  # float32 holds the difference of any two levels exactly
 _ACTIVATIONS = ("input", "out", "grad_out", "grad_input")

@@ -6,7 +6,7 @@ from torch import Tensor
 from autotune import Layer, register_layer
 from autotune.watching import is_watched
 
-from ..parameters import weight_and_bias
+from ..pieces.modules import weight_and_bias
 from .definition import linear
 
 __all__ = ["Linear"]

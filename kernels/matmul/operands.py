@@ -6,7 +6,7 @@ of its arguments, so one signature serves all three ops: see `Specs`.
 
 import tilelang.language as T
 
-from ..pieces.program import alias
+from ..pieces.buffers import alias
 from ..pieces.signatures import ABSENT
 from ..pieces.types import Buffer, Expr, Index
 from .problem import Matrix, Problem, Vector

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from autotune import TensorSpec, Workload
 
-from ..sizes import FLOATS, ceil_div
+from ..pieces.sizes import FLOATS, ceil_div
 
 ROLES = {"addmm": ("mat1", "mat2", "input"), "mm": ("input", "mat2", ""), "linear": ("input", "weight", "bias")}
 """The names of each op's left operand, right operand and addend."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..sizes import TF32_TOLERANCE
+from ..pieces.sizes import TF32_TOLERANCE
 
 
 def tolerance(tf32: bool) -> tuple[float, float, float] | None:

@@ -1,1 +1,14 @@
-"""Kernel pieces that op families share."""
+"""What the families share.
+
+For kernels, which import TileLang:
+    signatures    the types of a `prim_func`'s parameters
+    buffers       small macros for buffers and indices
+    vectors, sums wide loads and stores, and reductions, on CUDA
+    halves        16-bit floats on a CPU
+
+For declarations, which must not:
+    types, sizes  type aliases, constants and arithmetic
+    passes        TileLang's options
+    spaces        where a family's search space lies
+    modules       helpers for layers
+"""

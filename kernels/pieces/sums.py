@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ..sizes import WARP, ceil_div
-from .program import assign, at_most, row_of
+from .buffers import assign, at_most, row_of
+from .sizes import WARP, ceil_div
 from .types import Expr, Index
 
 

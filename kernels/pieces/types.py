@@ -1,4 +1,4 @@
-"""Names for what kernels pass around. Unlike the other pieces, this file does not import TileLang.
+"""Names for what kernels pass around.
 
 Buffer      a tensor in global memory, shared memory or registers
 Expr        a value that the kernel computes

@@ -5,7 +5,7 @@ from tilelang.language.meta import inline
 
 from autotune import TensorSpec
 
-from .program import alias
+from .buffers import alias
 from .types import Buffer, Expr, Index
 
 

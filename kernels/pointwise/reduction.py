@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from autotune import TensorSpec
 
-from ..sizes import FLOATS
+from ..pieces.sizes import FLOATS
 from . import layout
 from .layout import Term
 

@@ -7,8 +7,8 @@ from tilelang.language.meta import inline
 
 from autotune import TensorSpec
 
+from ...pieces.buffers import alias
 from ...pieces.halves import as_stored, narrow, widen
-from ...pieces.program import alias
 from ...pieces.signatures import ABSENT, tensor, tensor_of_any_size
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
 from ..activations import Activations, widened

@@ -14,8 +14,8 @@ from functools import partial
 
 import autotune
 
-from ...passes import PASS_CONFIGS
-from ...spaces import space_file
+from ...pieces.passes import PASS_CONFIGS
+from ...pieces.spaces import space_file
 from ..problem import layouts
 from . import configs, generic_configs
 

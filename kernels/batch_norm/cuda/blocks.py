@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from autotune import Device
 
+from ...pieces.sizes import ceil_div
 from ...pieces.types import Index
-from ...sizes import ceil_div
 from ..problem import Problem
 
 WIDEST_LOAD = 16

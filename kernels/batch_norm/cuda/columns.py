@@ -12,10 +12,10 @@ import tilelang.language as T
 
 from autotune import Device, Workload
 
-from ...pieces.program import assign, at_most, opaque, row_of
+from ...pieces.buffers import assign, at_most, opaque, row_of
 from ...pieces.signatures import ABSENT, tensor
+from ...pieces.sizes import WARP, ceil_div
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
-from ...sizes import WARP, ceil_div
 from ..activations import Activations, widened
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem

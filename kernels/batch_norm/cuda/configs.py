@@ -5,7 +5,7 @@ A config is valid if it can run and might win. The knobs' values are in search_s
 
 from autotune import Device, Workload
 
-from ...sizes import ceil_div
+from ...pieces.sizes import ceil_div
 from ..problem import Problem, supported
 from .blocks import (
     LONGEST_RUN,

@@ -11,9 +11,9 @@ import tilelang.language as T
 from autotune import Device, Workload
 
 from ...pieces.signatures import ABSENT, tensor
+from ...pieces.sizes import ceil_div
 from ...pieces.types import Expr, Index, PrimFunc
 from ...pieces.vectors import Vectors
-from ...sizes import ceil_div
 from ..activations import widened
 from ..formulas import Forward
 from ..problem import Problem

@@ -11,7 +11,7 @@ import tilelang.language as T
 
 from autotune import Device, TensorSpec, Workload
 
-from ...pieces.program import alias, opaque
+from ...pieces.buffers import alias, opaque
 from ...pieces.signatures import ABSENT, as_size, tensor_of_any_size
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
 from ..activations import Activations, widened

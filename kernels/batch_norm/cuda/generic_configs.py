@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from autotune import Device, Workload
 
+from ...pieces.sizes import ceil_div
 from ...pieces.types import Index
-from ...sizes import ceil_div
 from ..problem import Problem, supported
 from .blocks import LONGEST_RUN, WHOLE, WIDEST_LOAD, Blocks, channel_blocks, column_blocks, vector_width
 

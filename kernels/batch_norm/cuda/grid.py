@@ -12,8 +12,8 @@ import tilelang.language as T
 from autotune import Device, Workload
 
 from ...pieces.signatures import ABSENT, tensor
+from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Index, PrimFunc
-from ...sizes import ceil_div
 from ..activations import Activations
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem

@@ -8,9 +8,9 @@ import tilelang.language as T
 
 from autotune import Device
 
-from ...pieces.program import row_of
+from ...pieces.buffers import row_of
+from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Expr, Index
-from ...sizes import ceil_div
 from .blocks import Blocks
 from .sums import ChannelState
 

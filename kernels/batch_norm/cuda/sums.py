@@ -3,7 +3,7 @@
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ...pieces.program import assign, row_of
+from ...pieces.buffers import assign, row_of
 from ...pieces.sums import Sums
 from ...pieces.types import Expr, Index
 from ..formulas import COUNT, PIVOT, SQUARES, SUM, Formulas, Values

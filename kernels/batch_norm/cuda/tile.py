@@ -6,7 +6,7 @@ from typing import TypeAlias
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ...pieces.program import row_of
+from ...pieces.buffers import row_of
 from ...pieces.signatures import ABSENT
 from ...pieces.types import Buffer, Expr, Index
 from ...pieces.vectors import Vectors

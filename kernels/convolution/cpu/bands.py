@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from autotune import Device
 
-from ...sizes import ceil_div
+from ...pieces.sizes import ceil_div
 from ..problem import Problem
 
 VECTOR = 16  # floats

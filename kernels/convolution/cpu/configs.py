@@ -6,8 +6,8 @@ import math
 
 from autotune import Device, Workload
 
+from ...pieces.sizes import ceil_div
 from ...pieces.types import Index
-from ...sizes import ceil_div
 from ..problem import Problem, problem_of, supported
 from .bands import VECTOR, Axis, Band, channels_of, divisor, divisors, even_share, is_worth_threads, parts_for, rounded
 

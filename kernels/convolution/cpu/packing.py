@@ -5,8 +5,8 @@ import math
 import tilelang.language as T
 from tilelang.language.meta import inline
 
+from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Expr, Index
-from ...sizes import ceil_div
 from .bands import Axis, Band
 from .configs import PlaneSizes
 from .tasks import tasks

@@ -10,9 +10,9 @@ import tilelang.language as T
 
 from autotune import Device, Workload
 
-from ...pieces.program import assign
+from ...pieces.buffers import assign
+from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
-from ...sizes import ceil_div
 from ..problem import problem_of
 from .bands import Axis, is_worth_threads, parts_for
 from .configs import PixelSizes

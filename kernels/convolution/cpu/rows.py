@@ -8,8 +8,8 @@ import tilelang.language as T
 
 from autotune import Device, Workload
 
+from ...pieces.sizes import ceil_div
 from ...pieces.types import PrimFunc
-from ...sizes import ceil_div
 from ..problem import problem_of
 from .bands import VECTOR, is_worth_threads
 from .configs import RowSizes

@@ -5,8 +5,8 @@ from tilelang.language.meta import inline
 
 from autotune import TensorSpec
 
+from ...pieces.buffers import alias, opaque
 from ...pieces.halves import as_stored, narrow, widen
-from ...pieces.program import alias, opaque
 from ...pieces.signatures import tensor
 from ...pieces.types import Buffer, Expr, Index
 from ..problem import Problem

@@ -11,8 +11,8 @@ from functools import partial
 
 import autotune
 
-from ...passes import PASS_CONFIGS
-from ...spaces import space_file
+from ...pieces.passes import PASS_CONFIGS
+from ...pieces.spaces import space_file
 from ..problem import layouts
 from .dense import gather_configs, halo_configs
 from .depthwise import configs as depthwise_configs

@@ -14,8 +14,8 @@ from functools import partial
 
 from autotune import ArgumentError, Template
 
-from ...passes import PASS_CONFIGS
-from ...spaces import space_file
+from ...pieces.passes import PASS_CONFIGS
+from ...pieces.spaces import space_file
 from ..arguments import IndexRangeError
 from ..problem import layouts, supported
 

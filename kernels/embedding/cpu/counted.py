@@ -7,8 +7,8 @@ import tilelang.language as T
 
 from autotune import Workload
 
+from ...pieces.buffers import zeros
 from ...pieces.halves import as_stored
-from ...pieces.program import zeros
 from ...pieces.signatures import ABSENT
 from ...pieces.types import PrimFunc
 from ..lookups import Lookups, size_value, wide

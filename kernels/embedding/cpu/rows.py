@@ -3,8 +3,8 @@
 import tilelang.language as T
 from tilelang.language.meta import inline
 
+from ...pieces.buffers import alias
 from ...pieces.halves import narrow, widen
-from ...pieces.program import alias
 from ...pieces.types import Buffer, Expr
 from ..lookups import Lookups, wide
 from ..problem import Problem

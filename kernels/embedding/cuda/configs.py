@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from autotune import Workload
 
-from ...sizes import WARP, ceil_div
+from ...pieces.sizes import WARP, ceil_div
 from ..problem import Problem, supported
 
 _MOST_HELD = 16  # vectors that a thread loads ahead: 64 registers

@@ -8,8 +8,8 @@ import tilelang.language as T
 from autotune import Workload
 
 from ...pieces.signatures import ABSENT, tensor
+from ...pieces.sizes import ceil_div
 from ...pieces.types import PrimFunc
-from ...sizes import ceil_div
 from ..lookups import Lookups
 from ..problem import Problem
 from ..quantizer import Quantizer

@@ -13,8 +13,8 @@ Both give each lookup a *slot*, so that the slots of one row are adjacent, and f
 import tilelang.language as T
 
 from ...pieces.signatures import ABSENT
+from ...pieces.sizes import WARP
 from ...pieces.types import Buffer, Expr
-from ...sizes import WARP
 from ..lookups import Lookups
 from .assertions import require
 

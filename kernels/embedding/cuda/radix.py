@@ -9,8 +9,8 @@ import tilelang.language as T
 from autotune import Workload
 
 from ...pieces.signatures import ABSENT
+from ...pieces.sizes import WARP, ceil_div
 from ...pieces.types import Buffer, Expr, PrimFunc
-from ...sizes import WARP, ceil_div
 from ..lookups import Lookups, wide
 from ..problem import Problem
 from .assertions import SOURCE

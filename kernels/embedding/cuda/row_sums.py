@@ -11,8 +11,8 @@ import tilelang.language as T
 from tilelang.language.meta import inline
 
 from ...pieces.signatures import ABSENT
+from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Expr
-from ...sizes import ceil_div
 from ..lookups import Lookups, wide
 from .configs import Layout
 from .team import Matrix, Team, blocks_for, rolled

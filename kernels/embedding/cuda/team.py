@@ -7,10 +7,10 @@ from tilelang.language.meta import inline
 
 from autotune import TensorSpec
 
-from ...pieces.program import opaque
+from ...pieces.buffers import opaque
+from ...pieces.sizes import WARP, ceil_div
 from ...pieces.types import Buffer, Expr, Index
 from ...pieces.vectors import Vectors
-from ...sizes import WARP, ceil_div
 from ..lookups import wide
 from ..quantizer import Quantizer
 from .configs import Layout

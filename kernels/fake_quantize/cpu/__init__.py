@@ -8,8 +8,8 @@ from functools import partial
 
 import autotune
 
-from ...passes import FIXED_GRID_PASS_CONFIGS
-from ...spaces import space_file
+from ...pieces.passes import FIXED_GRID_PASS_CONFIGS
+from ...pieces.spaces import space_file
 from ..problem import layouts, supported
 from . import configs
 

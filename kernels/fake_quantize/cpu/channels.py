@@ -3,7 +3,7 @@
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ...pieces.program import opaque, zeros
+from ...pieces.buffers import opaque, zeros
 from ...pieces.signatures import ABSENT
 from ...pieces.types import Buffer, Index
 from ..formulas import Formulas, Parameters

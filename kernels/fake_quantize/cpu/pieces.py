@@ -10,11 +10,11 @@ import tilelang.language as T
 
 from autotune import Device, TensorSpec, Workload
 
+from ...pieces.buffers import alias, opaque, zeros
 from ...pieces.halves import as_stored, narrow, widen
-from ...pieces.program import alias, opaque, zeros
 from ...pieces.signatures import ABSENT
+from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
-from ...sizes import ceil_div
 from ..formulas import HELPERS, Formulas, gated
 from ..problem import Problem, gradient_of
 from ..signatures import FIXED_SIZES, Types

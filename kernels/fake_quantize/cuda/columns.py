@@ -8,10 +8,10 @@ import tilelang.language as T
 
 from autotune import TensorSpec, Workload
 
-from ...pieces.program import alias
+from ...pieces.buffers import alias
+from ...pieces.sizes import ceil_div
 from ...pieces.sums import Sums
 from ...pieces.types import PrimFunc
-from ...sizes import ceil_div
 from ..formulas import HELPERS, Formulas
 from ..problem import gradient_of
 from ..signatures import FIXED_SIZES, Types

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from autotune import Device, Workload
 
+from ...pieces.sizes import WARP, ceil_div
 from ...pieces.types import Index
-from ...sizes import WARP, ceil_div
 from ..problem import Problem, run_time_sizes, supported
 
 GENERIC_THREADS, GENERIC_STEPS, GENERIC_TURNS = 256, 2, 8

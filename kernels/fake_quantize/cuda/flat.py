@@ -10,11 +10,11 @@ import tilelang.language as T
 
 from autotune import Device, Workload
 
-from ...pieces.program import alias
+from ...pieces.buffers import alias
 from ...pieces.signatures import ABSENT
+from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Index, PrimFunc
 from ...pieces.vectors import Vectors
-from ...sizes import ceil_div
 from ..formulas import HELPERS, Formulas, gated
 from ..problem import Problem
 from ..signatures import FIXED_SIZES, Types, once

@@ -8,8 +8,8 @@ import tilelang.language as T
 
 from autotune import Workload
 
+from ...pieces.sizes import ceil_div
 from ...pieces.types import PrimFunc
-from ...sizes import ceil_div
 from ..signatures import any_size
 from . import columns, flat, planes
 from .configs import GENERIC_STEPS, GENERIC_THREADS, GENERIC_TURNS, Blocks

@@ -3,7 +3,7 @@
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ...pieces.program import assign, row_of
+from ...pieces.buffers import assign, row_of
 from ...pieces.types import Index
 from ..formulas import Formulas, Parameters
 

@@ -8,7 +8,7 @@ import tilelang.language as T
 
 from autotune import TensorSpec, Workload
 
-from ...pieces.program import alias
+from ...pieces.buffers import alias
 from ...pieces.signatures import ABSENT
 from ...pieces.sums import Sums
 from ...pieces.types import Buffer, PrimFunc

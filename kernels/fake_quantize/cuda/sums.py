@@ -5,11 +5,11 @@ A *pair* is two sums: of the terms of a scale's gradient, and of those of a zero
 
 import tilelang.language as T
 
-from ...pieces.program import at_most
+from ...pieces.buffers import at_most
+from ...pieces.sizes import WARP, ceil_div
 from ...pieces.sums import Sums
 from ...pieces.types import Buffer, Expr, Index
 from ...pieces.vectors import Vectors
-from ...sizes import WARP, ceil_div
 from ..formulas import gated
 from .configs import GENERIC_THREADS, Blocks
 from .lanes import Lanes

@@ -11,11 +11,11 @@ import tilelang.language as T
 
 from autotune import Workload
 
+from ...pieces.buffers import zeros
 from ...pieces.halves import widen
-from ...pieces.program import zeros
 from ...pieces.signatures import ABSENT
+from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
-from ...sizes import ceil_div
 from ..operands import Epilogue, runs_of
 from ..problem import Specs
 from .configs import Blocking

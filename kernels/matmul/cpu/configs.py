@@ -8,7 +8,7 @@ import torch
 
 from autotune import Device, Workload
 
-from ...sizes import ceil_div
+from ...pieces.sizes import ceil_div
 from ..problem import Problem, round_up, spans_fit_int32, supported
 
 _PATCH_ROWS = 6  # of four vectors each with 32 registers, or of two with 16: that leaves enough for the operands

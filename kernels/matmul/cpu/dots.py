@@ -8,8 +8,8 @@ import tilelang.language as T
 
 from autotune import Workload
 
+from ...pieces.buffers import zeros
 from ...pieces.halves import widen
-from ...pieces.program import zeros
 from ...pieces.signatures import ABSENT
 from ...pieces.types import Buffer, Index, PrimFunc
 from ..operands import Epilogue, runs_of

@@ -9,8 +9,8 @@ from functools import partial
 
 import autotune
 
-from ...passes import PASS_CONFIGS
-from ...spaces import space_file
+from ...pieces.passes import PASS_CONFIGS
+from ...pieces.spaces import space_file
 from .. import layouts
 from . import configs
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from autotune import Device, Workload
 
-from ...sizes import WARP, ceil_div
+from ...pieces.sizes import WARP, ceil_div
 from ..problem import VECTOR_BYTES, Problem, round_up, spans_fit_int32, supported
 
 WARPGROUP = 128

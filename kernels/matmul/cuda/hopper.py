@@ -13,8 +13,8 @@ from tilelang.layout import make_swizzled_layout
 from autotune import Device, Workload
 
 from ...pieces.signatures import ABSENT, tensor
+from ...pieces.sizes import WARP, ceil_div
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
-from ...sizes import WARP, ceil_div
 from ..operands import Epilogue, oriented, runs_of
 from ..problem import Matrix, Problem, Specs, Vector
 from . import tf32

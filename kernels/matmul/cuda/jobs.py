@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import tilelang.language as T
 
+from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Expr, Index
-from ...sizes import ceil_div
 from ..operands import Epilogue
 from ..problem import Matrix, Problem, round_up
 from .configs import Tiling

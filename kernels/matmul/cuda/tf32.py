@@ -5,8 +5,8 @@ from tilelang.cuda.intrinsics.macro.mma_macro_generator import TensorCoreIntrinE
 from tilelang.layout import make_swizzled_layout
 from tvm.ir import Op
 
+from ...pieces.sizes import WARP
 from ...pieces.types import Buffer, Expr, Index
-from ...sizes import WARP
 from ..problem import Matrix
 from .configs import Tiling
 

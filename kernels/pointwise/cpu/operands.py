@@ -6,10 +6,10 @@ import tilelang.language as T
 
 from autotune import TensorSpec
 
+from ...pieces.buffers import alias
 from ...pieces.halves import as_stored, narrow, widen
-from ...pieces.program import alias
+from ...pieces.sizes import FLOATS
 from ...pieces.types import Buffer, Expr, Index
-from ...sizes import FLOATS
 from ..layout import offset
 from ..problem import Access, Problem, Walk
 

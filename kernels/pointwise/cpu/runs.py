@@ -10,7 +10,7 @@ import tilelang.language as T
 
 from autotune import Workload
 
-from ...pieces.program import widened_if
+from ...pieces.buffers import widened_if
 from ...pieces.types import Expr, Index, PrimFunc
 from ..formula.arithmetic import evaluate
 from ..formula.c_math import SOURCE

@@ -11,8 +11,8 @@ from functools import partial
 
 from autotune import Template
 
-from ...passes import PASS_CONFIGS
-from ...spaces import space_file
+from ...pieces.passes import PASS_CONFIGS
+from ...pieces.spaces import space_file
 from .. import any_shape, problem, reduction
 from . import configs
 

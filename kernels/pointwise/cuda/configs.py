@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from autotune import Device, TensorSpec, Workload
 
-from ...sizes import ceil_div
+from ...pieces.sizes import ceil_div
 from ..problem import FormulaOf, problem_of
 from ..reduction import Reduction
 

@@ -8,7 +8,7 @@ import tilelang.language as T
 
 from autotune import Workload
 
-from ...pieces.program import widened_if
+from ...pieces.buffers import widened_if
 from ...pieces.types import PrimFunc
 from ..any_shape import OperandForms
 from ..formula.arithmetic import evaluate, held

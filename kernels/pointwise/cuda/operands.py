@@ -7,10 +7,10 @@ from tilelang.language.meta import inline
 
 from autotune import TensorSpec
 
-from ...pieces.program import alias
+from ...pieces.buffers import alias
+from ...pieces.sizes import FLOATS
 from ...pieces.types import Buffer, Expr, Index
 from ...pieces.vectors import Vectors
-from ...sizes import FLOATS
 from ..layout import offset
 from ..problem import DENSE, LANES, SPLAT, VECTOR, Access, Problem, Walk
 

@@ -9,7 +9,7 @@ import tilelang.language as T
 
 from autotune import Device, TensorSpec
 
-from ...pieces.program import alias, widened_if
+from ...pieces.buffers import alias, widened_if
 from ...pieces.signatures import ABSENT, Absent, tensor
 from ...pieces.types import Buffer, Expr, PrimFunc
 from ...pieces.vectors import Vectors

@@ -9,9 +9,9 @@ import tilelang.language as T
 
 from autotune import Device, Workload
 
-from ...pieces.program import widened_if
+from ...pieces.buffers import widened_if
+from ...pieces.sizes import ceil_div
 from ...pieces.types import PrimFunc
-from ...sizes import ceil_div
 from ..formula.arithmetic import evaluate, held
 from ..formula.c_math import SOURCE
 from ..formula.steps import Formula

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import tilelang.language as T
 
-from ...pieces.program import opaque
+from ...pieces.buffers import opaque
 from ...pieces.types import Expr
 from ..problem import Problem
 from . import c_math

@@ -10,7 +10,7 @@ import torch
 
 from autotune import TensorSpec
 
-from ...sizes import FLOATS
+from ...pieces.sizes import FLOATS
 from .steps import Formula, number
 from .values import COMPARISONS
 

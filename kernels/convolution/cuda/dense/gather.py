@@ -12,8 +12,8 @@ import tilelang.language as T
 from autotune import Workload
 
 from ....pieces.signatures import ABSENT, tensor
+from ....pieces.sizes import WARP
 from ....pieces.types import Buffer, Expr, Index, PrimFunc
-from ....sizes import WARP
 from .gather_configs import Tiling, tiling_of
 from .limits import BLOCK
 from .memory import SOURCE, elements, flat, kept, load, or_zero, store

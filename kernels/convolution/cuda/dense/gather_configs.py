@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 from autotune import Device, Workload
 
-from ....sizes import WARP, ceil_div
+from ....pieces.sizes import WARP, ceil_div
 from ...problem import problem_of, supported
 from .limits import BLOCK, MOST_PARTIALS, power_above
 from .product import Product, Side, product_of

@@ -11,8 +11,8 @@ import tilelang.language as T
 from autotune import Device, Workload
 
 from ....pieces.signatures import ABSENT, tensor
+from ....pieces.sizes import WARP, ceil_div
 from ....pieces.types import Buffer, Expr, Index, PrimFunc
-from ....sizes import WARP, ceil_div
 from .halo_configs import Halo, halo_of
 from .limits import BLOCK
 from .memory import Values, elements, flat, kept, load, or_zero, store

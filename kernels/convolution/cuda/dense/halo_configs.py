@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from autotune import Device, Workload
 
+from ....pieces.sizes import WARP, ceil_div
 from ....pieces.types import Index
-from ....sizes import WARP, ceil_div
 from ...geometry import Pair
 from ...problem import Problem, problem_of
 from . import gather_configs

@@ -12,8 +12,8 @@ import tilelang.language as T
 from autotune import Device, Workload
 
 from ....pieces.signatures import tensor
+from ....pieces.sizes import WARP, ceil_div
 from ....pieces.types import Expr, Index, PrimFunc
-from ....sizes import WARP, ceil_div
 from .halo_configs import HaloSums, sums_of
 from .limits import BLOCK
 from .memory import elements, flat, kept, store

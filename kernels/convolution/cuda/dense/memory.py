@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import tilelang.language as T
 
-from ....pieces.program import alias
+from ....pieces.buffers import alias
 from ....pieces.signatures import ABSENT
 from ....pieces.types import Buffer, Expr, Index
 

@@ -4,8 +4,8 @@ import math
 
 import tilelang.language as T
 
+from ....pieces.sizes import ceil_div
 from ....pieces.types import Buffer, Expr
-from ....sizes import ceil_div
 from ...geometry import Pair
 from .limits import power_above
 from .memory import elements, load, store

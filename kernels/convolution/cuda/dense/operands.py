@@ -11,9 +11,9 @@ from typing import NamedTuple
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ....pieces.program import assign
+from ....pieces.buffers import assign
+from ....pieces.sizes import WARP, ceil_div
 from ....pieces.types import Buffer, Expr, Index
-from ....sizes import WARP, ceil_div
 from .gather_configs import Tile, Tiling
 from .memory import as_half, divide, half_or_zero, kept, start_copy, within
 from .product import Axes, View, evaluate

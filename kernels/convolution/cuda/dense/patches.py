@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import tilelang.language as T
 from tilelang.language.meta import inline
 
+from ....pieces.sizes import WARP, ceil_div
 from ....pieces.types import Buffer, Expr, Index
-from ....sizes import WARP, ceil_div
 from .halo_configs import Patch, Tiles
 from .limits import BLOCK
 from .memory import divide, elements, kept, start_copy, store, within

@@ -16,8 +16,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ....pieces.sizes import ceil_div
 from ....pieces.types import Index
-from ....sizes import ceil_div
 from ...problem import Problem
 from .limits import LARGE
 

@@ -3,8 +3,8 @@
 import tilelang.language as T
 from tilelang.language.meta import inline
 
+from ....pieces.sizes import WARP
 from ....pieces.types import Buffer, Expr, Index
-from ....sizes import WARP
 from .memory import as_tf32
 
 _INSTRUCTIONS = {"float16": ("m16n8k16", "fp16"), "bfloat16": ("m16n8k16", "bf16"), "float32": ("m16n8k8", "tf32")}

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from autotune import Device, TensorSpec, Workload
 
-from ....sizes import WARP, ceil_div
+from ....pieces.sizes import WARP, ceil_div
 from ...problem import problem_of, supported
 from .stencil import WIDEST_ACCESS, Stencil
 

@@ -9,10 +9,10 @@ import tilelang.language as T
 
 from autotune import Device, TensorSpec, Workload
 
-from ....pieces.program import alias, opaque, widened_if, zeros
+from ....pieces.buffers import alias, opaque, widened_if, zeros
 from ....pieces.signatures import ABSENT, tensor
+from ....pieces.sizes import ceil_div
 from ....pieces.types import Buffer, Expr, Index, PrimFunc
-from ....sizes import ceil_div
 from .configs import Teams
 from .rows import all_of, coordinates
 from .stencil import Axis, Stencil, digits

@@ -6,7 +6,7 @@ from functools import reduce
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ....pieces.program import opaque, row_of
+from ....pieces.buffers import opaque, row_of
 from ....pieces.types import Buffer, Expr, Index
 from ....pieces.vectors import Vectors
 from .configs import Patch, Walk

@@ -5,9 +5,9 @@ Each block leaves its totals in scratch memory and a second launch adds them, un
 
 import tilelang.language as T
 
-from ....pieces.program import widened_if, zeros
+from ....pieces.buffers import widened_if, zeros
+from ....pieces.sizes import WARP, ceil_div
 from ....pieces.types import Buffer, Index
-from ....sizes import WARP, ceil_div
 from .configs import Teams
 
 _SHARED_FLOATS = 4096  # what shared memory takes is lost to the L1 cache

@@ -12,11 +12,11 @@ import tilelang.language as T
 
 from autotune import TensorSpec, Workload
 
-from ....pieces.program import alias, widened_if, zeros
+from ....pieces.buffers import alias, widened_if, zeros
 from ....pieces.signatures import ABSENT, tensor
+from ....pieces.sizes import ceil_div
 from ....pieces.types import Buffer, Expr, Index, PrimFunc
 from ....pieces.vectors import Vectors
-from ....sizes import ceil_div
 from .configs import Teams, Walk
 from .rows import Rows, Stream, coordinates
 from .stencil import WIDEST_ACCESS, Stencil, digits

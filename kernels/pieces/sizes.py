@@ -1,6 +1,6 @@
 """Constants and arithmetic that every family's configs need. It does not import TileLang."""
 
-from .pieces.types import Index
+from .types import Index
 
 FLOATS = ("float16", "bfloat16", "float32")
 """The floats that kernels take."""

@@ -1,0 +1,51 @@
+"""Small macros for buffers and indices."""
+
+from collections.abc import Sequence
+
+import tilelang.language as T
+
+from .types import Buffer, Expr, Index
+
+
+def at_most(size: Index, limit: int) -> int:
+    """The smaller of the two, or the limit if the size is known only at run time."""
+    return min(size, limit) if isinstance(size, int) else limit
+
+
+def alias(buffer: Buffer, shape: Sequence[Index], dtype: str) -> Buffer:
+    """The same memory with another shape and dtype. `T.view` counts bits in int32, which large tensors overflow."""
+    return T.Tensor(tuple(shape), dtype, buffer.data)
+
+
+@T.macro
+def assign(buffer: Buffer, row: Index, values: Sequence[Expr]) -> None:
+    """`buffer[row, :] = values`."""
+    for column, value in enumerate(values):
+        buffer[row, column] = value
+
+
+def row_of(buffer: Buffer, *row: Index) -> list[Expr]:
+    """`buffer[row, :]`, as a list."""
+    return [buffer[(*row, column)] for column in range(int(buffer.shape[-1]))]
+
+
+@T.macro
+def zeros(size: int, dtype: str) -> Buffer:
+    """A local buffer. TileLang runs a CPU grid in parallel only if it sees each task overwrite its local buffers."""
+    buffer = T.alloc_local((size,), dtype)
+    for index in T.serial(size):
+        buffer[index] = T.cast(0, dtype)
+    return buffer
+
+
+def widened_if(is_large: bool, index: Index) -> Index:
+    """An index that cannot overflow. TileLang narrows a plain int64 again, and then fails on large constants."""
+    return opaque(T.cast(index, "int64")) if is_large else index
+
+
+@T.macro
+def opaque(value: Expr) -> Expr:
+    """`value` in a register that TileLang cannot see through. It folds constants, and makes `b` of `(a + b) - a`."""
+    held = T.alloc_local((1,), value.dtype)
+    held[0] = value
+    return held[0]

@@ -1,0 +1,20 @@
+"""What the families' layers share."""
+
+from collections.abc import Callable
+from types import FunctionType
+
+from torch import Tensor, nn
+
+
+def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
+    """Without `Module.__getattr__`, which takes up to a microsecond for each."""
+    try:
+        return layer._parameters["weight"], layer._parameters["bias"]  # type: ignore[return-value]
+    except (KeyError, AttributeError):  # pruning, parametrizations and replicas keep them elsewhere
+        return layer.weight, layer.bias  # type: ignore[return-value]
+
+
+def torch_forward(layer: type[nn.Module]) -> Callable[..., Tensor]:
+    """To be stored as `_torch_forward`: TorchScript cannot compile `super()`, and goes by a function's own name."""
+    forward = layer.forward
+    return FunctionType(forward.__code__, forward.__globals__, "_torch_forward", forward.__defaults__)

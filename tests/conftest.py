@@ -1,7 +1,9 @@
 import gc
 import os
 import shutil
+import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +18,17 @@ from autotune.store.files import Lock
 os.environ["AUTOTUNE_SHIPPED_WINNERS"] = "0"  # or an H100 would find most of the tests' workloads tuned already
 
 HUGE_TESTS_PER_CARD = 2
+STARTUP = Path(__file__).parent / "support" / "startup"
+
+
+def pytest_configure():
+    """Speeds up the processes that are started from here on, pytest-xdist's workers among them."""
+    if str(STARTUP) not in sys.path:
+        sys.path.insert(0, str(STARTUP))  # autotune's workers are given this process's path
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+    # Lowering starts a solver many times over. If glibc gives its memory back each time, page faults double the cost.
+    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
+    os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(256 << 20))
 
 
 def pytest_collection_modifyitems(items):

@@ -3,19 +3,25 @@ VENV ?= .venv
 MANIFEST ?= manifest.yaml
 CONSTRAINTS ?= constraints.txt
 TESTS ?=
+# For two cores. Some tests mostly wait, for a time-out or a cluster, and the third process uses that time.
+JOBS ?= 3
 OLDEST_VENV ?= build/torch-oldest
 NEWEST_VENV ?= build/torch-newest
 OLDEST_TORCH := $(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml)
 
 .PHONY: install tune bench winners sources test test-torch test-torch-oldest test-torch-newest lint
 
-install: $(VENV)/.installed
+install: $(VENV)/.compiled
 
-# pip compiles on one core. Like pip, we pass over the files that are written for another version of Python.
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --no-compile --constraint $(CONSTRAINTS) --editable '.[dev]'
-	$(VENV)/bin/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
+	touch $@
+
+# pip would compile on one core, and the libraries' own tests too. Like pip, we pass over the files that are written
+# for another version of Python.
+$(VENV)/.compiled: $(VENV)/.installed
+	$(VENV)/bin/python -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/tests/' $(VENV)/lib || true
 	touch $@
 
 tune: install
@@ -32,9 +38,10 @@ sources: install
 
 # The tests start many processes, which would each compile the source where Python writes no bytecode.
 # They also share cores, so an OpenMP thread that spins takes time from the one that it waits for.
+# Files start in their own order: pytest-xdist's would leave those with a few long tests to the end.
 test: install
 	$(VENV)/bin/python -m compileall -q autotune kernels
-	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses 2 --dist loadfile $(TESTS)
+	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(TESTS)
 
 # The tests on both ends of the range of PyTorch that pyproject.toml accepts, each in an environment of its own.
 test-torch: test-torch-oldest test-torch-newest
@@ -55,7 +62,7 @@ build/constraints-newest.txt: constraints.txt
 	mkdir -p build
 	sed '/^torch==/d' $< > $@
 
-lint: install
+lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy

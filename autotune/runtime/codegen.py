@@ -268,6 +268,7 @@ class Constant:
     """A value that is kept out of the source, so that launches which differ only in sizes share their lines."""
 
     value: Any
+    label: str = ""  # for its name, where its own would tell a reader nothing
 
 
 @dataclass(frozen=True)
@@ -299,10 +300,10 @@ class Namespace:
         self.values: dict[str, Any] = {}
         self._names: dict[int, str] = {}
 
-    def name_of(self, value: Any) -> str:
+    def name_of(self, value: Any, label: str = "") -> str:
         is_named = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
-        label = re.sub(r"\W", "", getattr(value, "__name__", "") if is_named else type(value).__name__, flags=re.ASCII)
-        name = self._names.setdefault(id(value), f"_{label.strip('_')}_{len(self._names)}")
+        label = label or (getattr(value, "__name__", "") if is_named else type(value).__name__)
+        name = self._names.setdefault(id(value), f"_{re.sub('[^a-zA-Z0-9_]', '', label).strip('_')}_{len(self._names)}")
         self.values[name] = value
         return name
 
@@ -310,8 +311,8 @@ class Namespace:
         match value:
             case Source(text):
                 return text
-            case Constant(constant):
-                return self.name_of(constant)
+            case Constant(constant, label):
+                return self.name_of(constant, label)
             case Call(str(method), [owner, *arguments], keywords):
                 return self.write(Call(Source(f"{self.write(owner)}.{method}"), arguments, keywords))
             case Call(function, arguments, keywords):

@@ -81,7 +81,7 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
         tensor = Source(slot)
         buffer = tensor if spec == given.get(slot) else Source(f"_{slot}_buffer")
         if slot not in request.workload.present:
-            new = Call(allocate(slot, spec))
+            new = Call(Constant(allocate(slot, spec), f"new_{slot}"))
             before.append((buffer.text, Call("zero_", [new]) if slot in template.zeroed else new))
             if slot in outputs and buffer != tensor:
                 after.append((slot, Call("copy_", [Call(_plain_allocator(device.torch, slot, outputs[slot])), buffer])))
@@ -99,7 +99,7 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
         after.append((None, Call(torch_private.increment_version, [tuple(map(Source, mutated))])))
     for slot, error in template.raises.items():
         after.append((None, IfElse([Source(f"_{slot}_flag.value")], Call(_raise, [error]), None)))
-    statements = [*before, (None, Call(kernel.function, passed)), *after]
+    statements = [*before, (None, Call(Constant(kernel.function, "kernel"), passed)), *after]
     results = tuple(Source(name) if name in outputs else None for name in request.outputs)
     launch = unrolled("launch", op.name, op.names, statements, results)
     return (

@@ -54,7 +54,7 @@ def test_a_launch_shows_its_lines_and_shares_them_with_other_sizes():
     assert files() == before
     source = inspect.getsource([*row_sums.dispatcher.plans.values()][-1].launch)
     assert source.startswith("def launch(x, bias, halved):")
-    assert "return (sums, total)" in source
+    assert all(text in source for text in ("sums = _new_sums", "_kernel", "return (sums, total)"))
 
 
 def test_an_unrolled_function_has_the_values_that_it_was_given():

@@ -70,7 +70,6 @@ def _elaborate(request: Request) -> Program:
         function = function.without_attr(name)
     slots = [slot for slot in matched if slot is not None]
     body, texts, variables = structure.structure_of(function)
-    function = names.fit_for_c(function, variables)
     # Neither a scratch buffer's name nor the place of the headers changes what is computed.
     roles = [
         [template.scratch.index(each) if each in template.scratch else each, each in template.zeroed] for each in slots
@@ -80,10 +79,8 @@ def _elaborate(request: Request) -> Program:
     if template.is_built_in:  # their preludes agree with each other, and tell nothing of a user's
         unshared = [BUILT_IN]
     outputs = [slot for index in places if (slot := matched[index])]
-    binary_key = request.binary_key(key)
-    return Program(
-        function, request.op.name, request.device, slots, pass_configs, flags, key, binary_key, outputs, unshared
-    )
+    op, device, binary_key = request.op.name, request.device, request.binary_key(key)
+    return Program(function, op, device, slots, pass_configs, flags, key, binary_key, outputs, unshared, variables)
 
 
 def _make(request: Request) -> tuple[Any, Any, Mapping[str, Any]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilelang import tvm
@@ -15,7 +15,7 @@ from tilelang.transform.pass_config import normalize_pass_configs
 from ..core.device import Device
 from ..core.errors import BuildError, DefinitionError
 from ..core.workload import digest
-from . import BACKENDS
+from . import BACKENDS, names
 from .isolation import tilelang_at_work
 from .program import FLAGS, Descriptor, Program
 
@@ -51,6 +51,7 @@ class Lowered:
 
 
 def lower(program: Program) -> Lowered:
+    program = replace(program, function=names.fit_for_c(program.function, program.variables))
     backend = BACKENDS[program.device.kind]
     lowered = Lowered(program, backend.context(program.device))
     symbol = f"{program.op}_{program.binary_key[:12]}"  # unique in a batch, and readable in a profile

@@ -26,6 +26,7 @@ class Program:
     binary_key: str = ""
     outputs: list[str] = field(default_factory=list)  # the slots that the kernel marks as its results
     unshared: list[str] = field(default_factory=list)  # C that could change the kernels compiled beside it
+    variables: list[str] = field(default_factory=list)  # their names, which C may not all accept
 
     @property
     def include_folders(self) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from kept_rewrites import keep_rewrites
 
 import autotune
 from autotune.core import errors
@@ -22,7 +23,8 @@ STARTUP = Path(__file__).parent / "support" / "startup"
 
 
 def pytest_configure():
-    """Speeds up the processes that are started from here on, pytest-xdist's workers among them."""
+    """Speeds up this process and those that it starts, pytest-xdist's workers among them."""
+    keep_rewrites()
     if str(STARTUP) not in sys.path:
         sys.path.insert(0, str(STARTUP))  # autotune's workers are given this process's path
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))

@@ -30,7 +30,8 @@ def batch_norm(tmp_path):
     return entry, entry.op.default_config(entry.workload, H100)
 
 
-def test_every_shipped_winner_traces_to_its_program(batch_norm, tmp_path):
+def test_every_shipped_winner_traces_to_its_program(batch_norm, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILELANG_ENABLE_IR_SPAN", "0")  # noting line numbers is slow, and keys leave them out
     assert SHIPPING["changed_among"](ROOT / "cache") == []
     entry, config = batch_norm
     for flaw in ({"program": "an earlier one"}, {"finalists": []}):

@@ -5,11 +5,12 @@ CONSTRAINTS ?= constraints.txt
 TESTS ?=
 # For two cores. Some tests mostly wait, for a time-out or a cluster, and the third process uses that time.
 JOBS ?= 3
+INTERFACE := tests/compatibility/interface.txt
 OLDEST_VENV ?= build/torch-oldest
 NEWEST_VENV ?= build/torch-newest
 OLDEST_TORCH := $(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml)
 
-.PHONY: install tune bench winners sources test test-torch test-torch-oldest test-torch-newest lint
+.PHONY: install hooks tune bench winners generated test test-torch test-torch-oldest test-torch-newest lint
 
 install: $(VENV)/.compiled
 
@@ -24,6 +25,9 @@ $(VENV)/.compiled: $(VENV)/.installed
 	$(VENV)/bin/python -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/tests/' $(VENV)/lib || true
 	touch $@
 
+hooks: install
+	$(VENV)/bin/pre-commit install
+
 tune: install
 	$(VENV)/bin/autotune tune $(MANIFEST)
 
@@ -33,7 +37,10 @@ bench: install
 winners: install
 	$(VENV)/bin/python benchmarks/ship_winners.py
 
-sources: install
+# The interface only gains lines, so that a name which has gone still fails its test.
+generated: install
+	$(VENV)/bin/autotune ops --schema > manifest.schema.json
+	$(VENV)/bin/python tests/compatibility/test_interface.py | LC_ALL=C sort -u -o $(INTERFACE) - $(INTERFACE)
 	$(VENV)/bin/python benchmarks/ship_winners.py --sources
 
 # The tests start many processes, which would each compile the source where Python writes no bytecode.
@@ -65,4 +72,5 @@ build/constraints-newest.txt: constraints.txt
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/lint-imports --no-cache
 	$(VENV)/bin/mypy

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from . import nn, ops, watching
     from .commands.record.api import record
+    from .commands.tune import tune
     from .core.device import Device
     from .core.errors import (
         ArgumentError,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from .core.workload import TensorSpec, Workload
+    from .definition.annotations import allowed_types
     from .definition.template import Template
     from .patching.declarations import Fusion, Layer, Step, register_fusion, register_layer
     from .patching.patch import patch
@@ -31,7 +33,6 @@ if TYPE_CHECKING:
     from .runtime.dispatch import stats
     from .runtime.entry import explain
     from .runtime.settings import configure
-    from .tuning.api import tune
 
 __all__ = [
     "ArgumentError",
@@ -49,6 +50,7 @@ __all__ = [
     "TensorSpec",
     "UnsupportedError",
     "Workload",
+    "allowed_types",
     "configure",
     "explain",
     "fuse",
@@ -76,6 +78,7 @@ _HOMES = {
     "Template": "definition.template",
     "TensorSpec": "core.workload",
     "Workload": "core.workload",
+    "allowed_types": "definition.annotations",
     "configure": "runtime.settings",
     "explain": "runtime.entry",
     "op": "runtime.decorator",
@@ -84,7 +87,7 @@ _HOMES = {
     "register_fusion": "patching.declarations",
     "register_layer": "patching.declarations",
     "stats": "runtime.dispatch",
-    "tune": "tuning.api",
+    "tune": "commands.tune",
 }
 
 

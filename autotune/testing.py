@@ -4,31 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import pytest
 
 from .commands.bench.run import Bench
+from .commands.common import cache_folder, read_manifests
+from .commands.options import RunOptions
+from .core.device import choose
 from .core.errors import ArgumentError
-from .manifest.loading import Entry
-from .runtime import settings
-from .tuning.api import Order, prepare
-from .workers.pool import Nurseries, Worker
+from .manifest.entries import Entry
+from .workers.pool import WorkerPool
 
 __all__ = ["workload_tests"]
 
-
-@dataclass
-class _Workers:
-    """Shared by a session's tests, since starting them takes seconds."""
-
-    nurseries: Nurseries
-    idle: dict[str, Worker | None]
-
-
-_WORKERS = pytest.StashKey[_Workers]()
+_POOL = pytest.StashKey[WorkerPool]()
 
 
 def workload_tests(
@@ -51,21 +42,17 @@ def workload_tests(
     """
     if min_speedup is not None and (type(min_speedup) not in (int, float) or not min_speedup > 0):
         raise ArgumentError(f"min_speedup must be a positive number, not {min_speedup!r}")
-    entries, place, folder, options = prepare(Order([manifest], ops, tags, match), device, threads, cache_dir)
+    options = RunOptions.given(
+        manifests=manifest, ops=ops, tags=tags, match=match, device=device, threads=threads, cache_dir=cache_dir
+    )
+    place = choose(options.device, options.threads)
+    entries, tuning = read_manifests(options, place)
 
     @pytest.mark.parametrize("entry", entries, ids=[f"{entry.op.name}-{entry.id}" for entry in entries])
     def test(entry: Entry, request: pytest.FixtureRequest) -> None:
-        workers = _workers_of(request.config)
         # A fixture may have configured the cache since the tests were collected.
-        bench = Bench([entry], place, settings.current().cache_dir if cache_dir is None else folder, options)
-        bench.worker = workers.idle.pop(place.uuid, None)
-        try:
-            bench.execute(workers.nurseries, ["eager"], with_ceilings=False)
-        except BaseException:
-            if bench.worker and bench.worker.alive:  # it is still on this job, and holds the device
-                bench.worker.end()
-            raise
-        workers.idle[place.uuid] = bench.worker
+        bench = Bench([entry], place, cache_folder(options.cache_dir), tuning)
+        bench.execute(_pool_of(request.config), ["eager"], with_ceilings=False)
         (result,) = bench.results
         if result.status == "skipped":
             pytest.skip(result.reason or "")
@@ -82,9 +69,9 @@ def workload_tests(
     return test
 
 
-def _workers_of(config: pytest.Config) -> _Workers:
-    if _WORKERS not in config.stash:
-        session = ExitStack()
-        config.stash[_WORKERS] = _Workers(session.enter_context(Nurseries()), {})
-        config.add_cleanup(session.close)
-    return config.stash[_WORKERS]
+def _pool_of(config: pytest.Config) -> WorkerPool:
+    """Shared by all of the tests, since starting workers takes seconds."""
+    if _POOL not in config.stash:
+        config.stash[_POOL] = WorkerPool()
+        config.add_cleanup(config.stash[_POOL].close)
+    return config.stash[_POOL]

@@ -6,33 +6,30 @@ import statistics
 from pathlib import Path
 
 import torch
-from retiming import station_of
+from retiming import built, evaluator_of
 from torch.profiler import ProfilerActivity, profile
 
 from autotune.core.device import choose
 from autotune.manifest.loading import load
-from autotune.runtime import kernels
-from autotune.runtime.launch import make_launch
 from autotune.store.winners import Winners
 
 ROUNDS = 31
 
 
-def profiled_times(station, configs) -> list[float]:
+def profiled_times(evaluator, candidates) -> list[float]:
     """The median time from a call's first kernel starting to its last one ending. L2 is emptied before each call."""
-    requests = [station.request(config) for config in configs]
-    launches = [make_launch(request, kernels.obtain(request, station.binaries)) for request in requests]
-    evictor = torch.ones(station.device.l2_bytes, device="cuda")
+    launches = list(map(evaluator.launch, candidates))
+    evictor = torch.ones(evaluator.device.l2_bytes, device="cuda")
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for turn in range(ROUNDS):
             for launch in launches:
                 evictor.sum()
-                launch(*station.stopwatch.sets[turn % len(station.stopwatch.sets)])
+                launch(*evaluator.stopwatch.sets[turn % len(evaluator.stopwatch.sets)])
         torch.cuda.synchronize()
     events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     times = []
-    for request in requests:
-        mark = station.binaries.key(request)[:12]
+    for candidate in candidates:
+        mark = candidate.binary.descriptor["key"][:12]
         own = sorted((event.time_range.start, event.time_range.end) for event in events if mark in event.name)
         kernels_per_call = len({event.name for event in events if mark in event.name})
         firsts, lasts = own[::kernels_per_call], own[kernels_per_call - 1 :: kernels_per_call]
@@ -45,8 +42,8 @@ def main(manifest: Path, cache_dir: Path) -> None:
     for entry in load(manifest, device).entries:
         if winner := next(Winners(cache_dir).find(entry.workload, device), None):
             configs = [finalist["config"] for finalist in winner.finalists]
-            with station_of(entry, device, cache_dir) as station:
-                times = profiled_times(station, configs)
+            with evaluator_of(entry, device) as evaluator:
+                times = profiled_times(evaluator, [built(evaluator.task, each, cache_dir) for each in configs])
             own = times[configs.index(winner.config)]
             ratios.append(own / min(times))
             print(f"{entry.op.name} {entry.id:28} tuner {winner.time_us:8.2f} µs, profiler {own:8.2f} µs,", end=" ")

@@ -13,8 +13,8 @@ from pathlib import Path
 from autotune import AutotuneError
 from autotune.commands.bench.document import Document, read_document
 from autotune.commands.bench.results import BenchResult, geometric_means
-from autotune.commands.bench.text import number
 from autotune.commands.report.charts import speedup_image
+from autotune.core.text import number
 from autotune.manifest.loading import Entry, load
 from autotune.tuning.run import reason_to_skip
 

@@ -10,22 +10,26 @@ from autotune.core.device import Device
 from autotune.core.space import Config
 from autotune.manifest.loading import Entry
 from autotune.runtime import kernels
+from autotune.store.binaries import Binaries
+from autotune.timing.sampling import interleave
 from autotune.timing.summary import Summary
 from autotune.workers.card import device_lock
-from autotune.workers.station import Station, interleave
+from autotune.workers.evaluator import Evaluator
+from autotune.workers.task import Candidate, Task
 
 
 @contextmanager
-def station_of(entry: Entry, device: Device, cache_dir: Path) -> Iterator[Station]:
+def evaluator_of(entry: Entry, device: Device) -> Iterator[Evaluator]:
     with device_lock(device), torch.no_grad():
-        yield Station(entry.op, entry.workload, device, cache_dir, entry.inputs)
+        yield Evaluator(Task.of(entry.op, entry.workload, device, Path(), entry.inputs, timeout=30))
+
+
+def built(task: Task, config: Config, cache_dir: Path) -> Candidate:
+    return task.candidate(config, kernels.obtain(task.request(config), Binaries(cache_dir)).binary)
 
 
 def retime(entry: Entry, device: Device, contenders: Mapping[str, tuple[Config, Path]]) -> dict[str, float]:
     """Microseconds by contender. Each comes with the cache folder that holds its binary, or that may."""
-    with station_of(entry, device, Path()) as station:
-        samplers = {}
-        for name, (config, station.cache_dir) in contenders.items():
-            kernels.obtain(station.request(config), station.binaries)
-            samplers[name] = station.sampler(config)
+    with evaluator_of(entry, device) as evaluator:
+        samplers = {name: evaluator.sampler(built(evaluator.task, *each)) for name, each in contenders.items()}
         return {name: Summary.of(samples).time_us for name, samples in interleave(samplers, lambda name: None).items()}

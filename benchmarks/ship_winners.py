@@ -16,7 +16,7 @@ from autotune.core.device import choose
 from autotune.core.errors import AutotuneError
 from autotune.store.files import write_json
 from autotune.store.programs import installed_sources
-from autotune.store.standing import SOURCES
+from autotune.store.validity import SOURCES
 from autotune.store.winners import first_of
 
 ROOT = Path(__file__).absolute().parents[1]
@@ -71,7 +71,7 @@ def changed_among(shipped: Path) -> list[Path]:
         if stored.status != "current":
             return False
         configs = [stored.winner.config, *filter(None, [stored.winner.runner_up])]
-        traced = (stored.runnable.request(config).program.key for config in configs)
+        traced = (stored.kernels.request(config).program.key for config in configs)
         return all(
             (stored.winner.finalist(config) or {}).get("program") == key
             for config, key in zip(configs, traced, strict=True)

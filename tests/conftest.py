@@ -61,7 +61,7 @@ def kernels_only(shared_cache):
     """PyTorch never stands in for a kernel unless a test asks for that."""
     errors._warned.clear()
     for dispatcher in dispatch._dispatchers:  # so that no test depends on how many builds others have made
-        dispatcher.allowances.clear()
+        dispatcher.build_limits.clear()
         dispatcher.evidence.clear()
     torch.manual_seed(0)
     modes = {mode: mode.read() for mode in MODES.values()}

@@ -23,8 +23,8 @@ from autotune.commands.cache.inventory import stored_winners
 from autotune.commands.cache.selection import Selection
 found = stored_winners(pathlib.Path("nothing"), Selection())
 statuses, was_light = collections.Counter(each.status for each in found), "tilelang" not in sys.modules
-samples = {each.runnable.op: each for each in found}.values()
-traced = {each: each.runnable.request(each.winner.config).program.key for each in samples}
+samples = {each.kernels.op: each for each in found}.values()
+traced = {each: each.kernels.request(each.winner.config).program.key for each in samples}
 changed = [str(each.path) for each, program in traced.items() if program != each.winner.program]
 print(json.dumps([statuses, was_light, changed]))
 """

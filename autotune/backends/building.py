@@ -38,6 +38,8 @@ def build(
     programs: Sequence[Program], on_step: Callable[[Sequence[Program]], None] = lambda programs: None
 ) -> Iterator[Built | Failed]:
     """Every program appears in one result. `on_step` is told which ones to blame if the next step never ends."""
+    if not programs:
+        return
     device = programs[0].device
     BACKENDS[device.kind].require_compiler()
     groups: dict[str, list[tuple[Program, Lowered]]] = {}

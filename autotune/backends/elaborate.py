@@ -69,6 +69,13 @@ def _elaborate(request: Request) -> Program:
     for name in ("tilelang_out_idx", "tilelang_pass_configs", "tilelang_compile_flags"):
         function = function.without_attr(name)
     slots = [slot for slot in matched if slot is not None]
+    # Plain scratch is left out: it has no size of its own, and can only borrow one by name.
+    sized = (
+        param
+        for param, slot in zip(function.params, slots, strict=True)
+        if slot not in template.scratch or slot in request.sizes
+    )
+    names.tell_sizes_apart(function.buffer_map[param] for param in sized if param in function.buffer_map)
     body, texts, variables = structure.structure_of(function)
     # Neither a scratch buffer's name nor the place of the headers changes what is computed.
     roles = [

@@ -34,6 +34,15 @@ def tell_parameters_apart(function: Any) -> None:
         taken.add(name)
 
 
+def tell_sizes_apart(buffers: Iterable[Any]) -> None:
+    """A launch finds dynamic sizes by name, and a key ignores names, so two variables must not share one."""
+    first: dict[str, Any] = {}
+    for buffer in buffers:
+        for size in (each for each in (*buffer.shape, *buffer.strides) if isinstance(each, tvm.tirx.Var)):
+            while not first.setdefault(size.name, size).same_as(size):
+                IRBuilder.name(f"{buffer.name}_{size.name}", size)
+
+
 def fit_for_c(function: Any, names: Iterable[str]) -> Any:
     """The function with every name that a compiler would refuse spelled another way."""
     if all(_fitted(name) == name for name in names):

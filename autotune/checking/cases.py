@@ -96,7 +96,7 @@ def recipes(op: Op, workload: Workload, timed: str | None) -> list[Recipe]:
         found.append(Recipe("whole-range", workload, generator, is_optional=True, limits=dict.fromkeys(names)))
     if (other := _with_other_scalars(op, workload)) is not None:
         found.append(Recipe("other-scalar", other, generator, is_optional=True))
-    return found + [Recipe(name, resized, generator) for name, resized in _resized(op, workload).items()]
+    return found + [Recipe(name, resized, generator) for name, resized in at_other_sizes(op, workload).items()]
 
 
 def in_unit_interval(recipe: Recipe) -> Recipe:
@@ -116,7 +116,7 @@ def _with_other_scalars(op: Op, workload: Workload) -> Workload | None:
     return None
 
 
-def _resized(op: Op, workload: Workload) -> dict[str, Workload]:
+def at_other_sizes(op: Op, workload: Workload) -> dict[str, Workload]:
     found, names = {}, list(workload.dynamic_sizes)
     # Each also grows alone, or a first call that is square would be checked only on squares.
     alone = {f"{name}-doubled": partial(_doubled_if, name) for name in names if len(names) > 1}
@@ -135,10 +135,9 @@ def serves(op: Op, config: Config, workload: Workload, device: Device) -> bool:
     return bool(template and template.generic) or op.accepts(config, workload, device, was_tuned=True)
 
 
-def checked_sizes(op: Op, config: Config, workload: Workload, device: Device) -> dict[str, list[int]]:
-    """The least and the greatest size that the cases give each dynamic dimension."""
-    others = [each for each in _resized(op, workload).values() if serves(op, config, each, device)]
-    sizes = {name: [each.dynamic_sizes[name] for each in (workload, *others)] for name in workload.dynamic_sizes}
+def range_of(*workloads: Workload) -> dict[str, list[int]]:
+    """The least and the greatest size of each dynamic dimension."""
+    sizes = {name: [each.dynamic_sizes[name] for each in workloads] for name in workloads[0].dynamic_sizes}
     return {name: [min(values), max(values)] for name, values in sizes.items()}
 
 

@@ -9,11 +9,13 @@ import torch
 
 from ..core.workload import TensorSpec
 from ..definition.tolerance import Tolerance, declared
-from ..runtime.launch import Allocator, Launch
 from .cases import Case
 from .compare import compare, too_many_steps
 from .existing import KernelChecks
 from .tensors import Allocation, bits
+
+Allocator = Callable[[str, TensorSpec], Callable[[], torch.Tensor]]
+"""Gives, for an output or a scratch buffer, the function that makes it."""
 
 POISONS = (0xFF, 0x7B)
 """The first is NaN in every float dtype. The second shows an unwritten element whose right value is NaN or -1."""
@@ -29,7 +31,7 @@ class WrongResultError(Exception):
 
 def check(
     case: Case,
-    make_launch: Callable[[Allocator], Launch],
+    make_launch: Callable[[Allocator], Callable[..., Sequence[torch.Tensor | None]]],
     tolerances: Mapping[str, Tolerance],
     device: torch.device,
     poison: int,

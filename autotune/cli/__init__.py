@@ -1,4 +1,4 @@
-"""The `autotune` command. PyTorch is imported late, so that `--help` is quick and workers load beside us."""
+"""The `autotune` command. Flags go in, and text and an exit status come out."""
 
 import codecs
 import gc
@@ -8,24 +8,9 @@ import sys
 import warnings
 from typing import Any
 
-import typer
-
 from ..core.errors import ArgumentError, AutotuneError, AutotuneWarning, ManifestError, UnsupportedError
-from . import bench, cache, report, workloads
+from .commands import app
 from .common import BAD_INPUT, FAILED, INTERRUPTED
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    help="An auto-tuner for TileLang kernels.",
-)
-app.command()(workloads.tune)
-app.command()(bench.bench)
-app.command()(report.report)
-app.command(context_settings={"allow_interspersed_args": False})(workloads.record)  # later flags are the program's
-app.command("ops")(workloads.list_ops)
-app.add_typer(cache.app, name="cache")
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:

@@ -1,195 +1,112 @@
 """The `autotune cache` commands."""
 
 import json
-import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING
 
 import typer
 
-from ..core.errors import ArgumentError, AutotuneError, warn_once
-from ..manifest.options import check_count
-from ..workers.pool import Nurseries
-from .common import FAILED, INTERRUPTED, AsJson, CacheDir, Jobs, Ops, was_interrupted
+from ..commands.options import BuildOptions, CacheOptions, ExportOptions, ImportOptions, PruneOptions
+from ..core.errors import AutotuneError
+from ..workers.pool import WorkerPool
+from .common import exit_status, working
+from .flags import command
 
 if TYPE_CHECKING:
-    from ..commands.cache.reports import Report
-    from ..commands.cache.selection import Selection
+    from ..commands.cache.reports import CacheOutcome
 
 app = typer.Typer(no_args_is_help=True, help="List, check, build, prune and move winners.")
 
-Archive = Annotated[Path, typer.Argument(help="A .tar.gz file.", show_default=False)]
-Devices = Annotated[
-    str | None, typer.Option("--device", help="Only cpu, cuda, cuda:N, or devices with this in their name, as in h100.")
-]
-Imports = Annotated[
-    list[str] | None,
-    typer.Option("--import", help="A file or module that defines ops; this runs its code. May be repeated."),
-]
 
-
-@app.command("list")
-def list_winners(
-    ops: Ops = None,
-    device: Devices = None,
-    imports: Imports = None,
-    cache_dir: CacheDir = None,
-    as_json: AsJson = False,
-) -> None:
+@command(app, "list")
+def _list(options: CacheOptions, as_json: bool) -> int:
     """List the winners, shipped ones too, and whether each is current and built."""
-    from ..commands.cache.inventory import stored_winners
-    from ..commands.cache.reports import listed
+    with _working(options):
+        from ..commands.cache.listing import list_winners
 
-    with _opened(cache_dir, imports) as folder:
-        reports = [listed(each) for each in stored_winners(folder, _select(folder, ops, device))]
-    _report(reports, as_json)
+        outcome = list_winners(options)
+    return _print(outcome, as_json)
 
 
-@app.command()
-def verify(
-    ops: Ops = None,
-    device: Devices = None,
-    imports: Imports = None,
-    cache_dir: CacheDir = None,
-    as_json: AsJson = False,
-) -> None:
+@command(app, "verify")
+def _verify(options: CacheOptions, as_json: bool) -> int:
     """Check and time the winners again. A wrong one stops being served."""
-    from ..commands.cache.verify import Verification
+    with _working(options) as pool:
+        from ..commands.cache.verify import verify
 
-    with _opened(cache_dir, imports) as folder, Nurseries() as nurseries:
-        run = Verification(folder, _select(folder, ops, device), device)
-        interrupted = was_interrupted(lambda: run.execute(nurseries))
-    _report(run.reports, as_json, ("wrong", "stale", "damaged", "failed"), interrupted)
+        outcome = verify(options, pool)
+    return _print(outcome, as_json)
 
 
-@app.command()
-def build(
-    ops: Ops = None,
-    device: Devices = None,
-    archs: Annotated[
-        list[str] | None, typer.Option("--arch", help="Only winners for such cards, as in sm_90; may be repeated.")
-    ] = None,
-    jobs: Jobs = None,
-    imports: Imports = None,
-    cache_dir: CacheDir = None,
-    as_json: AsJson = False,
-) -> None:
+@command(app, "build")
+def _build(options: BuildOptions, as_json: bool) -> int:
     """Build the winners' binaries, so that running them needs no compiler. It needs no card."""
-    from ..commands.cache.build import Build
+    with _working(options) as pool:
+        from ..commands.cache.build import build
 
-    check_count("jobs", jobs, 1)
-    with _opened(cache_dir, imports, may_be_new=True) as folder, Nurseries() as nurseries:
-        run = Build(folder, _select(folder, ops, device), archs or ())
-        interrupted = was_interrupted(lambda: run.execute(nurseries, jobs))
-    _report(run.reports, as_json, ("failed",), interrupted)
+        outcome = build(options, pool)
+    return _print(outcome, as_json)
 
 
-@app.command()
-def prune(
-    ops: Ops = None,
-    device: Devices = None,
-    stale: Annotated[bool, typer.Option("--stale", help="Also stale and rejected winners, and stale trials.")] = False,
-    unused: Annotated[bool, typer.Option("--unused", help="Also the binaries that no winner needs.")] = False,
-    everything: Annotated[bool, typer.Option("--all", help="All that --op or --device selects, winners too.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the files, and delete nothing.")] = False,
-    imports: Imports = None,
-    cache_dir: CacheDir = None,
-    as_json: AsJson = False,
-) -> None:
+@command(app, "prune")
+def _prune(options: PruneOptions, as_json: bool) -> int:
     """Delete what can never be used again: stale and damaged binaries, and left-over files."""
-    from ..commands.cache.prune import Pruning
+    with _working(options):
+        from ..commands.cache.prune import prune
 
-    with _opened(cache_dir, imports) as folder:
-        run = Pruning(folder, _select(folder, ops, device), dry_run, stale, unused, everything)
-        run.execute()
-    size = sum(each.bytes for each in run.removed)
+        removed = prune(options)
+    size = sum(each.bytes for each in removed)
     if as_json:
-        print(json.dumps({"removed": list(map(asdict, run.removed)), "bytes": size, "dry_run": dry_run}, indent=2))
-        return
-    if dry_run:
-        print(*(f"{each.path}: {each.reason}\n" for each in run.removed), sep="", end="")
-    for reason, count in Counter(each.reason for each in run.removed if not dry_run).items():
-        print(f"{count:6} {reason}")
-    print(f"{'would delete' if dry_run else 'deleted'} {len(run.removed)} file(s), {size / 2**20:.1f} MiB")
+        print(json.dumps({"removed": list(map(asdict, removed)), "bytes": size, "dry_run": options.dry_run}, indent=2))
+        return 0
+    if options.dry_run:
+        print(*(f"{each.path}: {each.reason}\n" for each in removed), sep="", end="")
+    else:
+        for reason, count in Counter(each.reason for each in removed).items():
+            print(f"{count:6} {reason}")
+    print(f"{'would delete' if options.dry_run else 'deleted'} {len(removed)} file(s), {size / 2**20:.1f} MiB")
+    return 0
 
 
-@app.command()
-def export(
-    archive: Archive,
-    ops: Ops = None,
-    device: Devices = None,
-    imports: Imports = None,
-    cache_dir: CacheDir = None,
-    as_json: AsJson = False,
-) -> None:
+@command(app, "export")
+def _export(options: ExportOptions, as_json: bool) -> int:
     """Write the winners, their trials and their binaries to one archive."""
-    from ..commands.cache.transfer import export_cache
+    with _working(options):
+        from ..commands.cache.transfer import export_cache
 
-    with _opened(cache_dir, imports) as folder:
-        done = export_cache(folder, _select(folder, ops, device), archive)
-    _report(done.reports, as_json, trials=done.trials, binaries=done.binaries)
+        outcome = export_cache(options)
+    return _print(outcome, as_json)
 
 
-@app.command("import")
-def import_archive(
-    archive: Archive,
-    ops: Ops = None,
-    device: Devices = None,
-    binaries: Annotated[
-        bool, typer.Option("--binaries", help="Take its binaries too. Loading one runs its code.")
-    ] = False,
-    imports: Imports = None,
-    cache_dir: CacheDir = None,
-    as_json: AsJson = False,
-) -> None:
+@command(app, "import")
+def _import(options: ImportOptions, as_json: bool) -> int:
     """Merge an archive into the cache. Of two winners, the faster stays."""
-    from ..commands.cache.transfer import import_cache
+    with _working(options):
+        from ..commands.cache.transfer import import_cache
 
-    with _opened(cache_dir, imports, may_be_new=True) as folder:
-        done = import_cache(folder, archive, ops or (), device, binaries)
-    _report(done.reports, as_json, ("failed",), trials=done.trials, binaries=done.binaries)
+        outcome = import_cache(options)
+    return _print(outcome, as_json)
 
 
 @contextmanager
-def _opened(cache_dir: Path | None, imports: Sequence[str] | None, may_be_new: bool = False) -> Iterator[Path]:
-    """The cache folder. Stdout is kept for the results: an imported file may print."""
-    from ..manifest.imports import import_ops
-    from ..runtime import settings
-
-    folder = settings.current().cache_dir if cache_dir is None else settings.as_folder(cache_dir)
-    with redirect_stdout(sys.stderr):
-        for name in imports or ():
-            import_ops(name, Path())
-        try:
-            if folder.exists() and not folder.is_dir():
-                raise ArgumentError(f"the cache folder {folder} is a file")
-            if not folder.exists() and not may_be_new:
-                warn_once(f"the cache folder {folder} does not exist")
-            yield folder
-        except OSError as error:
-            raise AutotuneError(str(error)) from None
+def _working(options: CacheOptions) -> Iterator[WorkerPool]:
+    try:
+        with working(options) as pool:
+            yield pool
+    except OSError as error:
+        raise AutotuneError(str(error)) from None
 
 
-def _select(folder: Path, ops: Sequence[str] | None, device: str | None) -> "Selection":
-    from ..commands.cache.selection import Selection
-    from ..store.winners import Winners
-
-    return Selection.checked(ops or (), device, [*Winners(folder).folders, folder / "trials"])
-
-
-def _report(
-    reports: Sequence["Report"], as_json: bool, failing: Sequence[str] = (), interrupted: bool = False, **counts: Any
-) -> None:
-    from ..commands.cache.reports import print_json, print_table
+def _print(outcome: "CacheOutcome", as_json: bool) -> int:
+    from .cache_table import print_table
 
     if as_json:
-        print_json(reports, **counts)
+        print(json.dumps({"workloads": list(map(asdict, outcome.reports)), **outcome.counts}, indent=2))
     else:
-        print_table(reports)
-        if counts:
-            print(", ".join(f"{name}: {count}" for name, count in counts.items()))
-    raise typer.Exit(INTERRUPTED if interrupted else FAILED if any(each.status in failing for each in reports) else 0)
+        print_table(outcome.reports)
+        if outcome.counts:
+            print(", ".join(f"{name}: {count}" for name, count in outcome.counts.items()))
+    return exit_status(any(each.status in outcome.failing for each in outcome.reports), outcome.interrupted)

@@ -13,7 +13,7 @@ from pathlib import Path
 from ..definition import registry
 from ..definition.op import Op
 from ..definition.reference import is_installed
-from ..workers.origin import Origin
+from ..manifest.origin import Origin
 
 
 @dataclass

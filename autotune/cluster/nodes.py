@@ -48,7 +48,7 @@ def living() -> list[Node]:
     ]
 
 
-class Survey:
+class UsableNodes:
     """`nodes` are those that have passed so far. It raises when none is left."""
 
     def __init__(self, device: Any, threads: int | None) -> None:

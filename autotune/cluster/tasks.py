@@ -27,28 +27,28 @@ from ..definition.op import Op
 from ..definition.reference import reference_hash
 from ..manifest.loading import Entry
 from ..manifest.options import TuningOptions
+from ..manifest.origin import Origin
 from ..store.winners import Winner
-from ..tuning.host import Host
+from ..tuning.local import LocalExecutor
 from ..tuning.results import TuningResult
 from ..tuning.run import Run
-from ..workers.origin import Origin
-from ..workers.pool import Nurseries
+from ..workers.pool import WorkerPool
+from .cache_files import CacheFiles, binaries_of, unpack
 from .code import Code
-from .parcels import Parcel, binaries_of, unpack
 
-_nurseries = Nurseries()  # they end with this process, and take their folders with them
+_pool = WorkerPool()  # its servers end with this process, and take their folders with them
 _ops: dict[Origin, Op] = {}
 
 
 @dataclass(frozen=True)
-class Assignment:
+class RemoteStudy:
     ticket: int  # marks its messages: None when it starts, and then each trial
     origin: Origin
     entry: Entry  # with no op, since TileLang's objects do not pickle
     device: Device
     options: TuningOptions  # its time limit is all that the run has left
     share: float  # of that time, which it passes only until a config has worked
-    history: Parcel
+    history: CacheFiles
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Outcome:
     result: TuningResult
     winner: Winner | None  # None if it has none of its own
     has_rejected: bool  # the winner that it began with
-    binaries: Parcel
+    binaries: CacheFiles
     warnings: list[str]
 
 
@@ -89,24 +89,26 @@ def identities(code: Code, samples: Sequence[tuple[Origin, Workload]], device: D
     }
 
 
-def tune(code: Code, assignment: Assignment, messages: Any) -> Outcome:
+def tune(code: Code, remote: RemoteStudy, messages: Any) -> Outcome:
     started = time.monotonic()
-    messages.put((assignment.ticket, None))
-    entry, device = replace(assignment.entry, op=_load(code, assignment.origin)), _held(assignment.device)
+    messages.put((remote.ticket, None))
+    entry, device = replace(remote.entry, op=_load(code, remote.origin)), _held(remote.device)
     with tempfile.TemporaryDirectory(dir=_folder()) as folder, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", AutotuneWarning)
-        unpack(assignment.history, Path(folder))
-        run = Run([entry], [device], Path(folder), assignment.options)
-        host = Host([device], _nurseries, assignment.share)
-        run.execute(host, started, False, on_trial=lambda trial: messages.put((assignment.ticket, trial)), rounds=1)
-        if not run.contests:
+        unpack(remote.history, Path(folder))
+        run = Run([entry], [device], Path(folder), remote.options)
+        executor = LocalExecutor(
+            [device], _pool, Path(folder), remote.options.jobs, lambda trial: messages.put((remote.ticket, trial))
+        )
+        run.execute(executor, started, show_progress=False, share=remote.share)
+        if not run.studies:
             raise DefinitionError(run.results[0].reason)
-        (contest,) = run.contests.values()
-        winner = contest.current_winner()
-        binaries = binaries_of(contest, winner) if winner and run.results[0].reason is None else {}
-        own = winner if winner and contest.winners.is_own(winner) else None
+        (study,) = run.studies.values()
+        winner = study.target.current_winner()
+        binaries = binaries_of(study.target, winner) if winner and run.results[0].reason is None else {}
+        own = winner if winner and study.target.winners.is_own(winner) else None
     messages = [str(each.message) for each in caught if each.category is AutotuneWarning]
-    return Outcome(run.results[0], own, contest.was_rejected, binaries, messages)
+    return Outcome(run.results[0], own, study.has_rejected, binaries, messages)
 
 
 def card_index(assigned: str, visible: str | None) -> int:
@@ -123,7 +125,7 @@ def _held(model: Device) -> Device:
 
 @cache
 def _folder() -> Path:
-    return Path(_nurseries.for_building().folder)
+    return Path(_pool.server_for().folder)
 
 
 def _load(code: Code, origin: Origin) -> Op:

@@ -6,8 +6,10 @@ import os
 
 from .errors import ArgumentError
 
-IS_PROVER = "AUTOTUNE_PROVER"
-"""Set in the worker that checks kernels for a call. Its own calls of ops must not start another."""
+WORKER_TEMP = "AUTOTUNE_WORKER_TEMP"
+"""Set in workers only. The folder goes with them, so a killed compiler leaves no files."""
+RECORDINGS = "AUTOTUNE_RECORDING"
+"""The variable through which a process and its children find the folders of the recordings under way."""
 
 
 def switch(name: str) -> bool:
@@ -15,3 +17,8 @@ def switch(name: str) -> bool:
     if (value := os.environ.get(name) or "1") not in ("0", "1"):
         raise ArgumentError(f"{name} must be 0 or 1, not {value!r}")
     return value == "1"
+
+
+def recordings() -> list[str]:
+    """A child process may outlive its recording, whose folder is then gone."""
+    return [folder for folder in os.environ.get(RECORDINGS, "").split(os.pathsep) if os.path.isdir(folder)]

@@ -41,6 +41,15 @@ def choices_of(annotation: Any, function: Callable[..., Any]) -> Choices:
     return _choices(annotation, Scope(function), 0)
 
 
+def allowed_types(annotation: Any, function: Callable[..., Any]) -> tuple[type, ...]:
+    """The classes that one of `function`'s annotations allows, as `autotune.op` reads it. It is for makers of ops.
+
+    Every kind of tensor is `torch.Tensor`, and every sequence `list`. A name that cannot be found allows none.
+    """
+    choices = (list if isinstance(each, Several) else each for each in choices_of(annotation, function))
+    return tuple(each for each in choices if each is not Unresolved)
+
+
 def _choices(hint: Any, scope: Scope, depth: int) -> Choices:
     def any_of(*hints: Any) -> Choices:
         return tuple(choice for each in hints for choice in _choices(each, scope, depth + 1))

@@ -6,10 +6,20 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
 
+from ..checking import switches
 from ..core.errors import ArgumentError
-from ..workers.origin import import_file, import_from_script
+from ..definition import registry
+from ..definition.op import Op
+from .origin import import_file, import_from_script
+
+_before_imports: dict[str, Any] = {}  # the switches that some file has changed
+_left_by_file: WeakKeyDictionary[Op, dict[str, Any]] = WeakKeyDictionary()
 
 
 def import_ops(name: str, folder: Path) -> None:
@@ -24,18 +34,39 @@ def import_ops(name: str, folder: Path) -> None:
     if is_path and not (folder / source).is_file():
         raise ArgumentError(f"there is no {'folder' if source.endswith('/') else 'file'} {folder / source} to import")
     try:
-        if is_path and part:
-            import_from_script(folder / source, part)
-        elif is_path:
-            import_file(folder / source)
-        else:
-            _add_to_path(folder)
-            _import_module(source, part)
+        with _noting_switches():
+            if is_path and part:
+                import_from_script(folder / source, part)
+            elif is_path:
+                import_file(folder / source)
+            else:
+                _add_to_path(folder)
+                _import_module(source, part)
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(source).stem in frame.filename]
         place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         hint = "; move the op to a file of its own, and import that" if part and frames else ""
         raise ArgumentError(f"importing {name} failed{place}: {type(error).__name__}: {error}{hint}") from None
+
+
+def switches_for(op: Op) -> dict[str, Any]:
+    """How PyTorch is set up for the op's reference: as its file has left it, or else as this process has it."""
+    return {} if registry.is_built_in(op) else _left_by_file.get(op) or switches.read()
+
+
+@contextmanager
+def _noting_switches() -> Iterator[None]:
+    """A file that turns on TF32, say, must not change the references of the files that are imported after it."""
+    known, now = set(registry.all_ops()), switches.read()
+    switches.write(start := now | _before_imports)
+    try:
+        yield
+    finally:
+        left = switches.read()
+        _left_by_file.update((op, left) for op in registry.all_ops() if op not in known and op not in _left_by_file)
+        changed = {name: value for name, value in left.items() if value != start[name]}
+        _before_imports.update({name: start[name] for name in changed})
+        switches.write(now | changed)
 
 
 def _add_to_path(folder: Path) -> None:

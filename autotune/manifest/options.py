@@ -42,8 +42,3 @@ class TuningOptions(TuningKeys):
             return cls(**{name: value for source in sources for name, value in source.items() if value is not None})
         except ValidationError as error:
             raise ArgumentError("\n".join(cause(str(each["loc"][0]), each) for each in error.errors())) from None
-
-
-def check_count(name: str, value: Any, least: int) -> None:
-    if value is not None and (type(value) is not int or not least <= value < 2**31):
-        raise ArgumentError(f"{name} must be a whole number of at least {least}, not {value!r}")

@@ -57,7 +57,7 @@ def dtype(value: Any) -> str:
     name = _folded(value)
     found = value if isinstance(value, torch.dtype) else vars(torch).get(SHORT_DTYPES.get(name, name))
     if not isinstance(found, torch.dtype):
-        raise ArgumentError(f"has the unknown dtype {shown(value)}; {suggest(name, COMMON_DTYPES)}")
+        raise ArgumentError(f"unknown dtype {shown(value)}; {suggest(name, COMMON_DTYPES)}")
     return dtype_name(found)
 
 

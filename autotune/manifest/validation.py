@@ -62,4 +62,4 @@ def cause(key: str, error: ErrorDetails) -> str:
         choices = re.findall(r"'(.*?)'", details["expected"])
         return f"{key} cannot be {shown(value)}; {suggest(value, choices)}"
     words = _WORDING.get(error["type"], "cannot be {value}").format(value=shown(value), **details)
-    return words if words.startswith(f"{key} ") else f"{key} {words}"
+    return words if words.startswith((f"{key} ", "unknown ")) else f"{key} {words}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 
 from ..backends import BACKENDS
 from ..backends.request import Request
+from ..core import environment
 from ..core.device import Device, describe
 from ..core.errors import (
     ArgumentError,
@@ -31,9 +32,9 @@ from ..core.errors import (
 from ..core.workload import TensorSpec, Workload
 from ..definition.calling import call_by_name
 from ..definition.op import Op
-from . import kernels, recorder, settings
-from .allowance import Allowance
+from . import kernels, misses, settings
 from .autocast import Casts, call_with_casts, casts_itself, repeat_casts
+from .build_limit import BuildLimit
 from .evidence import Evidence
 from .fallback import obstacle_in, torch_launches
 from .launch import Launch, make_launch
@@ -73,9 +74,10 @@ class Dispatcher:
         self.op = op
         self.on_miss = on_miss
         self.plans: dict[Hashable, Plan] = {}
-        self.allowances: defaultdict[Path, Allowance] = defaultdict(Allowance)  # by cache folder
+        self.build_limits: defaultdict[Path, BuildLimit] = defaultdict(BuildLimit)  # by cache folder
         self.evidence: dict[Path, Evidence] = {}
         self._outputs = op.output_names
+        self._handed: dict[str, Launch] = {}
         _dispatchers.add(self)
 
     def plan(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
@@ -91,6 +93,17 @@ class Dispatcher:
         if plan.source != "torch" and not (op.route and call_by_name(op.route, dict(zip(op.names, cast, strict=True)))):
             plan.casts = repeat_casts(arguments, cast)
         return self._remembered(key, plan)
+
+    @contextmanager
+    def serving(self, workload: Workload, launch: Launch) -> Iterator[None]:
+        """For a benchmark's worker, which is handed a proved kernel, and may have no template to find it by."""
+        self._handed[workload.key] = launch
+        self.plans.clear()
+        try:
+            yield
+        finally:
+            self._handed.clear()
+            self.plans.clear()
 
     def _remembered(self, key: Hashable | None, plan: Plan) -> Plan:
         if isinstance(key, tuple):
@@ -157,15 +170,13 @@ class Dispatcher:
 
     def _choices_now(self, workload: Workload, device: Device) -> Iterator[Choice]:
         active = settings.current()
-        refusal = self.allowances[active.cache_dir].refusal(workload, device.kind)
+        refusal = self.build_limits[active.cache_dir].refusal(workload, device.kind)
         return choices(self.op, workload, device, active, self.on_miss or active.on_miss, refusal, self._evidence())
 
     def _choices(self, workload: Workload, device: Device) -> Iterator[Choice]:
         yield from self._choices_now(workload, device)
-        from ..tuning.api import tune_one  # only `tune` leaves a call with no choice
-
-        active = settings.current()
-        tune_one(self.op, workload, device, active.cache_dir)
+        active = settings.current()  # only `tune` leaves a call with no choice
+        misses.handler().tune(self.op, workload, device, active.cache_dir)
         yield from choices(self.op, workload, device, active, "default", None, self._evidence())
 
     def _resolve(self, workload: Workload, place: Device | Choice) -> Plan:
@@ -178,7 +189,10 @@ class Dispatcher:
             if place.source == "torch":
                 return self._torch_plan(workload)
             return Plan(place.source, partial(_zeros, self.op.output_specs(workload).values()))
-        if count := recorder.counter_for(self.op, workload, place.kind):
+        if launch := self._handed.get(workload.key):
+            return Plan("exact", launch)
+        if recordings := environment.recordings():
+            count = misses.handler().counter(recordings, self.op, workload, place.kind)
             # Not `through_torch`: the op's own backward must run, so that its workloads are seen too.
             return Plan("torch", partial(_counted, count, self._torch_plan(workload).launch))
         failures: list[AutotuneError] = []
@@ -231,7 +245,7 @@ class Dispatcher:
     def _kernel_plan(self, request: Request, choice: Choice) -> Plan:
         active, evidence = settings.current(), self._evidence()
         if choice.source != "exact" and not choice.past_limit:
-            self.allowances[active.cache_dir].spend(request.workload, request.device.kind)
+            self.build_limits[active.cache_dir].spend(request.workload, request.device.kind)
         kernel = evidence.obtain(request, choice.winner)
         if kernel.descriptor.get("grid_barrier") and not active.allow_grid_barriers:
             raise GridBarrierError(

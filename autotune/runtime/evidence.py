@@ -10,16 +10,16 @@ from pathlib import Path
 import torch
 
 from ..backends.request import Request
-from ..core.environment import IS_PROVER
+from ..core.environment import WORKER_TEMP
 from ..core.errors import AutotuneError, CheckError, CompilerMissingError, GridBarrierError
 from ..definition.op import Op
 from ..definition.reference import is_complete, reference_hash
 from ..definition.tolerance import tolerances
 from ..store.binaries import Binaries, Binary
-from ..store.proofs import Proofs, Verdict, covers
+from ..store.proofs import Proofs, Verdict
 from ..store.trials import VERDICTS, TrialLog, check_of
 from ..store.winners import Winner
-from . import kernels
+from . import kernels, misses
 
 
 class Evidence:
@@ -44,7 +44,7 @@ class Evidence:
                 if refutation := self._refutation(request, binary):
                     return refutation
         obstacle = self._uncheckable.get(_place(request))
-        return None if binary and obstacle and self._is_proved(request, binary, winner) else obstacle
+        return None if binary and obstacle and self._proofs(request, binary).prove(winner) else obstacle
 
     def find(self, request: Request) -> Binary | None:
         kernel = self._kernels.get(request.name)
@@ -54,10 +54,8 @@ class Evidence:
         """Builds the kernel if need be. It has not been proved."""
         if request.name not in self._kernels:
             is_built = self.binaries.programs.may_be_stored(request) and self.binaries.find(request)
-            if not (is_built or (winner and winner.program) or IS_PROVER in os.environ):
-                from ..workers.prover import prover
-
-                prover.prepare(request.device)
+            if not (is_built or (winner and winner.program) or WORKER_TEMP in os.environ):
+                misses.handler().prepare_check(request.device)
             self._kernels[request.name] = kernels.obtain(request, self.binaries)
         return self._kernels[request.name]
 
@@ -67,11 +65,11 @@ class Evidence:
         def is_settled() -> bool:
             if refutation := self._refutation(request, binary):
                 raise CheckError(refutation)
-            return request.name not in self._refused and self._is_proved(request, binary, winner)
+            return request.name not in self._refused and self._proofs(request, binary).prove(winner)
 
         if is_settled():
             return
-        if IS_PROVER in os.environ:  # its caller may hold the lock
+        if WORKER_TEMP in os.environ:  # its caller may hold the lock
             raise CheckError("it is called from within a check")
         with kernels.saving_work(self.binaries.lock(self._proofs(request, binary).path.stem)):
             if is_settled():  # by another process, while we waited
@@ -89,17 +87,10 @@ class Evidence:
             raise CheckError(f"it failed its check: {message}")
 
     def _check(self, request: Request, binary: Binary) -> tuple[str, str]:
-        from ..checking import cases
-        from ..workers.prover import prover
-
-        op, workload, config, device = self.op, request.workload, request.config, request.device
-        resized = (each for each in cases.recipes(op, workload, None) if each.workload != workload)
-        left_out = [each.name for each in resized if not cases.serves(op, config, each.workload, device)]
-        status, message = prover.check(request, binary, left_out)
+        status, message, sizes = misses.handler().check(request, binary, self.cache_dir)
         if status == "ok" or (status in VERDICTS and is_complete(self._reference(request))):
-            sizes = cases.checked_sizes(op, config, workload, device)
             failure = None if status == "ok" else message
-            self._proofs(request, binary).add(Verdict(tolerances(op, workload), sizes, failure))
+            self._proofs(request, binary).add(Verdict(tolerances(self.op, request.workload), sizes, failure))
         return status, message
 
     def remember(self, request: Request, error: AutotuneError) -> None:
@@ -115,15 +106,6 @@ class Evidence:
         self._refused.add(request.name)
         if kernel := self._kernels.pop(request.name, None):
             self.binaries.discard(kernel.binary)
-
-    def _is_proved(self, request: Request, binary: Binary, winner: Winner | None) -> bool:
-        finalist = (winner and winner.finalist(request.config)) or {}
-        is_same = (finalist.get("program"), finalist.get("built_with")) == (binary.program, binary.built_with)
-        is_covered = is_same and covers(finalist.get("sizes", {}), request.workload)
-        if winner and is_covered and winner.reference_hash == self._reference(request):
-            return True
-        allowed = tolerances(self.op, request.workload)
-        return any(each.proves(request.workload, allowed) for each in self._proofs(request, binary).read())
 
     def _refutation(self, request: Request, binary: Binary | None) -> str | None:
         workload, program = request.workload, self.binaries.programs.of(request).program

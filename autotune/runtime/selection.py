@@ -14,7 +14,7 @@ from ..core.workload import Workload
 from ..definition.calling import evaluate
 from ..definition.op import Op
 from ..definition.tolerance import tightened, tolerances
-from ..store.standing import fits, ranked, staleness
+from ..store.validity import fits, ranked, staleness
 from ..store.winners import Winner, Winners
 from .evidence import Evidence
 from .settings import Settings

@@ -10,6 +10,7 @@ import stat
 import struct
 import tempfile
 import uuid
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -111,6 +112,18 @@ def report_unusable(path: Path, cause: object) -> None:
     warn_once(f"ignoring {path}: {cause}")
 
 
+_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+
+
+def _release_in_fork() -> None:
+    """A fork's copy of a descriptor would keep the lock held after we have let it go."""
+    for lock in list(_locks):
+        lock.release()
+
+
+os.register_at_fork(after_in_child=_release_in_fork)
+
+
 class Lock:
     """A lock that ends with its process, however that ends. Any user may take it, and its holder may delete it.
 
@@ -121,6 +134,7 @@ class Lock:
     def __init__(self, path: Path, shared: bool = False) -> None:
         self.path, self.shared = path, shared
         self._descriptor: int | None = None
+        _locks.add(self)
 
     def acquire(self, wait: bool = True) -> bool:
         """False only if another holds it, and we do not wait."""

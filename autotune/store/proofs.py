@@ -10,9 +10,10 @@ from pathlib import Path
 
 from ..backends.request import Request
 from ..core.workload import Workload, digest
-from ..definition.tolerance import tightened
+from ..definition.tolerance import tightened, tolerances
 from .binaries import Binary
 from .files import FORMAT, append_line, parse_json
+from .winners import Winner
 
 Sizes = Mapping[str, Sequence[int]]
 """The least and the greatest size that was checked, by dynamic dimension."""
@@ -44,6 +45,7 @@ class Proofs:
 
     def __init__(self, cache_dir: Path, request: Request, binary: Binary, reference: str) -> None:
         name = digest([request.device.name, request.workload.key, request.sizes, binary.built_with, reference])
+        self._request, self._binary, self._reference = request, binary, reference
         self.path = cache_dir / "proofs" / binary.descriptor["key"] / f"{name}.jsonl"
 
     def read(self) -> list[Verdict]:
@@ -55,6 +57,16 @@ class Proofs:
                     if document.pop("checksum", None) == digest(document):
                         verdicts.append(Verdict(**document))
         return [*verdicts, *_unwritten.get(self.path, ())]
+
+    def prove(self, winner: Winner | None) -> bool:
+        """Whether the binary has passed the check: as a finalist of this winner, or on its own."""
+        request, binary = self._request, self._binary
+        finalist = (winner and winner.reference_hash == self._reference and winner.finalist(request.config)) or {}
+        is_same = (finalist.get("program"), finalist.get("built_with")) == (binary.program, binary.built_with)
+        if is_same and covers(finalist.get("sizes", {}), request.workload):
+            return True
+        allowed = tolerances(request.op, request.workload)
+        return any(each.proves(request.workload, allowed) for each in self.read())
 
     def add(self, verdict: Verdict) -> None:
         document = asdict(verdict)

@@ -1,44 +1,93 @@
-"""Which of a workload's logged trials still hold: those whose config traces to the program that was tried."""
+"""What the store already knows about a target: its winner, and which logged trials still hold."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
-from ..core.space import Config, config_key
+from ..core.space import config_key
 from ..definition.op import STRATEGY
-from ..store.trials import UNTRACED, Trial, by_config, code_of
+from ..search import Observation, Prior
+from ..store.trials import PASSING_FAULTS, UNTRACED, Trial, by_config, code_of
+from ..store.winners import SHORT, Winner
+from .target import Target
+
+OUT_OF_TIME, FAULTED = "time", "faults"
+"""Why a search stopped, where the next run should go on with it."""
 
 
-@dataclass(frozen=True)
 class History:
-    current: list[Trial]
-    adopted: list[Trial]  # those among them that are not in the log yet
-    others: list[Trial]  # of other programs, whose times are hints
+    """A trial is `current` if its config still traces to the program that was tried."""
 
-    @classmethod
-    def of(
-        cls, logged: Sequence[Trial], inputs: str | None, program_of: Callable[[Config], str | None], has_winner: bool
-    ) -> History:
-        """`program_of` gives None for a config that is no part of this search."""
-        if all(trial.program is None for trial in logged):
-            adopted = _adopt(logged, inputs, program_of)
-            return cls(adopted, adopted, [] if adopted else list(logged))
-        last = by_config(logged)
+    def __init__(self, target: Target) -> None:
+        self._target, force = target, target.options.force
+        stored, logged = target.stored_winners(), target.task.log.read()
+        winner = self.winner = next(filter(target.is_current, stored), None)
+        self._adopted = _adopt(logged, target) if all(trial.program is None for trial in logged) else []
+        self.current = list(self._adopted) or _current(logged, target, has_winner=winner is not None)
+        self._others = [] if self._adopted else [trial for trial in logged if trial not in self.current]
 
-        def is_current(trial: Trial) -> bool:
-            if last[config_key(trial.config)].program == UNTRACED:  # only the winner can show that nothing has changed
-                return has_winner and trial.program == UNTRACED
-            program = trial.program and program_of(trial.config)
-            return program is not None and trial.code == code_of(program, inputs)
+        # An earlier program's times are hints, and so are this one's when it is to be tuned afresh.
+        hinted = by_config([*self._others, *self.current] if force else self._others).values()
+        hints = [Observation(trial.config, trial.time_us) for trial in hinted]
+        hints = hints or [Observation(each.config, each.time_us) for each in stored if each != winner]
+        self.hints = [Prior(hints, 0.0)] if hints else []
 
-        current = list(filter(is_current, logged))
-        return cls(current, [], [trial for trial in logged if trial not in current])
+        counted = [trial for trial in self.current if target.includes(trial.config) and not force]
+        # When nothing at all has worked, the fault may lie in a header, say. So it may when the winner's have changed.
+        is_unsettled = target.is_rebuilt(winner) if winner else all(trial.status != "ok" for trial in counted)
+        failed = [trial for trial in counted if trial.status != "ok"]
+        self.retries = [trial.config for trial in failed if is_unsettled or self._deserves_retry(trial)]
+        self.trials = by_config(trial for trial in counted if trial.config not in self.retries)
+        self.is_finished = winner is not None and not force and self._has_covered(winner, len(counted))
+
+    @property
+    def leaves_nothing_to_do(self) -> bool:
+        if self.winner is None or not self.is_finished or self.retries:
+            return False
+        return not self._target.needs_new_check(self.winner) and self._target.is_proved(self.winner)
+
+    def log_adopted(self) -> None:
+        """Needs the workload's lock."""
+        while self._adopted:
+            self._target.task.log.append(self._adopted.pop(0))
+
+    def _deserves_retry(self, trial: Trial) -> bool:
+        return trial.status in PASSING_FAULTS or (trial.status == "wrong" and trial.check != self._target.task.check)
+
+    def _has_covered(self, winner: Winner, counted: int) -> bool:
+        """Whether its search did all that this one would."""
+        target, searched, stop = self._target, winner.search, winner.search.get("stop")
+        if stop in (OUT_OF_TIME, FAULTED) or (stop in ("floor", "converged") and not target.options.early_stop):
+            return False
+        has_budget = searched.get("budget", 0) >= target.options.trials
+        if winner.program is None:  # its scope cannot be compared, but its trials tell what is left of a space
+            return has_budget if stop != "exhausted" else not counted
+        outdated = {short_program(each) for each in self._others if target.includes(each.config)}
+        outdated -= set(map(short_program, self.current))
+        has_changed = not outdated.isdisjoint(str(searched.get("programs", "")).split())
+        return searched.get("scope") == target.scope and not has_changed and (stop == "exhausted" or has_budget)
 
 
-def _adopt(logged: Sequence[Trial], inputs: str | None, program_of: Callable[[Config], str | None]) -> list[Trial]:
+def short_program(trial: Trial) -> str:
+    return (trial.program or "")[:SHORT]
+
+
+def _current(logged: Sequence[Trial], target: Target, has_winner: bool) -> list[Trial]:
+    last = by_config(logged)
+
+    def is_current(trial: Trial) -> bool:
+        if last[config_key(trial.config)].program == UNTRACED:  # only the winner can show that nothing has changed
+            return has_winner and trial.program == UNTRACED
+        program = trial.program and target.program_of(trial.config)
+        return program is not None and trial.code == code_of(program, target.entry.inputs)
+
+    return list(filter(is_current, logged))
+
+
+def _adopt(logged: Sequence[Trial], target: Target) -> list[Trial]:
     """Trials that name no program are taken for today's, once. Only their times are: the finals check again."""
-    latest = {trial.config.get(STRATEGY): trial.code for trial in logged}
+    latest, inputs = {trial.config.get(STRATEGY): trial.code for trial in logged}, target.entry.inputs
     version_and_inputs = code_of("", inputs).partition("/")[2]
     return [
         replace(trial, code=code_of(program, inputs))
@@ -46,5 +95,5 @@ def _adopt(logged: Sequence[Trial], inputs: str | None, program_of: Callable[[Co
         if trial.status == "ok"
         and trial.code == latest[trial.config.get(STRATEGY)]
         and trial.code.partition("/")[2] == version_and_inputs
-        and (program := program_of(trial.config))
+        and (program := target.program_of(trial.config))
     ]

@@ -14,7 +14,7 @@ from ..store.trials import TrialLog, by_config
 from ..store.winners import Winner, Winners
 
 
-class Experience:
+class PriorTrials:
     """Winners and their trials from the cache, and the trials of this run as they come in."""
 
     def __init__(self, cache_dir: Path, device: Device) -> None:
@@ -26,7 +26,7 @@ class Experience:
     def share(self, workload: Workload, observations: Sequence[Observation]) -> None:
         self._live[workload.key] = (workload.to_json(), tuple(observations))
 
-    def priors(self, workload: Workload) -> list[Prior]:
+    def nearest(self, workload: Workload) -> list[Prior]:
         own = workload.to_json()
         if workload.key not in self._stored:
             self._stored[workload.key] = Winners(self.cache_dir).nearest(workload, self.device)[: 2 * MAX_PRIORS]

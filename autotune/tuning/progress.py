@@ -5,17 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from ..commands.bench.text import printable
+from ..core.text import printable
 from .results import Result, TuningResult
-
-if TYPE_CHECKING:
-    from .contest import Contest
+from .study import Study
 
 _REFRESH_SECONDS, _LINE_SECONDS = 0.25, 10.0
 
@@ -54,7 +51,7 @@ class Progress:
             f"[{len(self.finished)}/{self.workloads}] {name}: {result.status}, {outcome}", soft_wrap=True
         )
 
-    def show(self, running: Sequence[Contest]) -> None:
+    def show(self, running: Sequence[Study]) -> None:
         now = time.monotonic()
         if now - self.shown < (_REFRESH_SECONDS if self.console.is_terminal else _LINE_SECONDS):
             return
@@ -69,7 +66,7 @@ class Progress:
             left = min((now - self.started) / done * to_do, max(self.deadline - now, 0))
             text += f", about {timedelta(seconds=round(left))} left"
         if leader := next((each for each in running if each.best_us), None):
-            text += f"; best so far {leader.best_us:.2f} µs for {printable(leader.entry.id)}"
+            text += f"; best so far {leader.best_us:.2f} µs for {printable(leader.target.entry.id)}"
         if self.console.is_terminal:
             self.bar.update(self.row, description=text, completed=done, total=done + to_do, refresh=True)
         else:

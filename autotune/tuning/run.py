@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from ..core.device import Device
@@ -18,13 +18,14 @@ from ..manifest.sources import LARGE_RUN
 from ..runtime.dispatch import forget_plans
 from ..search import export_study
 from ..store.files import require_writable
-from ..store.trials import Trial
 from ..store.winners import Winners, first_of
-from .contest import OUT_OF_TIME, Contest
+from .history import OUT_OF_TIME
 from .progress import Progress
 from .results import TuningResult
-from .site import Listener, Site
-from .studies import Studies
+from .scheduler import Executor, Scheduler
+from .storage import SharedStorage
+from .study import Study
+from .target import Target
 
 Key = tuple[str, str]  # a device's name and a workload's key
 
@@ -52,7 +53,7 @@ class Run:
         self.results: list[TuningResult] = []
         self._entries: dict[Key, tuple[Entry, Device]] = {}  # equal workloads are tuned once
         self._places: dict[Key, list[int]] = {}
-        self._contests: dict[Key, Contest] = {}
+        self._studies: dict[Key, Study] = {}
         self._is_large = len(entries) > LARGE_RUN
         self._stored: dict[tuple[str, str], set[str]] = {}
         self._calls: Counter[str] = Counter()
@@ -84,80 +85,75 @@ class Run:
         return self._stored[model, op]
 
     def _open(self, entry: Entry, device: Device) -> TuningResult:
-        options = self.options.model_copy(update=entry.tuning)
-        contest = Contest(replace(entry, calls=self._calls[entry.workload.key]), device, self.cache_dir, options)
-        result = contest.cached() or replace(contest.ended("planned", None), config=contest.default)
-        self._contests[contest.key] = contest
+        entry = replace(entry, calls=self._calls[entry.workload.key])
+        study = Study(Target(entry, device, self.cache_dir, self.options.model_copy(update=entry.tuning)))
+        result = study.cached() or replace(study.result("planned"), config=study.target.default)
+        self._studies[study.target.key] = study
         return result
 
     @cached_property
-    def contests(self) -> dict[Key, Contest]:
+    def studies(self) -> dict[Key, Study]:
         """In the manifest's order."""
         for key, (entry, device) in self._entries.items():
-            if key not in self._contests:
+            if key not in self._studies:
                 self._record(key, _guarded(self._open, entry, device))
-        return {key: self._contests[key] for key in self._entries if key in self._contests}
+        return {key: self._studies[key] for key in self._entries if key in self._studies}
 
     def execute(
         self,
-        site: Site,
+        executor: Executor,
         started: float,
         show_progress: bool,
-        studies: Studies | None = None,
-        on_trial: Callable[[Trial], None] = lambda trial: None,
-        rounds: float = math.inf,
+        storage: SharedStorage | None = None,
+        share: float | None = None,
     ) -> None:
-        contests = to_do = [each for each in self.contests.values() if self._result_of(each).status == "planned"]
+        """With a `share` of the time limit, the run is part of a larger one, which hands out any time that is left."""
+        studies = to_do = [each for each in self.studies.values() if self._result_of(each).status == "planned"]
         if to_do:
             require_writable(self.cache_dir)
         deadline = started + (self.options.time_limit or math.inf)
-        unshared = dict(self.contests)
+        unshared = {key: study.target for key, study in self.studies.items()}
 
-        def share(contest: Contest, takes: bool) -> None:
-            if studies:
-                studies.exchange(contest, takes)
-
-        def on_result(contest: Contest, result: TuningResult) -> None:
-            self._record(contest.key, _after(self._result_of(contest), result))
+        def on_result(study: Study, result: TuningResult) -> None:
+            self._record(study.target.key, _after(self._result_of(study), result))
             progress.finish(result)
-            share(unshared.pop(contest.key, contest), takes=False)
+            if storage:
+                storage.exchange(unshared.pop(study.target.key, study.target), takes=False)
 
         try:
-            while contests:
-                trials = max(contest.options.trials for contest in contests)
-                with Progress(len(contests), trials, deadline, show_progress, len(self.models) > 1) as progress:
-                    listener = Listener(partial(share, takes=True), on_trial, on_result, progress.show)
-                    site.search(contests, self.options, deadline, listener)
-                rounds -= 1
-                has_time = rounds and deadline - time.monotonic() > _LEAST_ROUND_SECONDS
-                contests = self._cut_short(contests) if has_time else []
+            while studies:
+                trials = max(study.target.options.trials for study in studies)
+                with Progress(len(studies), trials, deadline, show_progress, len(self.models) > 1) as progress:
+                    Scheduler(executor, deadline, progress, on_result, storage, 1.0 if share is None else share).run(
+                        studies
+                    )
+                has_time = share is None and deadline - time.monotonic() > _LEAST_ROUND_SECONDS
+                studies = self._cut_short(studies) if has_time else []
         finally:
             if to_do:
                 forget_plans()
-            for contest in to_do:
-                if self._result_of(contest).status == "planned":
+            for study in to_do:
+                if self._result_of(study).status == "planned":
                     reason = "interrupted; its trials are kept for the next run"
-                    self._record(contest.key, contest.ended("skipped", reason))
-        for contest in unshared.values():
-            share(contest, takes=False)
+                    self._record(study.target.key, study.result("skipped", reason=reason))
+        if storage:
+            for target in unshared.values():
+                storage.exchange(target, takes=False)
 
-    def _cut_short(self, contests: Sequence[Contest]) -> list[Contest]:
+    def _cut_short(self, studies: Sequence[Study]) -> list[Study]:
         """Those that used up their share of the time go on with what the others have left."""
-        if not any(contest.new_trials for contest in contests):
+        if not any(study.new_trials for study in studies):
             return []
         reopened = []
-        for contest in contests:
-            if self._result_of(contest).status == "tuned":
-                again = Contest(
-                    contest.entry, contest.device, self.cache_dir, contest.options.model_copy(update={"force": False})
-                )
-                if again.cached() is None and again.incumbent and again.incumbent.search.get("stop") == OUT_OF_TIME:
-                    self.contests[contest.key] = again
-                    reopened.append(again)
+        for target in (study.target for study in studies if self._result_of(study).status == "tuned"):
+            target.options = target.options.model_copy(update={"force": False})
+            if (winner := target.current_winner()) and winner.search.get("stop") == OUT_OF_TIME:
+                reopened.append(Study(target))
+                self.studies[target.key] = reopened[-1]
         return reopened
 
-    def _result_of(self, contest: Contest) -> TuningResult:
-        return self.results[self._places[contest.key][0]]
+    def _result_of(self, study: Study) -> TuningResult:
+        return self.results[self._places[study.target.key][0]]
 
     def _record(self, key: Key, result: TuningResult) -> None:
         first, *others = self._places[key]
@@ -168,9 +164,9 @@ class Run:
 
     def export_studies(self, path: Path) -> None:
         """Write each workload's study to an SQLite file, for optuna-dashboard."""
-        for contest in self.contests.values():
-            name = f"{contest.op.name}/{contest.entry.id}/{contest.device.name}"
-            export_study(contest.space, contest.observations(), f"sqlite:///{path.absolute()}", name)
+        for study in self.studies.values():
+            name = f"{study.target.op.name}/{study.target.entry.id}/{study.target.device.name}"
+            export_study(study.target.space, study.observations(), f"sqlite:///{path.absolute()}", name)
 
 
 def _guarded(plan: Callable[[Entry, Device], TuningResult], entry: Entry, device: Device) -> TuningResult:

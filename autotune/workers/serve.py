@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -10,41 +11,49 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from ..commands.record import FOLDERS
+from ..core.environment import RECORDINGS, WORKER_TEMP
 from ..core.errors import AutotuneWarning
-from . import bench_job, jobs, prebuild_job, proof_job
-from .pool import WORKER_TEMP
-
-_JOBS: dict[str, Callable[..., None]] = {
-    "build": jobs.build,
-    "measure": jobs.measure,
-    "finals": jobs.finals,
-    "bench": bench_job.bench,
-    "prebuild": prebuild_job.prebuild,
-    "verify": jobs.finals,
-    "warm up": proof_job.warm_up,
-    "prove": proof_job.prove,
-}
-_UNLOGGED = ("bench", "prebuild", "verify")  # they are no part of a search, so their failures are not its trials
+from ..runtime import settings
+from .events import Done, Lost
+from .reporter import Reporter, UnsoundError, classify
 
 
-def serve(connection: Connection) -> None:
-    """Each job ends with `done`, whose content says whether this worker is still sound."""
-    shared_temp = tempfile.gettempdir()
-    warnings.simplefilter("ignore", AutotuneWarning)  # the tuner reads the same files, and warns once for all
-    os.environ.pop(FOLDERS, None)  # a recorded program may tune, and a worker must run kernels
+def serve(connection: Connection, started_with: dict[str, str]) -> None:
+    """Each job runs with the environment, the working folder and the import path that its caller has by then."""
+    temporary, own_path = os.environ[WORKER_TEMP], list(sys.path)
+    set_by_imports = {name: value for name, value in os.environ.items() if started_with.get(name) != value}
     torch.set_grad_enabled(False)
+
+    def in_place_of_caller(report: Reporter) -> None:
+        os.environ.clear()
+        os.environ.update(set_by_imports | environment | {WORKER_TEMP: temporary, "TMPDIR": temporary})
+        os.environ.pop(RECORDINGS, None)  # a recorded program may tune, and a worker must run kernels
+        os.chdir(folder)
+        sys.path[:] = dict.fromkeys([*path, *own_path])
+        settings.configure(on_miss="torch", allow_torch=True)  # for a reference that calls ops
+        job(report)
+
     while True:
-        name, arguments = connection.recv()
-        # torch.compile keeps its caches in the temporary folder, and they should outlive this run.
-        tempfile.tempdir = os.environ["TMPDIR"] = shared_temp if name == "bench" else os.environ[WORKER_TEMP]
-        report = jobs.Reporter(connection, arguments.get("task"), logs=name not in _UNLOGGED)
-        report.preparing()
-        try:
-            _JOBS[name](report, **arguments)
-        except jobs.SpoiledError:
-            report.send("done", False)
-        except (Exception, SystemExit) as error:
-            report.send("lost", jobs.classify(error))
-        else:
-            report.send("done", report.sound)
+        job, environment, folder, path = connection.recv()
+        _run(in_place_of_caller, temporary, connection)
+
+
+def serve_in_copy(job: Callable[[Reporter], None], temporary: str, connection: Connection) -> None:
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    os.dup2(2, 1)  # a template's print must not spoil --json
+    _run(job, temporary, connection, is_last=True)
+
+
+def _run(job: Callable[[Reporter], None], temporary: str, connection: Connection, is_last: bool = False) -> None:
+    warnings.simplefilter("ignore", AutotuneWarning)  # the caller reads the same files, and warns once for all
+    os.environ[WORKER_TEMP] = os.environ["TMPDIR"] = tempfile.tempdir = temporary
+    report = Reporter(connection)
+    report.preparing()
+    try:
+        job(report)
+    except UnsoundError:
+        report.send(Done(sound=False))
+    except (Exception, SystemExit) as error:
+        report.send(Lost(*classify(error)))
+    else:
+        report.send(Done(report.sound and not is_last))

@@ -16,7 +16,7 @@ import tilelang.language as T
 
 from autotune import TensorSpec
 
-from ..pieces.signatures import as_size
+from ..pieces.signatures import as_size, tensor, tensor_of_any_size
 from ..pieces.types import Buffer, Expr
 from .any_shape import OperandForms, walk_of
 from .formula.steps import Formula
@@ -24,11 +24,11 @@ from .problem import Walk
 
 
 def declare_tensors(specs: Mapping[str, TensorSpec]) -> list[Buffer]:
-    return [T.arg(name, _tensor(name, spec)) for name, spec in specs.items()]
+    return [T.arg(name, tensor(spec)) for name, spec in specs.items()]
 
 
 def declare_tensors_of_any_size(specs: Mapping[str, TensorSpec]) -> list[Buffer]:
-    return [T.arg(name, _tensor_of_any_size(name, spec)) for name, spec in specs.items()]
+    return [T.arg(name, tensor_of_any_size(spec)) for name, spec in specs.items()]
 
 
 def declare_scalars(formula: Formula) -> list[Expr]:
@@ -38,20 +38,3 @@ def declare_scalars(formula: Formula) -> list[Expr]:
 def declare_walk(width: int, flat: bool, operands: OperandForms) -> Walk:
     """A walk of this form, with an int64 parameter for each of its sizes."""
     return walk_of(width, flat, operands, lambda name: as_size(T.arg(name, T.int64())))
-
-
-def _tensor(name: str, spec: TensorSpec) -> Buffer:
-    if not spec.strides:
-        return T.Tensor(spec.shape, spec.dtype)
-    # TileLang warns of each constant stride of 0.
-    strides = [stride or T.dynamic(f"{name}_stride{axis}") for axis, stride in enumerate(spec.strides)]
-    return T.StridedTensor(spec.shape, strides, spec.dtype)
-
-
-def _tensor_of_any_size(name: str, spec: TensorSpec) -> Buffer:
-    """A launch takes dynamic sizes of one name to be equal, so each is named after its tensor."""
-    shape = [T.dynamic(f"{name}_size{axis}", "int64") for axis in range(spec.ndim)]
-    if spec.ndim == 1:
-        return T.Tensor(shape, spec.dtype)
-    strides = [T.dynamic(f"{name}_stride{axis}", "int64") for axis in range(spec.ndim)]
-    return T.StridedTensor(shape, strides, spec.dtype)

@@ -309,3 +309,19 @@ def test_a_built_in_kernel_that_is_edited_after_its_import_is_not_written_down(c
     assert not path.exists()
     monkeypatch.undo()
     assert programs.Programs(cache).of(request).program in path.read_text()
+
+
+def test_two_dynamic_sizes_of_one_name_may_differ(cache):
+    def kernel():
+        n, m = T.dynamic("size"), T.dynamic("size")
+
+        @T.prim_func
+        def main(x: T.Tensor((n,), "float32"), y: T.Tensor((m,), "float32"), out: T.Tensor((n,), "float32")):
+            with T.Kernel(n, threads=1) as i:
+                out[i] = x[i] + y[m - 1]
+
+        return main
+
+    sizes = {"x": {0: "n"}, "y": {0: "m"}}
+    op = autotune.op(autotune.Template(kernel), name="plus_last", dynamic=sizes)(lambda x, y: x + y[-1])
+    assert op(torch.zeros(3), torch.arange(5.0)).tolist() == [4, 4, 4]

@@ -1,9 +1,9 @@
 import pytest
 from helpers import H100
 
-from autotune.commands.bench.ceilings import Ceilings
 from autotune.commands.bench.document import Document
 from autotune.commands.bench.results import BenchResult
+from autotune.timing.ceilings import Ceilings
 from autotune.timing.summary import Summary
 
 CEILINGS = Ceilings(gbps=2000.0, tflops=500.0)

@@ -7,9 +7,9 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
 from autotune import ArgumentError
+from autotune.cli.bench_table import print_table
 from autotune.commands.bench import files
 from autotune.commands.bench.document import read_document
-from autotune.commands.bench.terminal import print_table
 from autotune.manifest import sources
 
 LABELS = [

@@ -8,8 +8,8 @@ from helpers import entries, write_manifest
 from autotune.checking.cases import make_case, recipes
 from autotune.checking.compare import compare
 from autotune.definition.tolerance import Tolerance
+from autotune.timing.sampling import interleave, quick_time
 from autotune.timing.summary import Summary
-from autotune.workers.station import interleave, quick_time
 
 NAN, INF = float("nan"), float("inf")
 

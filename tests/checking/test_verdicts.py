@@ -1,20 +1,24 @@
 """The check is right both ways. PyTorch functions stand in for kernels, so that many can be tried."""
 
+import json
+from pathlib import Path
+
 import pytest
 import small_kernels
 import tilelang
 import torch
+from helpers import tune
 from small_kernels import doubling, mapped
 
 import autotune
 from autotune.checking import switches
 from autotune.checking.cases import make_case, recipes
 from autotune.checking.check import WrongResultError, check
-from autotune.checking.checker import Checker
 from autotune.core.device import choose
 from autotune.core.workload import TensorSpec
-from autotune.workers import task
-from autotune.workers.origin import Origin
+from autotune.manifest import imports
+from autotune.workers.checker import Checker
+from autotune.workers.task import Task
 
 HALVES = ("float16", "bfloat16")
 
@@ -25,7 +29,7 @@ def defined(reference, specs, **options):
 
 
 def failure(reference, kernel, *specs, device="cpu", **options):
-    checker = Checker(*defined(reference, specs, **options), choose(device), None, ())
+    checker = Checker(Task.of(*defined(reference, specs, **options), choose(device), Path(), None, timeout=30))
     try:
         for case in checker.make_cases(checker.recipes):
             check(case, lambda _: lambda *values: (kernel(*values),), checker.tolerances, checker.device.torch, 0xFF)
@@ -141,18 +145,25 @@ def test_integers_that_are_sizes_stay_small(reference):
     assert 0 < make_case(op, recipe, torch.device("cpu")).values["n"].max() < 8
 
 
-def test_a_worker_gives_each_op_the_switches_of_its_own_file(tmp_path, monkeypatch):
+def test_each_op_is_checked_with_the_switches_of_its_own_file(tmp_path, cache, monkeypatch):
     before = switches.read()
-    monkeypatch.setattr(task, "_switches", {})
-    monkeypatch.setattr(
-        Origin, "load", lambda origin: setattr(torch.backends.mkldnn, "enabled", False) if origin.op == "a" else None
-    )
-    first, second = (task.Task(Origin(op, "", str(tmp_path / op), "", 0, ()), *[None] * 9) for op in "ab")
+    monkeypatch.setattr(imports, "_before_imports", {})
+    for name, is_on in (("first", False), ("second", True), ("third", False)):
+        (tmp_path / f"{name}.py").write_text(
+            f"""
+import torch, autotune
+from small_kernels import mapped
+{"" if is_on else "torch.backends.mkldnn.enabled = False"}
+
+@autotune.op(autotune.Template(lambda x: mapped(x, lambda value: 2 * value)), outputs={{"out": lambda x: x}})
+def {name}(x):
+    return x * (2 if torch.backends.mkldnn.enabled is {is_on} else 3)
+"""
+        )
+    rows = {name: {"workloads": [{"x_shape": [8]}]} for name in ("first", "second", "third")}
+    (tmp_path / "m.yaml").write_text(json.dumps({"imports": [f"{name}.py" for name in rows], **rows}))
     try:
-        first.load_op(), torch.use_deterministic_algorithms(True), torch.set_default_dtype(torch.float64)
-        second.load_op()
-        assert switches.read() == before
-        first.load_op()
+        assert [(each.status, each.reason) for each in tune(tmp_path / "m.yaml")] == [("tuned", None)] * 3
         assert switches.read() == before | {"mkldnn.enabled": False}
     finally:
         switches.write(before)

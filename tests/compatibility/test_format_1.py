@@ -11,13 +11,16 @@ from helpers import entries, logged_trials, served_by, winner_files
 import autotune
 from autotune.cli import app
 from autotune.commands.cache.inventory import stored_winners
-from autotune.commands.cache.prune import Pruning
+from autotune.commands.cache.prune import prune
 from autotune.commands.cache.selection import Selection
+from autotune.commands.options import PruneOptions
 from autotune.core import device as devices
 from autotune.manifest.options import TuningOptions
-from autotune.store import standing, trials
-from autotune.tuning.contest import Contest
-from autotune.tuning.studies import Studies
+from autotune.store import trials
+from autotune.store import validity as standing
+from autotune.tuning.storage import SharedStorage
+from autotune.tuning.study import Study
+from autotune.tuning.target import Target
 
 STORED = Path(__file__).with_name("format_1")
 PROCESSOR = devices.Device("cpu", "Example CPU", 1, "x86_64-00000000")
@@ -51,20 +54,19 @@ def test_the_manifest_gives_the_stored_workloads_under_the_same_ids(rows):
 
 
 def test_every_winner_and_trial_is_read(rows, stocked):
-    contests = [Contest(entry, PROCESSOR, stocked, TuningOptions()) for entry in rows]
-    found = [winner for each in contests for winner in each.winners.find(each.workload, PROCESSOR)]
+    targets = [Target(entry, PROCESSOR, stocked, TuningOptions()) for entry in rows]
+    found = [winner for each in targets for winner in each.winners.find(each.workload, PROCESSOR)]
     assert [each.time_us for each in found] == [1.7456, 6.6986, 4.7239, 3.9947]
-    assert [len(each.task.log.read()) for each in contests] == [3, 3, 4, 4]
+    assert [len(each.task.log.read()) for each in targets] == [3, 3, 4, 4]
 
 
 def test_an_unchanged_op_is_served_by_its_winner_and_not_searched_again(rows, stocked):
     choice = autotune.explain(rows[0].op.function, torch.randn(64))
     assert (choice.source, choice.config) == ("exact", {"block": 8})
-    contest = Contest(rows[0], PROCESSOR, stocked, TuningOptions(trials=8))
-    contest.cached()
-    contest.open()
-    assert [trial.time_us for trial in contest.trials.values()] == [1.8428, 1.7372]
-    assert contest.ask(8, []) == [{"block": 48}]  # the check that it failed has been replaced
+    study = Study(Target(rows[0], PROCESSOR, stocked, TuningOptions(trials=8)))
+    study.open()
+    assert [trial.time_us for trial in study.trials.values()] == [1.8428, 1.7372]
+    assert study.ask(8, []) == [{"block": 48}]  # the check that it failed has been replaced
 
 
 def test_a_winner_serves_again_once_it_is_checked(rows, stocked):
@@ -77,7 +79,7 @@ def test_a_winner_serves_again_once_it_is_checked(rows, stocked):
 
 def test_no_winner_is_stale_or_pruned(stocked):
     before = sorted(stocked.glob("[wt]*/**/*"))
-    Pruning(stocked, Selection(), stale=True).execute()
+    prune(PruneOptions(cache_dir=stocked, stale=True))
     assert [each.status for each in stored_winners(stocked, Selection())] == ["current"] * 4
     assert sorted(stocked.glob("[wt]*/**/*")) == before
 
@@ -91,9 +93,9 @@ def test_the_archive_is_imported(cache):
 
 
 def test_the_studies_give_back_their_trials(rows, cache, tmp_path):
-    contest = Contest(rows[0], PROCESSOR, cache, TuningOptions())
-    Studies(shutil.copy(STORED / "studies.journal", tmp_path)).exchange(contest, takes=True)
-    assert [(each.config["block"], each.time_us) for each in contest.task.log.read()] == [
+    target = Target(rows[0], PROCESSOR, cache, TuningOptions())
+    SharedStorage(shutil.copy(STORED / "studies.journal", tmp_path)).exchange(target, takes=True)
+    assert [(each.config["block"], each.time_us) for each in target.task.log.read()] == [
         (8, 1.8428),
         (16, 1.7372),
         (48, None),

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import pytest
 from conformance import check_all, check_requests
-from helpers import ROOT, entries, logged_trials, request_for, tune
+from helpers import ROOT, SUPPORT, entries, logged_trials, request_for, tune
 
 import autotune
 from autotune.core.device import choose
 from autotune.definition import registry
 
 MANIFESTS = sorted((ROOT / "manifests" / "conformance").glob("*.yaml"))
+CALLS = {each.stem: importlib.import_module(f"calls.{each.stem}") for each in SUPPORT.glob("calls/[!_]*.py")}
 
 
 def test_every_built_in_op_has_conformance_rows():
@@ -20,9 +21,9 @@ def test_every_built_in_op_has_conformance_rows():
     assert built_in == {entry.op.name for manifest in MANIFESTS for entry in entries(manifest)}
 
 
-@pytest.mark.parametrize("manifest", MANIFESTS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("manifest", [each for each in MANIFESTS if each.stem in CALLS], ids=lambda path: path.stem)
 def test_drawn_calls_give_pytorchs_results_and_gradients(manifest, device):
-    calls = importlib.import_module(f"calls.{manifest.stem}").draw(random.Random(0), device)
+    calls = CALLS[manifest.stem].draw(random.Random(0), device)
     assert check_all(calls, device) >= {entry.op.name for entry in entries(manifest)}
 
 
@@ -53,7 +54,7 @@ def resized(entry, rng):
 def random_requests(manifest, device, rng):
     """Without end. Strategies are drawn evenly, however many configs each has."""
     rows = [entry for entry in entries(manifest) if device.kind in entry.devices]
-    resize = getattr(importlib.import_module(f"calls.{manifest.stem}"), "resized", resized)
+    resize = getattr(CALLS.get(manifest.stem), "resized", resized)
     while True:
         entry = rng.choice(rows)
         try:

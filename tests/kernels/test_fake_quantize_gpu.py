@@ -9,7 +9,7 @@ from conformance import check_all
 from torch.testing import assert_close
 
 import autotune
-from autotune.runtime import allowance
+from autotune.runtime import build_limit as allowance
 from autotune.timing.timer import waits_for_device
 
 pytestmark = pytest.mark.gpu

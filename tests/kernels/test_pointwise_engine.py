@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 import autotune
 from autotune import TensorSpec, ops
 from autotune.core.device import choose
-from autotune.runtime import allowance, kernels
+from autotune.runtime import build_limit as allowance
+from autotune.runtime import kernels
 from autotune.runtime.launch import make_launch
 from autotune.store.binaries import Binaries
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 from helpers import SUPPORT, tune
-from kept_workers import kept_nurseries
+from kept_workers import kept_pool
 from stored_winners import changed
 
 from autotune.cli import main
@@ -99,7 +99,7 @@ def stocked(tuned_once, cache, shipped, capsys, monkeypatch):
     for name in ("toy_ops.py", "faulty_ops.py"):
         import_ops(name, SUPPORT)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr("autotune.cli.cache.Nurseries", kept_nurseries)
+    monkeypatch.setattr("autotune.cli.common.WorkerPool", kept_pool)
     return Cache(cache, capsys, monkeypatch)
 
 

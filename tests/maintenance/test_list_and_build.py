@@ -66,17 +66,28 @@ def test_bad_input_exits_2_and_changes_nothing(stocked, arguments, cause):
     assert stocked.files() == before
 
 
-def test_build_makes_a_cache_that_needs_no_compiler_and_a_bad_kernel_fails_alone(stocked, monkeypatch):
+def test_a_template_that_crashes_ends_no_command_and_costs_no_file(stocked):
+    stocked.edit("accumulate", config={"fault": "builder_dies"}, finalists=[])
+    before = stocked.files()
+    assert stocked.statuses("list") == ["stale", "current"]
+    assert stocked.statuses("verify", "--op", "accumulate", status=1) == ["stale"]
+    stocked.run("prune", "--stale")
+    assert stocked.files() == before
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("builder_dies", "SIGSEGV"), ("does_not_compile", "no_such_function")])
+def test_build_makes_a_cache_that_needs_no_compiler_and_a_bad_kernel_fails_alone(stocked, monkeypatch, fault, cause):
     shutil.rmtree(stocked.folder / "binaries")
-    stocked.edit("accumulate", config={"fault": "does_not_compile"}, finalists=[])
+    stocked.edit("accumulate", config={"fault": fault}, finalists=[])
     logs = {name: content for name, content in stocked.files().items() if name.startswith("trials")}
     failed, built = stocked.json("build", "--jobs", 1, status=1)["workloads"]
-    assert (failed["status"], "no_such_function" in failed["reason"], built["status"]) == ("failed", True, "built")
+    assert (failed["status"], cause in failed["reason"], built["status"]) == ("failed", True, "built")
     assert logs.items() <= stocked.files().items()
 
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CXX", raising=False)
     assert stocked.statuses("build", "--op", "scaled_sine") == ["cached"]
+    stocked.edit("accumulate", config={"fault": "harmless"}, finalists=[])
     assert "needs a C++ compiler" in stocked.run("build", status=1).out
     assert served_by(lambda: registry.find("scaled_sine").function(X))[1] == {"exact": 1}
 

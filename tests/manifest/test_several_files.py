@@ -3,12 +3,16 @@ from helpers import entries as entries_of
 from helpers import tune
 
 import autotune
+from autotune.commands import tune as command
 from autotune.commands.bench import run as benches
+from autotune.commands.common import read_manifests
+from autotune.commands.options import TuneOptions
 from autotune.commands.record.imports import imports_of
+from autotune.core.device import choose
 from autotune.manifest import entries
-from autotune.tuning import api
+from autotune.manifest.origin import Origin
+from autotune.runtime import settings
 from autotune.tuning import run as runs
-from autotune.workers.origin import Origin
 
 ROW = "batch_norm: {workloads: [{x_shape: [%d, 4], training: true, tags: [%s]}]}\n"
 
@@ -18,7 +22,7 @@ def ids(*arguments, **options):
 
 
 def planned(paths, **flags):
-    with api.planned(api.Order(paths), "cpu", None, None, None, {"trials": None, "jobs": None, **flags}, None) as both:
+    with command.planned(TuneOptions.given(manifests=paths, device="cpu", **flags), None) as both:
         return both[0]
 
 
@@ -66,14 +70,14 @@ def test_equal_workloads_of_two_files_are_one_search(folder):
     (folder / "c.yaml").write_text(ROW % (2, "again"))
     run = planned([folder])
     assert [each.id for each in run.results] == ["2x4-float32", "3x4-float32", "2x4-float32-2"]
-    assert [contest.entry.calls for contest in run.contests.values()] == [2, 1]
+    assert [each.target.entry.calls for each in run.studies.values()] == [2, 1]
 
 
 def test_each_files_tuning_holds_for_its_own_rows_unless_a_flag_overrules_it(folder):
     (folder / "a.yaml").write_text("tuning: {trials: '5', jobs: 2}\n" + ROW % (2, "a"))
     run = planned([folder])
-    assert ([each.options.trials for each in run.contests.values()], run.options.jobs) == ([5, 64], 2)
-    assert [each.options.trials for each in planned([folder], trials=7).contests.values()] == [7, 7]
+    assert ([each.target.options.trials for each in run.studies.values()], run.options.jobs) == ([5, 64], 2)
+    assert [each.target.options.trials for each in planned([folder], trials=7).studies.values()] == [7, 7]
 
 
 def test_files_that_disagree_about_the_whole_run_need_a_flag(folder):
@@ -116,12 +120,13 @@ def test_a_large_run_opens_its_searches_late_and_they_are_the_same(folder, monke
     monkeypatch.setattr(runs, "LARGE_RUN", 1)
     late = planned([folder])
     assert [(each.status, each.config) for each in late.results] == [("planned", None)] * 2
-    assert list(late.contests) == list(eager.contests)
+    assert list(late.studies) == list(eager.studies)
     assert late.results == eager.results
 
 
 def test_a_large_benchmark_chooses_its_configs_late_and_they_are_the_same(folder, monkeypatch):
-    inputs = api.prepare(api.Order([folder]), "cpu", None, None)
+    rows, tuning = read_manifests(TuneOptions(manifests=[folder]), choose("cpu"))
+    inputs = rows, choose("cpu"), settings.current().cache_dir, tuning
     eager = benches.Bench(*inputs)
     monkeypatch.setattr(benches, "LARGE_RUN", 1)
     late = benches.Bench(*inputs)

@@ -9,7 +9,7 @@ from toy_ops import scaled_sine
 
 import autotune
 from autotune import ops
-from autotune.commands.record import FOLDERS
+from autotune.core.environment import RECORDINGS
 from autotune.definition import registry
 from autotune.manifest.imports import import_ops
 
@@ -69,7 +69,7 @@ def test_a_plan_from_before_does_not_hide_a_call_and_none_outlives_the_recording
             assert served_by(lambda: normalise(4, 3))[1] == {"torch": 1}
         with pytest.raises(autotune.NotTunedError):
             normalise(4, 3)
-    assert FOLDERS not in os.environ
+    assert RECORDINGS not in os.environ
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt, SystemExit])

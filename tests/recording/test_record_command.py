@@ -13,8 +13,8 @@ from helpers import cli, command, entries, python, tune
 # It counts a call as dispatch would, without the seconds that importing PyTorch takes.
 LIGHT = """
 import os, signal, sys, time
-from autotune.commands.record.journal import Journal, Sighting
-Journal(os.environ["AUTOTUNE_RECORDING"]).count(Sighting("op", "key", "cpu", 1, {"x_shape": [2]}, []))
+from autotune.commands.record.journal import Journal, RecordedWorkload
+Journal(os.environ["AUTOTUNE_RECORDING"]).count(RecordedWorkload("op", "key", "cpu", 1, {"x_shape": [2]}, []))
 """
 RECORDED = {"op": {"workloads": [{"x_shape": [2], "calls": 1}]}}
 

@@ -9,12 +9,12 @@ from stored_winners import store_winner
 from typer.testing import CliRunner
 
 from autotune.cli import app
-from autotune.commands.bench.ceilings import Ceilings
 from autotune.commands.bench.document import Document
 from autotune.commands.bench.files import as_json
 from autotune.commands.bench.results import BenchResult
 from autotune.store.binaries import Binaries
 from autotune.store.trials import Trial, TrialLog
+from autotune.timing.ceilings import Ceilings
 
 MARKUP = "</script><!--<img src=x onerror=alert(1)> $style 批"
 WINNER = {"block": 32, "laps": 1}

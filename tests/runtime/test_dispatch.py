@@ -26,7 +26,7 @@ CALL = """
         for _ in range(2):
             y = ops.batch_norm(x, mean, variance, weight, bias, training=True)
     torch.testing.assert_close(y, torch.nn.functional.batch_norm(x, None, None, weight, bias, True))
-    heavy = [name for name in ("tilelang", "optuna", "pydantic", "autotune.tuning.api") if name in sys.modules]
+    heavy = [name for name in ("tilelang", "optuna", "pydantic", "autotune.commands") if name in sys.modules]
     print(json.dumps({"stats": autotune.stats(), "heavy": heavy, "warnings": [str(each.message) for each in caught]}))
 """
 

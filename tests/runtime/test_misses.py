@@ -12,7 +12,8 @@ from toy_ops import scaled_sine
 
 import autotune
 from autotune import ops
-from autotune.runtime import allowance, dispatch
+from autotune.runtime import build_limit as allowance
+from autotune.runtime import dispatch
 
 
 def normalise(shapes, device):

@@ -18,8 +18,8 @@ from autotune.runtime.selection import choices
 from autotune.runtime.settings import Settings
 from autotune.store import winners
 from autotune.store.programs import installed_sources
-from autotune.store.standing import SOURCES
-from autotune.tuning.priors import Experience
+from autotune.store.validity import SOURCES
+from autotune.tuning.priors import PriorTrials
 
 SHIPPING = runpy.run_path(str(ROOT / "benchmarks" / "ship_winners.py"))
 
@@ -41,7 +41,7 @@ def test_every_shipped_winner_traces_to_its_program(batch_norm, tmp_path, monkey
 
 def test_the_installed_files_stand_in_for_the_shipped_programs():
     recorded = json.loads((ROOT / "cache" / SOURCES).read_text())["sources"]
-    assert recorded == installed_sources(), "run `make sources`"
+    assert recorded == installed_sources(), "run `make generated`"
 
 
 def test_the_readmes_manifest_has_shipped_winners():
@@ -75,7 +75,7 @@ def test_a_stale_winner_is_reported_and_starts_the_search_on_another_card(batch_
     store_winner(tmp_path, entry, H100, config, program="an earlier one")
     monkeypatch.setattr(winners, "shipped_folder", lambda: tmp_path / "winners")
     assert inspect(winner_files(tmp_path)[0], shipped=True).status == "stale"
-    (prior,) = Experience(tmp_path / "empty", A100).priors(entry.workload)
+    (prior,) = PriorTrials(tmp_path / "empty", A100).nearest(entry.workload)
     assert [each.config for each in prior.observations] == [config]
 
 

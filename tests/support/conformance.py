@@ -1,6 +1,6 @@
 """Calls of an op beside PyTorch's, and how they are drawn, built and compared.
 
-Each family has a module in `calls/` whose `draw(rng, device)` yields `Call`s. The shared conformance test runs them.
+A family may have a module in `calls/` whose `draw(rng, device)` yields `Call`s. The shared conformance test runs them.
 Where sizes depend on static arguments, the module also has `resized(entry, rng)`, which draws a workload like a row's.
 """
 
@@ -18,7 +18,8 @@ from autotune.core.device import choose
 from autotune.manifest.loading import load
 from autotune.runtime import settings
 from autotune.store.binaries import Binaries
-from autotune.workers.station import Station
+from autotune.workers.evaluator import Evaluator
+from autotune.workers.task import Task
 
 LAYOUTS = ("contiguous", "contiguous", "permuted", "gaps", "unaligned")
 
@@ -106,9 +107,10 @@ def check_requests(requests, cache):
     for request in requests:
         print(request.workload, request.config)
         with torch.no_grad():
-            station = Station(request.op, request.workload, request.device, cache, None)
-            for case in (*station.cases, *station.other_cases()):
-                station.check(request.config, case)
+            task = Task.of(request.op, request.workload, request.device, cache, None, timeout=30)
+            evaluator, candidate = Evaluator(task), task.candidate(request.config, Binaries(cache).find(request))
+            for case in (*evaluator.cases, *evaluator.other_cases()):
+                evaluator.check(candidate, case)
 
 
 def prebuild(work, device):

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import yaml
-from kept_workers import kept_nurseries
+from kept_workers import kept_pool
 
 import autotune
 from autotune.backends.request import Request
@@ -32,7 +32,7 @@ def write_manifest(folder, op, *rows, imports=(), **entry):
 
 
 def tune(manifest, **options):
-    with mock.patch("autotune.tuning.api.Nurseries", kept_nurseries):
+    with mock.patch("autotune.commands.tune.WorkerPool", kept_pool):
         return autotune.tune(manifest, **{"device": "cpu", "progress": False, **options})
 
 

@@ -1,35 +1,20 @@
-"""Keeps the processes that fork workers from one `tune` to the next: their imports take longer than most searches."""
+"""Keeps the fork servers from one command to the next: their imports take longer than most searches."""
 
 import atexit
-import os
-import sys
-from contextlib import ExitStack, contextmanager
 
-from autotune.workers.pool import Nurseries
+from autotune.workers.pool import WorkerPool
 
 
-class KeptNurseries:
-    """Stands in for `Nurseries`. Workers are still new for each run."""
+class KeptPool(WorkerPool):
+    """Workers are still new for each command."""
 
-    def __init__(self):
-        self._open, self._inherited = ExitStack(), None
-        atexit.register(self._close)
-
-    def _close(self):
-        self._open.close()
-        self._inherited = None
-
-    @contextmanager
-    def __call__(self):
-        inherited = (os.environ | {"PYTEST_CURRENT_TEST": ""}, list(sys.path), os.getcwd())
-        if inherited != self._inherited:
-            self._close()
-            self._nurseries, self._inherited = self._open.enter_context(Nurseries()), inherited
-        try:
-            yield self._nurseries
-        except BaseException:
-            self._close()  # a run that raised may have left workers
-            raise
+    def __exit__(self, *exception):
+        self.end_workers()
 
 
-kept_nurseries = KeptNurseries()
+_pool = KeptPool()
+atexit.register(_pool.close)
+
+
+def kept_pool():
+    return _pool

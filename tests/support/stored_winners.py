@@ -4,7 +4,6 @@ from helpers import request_for
 
 from autotune.core.versions import all_versions
 from autotune.definition.tolerance import tolerances
-from autotune.manifest.options import TuningOptions
 from autotune.manifest.rows import as_row
 from autotune.store.programs import Programs
 from autotune.store.winners import SHORT, Winner, Winners
@@ -14,7 +13,7 @@ from autotune.workers.task import Task
 def store_winner(cache, entry, device, config, time_us=10.0, trials=(), program=None, **changes):
     """Each of `trials` is a config, a status, a time and a message. Another `program` makes it stale."""
     op, workload, programs = entry.op, entry.workload, Programs(cache)
-    task = Task.of(op, workload, device, cache, None, TuningOptions())
+    task = Task.of(op, workload, device, cache, None, timeout=30)
 
     def program_of(config):
         return programs.of(request_for(op, workload, config, device)).program

@@ -10,13 +10,13 @@ import torch
 from helpers import A100, H100, cli, entries, winner_files, write_manifest
 
 import autotune
+from autotune.cli.tuning_table import print_json
 from autotune.core import device as devices
 from autotune.core.device import choose, choose_several
 from autotune.manifest.options import TuningOptions
-from autotune.tuning.host import Host
+from autotune.tuning.local import LocalExecutor
 from autotune.tuning.run import Run
-from autotune.tuning.tables import print_json
-from autotune.workers.pool import Nurseries, Worker
+from autotune.workers.pool import WorkerPool
 
 
 def manifest(folder, *sizes):
@@ -28,20 +28,20 @@ def test_cards_of_a_model_share_the_workloads_and_each_model_gets_its_winners(
 ):
     real = choose(device, 1)
     cards = [replace(real, model=model, uuid=f"test-{number}") for number, model in enumerate(["Big", "Big", "Small"])]
-    timed, runners, builders, start = defaultdict(set), defaultdict(set), set(), Worker.start
+    timed, runners, builders, start = defaultdict(set), defaultdict(set), set(), WorkerPool.start
 
-    def watched(worker, job, **arguments):
-        card = arguments["task"].device.uuid
-        if job == "build":
-            builders.add(worker)
+    def watched(pool, worker, job, handler):
+        if sent := job.keywords.get("sent"):
+            runners[sent.device.uuid].add(worker)
+            timed[sent.device.uuid].add(sent.open(lambda task, others: task.workload["x"].numel))
         else:
-            timed[card].add(arguments["task"].workload["x"].numel), runners[card].add(worker)
-        start(worker, job, **arguments)
+            builders.add(worker)
+        return start(pool, worker, job, handler)
 
-    monkeypatch.setattr(Worker, "start", watched)
-    run = Run(entries(manifest(tmp_path, 80, 88, 104)), cards, cache, TuningOptions(jobs=2))
-    with Nurseries() as nurseries:
-        run.execute(Host(cards, nurseries), time.monotonic(), show_progress=True)
+    monkeypatch.setattr(WorkerPool, "start", watched)
+    run = Run(entries(manifest(tmp_path, 80, 88, 104)), cards, cache, TuningOptions())
+    with WorkerPool() as pool:
+        run.execute(LocalExecutor(cards, pool, cache, jobs=2), time.monotonic(), show_progress=True)
         assert not any(worker.alive for worker in builders.union(*runners.values()))
 
     names = [cards[0].name, cards[2].name]

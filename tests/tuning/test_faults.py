@@ -7,7 +7,7 @@ import psutil
 import pytest
 from helpers import cli, logged_trials, tune, winner_files, write_manifest
 
-from autotune.workers.pool import Nurseries
+from autotune.workers.pool import WorkerPool
 
 ROW = {"x_shape": [1000], "total_shape": [1000]}
 OUTCOMES = {
@@ -103,9 +103,9 @@ def test_configs_that_failed_under_a_broken_compiler_are_tried_again(tmp_path, c
 
 
 def test_a_worker_that_died_while_idle_is_not_used_again():
-    with Nurseries() as nurseries:
+    with WorkerPool() as pool:
         before = set(psutil.Process().children(recursive=True))
-        worker = nurseries.for_running("cuda").fork()
+        worker = pool.server_for("cuda").fork()
         while len(started := set(psutil.Process().children(recursive=True)) - before) < 2:
             time.sleep(0.1)
         assert worker.usable()

@@ -9,6 +9,9 @@ import torch
 from helpers import SUPPORT, cli, entries, logged_trials, served_by, tune, winner_files, write_manifest
 
 import autotune
+from autotune.timing.summary import Summary
+from autotune.tuning.finals import regrets
+from autotune.workers.events import Timed
 
 ROW = {"x_shape": [4000], "label": "row"}  # a block of 128 is invalid here
 
@@ -177,8 +180,5 @@ def test_a_missing_compiler_says_what_to_install(tmp_path, cache, monkeypatch):
 
 
 def test_a_finalist_is_judged_by_the_worse_of_its_two_times():
-    from autotune.timing.summary import Summary
-    from autotune.tuning.contest import _regrets
-
-    times = {0: 8.0, 1: 8.25, 2: 9.0, ("alone", 0): 12.0, ("alone", 1): 11.25, ("alone", 2): 11.0}
-    assert _regrets(3, {key: Summary(time, (time, time), 0) for key, time in times.items()}) == [1, 0.25, 1]
+    in_a_run, alone = ([Summary(time, (time, time), 0) for time in each] for each in ([8, 8.25, 9], [12, 11.25, 11]))
+    assert regrets(Timed(in_a_run, alone, {})) == [1, 0.25, 1]

@@ -10,10 +10,12 @@ from torch.testing import assert_close
 
 import autotune
 from autotune.commands.cache.inventory import stored_winners
-from autotune.commands.cache.prune import Pruning
+from autotune.commands.cache.prune import prune
 from autotune.commands.cache.selection import Selection
+from autotune.commands.options import PruneOptions
 from autotune.definition import registry
 from autotune.runtime.dispatch import forget_plans
+from autotune.store.trials import code_of
 from autotune.workers.prover import prover
 
 OPS = """
@@ -97,7 +99,7 @@ def test_an_edit_costs_only_the_trials_whose_programs_it_changes(home, cache):
 def test_projects_with_an_op_of_one_name_keep_their_winners_through_tuning_and_pruning(home, cache, tmp_path):
     ours, theirs = home / "manifest.yaml", project(tmp_path / "other", ("2.0", "3.0"))
     assert outcome(theirs) == ("tuned", 3)
-    Pruning(cache, Selection(), stale=True, unused=True).execute()
+    prune(PruneOptions(cache_dir=cache, stale=True, unused=True))
     assert statuses(cache) == ["current", "unknown"]
     assert [outcome(each) for each in (ours, theirs)] == [("cached", 0)] * 2
     for manifest, factor in ((ours, 2), (theirs, 3)):
@@ -110,13 +112,13 @@ def test_pruning_spares_an_op_that_is_named_like_a_built_in_one(tmp_path, cache,
     assert outcome(project(tmp_path / "own", ("def times", "def sigmoid")), trials=1)[0] == "tuned"
     registry._ops.clear()
     kept = sorted(cache.glob("[wtb]*/**/*"))
-    Pruning(cache, Selection(), stale=True, unused=True).execute()
+    prune(PruneOptions(cache_dir=cache, stale=True, unused=True))
     assert (statuses(cache), sorted(cache.glob("[wtb]*/**/*"))) == (["unknown"], kept)
 
 
 def test_pruning_spares_the_winner_of_a_template_that_fails_just_now(home, cache):
     entries(project(home, ("    formula = ", '    os.environ["ABSENT_SETTING"]\n    formula = ')))
-    Pruning(cache, Selection(), stale=True).execute()
+    prune(PruneOptions(cache_dir=cache, stale=True))
     assert (statuses(cache), len(logged_trials(cache))) == (["stale"], 3)
 
 
@@ -127,12 +129,30 @@ def test_a_winner_that_a_manifest_added_to_a_list_of_configs_serves(tmp_path, ca
     assert called(manifest)[1] == {"exact": 1}
 
 
-def test_a_value_that_workers_cannot_see_is_an_error_and_not_a_useless_winner(home, cache, monkeypatch):
+def test_a_value_that_was_changed_after_the_import_is_the_one_that_is_tuned(home, cache, monkeypatch):
     (entry,) = entries(home / "manifest.yaml")
     monkeypatch.setitem(entry.op.reference.__globals__, "FACTOR", 5.0)
-    (result,) = tune(home / "manifest.yaml")
-    assert "reads a value that this process has changed" in result.reason
-    assert_close(called(home / "manifest.yaml")[0], 5 * X)
+    assert outcome(home / "manifest.yaml") == ("tuned", 3)
+    y, served = called(home / "manifest.yaml")
+    assert (y.tolist(), served) == ((5 * X).tolist(), {"exact": 1})
+
+
+def test_pruning_takes_a_log_only_if_its_stale_winners_account_for_every_trial(home, cache, tmp_path):
+    other = shutil.copytree(cache, tmp_path / "other")
+    (log,) = cache.glob("trials/*/*/*.jsonl")
+    namesakes = logged_trials(cache)[0] | {"code": code_of("0" * 24, None)}  # of an op that has no winner yet
+    log.write_text(f"{log.read_text()}{json.dumps(namesakes)}\n")
+    entries(project(home, ("2.0", "3.0")))
+    for folder in (cache, other):
+        prune(PruneOptions(cache_dir=folder, stale=True))
+    assert [(winner_files(each), len(logged_trials(each))) for each in (cache, other)] == [([], 4), ([], 0)]
+
+
+def test_pruning_spares_a_log_with_a_failure_of_todays_program(home, cache):
+    entries(project(home, ("formula, block)", "formula, block if block == 16 else 2 * block)")))
+    prune(PruneOptions(cache_dir=cache, stale=True))
+    assert winner_files(cache) == []
+    assert {each["config"]["block"]: each["status"] for each in logged_trials(cache)} == {2: "ok", 4: "ok", 16: "wrong"}
 
 
 def test_a_config_that_the_log_holds_as_wrong_is_not_even_checked(home, cache, monkeypatch):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ...core.text import number, percent, printable, ratio
 from .document import Document
 from .results import BenchResult, by_op, geometric_means
-from .text import number, percent, printable, ratio
 
 Cells = dict[str, str]
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...core.errors import ArgumentError
+from ...core.text import printable
 from .document import Document, read_document
 from .results import BenchResult
-from .text import printable
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...core.device import Device
 from ...core.errors import ArgumentError
-from .ceilings import Ceilings
+from ...timing.ceilings import Ceilings
 from .results import BenchResult, by_op, geometric_means
 
 _LARGEST_FILE = 256 << 20

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import ArgumentError, AutotuneError
+from ...core.text import describe_config, printable
 from ...core.yamlvalues import Mistakes
 from ...manifest.sources import files_of
 from ...store.files import write_atomically
 from .cells import TEXT_COLUMNS, notes, sections, used_columns
 from .comparison import Change, describe_changes
 from .document import Document
-from .text import describe_config, printable
 
 
 def as_json(document: Document, changes: list[Change]) -> str:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from ...tuning.results import Result
 
 if TYPE_CHECKING:
+    from ...timing.ceilings import Ceilings
     from ...timing.summary import Summary
-    from .ceilings import Ceilings
 
 BASELINES = ("eager", "compile")
 SPEEDUPS = ("speedup_default", "speedup_eager", "speedup_compile", "speedup")

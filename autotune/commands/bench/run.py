@@ -3,41 +3,47 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import tempfile
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ...core.device import Device
 from ...core.errors import ArgumentError, ManifestError, warn_once
 from ...core.space import Config
+from ...core.text import printable
 from ...core.versions import all_versions
-from ...manifest.loading import Entry
+from ...manifest.entries import Entry
+from ...manifest.imports import switches_for
 from ...manifest.options import TuningOptions
 from ...manifest.sources import LARGE_RUN
 from ...runtime.selection import choices
 from ...runtime.settings import Settings
 from ...store.binaries import Binaries
+from ...store.files import require_writable
+from ...timing.ceilings import Ceilings
 from ...tuning.progress import Progress
 from ...tuning.run import reason_to_skip
+from ...workers.builds import Outcome, build_all, first_failure
 from ...workers.card import warn_if_busy
-from ...workers.pool import Nurseries, Worker
-from ...workers.task import Task
-from ..cache.builders import Builders
-from ..cache.inventory import Runnable
-from .ceilings import Ceilings
+from ...workers.events import CeilingsMeasured, Event, Lost, Timed, Tried
+from ...workers.jobs.bench import bench
+from ...workers.pool import WorkerPool
+from ...workers.sending import SentTask
+from ..cache.inventory import WinnerKernels
 from .document import Document
 from .results import BenchResult
-from .text import printable
 
 
 @dataclass
 class _Row:
     result: BenchResult
-    runnable: Runnable  # its configs are the one that serves, and the default if that is another
+    kernels: WinnerKernels  # its configs are the one that serves, and the default if that is another
     traffic: tuple[float, float, float]
     serves_default: bool
-    options: TuningOptions
+    timeout: float
 
 
 class Bench:
@@ -49,8 +55,7 @@ class Bench:
     def __init__(self, entries: Sequence[Entry], device: Device, cache_dir: Path, options: TuningOptions) -> None:
         self.entries, self.device, self.cache_dir, self.options = entries, device, cache_dir, options
         self.ceilings: Ceilings | None = None
-        self.worker: Worker | None = None
-        self._binaries = Binaries(cache_dir)
+        self._binaries, self._built = Binaries(cache_dir), dict[Hashable, Outcome]()
         self._rows: list[_Row] = []
         self.results = [self._plan(entry) for entry in entries]
 
@@ -81,22 +86,20 @@ class Bench:
                     op, workload, chosen = entry.op, entry.workload, self._choose(entry, result)
                     default = op.default_config(workload, self.device)
                     configs = [chosen] + ([] if default is None or default == chosen else [default])
-                    runnable = Runnable(op, workload, self.device, configs, entry.inputs, self._binaries)
-                    for config in configs:
-                        runnable.binary(config)  # a template that cannot be traced fails its row, and not the builders
-                    options = self.options.model_copy(update=entry.tuning)
-                    yield _Row(result, runnable, op.traffic(workload), default == chosen, options)
+                    kernels = WinnerKernels(op, workload, self.device, configs, entry.inputs, self._binaries)
+                    kernels.unbuilt()  # a template that cannot be traced fails its row, and not the builders
+                    timeout = entry.tuning.get("timeout", self.options.timeout)
+                    yield _Row(result, kernels, op.traffic(workload), default == chosen, timeout)
 
-    def execute(self, nurseries: Nurseries, baselines: Sequence[str], with_ceilings: bool = True) -> None:
-        warn_if_busy(self.device, workers=int(self.worker is not None))
+    def execute(self, pool: WorkerPool, baselines: Sequence[str], with_ceilings: bool = True) -> None:
+        warn_if_busy(self.device, workers=pool.has_runner(self.device))
         rows = self._rows
         try:
             rows += self._open_rows()
             progress = Progress(len(rows), 1, math.inf, enabled=True)
-            self._build(rows, nurseries)
+            self._build(rows, pool)
             for row in rows:
-                while row.result.status == "planned":  # twice if the default config fails
-                    self._measure(row, nurseries, baselines, with_ceilings and self.ceilings is None)
+                self._measure(row, pool, baselines, with_ceilings)
                 progress.finish(row.result)
         finally:
             for row in rows:
@@ -105,49 +108,59 @@ class Bench:
                 if result.status == "planned":
                     result.status, result.reason = "skipped", "interrupted"
 
-    def repeat(self, names: Collection[tuple[str, str]], nurseries: Nurseries, baselines: Sequence[str]) -> None:
+    def repeat(self, names: Collection[tuple[str, str]], pool: WorkerPool, baselines: Sequence[str]) -> None:
         """Time the rows of these ops and ids again in a new process. Each keeps the run in which it was faster."""
-        if self.worker and self.worker.alive:
-            self.worker.end()
+        pool.end_workers()
         progress = Progress(len(names), 1, math.inf, enabled=True)
         for row in self._rows:
             if (row.result.op, row.result.id) in names:
                 again = replace(row, result=replace(row.result, status="planned"))
-                while again.result.status == "planned":
-                    self._measure(again, nurseries, baselines, with_ceilings=False)
+                self._measure(again, pool, baselines, with_ceilings=False)
                 again.result.set_rates(row.traffic, self.ceilings)
                 progress.finish(again.result)
                 if again.result.reason or (again.result.time_us or 0) < (row.result.time_us or 0):
                     vars(row.result).update(vars(again.result))
 
-    def _build(self, rows: list[_Row], nurseries: Nurseries) -> None:
+    def _build(self, rows: list[_Row], pool: WorkerPool) -> None:
         """All at once and in parallel, so that no compiler runs between timings."""
-        builders = Builders(self.cache_dir, nurseries, self.options.jobs)
-        with suppress(ArgumentError):  # the cache is read-only, so the worker builds for itself
-            builders.build([row.runnable for row in rows])
+        requests, folder = [request for row in rows for request in row.kernels.unbuilt()], self.cache_dir
+        try:
+            if requests:
+                require_writable(folder)
+        except ArgumentError:
+            folder = Path(pool.server_for().folder)
+        build_all(pool, requests, folder, self._built, self.options)
         for row in rows:
-            causes = [builders.outcomes.get(row.runnable.name(config)) for config in row.runnable.configs]
+            causes = [first_failure([row.kernels.request(config)], self._built) for config in row.kernels.configs]
             if cause := next(filter(None, causes), None):
                 _blame(row, causes.index(cause), cause)
 
-    def _measure(self, row: _Row, nurseries: Nurseries, baselines: Sequence[str], with_ceilings: bool) -> None:
-        if self.worker is None or not self.worker.usable():
-            self.worker = nurseries.for_running(self.device.kind).fork()
-        worker, runnable = self.worker, row.runnable
-        task = Task.of(runnable.op, runnable.workload, self.device, self.cache_dir, runnable.inputs, row.options)
-        worker.start("bench", task=task, configs=runnable.configs, baselines=baselines, with_ceilings=with_ceilings)
-        for kind, content in worker.follow():
-            if kind == "warning":
-                warn_once(content)
-            elif kind == "ceilings":
-                self.ceilings = content
-            elif kind == "trial":
-                _blame(row, content[0], content[1].message)
-            elif kind == "bench":
-                summaries, host = content
-                row.result.set_times(summaries | ({"default": summaries["ours"]} if row.serves_default else {}), host)
-            elif kind == "lost" and row.result.status == "planned":
-                _blame(row, min(worker.blamed, default=0), content[1])
+    def _measure(self, row: _Row, pool: WorkerPool, baselines: Sequence[str], with_ceilings: bool) -> None:
+        while row.result.status == "planned":  # twice if the default config fails
+            with _failing(row.result):
+                task = row.kernels.task(row.timeout)
+                job = partial(
+                    bench,
+                    sent=SentTask.of(task, switches_for(task.op)),
+                    candidates=row.kernels.candidates(task, self._built),
+                    baselines=baselines,
+                    with_ceilings=with_ceilings and self.ceilings is None,
+                    temporary=tempfile.gettempdir(),
+                )
+                for event in pool.run(pool.runner(self.device), job):
+                    self._on_event(row, event)
+
+    def _on_event(self, row: _Row, event: Event) -> None:
+        match event:
+            case CeilingsMeasured(ceilings):
+                self.ceilings = ceilings
+            case Tried(index, trial):
+                _blame(row, index, trial.message)
+            case Timed(kernels, _, baselines, host_us):
+                ours = dict(zip(("ours", "default"), kernels * (1 + row.serves_default), strict=False))
+                row.result.set_times(ours | baselines, host_us)
+            case Lost(_, message, suspects) if row.result.status == "planned":
+                _blame(row, min(suspects, default=0), message)
 
 
 @contextmanager
@@ -166,5 +179,5 @@ def _blame(row: _Row, index: int, cause: str) -> None:
     if index == 0:
         row.result.status, row.result.reason = "failed", cause
     else:
-        del row.runnable.configs[1:]
+        del row.kernels.configs[1:]
         warn_once(f"the default config of {row.result.op} {printable(row.result.id)} cannot be timed: {cause}")

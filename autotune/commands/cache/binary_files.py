@@ -56,8 +56,8 @@ def needed_by(winners: Iterable[Stored], files: Iterable[BinaryFile]) -> set[Bin
     wanted: dict[str, set[str | None]] = {}  # by key: the build that serves, or None if that cannot be told
     unknown = set()
     for stored in winners:
-        if runnable := stored.runnable:
-            for place in filter(None, [runnable, runnable.here() if runnable.device.kind == "cpu" else None]):
+        if kernels := stored.kernels:
+            for place in filter(None, [kernels, kernels.here() if kernels.device.kind == "cpu" else None]):
                 for config in place.configs:
                     binary = place.binary(config)
                     wanted.setdefault(place.key(config), set()).add(binary.built_with if binary else None)

@@ -3,62 +3,57 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Hashable, Sequence
 
 from ...core.device import OLDEST_CAPABILITY, choose
 from ...core.errors import ArgumentError
+from ...manifest.options import TuningOptions
+from ...store.files import require_writable
 from ...store.winners import first_of
-from ...workers.pool import Nurseries
-from .builders import Builders
-from .inventory import Runnable, Stored, stored_winners
-from .reports import Report
-from .selection import Selection
+from ...workers.builds import Outcome, build_all, first_failure
+from ...workers.pool import WorkerPool
+from ..common import was_interrupted
+from ..options import BuildOptions
+from .inventory import Stored, WinnerKernels, stored_winners
+from .reports import CacheOutcome, Report
+from .selection import opened
 
 
-class Build:
-    """`reports` is complete at any moment, so an interrupted run can still report."""
-
-    def __init__(self, cache_dir: Path, selection: Selection, archs: Sequence[str]) -> None:
-        self.cache_dir = cache_dir
-        self.reports: list[Report] = []
-        self._to_do: list[tuple[Runnable, Report]] = []
-        winners = stored_winners(cache_dir, selection)
-        served: set[tuple[str, ...]] = set()
-        for stored in _for_archs(winners, archs) if archs else winners:
-            place, runnable = first_of(stored.path).parts[-3:], stored.runnable
-            # Unless asked for, shipped winners count only for the devices of this machine.
-            if stored.shipped and (
-                place in served or not (archs or selection.device or (runnable and runnable.here()))
-            ):
-                continue
-            if runnable is None or stored.status != "current":
-                self.reports.append(Report.of(stored, "skipped", stored.reason))
-            elif (target := _target(runnable)) is None:
-                self.reports.append(Report.of(stored, "skipped", "it is for another processor; build it there"))
-            else:
-                served.add(place)
-                self.reports.append(Report.of(stored, "skipped", "interrupted"))
-                self._to_do.append((target, self.reports[-1]))
-
-    def execute(self, nurseries: Nurseries, jobs: int | None) -> None:
-        builders = Builders(self.cache_dir, nurseries, jobs)
-        needed = [builders.missing(runnable) for runnable, _ in self._to_do]
-        try:
-            builders.build([runnable for runnable, _ in self._to_do])
-        finally:
-            for (_, report), keys in zip(self._to_do, needed, strict=True):
-                if cause := next(filter(None, map(builders.outcomes.get, keys)), None):
-                    report.status, report.reason = "failed", cause
-                elif keys.keys() <= builders.outcomes.keys():
-                    report.status, report.reason = "built" if keys else "cached", None
+def build(options: BuildOptions, pool: WorkerPool) -> CacheOutcome:
+    folder, selection = opened(options, may_be_new=True)
+    winners, reports, to_do = stored_winners(folder, selection), [], []
+    served: set[tuple[str, ...]] = set()
+    for stored in _for_archs(winners, options.archs) if options.archs else winners:
+        place, kernels = first_of(stored.path).parts[-3:], stored.kernels
+        # Unless asked for, shipped winners count only for the devices of this machine.
+        is_wanted = options.archs or selection.device or (kernels and kernels.here())
+        if stored.shipped and (place in served or not is_wanted):
+            continue
+        if kernels is None or stored.status != "current":
+            reports.append(Report.of(stored, "failed" if stored.template_fails else "skipped", stored.reason))
+        elif (target := _target(kernels)) is None:
+            reports.append(Report.of(stored, "skipped", "it is for another processor; build it there"))
+        else:
+            served.add(place)
+            reports.append(Report.of(stored, "skipped", "interrupted"))
+            to_do.append((target.unbuilt(), reports[-1]))
+    if requests := [request for unbuilt, _ in to_do for request in unbuilt]:
+        require_writable(folder)
+    outcomes: dict[Hashable, Outcome] = {}
+    interrupted = was_interrupted(lambda: build_all(pool, requests, folder, outcomes, TuningOptions(jobs=options.jobs)))
+    for unbuilt, report in to_do:
+        if cause := first_failure(unbuilt, outcomes):
+            report.status, report.reason = "failed", cause
+        elif all(request.name in outcomes for request in unbuilt):
+            report.status, report.reason = "built" if unbuilt else "cached", None
+    return CacheOutcome(reports, ("failed",), interrupted)
 
 
-def _target(runnable: Runnable) -> Runnable | None:
+def _target(kernels: WinnerKernels) -> WinnerKernels | None:
     """CPU kernels are built with -march=native, so one must never be stored under another instruction set's key."""
-    if runnable.device.kind == "cuda":
-        return runnable
-    return runnable.here() or (runnable if runnable.device.arch == choose("cpu").arch else None)
+    if kernels.device.kind == "cuda":
+        return kernels
+    return kernels.here() or (kernels if kernels.device.arch == choose("cpu").arch else None)
 
 
 def _for_archs(winners: Sequence[Stored], archs: Sequence[str]) -> list[Stored]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,8 +16,8 @@ import torch
 
 from ...backends.request import Request
 from ...core.device import Device, choose
-from ...core.errors import ArgumentError, ManifestError, UnsupportedError, warn_once
-from ...core.space import Config, config_key
+from ...core.errors import ArgumentError, MachineError, ManifestError, UnsupportedError, warn_once
+from ...core.space import Config
 from ...core.versions import version_of
 from ...core.workload import Workload
 from ...definition import registry
@@ -25,9 +27,11 @@ from ...manifest.options import TuningOptions
 from ...manifest.rows import workloads_of
 from ...store.binaries import Binaries, Binary
 from ...store.files import LaterFormatError, parse_json
-from ...store.standing import FAILS, is_foreign, staleness
+from ...store.validity import FAILS, is_foreign, staleness
 from ...store.winners import Winner, Winners, first_of
-from ...workers.task import Task
+from ...workers.builds import fatal_among
+from ...workers.pool import WorkerPool
+from ...workers.task import Candidate, Task
 from .selection import Selection
 
 
@@ -40,11 +44,14 @@ class Stored:
     status: str
     reason: str | None = None
     winner: Winner | None = None
-    runnable: Runnable | None = None  # if its program is the one that we have
+    kernels: WinnerKernels | None = None  # if its program is the one that we have
+    template_fails: bool = False  # perhaps only for want of a variable or a file
 
 
 @dataclass(frozen=True, eq=False)
-class Runnable:
+class WinnerKernels:
+    """The configs that serve a workload, and their binaries."""
+
     op: Op
     workload: Workload
     device: Device
@@ -55,10 +62,6 @@ class Runnable:
     def request(self, config: Config) -> Request:
         return Request.of(self.op, self.workload, config, self.device)
 
-    def name(self, config: Config) -> Hashable:
-        """Tells kernels apart with no trace."""
-        return self.op, self.workload.key, config_key(config), self.device
-
     def key(self, config: Config) -> str:
         return self.binaries.key(self.request(config))
 
@@ -66,15 +69,24 @@ class Runnable:
         request = self.request(config)
         return self.binaries.find(request) if self.binaries.programs.may_be_stored(request) else None
 
-    def task(self) -> Task:
-        return Task.of(self.op, self.workload, self.device, self.binaries.cache_dir, self.inputs, TuningOptions())
+    def unbuilt(self) -> list[Request]:
+        return [self.request(config) for config in self.configs if not self.binary(config)]
 
-    def here(self) -> Runnable | None:
+    def task(self, timeout: float) -> Task:
+        return Task.of(self.op, self.workload, self.device, self.binaries.cache_dir, self.inputs, timeout)
+
+    def candidates(self, task: Task, outcomes: Mapping[Hashable, object]) -> list[Candidate]:
+        """`outcomes` has the binaries of those that were unbuilt."""
+        candidates = []
+        for config in self.configs:
+            if not isinstance(binary := outcomes.get(self.request(config).name) or self.binary(config), Binary):
+                raise MachineError(f"a binary of {self.op.name} has gone from the cache")
+            candidates.append(task.candidate(config, binary))
+        return candidates
+
+    def here(self) -> WinnerKernels | None:
         """The same on this machine's device of that name, whose binaries dispatch would look for."""
         return next((replace(self, device=each) for each in _local(self.device) if each.name == self.device.name), None)
-
-    def on(self, device: Device) -> Runnable:
-        return replace(self, device=device)
 
 
 def _local(like: Device) -> Iterator[Device]:
@@ -91,14 +103,26 @@ def _local(like: Device) -> Iterator[Device]:
 def stored_winners(cache_dir: Path, selection: Selection, shipped: bool = True) -> list[Stored]:
     """A stale winner is left out if its workload has been tuned again."""
     (own, others), binaries = Winners(cache_dir).folders, Binaries(cache_dir)
-    found = [inspect(path, binaries) for path in selection.files(own, "*.json")]
+    faults = fatal_to_inspect(paths := selection.files(own, "*.json"), binaries)
+    found = [inspect(path, binaries, fault=faults.get(path)) for path in paths]
     renewed = {first_of(each.path) for each in found if each.status == "current"}
     found = [each for each in found if each.status != "stale" or first_of(each.path) not in renewed]
     return found + [inspect(path, binaries, shipped=True) for path in selection.files(others, "*.json") if shipped]
 
 
-def inspect(path: Path, binaries: Binaries | None = None, shipped: bool = False) -> Stored:
-    """The file's name of an op is only looked up: no code is run because a cache names it."""
+def fatal_to_inspect(paths: Sequence[Path], binaries: Binaries) -> dict[Path, str]:
+    """Inspecting traces a winner's template. A user's may hang or crash, so a copy of this process goes first."""
+    known = registry.names()
+    risky = [path for path in paths if (op := known.get(path.parent.name)) and not registry.is_built_in(op)]
+    if risky:
+        importlib.import_module("autotune.backends.elaborate")  # once, and not in the copy too
+    with WorkerPool() as pool:
+        fatal = fatal_among(pool, [partial(inspect, path, binaries) for path in risky], TuningOptions().build_timeout)
+    return {risky[index]: cause for index, cause in fatal.items()}
+
+
+def inspect(path: Path, binaries: Binaries | None = None, shipped: bool = False, fault: str | None = None) -> Stored:
+    """The op that a file names is only looked up, and never imported. `fault` says why it must not be traced."""
     try:
         winner = Winner.from_json(parse_json(path.read_bytes()), path)
         device = device_of(winner)
@@ -117,20 +141,22 @@ def inspect(path: Path, binaries: Binaries | None = None, shipped: bool = False)
     op = registry.names().get(place[1])
     if op is None or op.name != place[1]:
         return Stored(path, shipped, "unknown", f"{place[1]} is not built in; name its file with --import", winner)
+    if fault:
+        return Stored(path, shipped, "stale", f"{FAILS}: {fault}", winner, template_fails=True)
     try:
         workload = workload_of(winner, op)
         inputs = winner.row.get("inputs") if winner.row.get("inputs") in [*op.inputs] else None
-        runnable = Runnable(op, workload, device, [winner.config], inputs, binaries or Binaries(Path(os.devnull)))
-        programs = runnable.binaries.programs
-        if not (reason := staleness(winner, runnable.request(winner.config), programs)):
-            programs.of(runnable.request(winner.config))
+        kernels = WinnerKernels(op, workload, device, [winner.config], inputs, binaries or Binaries(Path(os.devnull)))
+        programs = kernels.binaries.programs
+        if not (reason := staleness(winner, kernels.request(winner.config), programs)):
+            programs.of(kernels.request(winner.config))
             if runner_up not in (None, winner.config) and not staleness(
-                winner, runnable.request(runner_up or {}), programs
+                winner, kernels.request(runner_up or {}), programs
             ):
-                runnable.configs.append(runner_up or {})
+                kernels.configs.append(runner_up or {})
             if winner.program and tightened(tolerances(op, workload), winner.tolerances):
-                return Stored(path, shipped, "stale", "it passed a looser tolerance; tune it again", winner, runnable)
-            return Stored(path, shipped, "current", None, winner, runnable)
+                return Stored(path, shipped, "stale", "it passed a looser tolerance; tune it again", winner, kernels)
+            return Stored(path, shipped, "current", None, winner, kernels)
         reason += "; tune it again"
     except (ArgumentError, ManifestError) as error:
         reason = f"{op.name} no longer takes this workload: {error}"
@@ -140,7 +166,7 @@ def inspect(path: Path, binaries: Binaries | None = None, shipped: bool = False)
         return Stored(
             path, shipped, "unknown", f"it is of another op called {op.name}; name its file with --import", winner
         )
-    return Stored(path, shipped, "stale", reason, winner)
+    return Stored(path, shipped, "stale", reason, winner, template_fails=reason.startswith(FAILS))
 
 
 def device_of(winner: Winner) -> Device:

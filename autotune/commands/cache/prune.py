@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from ...backends.request import Request
@@ -15,12 +16,12 @@ from ...definition import registry
 from ...store.binaries import Binaries
 from ...store.files import LaterFormatError, Lock, parse_json, require_writable
 from ...store.programs import installed_sources
-from ...store.standing import FAILS
-from ...store.trials import TrialLog, code_of
-from ...store.winners import Winners, first_of, siblings
+from ...store.trials import UNTRACED, Trial, TrialLog, code_of
+from ...store.winners import SHORT, Winner, Winners, first_of, siblings
+from ..options import PruneOptions
 from .binary_files import LIBRARY_NAME, BinaryFile, binaries_in, needed_by
-from .inventory import Stored, device_of, inspect, stored_winners, workload_lock, workload_of
-from .selection import Selection
+from .inventory import Stored, device_of, fatal_to_inspect, inspect, stored_winners, workload_lock, workload_of
+from .selection import Selection, opened
 
 _WORKLOAD_FILE = r"[0-9a-f]{24}\.(jsonl|(\d+\.)?(json|rejected))"
 _HASHED = r"[0-9a-f]{24}/[0-9a-f]{24}"
@@ -34,77 +35,101 @@ class Removal:
     reason: str
 
 
+def prune(options: PruneOptions) -> list[Removal]:
+    return _Pruning(options, *opened(options)).run()
+
+
 @dataclass
-class Pruning:
+class _Pruning:
+    options: PruneOptions
     cache_dir: Path
     selection: Selection
-    dry_run: bool = False
-    stale: bool = False
-    unused: bool = False
-    everything: bool = False
     removed: list[Removal] = field(default_factory=list)
 
-    def execute(self) -> None:
-        if self.everything and self.selection == Selection():
+    def run(self) -> list[Removal]:
+        if self.options.everything and self.selection == Selection():
             raise ArgumentError("--all deletes winners, so say whose with --op or --device")
-        if not any((self.cache_dir / name).is_dir() for name in ("winners", "trials", "binaries", "locks")):
-            return
-        if not self.dry_run:
-            require_writable(self.cache_dir)
-        self._prune_workloads()
-        self._prune_binaries()
-        self._prune_leftovers()
+        if any((self.cache_dir / name).is_dir() for name in ("winners", "trials", "binaries", "locks")):
+            if not self.options.dry_run:
+                require_writable(self.cache_dir)
+            self._prune_workloads()
+            self._prune_binaries()
+            self._prune_leftovers()
+        return self.removed
 
     def _remove(self, path: Path, reason: str) -> None:
         with suppress(FileNotFoundError):
             size = path.lstat().st_size
-            if not self.dry_run:
+            if not self.options.dry_run:
                 path.unlink()
             self.removed.append(Removal(str(path.relative_to(self.cache_dir)), size, reason))
 
     def _prune_workloads(self) -> None:
-        if not (self.stale or self.everything):
+        if not (self.options.stale or self.options.everything):
             return
         for folder in ("trials", "winners"):  # a log is judged by its winners
             for path in self.selection.files(self.cache_dir / folder, "*"):
                 if re.fullmatch(_WORKLOAD_FILE, path.name) and self._verdict(path):
-                    with nullcontext() if self.dry_run else workload_lock(self.cache_dir, path):
+                    with nullcontext() if self.options.dry_run else workload_lock(self.cache_dir, path):
                         if reason := self._verdict(path):  # a tuner may have renewed it while we waited
                             self._remove(path, reason)
 
     def _verdict(self, path: Path) -> str | None:
-        if self.everything:
+        if self.options.everything:
             return "selected with --all"
         if path.parent.name not in registry.names():
             return None
         if path.suffix == ".jsonl":
             return "stale trials" if self._holds_only_stale_trials(path) else None
-        stored = inspect(path, Binaries(self.cache_dir))
+        stored = self._inspect(path)
         if path.suffix == ".rejected":
             shipped = first_of(Winners(self.cache_dir).folders[1].joinpath(*path.parts[-3:]))
             # One that names a shipped winner is the only record that this winner is wrong here.
             return None if stored.status in ("later", "unknown") or shipped.exists() else "a rejected winner"
         return f"a {stored.status} winner" if stored.status == "damaged" or _is_outdated(stored) else None
 
+    def _inspect(self, path: Path) -> Stored:
+        return inspect(path, self._binaries, fault=self._faults.get(path))
+
+    @cached_property
+    def _binaries(self) -> Binaries:
+        return Binaries(self.cache_dir)
+
+    @cached_property
+    def _faults(self) -> dict[Path, str]:
+        return fatal_to_inspect(self.selection.files(self.cache_dir / "winners", "*"), self._binaries)
+
     def _holds_only_stale_trials(self, path: Path) -> bool:
-        """A log does not say whose it is, or for which workload, so it goes only with its winners."""
-        binaries, place = Binaries(self.cache_dir), (path.parts[-3], path.parent.name, path.stem)
-        winners = [inspect(each, binaries) for each in siblings(Winners(self.cache_dir).folders[0].joinpath(*place))]
-        if not winners or not all(map(_is_outdated, winners)) or any(map(_is_later, path.read_bytes().splitlines())):
+        """A log does not say whose it is, so it goes only if its winners do, and if they account for all of it."""
+        place = path.parts[-3], path.parent.name, path.stem
+        stored = [self._inspect(each) for each in siblings(Winners(self.cache_dir).folders[0].joinpath(*place))]
+        if not stored or not all(map(_is_outdated, stored)) or any(map(_is_later, path.read_bytes().splitlines())):
             return False
-        op, winner = registry.names()[place[1]], winners[0].winner
-        assert winner is not None
-        for trial in TrialLog(self.cache_dir, *place).read():
-            with suppress(AutotuneError):
-                request = Request.of(op, workload_of(winner, op), trial.config, device_of(winner))
-                is_traceable = trial.status == "ok" and op.accepts(trial.config, request.workload, request.device, True)
-                if is_traceable and trial.code.startswith(code_of(binaries.programs.of(request).program, None)):
-                    return False
-        return True
+        winners = [each.winner for each in stored if each.winner]
+        searched = {program for each in winners for program in str(each.search.get("programs", "")).split()}
+        return all(
+            (trial.program is None or trial.program[:SHORT] in searched) and self._is_outdated(trial, winners[0])
+            for trial in TrialLog(self.cache_dir, *place).read()
+        )
+
+    def _is_outdated(self, trial: Trial, winner: Winner) -> bool:
+        """False where that cannot be told: the template may fail only for now, or may hang or crash on this config."""
+        op = registry.names()[winner.workload["op"]]
+        try:
+            request = Request.of(op, workload_of(winner, op), trial.config, device_of(winner))
+            if trial.program is None or not op.accepts(trial.config, request.workload, request.device, True):
+                return True
+            if trial.program == UNTRACED:
+                return False
+            return not trial.code.startswith(code_of(self._binaries.programs.of(request).program, None))
+        except ArgumentError:  # the op no longer takes the workload
+            return True
+        except AutotuneError:
+            return False
 
     def _prune_binaries(self) -> None:
         store = Binaries(self.cache_dir)
-        with nullcontext() if self.dry_run else store.folder_lock(shared=False):
+        with nullcontext() if self.options.dry_run else store.folder_lock(shared=False):
             binaries = binaries_in(self.cache_dir)
             doomed = dict(self._doomed(binaries))
             for binary, reason in doomed.items():
@@ -126,16 +151,19 @@ class Pruning:
             return
         selected = [binary for binary in binaries if self.selection.covers_op(binary.op) and not binary.later]
         spare: set[BinaryFile] = set()
-        if (self.unused or self.everything) and any(lock is None for _, lock in self._locks()):
+        if (self.options.unused or self.options.everything) and any(lock is None for _, lock in self._locks()):
             warn_once("a process is tuning or building in this cache, so the binaries that no winner needs are kept")
-        elif self.everything:
+        elif self.options.everything:
             spare = set(selected)
-        elif self.unused:
+        elif self.options.unused:
             needed = needed_by(stored_winners(self.cache_dir, Selection()), selected)
             spare = {binary for binary in selected if binary not in needed and binary.op in registry.names()}
         for binary in selected:
             if binary.fault or binary in spare:
-                yield binary, binary.fault or ("selected with --all" if self.everything else "a kernel of no winner")
+                yield (
+                    binary,
+                    binary.fault or ("selected with --all" if self.options.everything else "a kernel of no winner"),
+                )
 
     def _locks(self) -> Iterator[tuple[Path, Lock | None]]:
         """Each workload's and binary's lock, held for the moment; None for one that another process holds."""
@@ -165,7 +193,7 @@ def _is_outdated(stored: Stored) -> bool:
     """Surely of an imported op, and of no use to it. One that only needs checking again is worth keeping."""
     op = registry.names()[stored.path.parent.name]
     is_ours = stored.winner is not None and stored.winner.origin in (None, op.origin)
-    return stored.status == "stale" and is_ours and not stored.runnable and not str(stored.reason).startswith(FAILS)
+    return stored.status == "stale" and is_ours and not stored.kernels and not stored.template_fails
 
 
 def _is_later(line: bytes) -> bool:

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...core.device import KINDS, choose, kind_of
-from ...core.errors import ArgumentError, suggest
+from ...core.errors import ArgumentError, suggest, warn_once
 from ...definition import registry
+from ...store.winners import Winners
+from ..common import cache_folder, import_all
+from ..options import CacheOptions
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Selection:
                 raise ArgumentError(f"nothing is stored for a device {typed!r}; {suggest(device, [*KINDS, *devices])}")
         return cls(frozenset(names[name] for name in ops), device)
 
+    @classmethod
+    def in_cache(cls, folder: Path, ops: Sequence[str], device: str | None) -> Selection:
+        return cls.checked(ops, device, [*Winners(folder).folders, folder / "trials"])
+
     def covers_op(self, op: str | None) -> bool:
         return not self.ops or op in self.ops
 
@@ -47,3 +54,19 @@ class Selection:
         if self.device in KINDS:
             return kind_of(device_name) == self.device
         return self.device is None or self.device in device_name
+
+
+def open_folder(options: CacheOptions, may_be_new: bool = False) -> Path:
+    """The cache folder, once the files that define its ops have run."""
+    folder = cache_folder(options.cache_dir)
+    import_all(options.imports)
+    if folder.exists() and not folder.is_dir():
+        raise ArgumentError(f"the cache folder {folder} is a file")
+    if not folder.exists() and not may_be_new:
+        warn_once(f"the cache folder {folder} does not exist")
+    return folder
+
+
+def opened(options: CacheOptions, may_be_new: bool = False) -> tuple[Path, Selection]:
+    folder = open_folder(options, may_be_new)
+    return folder, Selection.in_cache(folder, options.ops, options.device)

@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from ...core.errors import ArgumentError, AutotuneError, warn_once
 from ...runtime.dispatch import forget_plans
 from ...store.binaries import Binaries, is_intact
 from ...store.files import require_writable, write_atomically
+from ..options import ExportOptions, ImportOptions
 from .archive import pack, unpack
 from .binary_files import binaries_in, needed_by
 from .inventory import stored_winners
 from .merge import merge_trials, merge_winner
-from .reports import Report
-from .selection import Selection
+from .reports import CacheOutcome, Report
+from .selection import Selection, open_folder, opened
 
 
-@dataclass(frozen=True)
-class Transfer:
-    reports: list[Report]
-    trials: int
-    binaries: int
-
-
-def export_cache(cache_dir: Path, selection: Selection, archive: Path) -> Transfer:
+def export_cache(options: ExportOptions) -> CacheOutcome:
     """Shipped winners are left out, since every installation has them. Their binaries are not."""
+    cache_dir, selection = opened(options)
     winners = stored_winners(cache_dir, selection)
     own = [each for each in winners if not each.shipped]
     readable = [each.path for each in own if each.status != "damaged"]
@@ -37,7 +30,7 @@ def export_cache(cache_dir: Path, selection: Selection, archive: Path) -> Transf
     # With these, a built-in op finds its binary without importing TileLang.
     traced = {
         each.binaries.programs.path(each.request(config))
-        for each in (stored.runnable for stored in own)
+        for each in (stored.kernels for stored in own)
         if each
         for config in each.configs
     }
@@ -45,19 +38,20 @@ def export_cache(cache_dir: Path, selection: Selection, archive: Path) -> Transf
     if not files:
         raise ArgumentError(f"there is nothing to export: no winner or trial in {cache_dir} matches the selection")
     trials = sum(len(log.read_bytes().splitlines()) for log in logs)
-    pack(cache_dir, files, archive)
+    pack(cache_dir, files, options.archive)
     reports = [
         Report.of(each, "skipped", each.reason) if each.status == "damaged" else Report.of(each, "exported")
         for each in own
     ]
-    return Transfer(reports, trials, len(binaries))
+    return CacheOutcome(reports, counts={"trials": trials, "binaries": len(binaries)})
 
 
-def import_cache(cache_dir: Path, archive: Path, ops: Sequence[str], device: str | None, binaries: bool) -> Transfer:
+def import_cache(options: ImportOptions) -> CacheOutcome:
+    cache_dir = open_folder(options, may_be_new=True)
     with tempfile.TemporaryDirectory(prefix="autotune-") as temporary:
         theirs = Path(temporary)
-        offered = unpack(archive, theirs, binaries)
-        selection = Selection.checked(ops, device, [theirs / "winners", theirs / "trials"])
+        offered = unpack(options.archive, theirs, options.binaries)
+        selection = Selection.checked(options.ops, options.device, [theirs / "winners", theirs / "trials"])
         require_writable(cache_dir)
         try:
             # Binaries first, so that a reader with no compiler never meets a winner before its kernel.
@@ -68,12 +62,12 @@ def import_cache(cache_dir: Path, archive: Path, ops: Sequence[str], device: str
             raise AutotuneError(f"the import stopped part-way, and can be run again: {error}") from None
         finally:
             forget_plans()
-    if offered and not binaries:
+    if offered and not options.binaries:
         warn_once(
             f"{offered} kernel(s) in the archive were left out, since loading one runs its code: "
             "run `autotune cache build`, or import with --binaries if you trust the archive"
         )
-    return Transfer(reports, trials, taken)
+    return CacheOutcome(reports, ("failed",), counts={"trials": trials, "binaries": taken})
 
 
 def _take_binaries(theirs: Path, cache_dir: Path, selection: Selection) -> int:

@@ -7,6 +7,7 @@ import signal
 from collections.abc import Sequence
 
 from ...core.errors import ArgumentError, warn_once
+from ..options import RecordOptions
 from .session import recording
 
 _FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
@@ -14,15 +15,15 @@ _PASSED_ON = {*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, si
 _SI_KERNEL = 0x80
 
 
-def record_command(command: Sequence[str], path: os.PathLike[str]) -> int:
+def record_command(options: RecordOptions) -> int:
     """The command's exit status as a shell gives it: 128 + N after signal N."""
     # Blocked until the manifest is written, so that a second Ctrl-C cannot cost it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if our caller ignores it, there would be no status to wait for
     started = False
     try:
-        with recording(path, lambda message: warn_once(message) if started else None):
-            child = _spawn(command, mask)
+        with recording(options.output, lambda message: warn_once(message) if started else None):
+            child = _spawn(options.command, mask)
             started = True
             return _wait(child)
     finally:

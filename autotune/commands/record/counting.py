@@ -14,35 +14,35 @@ from ...definition.op import Op
 from ...manifest.shortening import shortest_row
 from ...runtime.dispatch import forget_plans
 from .imports import imports_of
-from .journal import Journal, Sighting
+from .journal import Journal, RecordedWorkload
 
-_sightings: dict[Hashable, Sighting] = {}
+_recorded: dict[Hashable, RecordedWorkload] = {}
 _journals: dict[str, Journal] = {}
 
 
 def counter(folders: Sequence[str], op: Op, workload: Workload, kind: str) -> Callable[[], None]:
     # Dynamic sizes are no part of the key, but the row should have the size that is called most.
     identity = (op, workload.key, kind, torch.get_num_threads(), *workload.tensors.values())
-    if identity not in _sightings:
-        _sightings[identity] = _describe(op, workload, kind)
-    return partial(_count, folders, _sightings[identity])
+    if identity not in _recorded:
+        _recorded[identity] = _describe(op, workload, kind)
+    return partial(_count, folders, _recorded[identity])
 
 
-def _describe(op: Op, workload: Workload, kind: str) -> Sighting:
-    sighting = partial(Sighting, op.name, workload.key, kind, torch.get_num_threads())
+def _describe(op: Op, workload: Workload, kind: str) -> RecordedWorkload:
+    recorded = partial(RecordedWorkload, op.name, workload.key, kind, torch.get_num_threads())
     try:
         row = shortest_row(op, workload)
-        return sighting(
+        return recorded(
             row if "devices" in op.names else {**row, "devices": [kind]}, imports_of(op), "calls" not in op.names
         )
     except AutotuneError as error:
-        return sighting({}, [], problem=str(error))
+        return recorded({}, [], problem=str(error))
 
 
-def _count(folders: Sequence[str], sighting: Sighting) -> None:
+def _count(folders: Sequence[str], recorded: RecordedWorkload) -> None:
     for folder in folders:
         try:
-            (_journals.get(folder) or _journals.setdefault(folder, Journal(folder))).count(sighting)
+            (_journals.get(folder) or _journals.setdefault(folder, Journal(folder))).count(recorded)
         except (FileNotFoundError, ValueError):  # the recording has ended, so kernels may serve again
             forget_plans()
         except OSError as error:  # a full disk must not stop the training

@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from .journal import Sighting
+from .journal import RecordedWorkload
 
 HEADER = "# Written by `autotune record`."
 
@@ -36,20 +36,20 @@ class Document:
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by op
 
     @classmethod
-    def of(cls, counted: Iterable[tuple[Sighting, int]], folder: Path) -> Document:
+    def of(cls, counted: Iterable[tuple[RecordedWorkload, int]], folder: Path) -> Document:
         """A row for each workload and kind of device. Where dynamic sizes vary, it has those that were called most."""
-        groups: dict[tuple[str, str], list[tuple[Sighting, int]]] = {}
-        for sighting, calls in counted:
-            groups.setdefault((sighting.key, sighting.kind), []).append((sighting, calls))
+        groups: dict[tuple[str, str], list[tuple[RecordedWorkload, int]]] = {}
+        for recorded, calls in counted:
+            groups.setdefault((recorded.key, recorded.kind), []).append((recorded, calls))
         document = cls()
         for group in groups.values():
             spellings: Counter[str] = Counter()
-            for sighting, calls in group:
-                spellings[json.dumps(sighting.row)] += calls
-                document._add_imports(_relative(each, folder) for each in sighting.imports)
+            for recorded, calls in group:
+                spellings[json.dumps(recorded.row)] += calls
+                document._add_imports(_relative(each, folder) for each in recorded.imports)
             row = json.loads(spellings.most_common(1)[0][0])
-            document.rows.setdefault(sighting.op, []).append(
-                {**row, "calls": spellings.total()} if sighting.takes_calls else row
+            document.rows.setdefault(recorded.op, []).append(
+                {**row, "calls": spellings.total()} if recorded.takes_calls else row
             )
         return document
 

@@ -19,7 +19,7 @@ _WIDTH = 16
 
 
 @dataclass(frozen=True, eq=False)
-class Sighting:
+class RecordedWorkload:
     """All that the manifest needs of a workload, so that writing it takes neither PyTorch nor the op."""
 
     op: str
@@ -36,27 +36,27 @@ class Journal:
     def __init__(self, folder: str) -> None:
         self._file = tempfile.NamedTemporaryFile(dir=folder, suffix=".calls", buffering=0, delete=False)  # noqa: SIM115
         self._lock = threading.Lock()
-        self._lines: dict[Sighting, tuple[int, int]] = {}  # where each starts, and its count
+        self._lines: dict[RecordedWorkload, tuple[int, int]] = {}  # where each starts, and its count
 
-    def count(self, sighting: Sighting) -> None:
+    def count(self, recorded: RecordedWorkload) -> None:
         """Raises FileNotFoundError once the recording has ended."""
         with self._lock:
             os.stat(self._file.name)
-            if sighting not in self._lines:
+            if recorded not in self._lines:
                 start = self._file.tell()
-                self._file.write(f"{0:{_WIDTH}} {json.dumps(asdict(sighting))}\n".encode())
-                self._lines[sighting] = start, 0
-            start, calls = self._lines[sighting]
-            self._lines[sighting] = start, calls + 1
+                self._file.write(f"{0:{_WIDTH}} {json.dumps(asdict(recorded))}\n".encode())
+                self._lines[recorded] = start, 0
+            start, calls = self._lines[recorded]
+            self._lines[recorded] = start, calls + 1
             os.pwrite(self._file.fileno(), f"{calls + 1:{_WIDTH}}".encode(), start)
 
     def close(self) -> None:
         self._file.close()
 
 
-def read_journals(folder: Path) -> Iterator[tuple[Sighting, int]]:
+def read_journals(folder: Path) -> Iterator[tuple[RecordedWorkload, int]]:
     """Each line of each process, with its count."""
     for path in sorted(folder.glob("*.calls")):
         for line in path.read_bytes().splitlines():
             with suppress(ValueError):  # a process was killed in the middle of this line
-                yield Sighting(**json.loads(line[_WIDTH:])), max(int(line[:_WIDTH]), 1)
+                yield RecordedWorkload(**json.loads(line[_WIDTH:])), max(int(line[:_WIDTH]), 1)

@@ -1,6 +1,6 @@
 """A recording, from its start to its manifest. Nothing here imports PyTorch.
 
-Run as a program, this is the recording's keeper: it writes the manifest if its parent dies without doing so.
+Run as a program, this is the recording's watchdog: it writes the manifest if its parent dies without doing so.
 """
 
 from __future__ import annotations
@@ -16,47 +16,47 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ...core.environment import RECORDINGS
 from ...core.errors import AutotuneError
-from . import FOLDERS
 from .document import Document
-from .journal import Sighting, read_journals
+from .journal import RecordedWorkload, read_journals
 from .output import Output
 
 
 @contextmanager
 def recording(path: str | os.PathLike[str], warn: Callable[[str], None]) -> Iterator[None]:
     output, owner = Output.checked(path), os.getpid()
-    folder, outer = Path(tempfile.mkdtemp(prefix="autotune-recording-")), os.environ.get(FOLDERS)
-    keeper = subprocess.Popen(
+    folder, outer = Path(tempfile.mkdtemp(prefix="autotune-recording-")), os.environ.get(RECORDINGS)
+    watchdog = subprocess.Popen(
         [sys.executable, "-m", __name__, folder, output.path, output.header, output.found],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
-        start_new_session=True,  # what ends the script's process group must not end the keeper
+        start_new_session=True,  # what ends the script's process group must not end the watchdog
     )
-    os.environ[FOLDERS] = os.pathsep.join(filter(None, [outer, str(folder)]))
+    os.environ[RECORDINGS] = os.pathsep.join(filter(None, [outer, str(folder)]))
     try:
         yield
     finally:
-        os.environ.pop(FOLDERS, None)
-        os.environ.update({FOLDERS: outer} if outer else {})
+        os.environ.pop(RECORDINGS, None)
+        os.environ.update({RECORDINGS: outer} if outer else {})
         if os.getpid() == owner:  # a forked child may leave the block too
             try:
                 _finish(folder, output, warn)
             except OSError as error:
-                _dismiss(keeper)
+                _dismiss(watchdog)
                 raise AutotuneError(f"cannot write the recording to {output.path}: {error.strerror}") from None
-            _dismiss(keeper)  # not reached after a second Ctrl-C, so that the keeper finishes the job
+            _dismiss(watchdog)  # not reached after a second Ctrl-C, so that the watchdog finishes the job
 
 
-def _dismiss(keeper: subprocess.Popen[bytes]) -> None:
-    keeper.kill()
-    keeper.communicate()
+def _dismiss(watchdog: subprocess.Popen[bytes]) -> None:
+    watchdog.kill()
+    watchdog.communicate()
 
 
 def _finish(folder: Path, output: Output, warn: Callable[[str], None]) -> None:
     counted = list(read_journals(folder))
-    usable = [(sighting, calls) for sighting, calls in counted if not sighting.problem]
+    usable = [(recorded, calls) for recorded, calls in counted if not recorded.problem]
     if usable:
         document = Document.of(usable, output.path.parent)
         try:
@@ -71,10 +71,10 @@ def _finish(folder: Path, output: Output, warn: Callable[[str], None]) -> None:
         )
         if kept:
             _say(f"the earlier {output.path.name} is kept as {kept.name}")
-        for flags in sorted({_flags(sighting) for sighting, _ in usable}):
+        for flags in sorted({_flags(recorded) for recorded, _ in usable}):
             _say(f"to tune them: autotune tune {shlex.quote(str(output.path))}{flags}")
     shutil.rmtree(folder, ignore_errors=True)
-    for op, problem in sorted({(sighting.op, sighting.problem) for sighting, _ in counted if sighting.problem}):
+    for op, problem in sorted({(recorded.op, recorded.problem) for recorded, _ in counted if recorded.problem}):
         warn(f"{op} is left out of the recording: {problem}")
     if not counted:
         warn(
@@ -83,9 +83,9 @@ def _finish(folder: Path, output: Output, warn: Callable[[str], None]) -> None:
         )
 
 
-def _flags(sighting: Sighting) -> str:
+def _flags(recorded: RecordedWorkload) -> str:
     """A CPU winner is for one thread count, and launchers such as torchrun change it."""
-    return f" --device cpu --threads {sighting.threads}" if sighting.kind == "cpu" else ""
+    return f" --device cpu --threads {recorded.threads}" if recorded.kind == "cpu" else ""
 
 
 def _say(message: str) -> None:
@@ -93,7 +93,7 @@ def _say(message: str) -> None:
         print(message, file=sys.stderr)
 
 
-def _keep(folder: str, path: str, header: str, found: str) -> None:
+def _watch(folder: str, path: str, header: str, found: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a cluster's scheduler signals every process
         signal.signal(number, signal.SIG_IGN)
     sys.stdin.buffer.read()  # returns when the parent and its forks are gone
@@ -102,4 +102,4 @@ def _keep(folder: str, path: str, header: str, found: str) -> None:
 
 
 if __name__ == "__main__":
-    _keep(*sys.argv[1:])
+    _watch(*sys.argv[1:])

@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from ...core.errors import ArgumentError, UnsupportedError
+from ...core.text import printable
 from ..bench.document import Document
-from ..bench.text import printable
 
 IMAGE_SUFFIXES = (".svg", ".png")
 

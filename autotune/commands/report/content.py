@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import warn_once
+from ...core.text import describe_config, printable
 from ...definition import registry
 from ...manifest.rows import workloads_of
 from ...store.winners import Winner
 from ..bench.results import BenchResult
-from ..bench.text import describe_config, printable
 from . import history
 from .records import Record, Section
 
@@ -119,11 +119,11 @@ def _describe_winner(winner: Winner) -> dict[str, Any]:
 def _source(record: Record) -> dict[str, str]:
     """Compressed, since it is most of the report. Or else how to get it."""
     stored = record.stored
-    if stored is None or stored.runnable is None:
+    if stored is None or stored.kernels is None:
         unknown = stored and stored.status == "unknown"
         remedy = "Name the op's file with `--import`" if unknown else "Its template has changed. Run `autotune tune`"
         return {"no_source": f"{remedy}, and make the report again."}
-    runnable = stored.runnable
+    runnable = stored.kernels
     if binary := runnable.binary(runnable.configs[0]):
         return {"source": base64.b64encode(zlib.compress(binary.source.encode())).decode()}
     where = f" --arch {runnable.device.arch}`, which needs no card" if runnable.device.kind == "cuda" else "`"

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ...core.text import describe_config
 from ...definition.op import STRATEGY
 from ...store.files import parse_json, report_unusable
 from ...store.trials import Trial, by_config
 from ...store.winners import SHORT, Winner
-from ..bench.text import describe_config
 
 _FEWEST_TO_RANK = 6
 _LONGEST_MESSAGE = 2000

@@ -12,7 +12,7 @@ from autotune import Workload
 
 from ...pieces.buffers import widened_if
 from ...pieces.types import Expr, Index, PrimFunc
-from ..formula.arithmetic import evaluate
+from ..arithmetic import evaluate
 from ..formula.c_math import SOURCE
 from ..formula.steps import Formula
 from ..problem import Problem

@@ -11,7 +11,7 @@ from autotune import Workload
 from ...pieces.buffers import widened_if
 from ...pieces.types import PrimFunc
 from ..any_shape import OperandForms
-from ..formula.arithmetic import evaluate, held
+from ..arithmetic import evaluate, held
 from ..formula.c_math import SOURCE
 from ..formula.steps import Formula
 from ..problem import Problem

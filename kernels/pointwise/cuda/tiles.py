@@ -12,7 +12,7 @@ from autotune import Device, Workload
 from ...pieces.buffers import widened_if
 from ...pieces.sizes import ceil_div
 from ...pieces.types import PrimFunc
-from ..formula.arithmetic import evaluate, held
+from ..arithmetic import evaluate, held
 from ..formula.c_math import SOURCE
 from ..formula.steps import Formula
 from ..problem import Problem

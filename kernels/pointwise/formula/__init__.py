@@ -5,7 +5,7 @@ steps.py         `Formula`: that expression as a list of steps
 promotion.py     the dtype of each step
 derivatives.py   from an expression to those of its gradients
 interpreter.py   runs a formula in PyTorch
-arithmetic.py    turns a formula into TileLang expressions, which call the functions of `c_math.py`
+c_math.py        the C functions that a kernel calls for each step
 
-Only `arithmetic.py` imports TileLang.
+`../arithmetic.py` turns a formula into TileLang expressions. Nothing here imports TileLang.
 """

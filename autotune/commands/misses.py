@@ -1,0 +1,37 @@
+"""The `MissHandler` of `runtime/misses.py`. Each part imports only what it needs: a check loads no Optuna."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ..backends.request import Request
+from ..core.device import Device
+from ..core.workload import Workload
+from ..definition.op import Op
+from ..store.binaries import Binary
+from ..store.proofs import Sizes
+from ..workers.prover import RUN_SECONDS, prover
+from ..workers.task import Task
+
+
+def prepare_check(device: Device) -> None:
+    prover.prepare(device)
+
+
+def check(request: Request, binary: Binary, cache_dir: Path) -> tuple[str, str, Sizes]:
+    task = Task.of(request.op, request.workload, request.device, cache_dir, None, RUN_SECONDS)
+    candidate = task.candidate(request.config, binary)
+    return *prover.check(task, candidate), candidate.sizes
+
+
+def tune(op: Op, workload: Workload, device: Device, cache_dir: Path) -> None:
+    from .tune import tune_workload
+
+    tune_workload(op, workload, device, cache_dir)
+
+
+def counter(recordings: Sequence[str], op: Op, workload: Workload, kind: str) -> Callable[[], None]:
+    from .record import counting
+
+    return counting.counter(recordings, op, workload, kind)

@@ -1,0 +1,124 @@
+"""`autotune tune`, `autotune.tune`, and tuning on a miss."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..backends import BACKENDS
+from ..cluster.connection import connected
+from ..core.device import Device, choose_several
+from ..core.errors import ArgumentError, BuildError, suggest
+from ..core.workload import Workload
+from ..definition.op import Op
+from ..manifest.entries import Entry
+from ..manifest.options import TuningKeys, TuningOptions
+from ..runtime.selection import summarise
+from ..tuning.local import LocalExecutor
+from ..tuning.results import TuningResult
+from ..tuning.run import Run
+from ..tuning.scheduler import Executor
+from ..tuning.storage import SharedStorage
+from ..workers.pool import WorkerPool
+from .common import cache_folder, read_manifests, was_interrupted
+from .options import TuneOptions
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class TuneOutcome:
+    results: list[TuningResult]
+    models: list[Device]
+    interrupted: bool
+
+
+def run_tune(options: TuneOptions, pool: WorkerPool, started: float) -> TuneOutcome:
+    """The time limit counts from `started`, a `time.monotonic()`."""
+    if options.export_studies:
+        _check_database(options.export_studies)
+    url = os.environ.get("AUTOTUNE_STORAGE") if options.storage is None else options.storage
+    storage = SharedStorage(url) if url and not options.dry_run else None
+    with planned(options, pool) as (run, executor):
+
+        def work() -> None:
+            if not options.dry_run:
+                run.execute(executor, started, options.progress, storage)
+            if options.export_studies:
+                run.export_studies(options.export_studies)
+
+        return TuneOutcome(run.results, run.models, was_interrupted(work))
+
+
+@contextmanager
+def planned(options: TuneOptions, pool: WorkerPool) -> Iterator[tuple[Run, Executor]]:
+    """Everything that can be wrong with the input is found here, before any work."""
+    folder = cache_folder(options.cache_dir)
+    if options.ray is None:
+        devices = choose_several(options.device, options.threads)
+        entries, tuning = read_manifests(options, devices[0], options.overrides)
+        yield Run(entries, devices, folder, tuning), LocalExecutor(devices, pool, folder, tuning.jobs)
+        return
+    with connected(options.ray):
+        from ..cluster.executor import RayExecutor
+
+        cluster = RayExecutor(options.device, options.threads)
+        entries, tuning = read_manifests(options, cluster.devices[0], options.overrides)
+        cluster.send({entry.op: entry.workload for entry in reversed(entries)})
+        yield Run(entries, cluster.devices, folder, tuning), cluster
+
+
+def tune(manifest: PathLike | Sequence[PathLike], **options: Any) -> list[TuningResult]:
+    """Tune the workloads of a manifest, a folder or a list of these; store the winners, and return a result for each.
+
+    The arguments are the flags of `autotune tune`, with `match` for `-k`; they override the manifest's `tuning`.
+    `device` may be a list of cards, and `storage` any Optuna storage object. A workload that fails has the status
+    `failed`, and raises nothing.
+    """
+    started = time.monotonic()
+    if unknown := sorted(options.keys() - _KEYWORDS):
+        raise TypeError(f"tune() has no argument {unknown[0]!r}; {suggest(unknown[0], _KEYWORDS)}")
+    with WorkerPool() as pool:
+        outcome = run_tune(TuneOptions.given(manifests=manifest, **options), pool, started)
+    if outcome.interrupted:
+        raise KeyboardInterrupt
+    return outcome.results
+
+
+_KEYWORDS = {
+    name: None if name in TuningKeys.model_fields else () if field.default == [] else field.default
+    for name, field in TuneOptions.model_fields.items()
+    if name != "manifests"
+}
+vars(tune)["__signature__"] = inspect.signature(tune).replace(
+    parameters=[
+        inspect.signature(tune).parameters["manifest"],
+        *(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value) for name, value in _KEYWORDS.items()),
+    ]
+)
+
+
+def tune_workload(op: Op, workload: Workload, device: Device, cache_dir: Path) -> None:
+    """For a call that has missed. The workers make their own tensors, so the caller's are never touched."""
+    BACKENDS[device.kind].require_compiler()
+    shape = next(iter(workload.present.values())).shape
+    run = Run([Entry(op, "x".join(map(str, shape)), workload)], [device], cache_dir, TuningOptions())
+    with WorkerPool() as pool:
+        run.execute(LocalExecutor([device], pool, cache_dir), time.monotonic(), show_progress=True)
+    if run.results[0].reason:
+        raise BuildError(f"tuning {summarise(workload)} failed: {run.results[0].reason}")
+
+
+def _check_database(path: Path) -> None:
+    if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
+        raise ArgumentError(f"cannot write the studies to {path}")
+    if path.exists():
+        with path.open("rb") as file:
+            if file.read(6) not in (b"", b"SQLite"):
+                raise ArgumentError(f"{path} exists and is not an SQLite file; name another for the studies")

@@ -1,0 +1,34 @@
+"""All that a call may ask of the layers above. A warm call asks nothing, so they are imported only on a miss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from ..backends.request import Request
+from ..core.device import Device
+from ..core.workload import Workload
+from ..definition.op import Op
+from ..store.binaries import Binary
+from ..store.proofs import Sizes
+
+
+class MissHandler(Protocol):
+    def prepare_check(self, device: Device) -> None:
+        """Returns at once. A check is coming, once a kernel has been built."""
+
+    def check(self, request: Request, binary: Binary, cache_dir: Path) -> tuple[str, str, Sizes]:
+        """A trial's status or `unchecked`, its message, and the range of each dynamic size that was checked."""
+
+    def tune(self, op: Op, workload: Workload, device: Device, cache_dir: Path) -> None:
+        """Stores a winner, or raises `BuildError`."""
+
+    def counter(self, recordings: Sequence[str], op: Op, workload: Workload, kind: str) -> Callable[[], None]:
+        """What to call on each call of the workload, to count it in the recordings that are under way."""
+
+
+def handler() -> MissHandler:
+    from ..commands import misses
+
+    return misses

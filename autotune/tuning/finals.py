@@ -1,0 +1,156 @@
+"""The end of a study: which configs are timed again in turns, and which of them is stored as the winner."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import datetime, timezone
+from itertools import islice
+from typing import Any
+
+from ..core.space import Config, config_key
+from ..core.versions import all_versions
+from ..definition.tolerance import tolerances
+from ..manifest.rows import as_row
+from ..store.trials import PASSING_FAULTS, VERDICTS
+from ..store.validity import fits, is_foreign
+from ..store.winners import Winner
+from ..timing.summary import Summary
+from ..workers.events import Timed
+from ..workers.task import Candidate
+from .history import FAULTED, OUT_OF_TIME, short_program
+from .results import TuningResult
+from .study import Study
+from .target import Target
+
+_FINALISTS = 5
+
+
+def finalists(study: Study) -> list[Config]:
+    """The fastest few, the fastest with no grid barrier, the default and the stored winner; none that failed."""
+    target = study.target
+    timed = sorted((each for each in study.trials.values() if each.time_us), key=lambda each: each.time_us or 0)
+    passed = [trial.config for trial in timed]
+    configs = passed[:_FINALISTS]
+    configs += islice((config for config in passed if not _has_grid_barrier(target, config)), 1)
+    configs += [config for config in passed if config == target.default]
+    if study.incumbent:
+        configs.append(study.incumbent.config)
+    if (winner := study.unconfirmed) and not _stays(target, winner) and (other := winner.runner_up):
+        configs += [other] * fits(winner, other, target.op, target.workload, target.device)
+    return list({config_key(config): config for config in configs if not study.failure_of(config)}.values())
+
+
+def store_winner(study: Study, candidates: Sequence[Candidate], timed: Timed, out_of_time: bool) -> TuningResult:
+    target, incumbent = study.target, study.incumbent
+    if study.unconfirmed and _stays(target, study.unconfirmed):
+        return study.result("cached", study.unconfirmed)
+    regret = regrets(timed)
+    ranking = [
+        (candidates[index], timed.kernels[index]) for index in sorted(range(len(regret)), key=regret.__getitem__)
+    ]
+    best, summary = next((pair for pair in ranking if _may_win(target, pair[0].config)), ranking[0])
+    for other, defended in ranking:
+        if incumbent and other.config == incumbent.config and defended.interval_us[0] <= summary.interval_us[1]:
+            best, summary = other, defended  # a challenger must be clearly faster
+    if incumbent and _is_absent_by_chance(study, incumbent) and incumbent.time_us < summary.time_us:
+        return study.result("tuned", incumbent)
+    workload, inputs = target.workload, target.entry.inputs
+    winner = Winner(
+        workload=workload.to_json(),
+        row=as_row(workload) | ({"inputs": inputs} if inputs else {}),
+        device={"name": target.device.name, **target.device.to_json()},
+        template=target.task.request(best.config).template.name,
+        config=best.config,
+        time_us=summary.time_us,
+        interval_us=list(summary.interval_us),
+        spread=summary.spread,
+        torch_us=timed.baselines["eager"].time_us if timed.baselines else None,
+        default_us=next((each.time_us for other, each in ranking if other.config == target.default), None),
+        finalists=[_describe_finalist(*pair) for pair in ranking],
+        tolerances={name: list(each) for name, each in tolerances(target.op, workload).items()},
+        reference_hash=target.task.reference,
+        search=_describe_search(study, out_of_time),
+        versions=all_versions(),
+        tuned_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        origin=target.op.origin,
+    )
+    target.save(winner, incumbent)
+    return study.result("tuned", winner)
+
+
+def regrets(timed: Timed) -> list[float]:
+    """How much slower than the best each finalist is: in a run of its own calls, or alone if that is worse.
+
+    In a model a small kernel follows a different one, and so starts with none of its code or parameters in cache.
+    """
+    in_a_run, alone = ([each.time_us for each in times] for times in (timed.kernels, timed.alone or timed.kernels))
+    return [max(run - min(in_a_run), lone - min(alone)) for run, lone in zip(in_a_run, alone, strict=True)]
+
+
+def no_winner(study: Study) -> TuningResult:
+    """Every config has failed."""
+    failure = study.incumbent and study.failure_of(study.incumbent.config)
+    if failure and failure.status in VERDICTS and failure.built_with:
+        reject_incumbent(study)
+    failed = [trial for trial in study.trials.values() if trial.status != "ok"]
+    if not failed:
+        return study.result("failed", reason="no config of its space is valid for this workload")
+    status, count = Counter(trial.status for trial in failed).most_common(1)[0]
+    message, _ = Counter(trial.message for trial in failed if trial.status == status).most_common(1)[0]
+    return study.result("failed", reason=f"all {len(failed)} configs failed, {count} with {status}: {message}")
+
+
+def reject_incumbent(study: Study) -> None:
+    if study.incumbent and not is_foreign(study.incumbent, study.target.op):
+        study.target.winners.reject(study.incumbent)
+        study.has_rejected = True
+
+
+def _has_grid_barrier(target: Target, config: Config) -> bool:
+    """Only its binary tells, so one that is no longer built counts as having none."""
+    binary = target.binary(config)
+    return bool(binary and binary.descriptor.get("grid_barrier"))
+
+
+def _stays(target: Target, winner: Winner) -> bool:
+    """A winner that only had to be built stays as it is, so that a later release can replace a shipped one."""
+    return not (target.needs_new_check(winner) or target.is_rebuilt(winner))
+
+
+def _may_win(target: Target, config: Config) -> bool:
+    """A default that the manifest rules out is timed for comparison, and wins only if nothing else works."""
+    return config in target.space or (config == target.default and not target.entry.overrides)
+
+
+def _is_absent_by_chance(study: Study, winner: Winner) -> bool:
+    """A time-out, a lack of memory or a broken compiler does not unseat a winner."""
+    failure = study.failure_of(winner.config)
+    return failure is not None and failure.status in PASSING_FAULTS and not study.target.needs_new_check(winner)
+
+
+def _describe_finalist(candidate: Candidate, summary: Summary) -> dict[str, Any]:
+    binary = candidate.binary
+    return {
+        "config": candidate.config,
+        **asdict(summary),
+        "program": binary.program,
+        "built_with": binary.built_with,
+        **({"sizes": candidate.sizes} if candidate.sizes else {}),
+        "grid_barrier": bool(binary.descriptor.get("grid_barrier")),
+    }
+
+
+def _describe_search(study: Study, out_of_time: bool) -> dict[str, Any]:
+    options, trials = study.target.options, study.trials.values()
+    has_faulted = any(trial.status == "machine" for trial in trials)
+    search = {
+        "budget": options.trials,
+        "trials": len(trials),
+        "stop": OUT_OF_TIME if out_of_time else FAULTED if has_faulted else study.search.stop_reason,
+        "sampler": options.sampler,
+        "seed": options.seed,
+    }
+    covered = {"scope": study.target.scope, "programs": " ".join(sorted(set(map(short_program, trials))))}
+    return (study.incumbent.search if study.was_finished and study.incumbent else search) | covered

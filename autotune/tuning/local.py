@@ -1,0 +1,267 @@
+"""Runs studies on this host. They share one pool of builders, so that some build while others are timed."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from ..backends import BACKENDS
+from ..core.device import Device
+from ..core.errors import CompilerMissingError
+from ..core.space import Config, config_key
+from ..manifest.imports import switches_for
+from ..search.loop import ROUND
+from ..search.surrogate import load_libraries
+from ..store.binaries import Binary
+from ..store.trials import Trial
+from ..workers.builds import BATCH, BuildQueue, Outcome
+from ..workers.card import warn_if_busy
+from ..workers.events import Done, Event, Floor, Lost, Timed, Tried
+from ..workers.jobs import measure
+from ..workers.pool import WorkerPool
+from ..workers.process import Worker
+from ..workers.sending import SentTask
+from ..workers.task import Candidate
+from . import finals
+from .priors import PriorTrials
+from .scheduler import Running
+from .study import Study
+
+_HEAD_START = 40  # trials of an op's first workload before the others begin, so that they can learn from it
+
+
+@dataclass(eq=False)
+class _Pipeline:
+    """A study's configs between `ask` and `tell`. All of its times are taken on one card."""
+
+    running: Running
+    study: Study
+    card: Device
+    sent: SentTask
+    to_measure: list[Config] = field(default_factory=list)
+    runner: Worker | None = None  # while that works for it
+    candidates: list[Candidate] = field(default_factory=list)  # of that job
+    untried: set[int] = field(default_factory=set)
+    timed: Timed | None = None
+    in_finals: bool = False
+    out_of_time: bool = False
+    was_crowded: bool = False
+    rebuilt: list[Config] = field(default_factory=list)
+
+
+class LocalExecutor:
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        pool: WorkerPool,
+        cache_dir: Path,
+        jobs: int | None = None,
+        on_trial: Callable[[Trial], None] = lambda trial: None,
+    ) -> None:
+        """The `devices` are of one kind."""
+        self._cards, self._kind, self._pool, self._on_trial = devices, devices[0].kind, pool, on_trial
+        cores = len(os.sched_getaffinity(0))
+        self._builders = jobs or (max(cores - len(devices), 1) if self._kind == "cuda" else cores)
+        self._builds = BuildQueue(pool, cache_dir, self._builders)
+        self._priors = {device.name: PriorTrials(cache_dir, device) for device in devices}
+        self._pipelines: list[_Pipeline] = []
+        self._is_holding_back = False  # a study, for another's head start
+
+    def width(self, model: Device) -> int:
+        cards = sum(card.name == model.name for card in self._cards)
+        return math.ceil(max(self._builders / len(self._cards), 2) * cards)
+
+    def obstacle(self, model: Device) -> str | None:
+        try:
+            BACKENDS[self._kind].require_compiler()
+        except CompilerMissingError as error:
+            return str(error)
+        return None
+
+    def should_wait(self, study: Study) -> bool:
+        """For another workload of its op, until that has enough trials to learn from."""
+        target, options = study.target, study.target.options
+        if not options.warm_start or options.sampler != "model" or target.space.combinations <= options.trials:
+            return False
+        searching = (each for each in self._pipelines if not each.in_finals and each.running.deadline == math.inf)
+        if not any(each.study.target.op is target.op and each.card.name == target.device.name for each in searching):
+            return False
+        priors = self._priors[target.device.name].nearest(target.workload)
+        should = sum(len(prior.observations) for prior in priors) < _HEAD_START
+        self._is_holding_back |= should
+        return should
+
+    def start(self, running: Running) -> None:
+        study, target = running.study, running.study.target
+        cards = [card for card in self._cards if card.name == target.device.name]
+        card = min(cards, key=lambda card: sum(each.card is card for each in self._pipelines))
+        self._pool.server_for(), self._pool.server_for(self._kind)  # they load side by side
+        study.open()
+        sent = SentTask.of(replace(target.task, device=card), switches_for(target.op))
+        self._pipelines.append(pipeline := _Pipeline(running, study, card, sent))
+        if self._kind == "cuda" and not self._pool.has_runner(card):
+            warn_if_busy(card, workers=0)
+            self._measure(pipeline)  # it starts CUDA while the first kernels are built
+
+    def step(self) -> None:
+        self._start_runners()
+        for pipeline in self._pipelines:
+            with pipeline.running.guarded():
+                self._advance(pipeline)
+        self._drop_ended()
+        self._start_runners()
+        if not self._is_timing_cpu():
+            self._builds.start()
+        if self._kind == "cuda" and any(each.study.target.options.sampler == "model" for each in self._pipelines):
+            load_libraries()  # while the first kernels are built, and not when builders wait for a round
+        self._is_holding_back = False
+        self._pool.poll()
+        self._drop_ended()
+
+    def stop(self) -> None:
+        self._pool.end_workers()
+
+    def _is_timing_cpu(self) -> bool:
+        return self._kind == "cpu" and any(each.runner for each in self._pipelines)
+
+    def _advance(self, pipeline: _Pipeline) -> None:
+        running, study = pipeline.running, pipeline.study
+        if not pipeline.in_finals:
+            share = running.share if study.best_us else 1
+            if time.monotonic() - running.started > share * (running.deadline - running.started):
+                pipeline.in_finals = pipeline.out_of_time = True
+                self._cancel(pipeline)
+            elif not study.pending and not self._is_timing_cpu():
+                # A round at a time: the model chooses worse with results outstanding, and other studies fill the gap.
+                self._ask(pipeline)
+                if self._builds.has(pipeline) and self._is_holding_back and self._idle_builders() >= ROUND // 2:
+                    self._ask(pipeline)  # to end its head start sooner
+                pipeline.in_finals = not study.pending
+        if pipeline.in_finals and not (pipeline.to_measure or pipeline.runner or self._builds.has(pipeline)):
+            self._start_finals(pipeline)
+
+    def _ask(self, pipeline: _Pipeline) -> None:
+        study, target = pipeline.study, pipeline.study.target
+        if study.search.stop_reason is None:
+            for config in study.ask(self._builders * BATCH, self._priors[target.device.name].nearest(target.workload)):
+                if config_key(config) in target.built:
+                    pipeline.to_measure.append(config)
+                else:
+                    self._build(pipeline, config)
+
+    def _idle_builders(self) -> int:
+        """Those that would have nothing to build, were each study to take a round."""
+        rounds = (max(len(each.study.pending), ROUND) for each in self._pipelines if not each.in_finals)
+        return self._builders - sum(rounds)
+
+    def _build(self, pipeline: _Pipeline, config: Config) -> None:
+        target = pipeline.study.target
+
+        def on_outcome(outcome: Outcome) -> None:
+            with pipeline.running.guarded():
+                if isinstance(outcome, Binary):
+                    target.built[config_key(config)] = outcome
+                    pipeline.to_measure += [config] * (not pipeline.in_finals)
+                else:
+                    self._log(
+                        pipeline, target.task.trial(config, outcome.program, outcome.status, None, outcome.message)
+                    )
+
+        self._builds.add(target.task.request(config), pipeline, target.options.build_timeout, on_outcome)
+
+    def _start_runners(self) -> None:
+        for pipeline in self._pipelines:
+            if pipeline.to_measure and not self._pool.is_running_on(pipeline.card):
+                with pipeline.running.guarded():
+                    self._measure(pipeline)
+
+    def _measure(self, pipeline: _Pipeline) -> None:
+        configs, pipeline.to_measure = pipeline.to_measure, []
+        self._run(pipeline, configs, partial(measure.measure, best_us=pipeline.study.best_us))
+
+    def _start_finals(self, pipeline: _Pipeline) -> None:
+        study, configs = pipeline.study, finals.finalists(pipeline.study)
+        if not configs and pipeline.out_of_time:
+            pipeline.running.end("skipped", "the time limit came before any config had passed")
+        elif not configs:
+            pipeline.running.result = finals.no_winner(study)
+        elif unbuilt := [each for each in configs if each not in pipeline.rebuilt and not study.target.binary(each)]:
+            pipeline.rebuilt += unbuilt
+            for config in unbuilt:
+                self._build(pipeline, config)
+        elif not self._pool.is_running_on(pipeline.card):
+            warn_if_busy(pipeline.card, workers=1)
+            self._run(pipeline, configs, partial(measure.finals, logs=True))
+
+    def _run(self, pipeline: _Pipeline, configs: list[Config], job: partial[None]) -> None:
+        def handle(event: Event) -> None:
+            with pipeline.running.guarded():
+                self._on_event(pipeline, event)
+
+        target = pipeline.study.target
+        pipeline.candidates = [target.task.candidate(config, target.built[config_key(config)]) for config in configs]
+        pipeline.untried = set(range(len(configs)))
+        job = partial(job, sent=pipeline.sent, candidates=pipeline.candidates)
+        pipeline.runner = self._pool.start(self._pool.runner(pipeline.card), job, handle)
+
+    def _on_event(self, pipeline: _Pipeline, event: Event) -> None:
+        match event:
+            case Floor(time_us):
+                pipeline.study.search.floor_us = time_us
+            case Tried(index, trial):
+                pipeline.untried.discard(index)
+                self._tell(pipeline, trial)
+            case Timed():
+                pipeline.timed = event
+            case Done() | Lost() if pipeline.timed:
+                pipeline.runner = None
+                result = finals.store_winner(pipeline.study, pipeline.candidates, pipeline.timed, pipeline.out_of_time)
+                pipeline.running.result = result
+            case Done() | Lost():
+                pipeline.runner = None
+                if isinstance(event, Lost):
+                    self._blame(pipeline, event)
+                if not pipeline.in_finals:  # there, the next step chooses the finalists again
+                    pipeline.to_measure += [pipeline.candidates[index].config for index in sorted(pipeline.untried)]
+
+    def _blame(self, pipeline: _Pipeline, lost: Lost) -> None:
+        task = pipeline.study.target.task
+        for index in pipeline.untried.intersection(lost.suspects):
+            pipeline.untried.remove(index)
+            config, binary = pipeline.candidates[index].config, pipeline.candidates[index].binary
+            self._log(pipeline, task.trial(config, binary, lost.status, message=f"running it: {lost.message}"))
+        if lost.suspects:
+            return
+        if lost.status != "memory":
+            pipeline.running.end("failed", f"the workload cannot be prepared: {lost.message}")
+        elif pipeline.was_crowded:
+            room = f"the free memory of {task.device.model}, with the copies that checking needs"
+            pipeline.running.end("failed", f"the workload is too large for {room}: {lost.message}")
+        pipeline.was_crowded = True  # other workloads' tensors may be to blame, and a new worker has none
+
+    def _log(self, pipeline: _Pipeline, trial: Trial) -> None:
+        """A trial that no runner has written."""
+        pipeline.study.target.task.log.append(trial)
+        self._tell(pipeline, trial)
+
+    def _tell(self, pipeline: _Pipeline, trial: Trial) -> None:
+        study = pipeline.study
+        study.tell(trial)
+        self._priors[pipeline.card.name].share(study.target.workload, study.observations())
+        self._on_trial(trial)
+
+    def _cancel(self, pipeline: _Pipeline) -> None:
+        self._builds.cancel(pipeline)
+        if pipeline.runner:
+            self._pool.cancel(pipeline.runner)
+        pipeline.to_measure, pipeline.runner = [], None
+
+    def _drop_ended(self) -> None:
+        for pipeline in [each for each in self._pipelines if each.running.result]:
+            self._pipelines.remove(pipeline)
+            self._cancel(pipeline)

@@ -1,0 +1,107 @@
+"""One target's search, resumed from its history. It is asked for configs and told their trials, as in Optuna."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from ..core.space import Config, config_key
+from ..search import Observation, Prior, Search
+from ..store.trials import Trial
+from ..store.winners import Winner
+from .history import FAULTED, OUT_OF_TIME, History
+from .results import TuningResult
+from .target import Target
+
+
+class Study:
+    search: Search
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.new_trials: dict[str, Trial] = {}  # of this run
+        self.pending: set[str] = set()
+        self.has_rejected = False  # its incumbent
+        # A finished search's winner that came without trials, as shipped ones do. It only has to pass its check.
+        self.unconfirmed: Winner | None = None
+        self.read_history()
+
+    def read_history(self) -> None:
+        self.history = History(self.target)
+        self.incumbent, self.trials = self.history.winner, dict(self.history.trials)
+        self.was_finished = self.history.is_finished
+
+    def cached(self) -> TuningResult | None:
+        """The result, if there is nothing to search or to check again."""
+        return self.result("cached", self.incumbent) if self.history.leaves_nothing_to_do else None
+
+    def open(self) -> None:
+        """Needs the workload's lock."""
+        target, options, retries, winner = self.target, self.target.options, self.history.retries, self.incumbent
+        self.history.log_adopted()
+        first = [config for config in (target.default, *retries) if config is not None]
+        tried = len(self.trials) + len(retries)
+        if not self.was_finished:  # each strategy gets its own best guess, so that a poor first draw cannot rule it out
+            guesses = target.op.default_configs(target.workload, target.device)
+            first += [config for config in guesses if config in target.space][: max(options.trials - tried, 0)]
+        if options.force and winner and target.includes(winner.config):
+            first.append(winner.config)
+        budget = tried if self.was_finished and self.trials else options.trials  # the first only makes up its retries
+        self.unconfirmed = winner if self.was_finished and not tried else None
+        if self.unconfirmed:
+            first, budget = [self.unconfirmed.config], 1
+        self.search = Search(
+            target.space,
+            budget=budget,
+            seed=options.seed,
+            sampler=options.sampler,
+            history=self.observations(),
+            first=first,
+            early_stop=options.early_stop and not retries,
+            reopened=winner is not None and winner.search.get("stop") not in (OUT_OF_TIME, FAULTED),
+        )
+
+    def ask(self, count: int, priors: list[Prior]) -> list[Config]:
+        if self.target.options.warm_start:
+            self.search.learn_from([*self.history.hints, *priors])
+        configs = self.search.ask(count)
+        self.pending.update(map(config_key, configs))
+        return configs
+
+    def tell(self, trial: Trial) -> None:
+        """A finalist that fails replaces its earlier trial."""
+        key = config_key(trial.config)
+        self.trials[key] = trial
+        if key in self.pending or key in self.new_trials:
+            self.new_trials[key] = trial
+        if key in self.pending:
+            self.pending.remove(key)
+            self.search.tell(trial.config, trial.time_us)
+        if self.unconfirmed and trial.config == self.unconfirmed.config and trial.status not in ("ok", "machine"):
+            self.was_finished = False
+            self.open()
+
+    def count(self, trial: Trial) -> None:
+        """A trial of a search that runs elsewhere."""
+        self.trials[config_key(trial.config)] = self.new_trials[config_key(trial.config)] = trial
+
+    def observations(self) -> list[Observation]:
+        trials = (trial for trial in self.trials.values() if self.target.includes(trial.config))
+        return [Observation(trial.config, trial.time_us) for trial in trials]
+
+    @property
+    def best_us(self) -> float | None:
+        return min((trial.time_us for trial in self.trials.values() if trial.time_us is not None), default=None)
+
+    def failure_of(self, config: Config) -> Trial | None:
+        trial = self.trials.get(config_key(config))
+        return trial if trial and trial.status != "ok" else None
+
+    def result(self, status: str, winner: Winner | None = None, reason: str | None = None) -> TuningResult:
+        target = self.target
+        result = TuningResult(target.op.name, target.entry.id, status, reason=reason, device=target.device.name)
+        result.trials_run = len(self.new_trials)
+        result.failures = dict(Counter(trial.status for trial in self.new_trials.values() if trial.status != "ok"))
+        if winner is not None:
+            result.config, result.time_us, result.interval_us = winner.config, winner.time_us, winner.interval_us
+            result.torch_us, result.default_us = winner.torch_us, winner.default_us
+        return result

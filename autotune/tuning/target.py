@@ -1,0 +1,83 @@
+"""What is to be tuned: a manifest's entry on one model of device, with its space and its places in the store."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..core.device import Device
+from ..core.errors import AutotuneError
+from ..core.space import Config, config_key
+from ..core.workload import digest
+from ..definition.tolerance import tightened, tolerances
+from ..manifest.entries import Entry
+from ..manifest.options import TuningOptions
+from ..store.binaries import Binaries, Binary
+from ..store.files import Lock
+from ..store.proofs import Proofs
+from ..store.trials import NO_PROGRAM
+from ..store.validity import is_foreign, ranked, staleness
+from ..store.winners import Winner, Winners
+from ..workers.task import Task
+
+
+class Target:
+    def __init__(self, entry: Entry, device: Device, cache_dir: Path, options: TuningOptions) -> None:
+        self.entry, self.device, self.cache_dir, self.options = entry, device, cache_dir, options
+        self.op, self.workload = entry.op, entry.workload
+        self.key = device.name, entry.workload.key
+        self.task = Task.of(self.op, self.workload, device, cache_dir, entry.inputs, options.timeout)
+        self.winners, self.binaries = Winners(cache_dir), Binaries(cache_dir)
+        self.space = self.op.space(self.workload, device, entry.overrides)
+        self.default = self.op.default_config(self.workload, device)
+        branches = [(branch.knobs, branch.listed) for branch in self.space.branches]
+        self.scope = digest([branches, entry.inputs])  # what a finished search has covered
+        self.built: dict[str, Binary] = {}  # by config
+
+    def includes(self, config: Config) -> bool:
+        return config in self.space or config == self.default
+
+    def program_of(self, config: Config) -> str | None:
+        """None for a config that is no part of this search."""
+        try:
+            return self.binaries.programs.of(self.task.request(config)).program if self.includes(config) else None
+        except AutotuneError:
+            return NO_PROGRAM
+
+    def binary(self, config: Config) -> Binary | None:
+        """This traces, so it is only for a config that has run: any other might hang or crash."""
+        if config_key(config) not in self.built and (found := self.binaries.find(self.task.request(config))):
+            self.built[config_key(config)] = found
+        return self.built.get(config_key(config))
+
+    def lock(self) -> Lock:
+        return self.winners.lock(self.workload, self.device)
+
+    def stored_winners(self) -> list[Winner]:
+        return ranked(self.winners, self.op, self.workload, self.device)
+
+    def is_current(self, winner: Winner) -> bool:
+        return not staleness(winner, self.task.request(winner.config), self.binaries.programs)
+
+    def current_winner(self) -> Winner | None:
+        return next(filter(self.is_current, self.stored_winners()), None)
+
+    def needs_new_check(self, winner: Winner) -> bool:
+        stricter = tightened(tolerances(self.op, self.workload), winner.tolerances)
+        return stricter or winner.program is None or winner.reference_hash != self.task.reference
+
+    def is_rebuilt(self, winner: Winner) -> bool:
+        """Whether a header or the compiler is no longer the one with which it won."""
+        if not self.winners.is_own(winner) or winner.program is None:
+            return False
+        if binary := self.binary(winner.config):
+            return binary.built_with != (winner.finalist(winner.config) or {}).get("built_with")
+        return bool(self.binaries.builds(self.binaries.key(self.task.request(winner.config))))
+
+    def is_proved(self, winner: Winner) -> bool:
+        request, binary = self.task.request(winner.config), self.binary(winner.config)
+        return binary is not None and Proofs(self.cache_dir, request, binary, self.task.reference).prove(winner)
+
+    def save(self, winner: Winner, incumbent: Winner | None) -> None:
+        stored = [incumbent, *(each for each in self.winners.find(self.workload, self.device) if not each.origin)]
+        replaced = (each for each in stored if each and self.winners.is_own(each) and not is_foreign(each, self.op))
+        self.winners.save(self.workload, self.device, winner, next(replaced, None))

@@ -1,0 +1,216 @@
+"""Gets kernels built: in batches, on parallel builders, and so that one bad kernel costs no other.
+
+A user's template may read anything in this process and does not pickle, so a copy of this process traces it, and a
+builder is handed the program.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+import os
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from ..backends import BACKENDS, callbacks
+from ..backends.program import Program
+from ..backends.request import Request
+from ..core.errors import CompilerMissingError
+from ..definition import registry
+from ..manifest.options import TuningOptions
+from ..store.binaries import Binary
+from ..store.programs import Programs
+from ..store.trials import NO_PROGRAM, UNTRACED
+from .events import Built, Done, Event, Failed, Lost, Traced
+from .jobs import build as jobs
+from .pool import WorkerPool
+from .process import Worker
+
+BATCH = 8  # kernels in one compiler run; more saves little, and holds back the first of them
+
+
+class BuildFailure(NamedTuple):
+    status: str  # as a trial's
+    message: str
+    program: str
+
+
+Outcome = Binary | BuildFailure
+
+
+@dataclass(eq=False)
+class _Build:
+    request: Request
+    group: Hashable
+    timeout: float
+    on_outcome: Callable[[Outcome], None]
+    program: Program | None = None
+    key: str | None = None  # of the program, once it is known
+    is_suspect: bool = False  # of having ended a builder, so it is built alone
+    is_over: bool = False
+
+    @property
+    def needs_tracing(self) -> bool:
+        return self.program is None and not registry.is_built_in(self.request.op)
+
+    def finish(self, outcome: Outcome) -> None:
+        if not self.is_over:
+            self.is_over = True
+            self.on_outcome(outcome)
+
+
+class BuildQueue:
+    def __init__(self, pool: WorkerPool, cache_dir: Path, builders: int) -> None:
+        self._pool, self._cache_dir, self._builders = pool, cache_dir, builders
+        self._waiting: dict[Hashable, list[_Build]] = {}
+        self._running: dict[Worker, list[_Build]] = {}
+        self._copies_agree: dict[Hashable, bool] = {}  # with this process, by template and workload
+
+    def add(self, request: Request, group: Hashable, timeout: float, on_outcome: Callable[[Outcome], None]) -> None:
+        """Kernels of one `group` may share a batch, so they must be for one architecture."""
+        self._waiting.setdefault(group, []).append(_Build(request, group, timeout, on_outcome))
+
+    def has(self, group: Hashable) -> bool:
+        return bool(self._waiting.get(group)) or any(batch[0].group == group for batch in self._running.values())
+
+    def cancel(self, group: Hashable) -> None:
+        self._waiting.pop(group, None)
+        for worker in [worker for worker, batch in self._running.items() if batch[0].group == group]:
+            for build in self._running.pop(worker):
+                build.is_over = True
+            self._pool.cancel(worker)
+
+    def start(self) -> None:
+        """Gives each free builder a batch."""
+        for queue in list(self._waiting.values()):
+            while queue and (free := self._builders - len(self._running)) > 0:
+                # Small batches cost more in all, so they are only for builders that would otherwise idle.
+                queued = sum(map(len, self._waiting.values()))
+                batches = max(len(queue) * free // queued, math.ceil(len(queue) / BATCH))
+                # Dealt like cards, since neighbours are alike, and the slow ones should not share a batch.
+                batch = [each for each in queue if each.is_suspect][:1] or queue[::batches]
+                queue[:] = [each for each in queue if each not in batch]
+                self._start(batch)
+
+    def _start(self, batch: list[_Build]) -> None:
+        timeout, kind = batch[0].timeout, batch[0].request.device.kind
+        if untraced := [build for build in batch if build.needs_tracing]:
+            importlib.import_module("autotune.backends.elaborate")  # or each copy would import TileLang
+            job = partial(jobs.trace, requests=[build.request for build in untraced], timeout=timeout)
+            worker = self._pool.start_in_copy(job, lambda event: self._on_tracing(worker, untraced, event))
+        else:
+            kernels = [build.program or _by_name(build.request) for build in batch]
+            job = partial(jobs.build, kernels=kernels, cache_dir=self._cache_dir, timeout=timeout)
+            # Callbacks that rewrite code cannot be sent either.
+            start = self._pool.start_in_copy if callbacks.are_registered(kind) else self._start_builder
+            worker = start(job, lambda event: self._on_building(worker, event))
+        self._running[worker] = batch
+
+    def _start_builder(self, job: partial[None], handler: Callable[[Event], None]) -> Worker:
+        return self._pool.start(self._pool.builder(), job, handler)
+
+    def _on_tracing(self, worker: Worker, untraced: list[_Build], event: Event) -> None:
+        match event:
+            case Traced(index, key, program):
+                untraced[index].key = key
+                untraced[index].program = program if self._copy_agrees(untraced[index].request, key) else None
+            case Lost(suspects=suspects):
+                self._blame(self._running.pop(worker), [untraced[index] for index in suspects], event)
+            case Done():
+                batch = self._running.pop(worker)
+                for build in (each for each in untraced if each.program is None):
+                    _trace_here(build)
+                for build in (each for each in untraced if each.key):  # a fused op's template is built in
+                    Programs(self._cache_dir).note(build.request, build.key or "")
+                if left := [build for build in batch if not build.is_over]:
+                    self._start(left)
+
+    def _copy_agrees(self, request: Request, key: str) -> bool:
+        """A template that asks the card something may get another answer in a copy. One config of each shows that."""
+        if (name := (request.template, request.workload.key, request.device)) not in self._copies_agree:
+            try:
+                self._copies_agree[name] = request.program.key == key
+            except Exception:
+                self._copies_agree[name] = False
+        return self._copies_agree[name]
+
+    def _on_building(self, worker: Worker, event: Event) -> None:
+        batch = self._running[worker]
+        match event:
+            case Traced(index, key):
+                batch[index].key = key
+            case Built(index, binary):
+                batch[index].finish(binary)
+            case Failed(index, status, message):
+                batch[index].finish(BuildFailure(status, message, batch[index].key or NO_PROGRAM))
+            case Lost(suspects=suspects):
+                self._blame(self._running.pop(worker), [batch[index] for index in suspects], event)
+            case Done():
+                del self._running[worker]
+
+    def _blame(self, batch: list[_Build], suspects: list[_Build], lost: Lost) -> None:
+        """A worker has died or hung. What it had not finished goes back in the queue, unless the culprit is known."""
+        suspects = [build for build in suspects if not build.is_over] or [each for each in batch if not each.is_over]
+        if len(suspects) == 1:
+            suspects[0].finish(BuildFailure(lost.status, f"building it: {lost.message}", suspects[0].key or UNTRACED))
+        for build in (each for each in batch if not each.is_over):
+            build.is_suspect |= build in suspects
+            self._waiting.setdefault(build.group, []).append(build)
+
+
+def _by_name(request: Request) -> jobs.BuiltInRequest:
+    return jobs.BuiltInRequest(request.workload, request.config, request.device, request.outputs)
+
+
+def _trace_here(build: _Build) -> None:
+    """A copy has shown that its template neither hangs nor crashes."""
+    try:
+        build.program = build.request.program
+        build.key = build.program.key
+    except Exception as error:
+        failed = jobs.failure(0, error)
+        build.finish(BuildFailure(failed.status, failed.message, NO_PROGRAM))
+
+
+def build_all(
+    pool: WorkerPool,
+    requests: Iterable[Request],
+    cache_dir: Path,
+    outcomes: dict[Hashable, Outcome],
+    options: TuningOptions,
+) -> None:
+    """Fills `outcomes` by `Request.name` as they come, so that an interrupted command can still report."""
+    queue, groups = BuildQueue(pool, cache_dir, options.jobs or len(os.sched_getaffinity(0))), set()
+    for name, request in {request.name: request for request in requests}.items():
+        try:
+            BACKENDS[request.device.kind].require_compiler()
+        except CompilerMissingError as error:
+            outcomes[name] = BuildFailure("machine", str(error), UNTRACED)
+        else:
+            groups.add(request.device.arch)
+            queue.add(request, request.device.arch, options.build_timeout, partial(outcomes.__setitem__, name))
+    while any(map(queue.has, groups)):
+        queue.start()
+        pool.poll()
+
+
+def first_failure(requests: Iterable[Request], outcomes: dict[Hashable, Outcome]) -> str | None:
+    failures = (each for request in requests if isinstance(each := outcomes.get(request.name), BuildFailure))
+    return next((failure.message for failure in failures), None)
+
+
+def fatal_among(pool: WorkerPool, calls: Sequence[Callable[[], object]], timeout: float) -> dict[int, str]:
+    """Those of the calls that hang or crash, with the cause. They are tried in a copy of this process."""
+    fatal: dict[int, str] = {}
+    start = 0
+    while start < len(calls):
+        events: list[Event] = []
+        pool.wait_for(pool.start_in_copy(partial(jobs.try_calls, calls=calls[start:], timeout=timeout), events.append))
+        if not (isinstance(last := events[-1], Lost) and last.suspects):
+            break
+        fatal[start + last.suspects[0]] = last.message
+        start += last.suspects[0] + 1
+    return fatal

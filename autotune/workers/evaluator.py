@@ -1,0 +1,78 @@
+"""Everything that a runner keeps for one workload: its cases, its timed tensors and its loaded kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..checking.cases import Case
+from ..checking.check import POISONS
+from ..checking.compare import compare
+from ..checking.existing import KernelChecks
+from ..checking.tensors import Allocation
+from ..core.space import config_key
+from ..core.workload import TensorSpec
+from ..runtime import kernels
+from ..runtime.launch import Launch, make_launch
+from ..timing.timer import Call, Sampler, Stopwatch, waits_for_device
+from .checker import Checker
+from .task import Candidate, Task
+
+_SMALL_BYTES = 32 << 20  # below this, every candidate meets every case; above, only finalists do
+
+
+class Evaluator(Checker):
+    def __init__(self, task: Task, others: Sequence[KernelChecks] = ()) -> None:
+        super().__init__(task, others)
+        self._kernels: dict[Path, kernels.Kernel] = {}
+        self._kept = len(self.recipes) if self.footprint <= _SMALL_BYTES else 1
+        self.cases = list(self.make_cases(self.recipes[: self._kept]))
+        mutated = self.op.mutated(self.workload)
+        self.stopwatch = Stopwatch(self.workload, self.cases[0].values, mutated, self.footprint, self.device)
+        self.size = self.footprint * (2 * len(self.cases) + len(self.stopwatch.sets))
+        self._load_libraries()
+        self._passed: set[tuple[Path, str]] = set()  # binaries that have met the kept cases
+
+    def _load_libraries(self) -> None:
+        """The first use of each of PyTorch's kernels loads it, which must not count toward a config's time-out."""
+        Allocation(TensorSpec((1,), "float32"), self.device.torch, POISONS[0]).overrun()
+        for name, expected in self.cases[0].expected.items():
+            sample = expected.reshape(-1)[:8]
+            compare(sample, sample, self.tolerances[name])
+
+    def kernel(self, candidate: Candidate) -> kernels.Kernel:
+        known = self._kernels.get(candidate.binary.path)
+        if known is None or known.binary != candidate.binary:
+            known = self._kernels[candidate.binary.path] = kernels.load(candidate.binary, self.device.kind)
+        return known
+
+    def other_cases(self) -> Iterator[Case]:
+        """Those too large to keep."""
+        return self.make_cases(self.recipes[self._kept :])
+
+    def check(self, candidate: Candidate, case: Case) -> None:
+        if case.recipe.name not in candidate.left_out:
+            self.check_kernel(candidate.config, self.kernel(candidate), case)
+
+    def check_kept_cases(self, candidate: Candidate, before_each: Callable[[], None]) -> None:
+        if (key := (candidate.binary.library, config_key(candidate.config))) not in self._passed:
+            for case in self.cases:
+                before_each()
+                self.check(candidate, case)
+            self._passed.add(key)
+
+    def launch(self, candidate: Candidate) -> Launch:
+        return make_launch(self.task.request(candidate.config), self.kernel(candidate))
+
+    def sampler(self, candidate: Candidate) -> Sampler:
+        return self.stopwatch.sampler(self.launch(candidate))
+
+    def torch_call(self, *arguments: Any) -> Any:
+        return self.op.run_torch(dict(zip(self.op.names, arguments, strict=True)))
+
+    def baseline_sampler(self, call: Call) -> Sampler:
+        if self.device.kind == "cuda" and waits_for_device(partial(call, *self.stopwatch.sets[0])):
+            return self.stopwatch.stream_sampler(call)
+        return self.stopwatch.sampler(call)

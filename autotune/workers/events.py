@@ -1,0 +1,97 @@
+"""What a worker says during a job. An `index` counts the kernels that the job was given."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..backends.program import Program
+    from ..store.binaries import Binary
+    from ..store.trials import Trial
+    from ..timing.ceilings import Ceilings
+    from ..timing.summary import Summary
+
+
+class Event:
+    pass
+
+
+@dataclass
+class Step(Event):
+    """If the worker now dies, or is silent for this long, these kernels are the suspects."""
+
+    suspects: Sequence[int]
+    seconds: float | None
+
+
+@dataclass
+class Warned(Event):
+    message: str
+
+
+@dataclass
+class Traced(Event):
+    """`program` is sent only to a caller that is to hand it on."""
+
+    index: int
+    key: str
+    program: Program | None = None
+
+
+@dataclass
+class Built(Event):
+    index: int
+    binary: Binary
+
+
+@dataclass
+class Failed(Event):
+    """A kernel's build or check. `status` is as a trial's."""
+
+    index: int
+    status: str
+    message: str
+
+
+@dataclass
+class Tried(Event):
+    index: int
+    trial: Trial
+
+
+@dataclass
+class Floor(Event):
+    time_us: float | None
+
+
+@dataclass
+class Timed(Event):
+    """Times that were taken in turns."""
+
+    kernels: list[Summary]
+    alone: list[Summary]  # of one call at a time, where that was measured too
+    baselines: dict[str, Summary]
+    host_us: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class CeilingsMeasured(Event):
+    ceilings: Ceilings
+
+
+@dataclass
+class Done(Event):
+    """A job's last event. A worker that is not `sound` is replaced."""
+
+    sound: bool
+
+
+@dataclass
+class Lost(Event):
+    """The last event of a job that raised, hung or died. With no suspects, the fault is the workload's."""
+
+    status: str
+    message: str
+    suspects: Sequence[int] = ()

@@ -1,0 +1,106 @@
+"""The jobs that turn templates into programs, and programs into binaries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...backends.program import Program
+from ...backends.request import Request
+from ...core.device import Device
+from ...core.space import Config
+from ...core.workload import TensorSpec, Workload
+from ...definition import registry
+from ...store.binaries import Binaries
+from ...store.trials import PASSING_FAULTS
+from ..card import device_lock
+from ..events import Built, Failed, Traced
+from ..reporter import Reporter, classify
+
+
+@dataclass(frozen=True)
+class BuiltInRequest:
+    """A request whose op the builder has too."""
+
+    workload: Workload
+    config: Config
+    device: Device
+    outputs: Mapping[str, TensorSpec | None]  # to infer them again, each builder might import much of PyTorch
+
+    def request(self) -> Request:
+        return Request(registry.built_in()[self.workload.op], self.workload, self.config, self.device, self.outputs)
+
+
+def trace(report: Reporter, requests: Sequence[Request], timeout: float) -> None:
+    """In a copy of the caller. It passes over a template that raises, which the caller can safely run itself."""
+    with _sparing(report, requests[0].device):
+        for index, request in enumerate(requests):
+            report.step([index], timeout)
+            with suppress(Exception):
+                report.send(Traced(index, request.program.key, request.program))
+
+
+def try_calls(report: Reporter, calls: Sequence[Callable[[], object]], timeout: float) -> None:
+    """In a copy of the caller, which only wants to know whether one of them hangs or crashes."""
+    for index, call in enumerate(calls):
+        report.step([index], timeout)
+        with suppress(Exception):
+            call()
+
+
+def build(report: Reporter, kernels: Sequence[Program | BuiltInRequest], cache_dir: Path, timeout: float) -> None:
+    """Sends `Built` or `Failed` for each. All are for one kind of device."""
+    from ...backends import building
+
+    binaries, missing = Binaries(cache_dir), {}
+    with _sparing(report, kernels[0].device):
+        for index, program in _programs(report, kernels, binaries, timeout):
+            try:
+                if binary := binaries.find_for(program):
+                    report.send(Built(index, binary))
+                else:
+                    missing[program] = index
+            except Exception as error:  # from a callback that rewrites its code
+                report.send(failure(index, error))
+        for result in building.build(
+            [*missing], lambda suspects: report.step([missing[each] for each in suspects], timeout)
+        ):
+            if isinstance(result, building.Failed):
+                report.send(failure(missing[result.program], result.error))
+            else:
+                added = binaries.add(result.library, result.descriptors.values())
+                for program, binary in zip(result.descriptors, added, strict=True):
+                    report.send(Built(missing[program], binary))
+
+
+def _programs(
+    report: Reporter, kernels: Sequence[Program | BuiltInRequest], binaries: Binaries, timeout: float
+) -> Iterator[tuple[int, Program]]:
+    """Built-in templates are traced here, in parallel, so that the caller need not import TileLang."""
+    for index, kernel in enumerate(kernels):
+        report.step([index], timeout)
+        if isinstance(kernel, BuiltInRequest):
+            request = kernel.request()
+            try:
+                report.send(Traced(index, binaries.programs.of(request).program))
+                if binary := binaries.find(request):
+                    report.send(Built(index, binary))
+                    continue
+                kernel = request.program
+            except Exception as error:
+                report.send(failure(index, error))
+                continue
+        yield index, kernel
+
+
+def failure(index: int, error: Exception) -> Failed:
+    status, message = classify(error)
+    return Failed(index, status if status in PASSING_FAULTS else "build", message)
+
+
+def _sparing(report: Reporter, device: Device) -> AbstractContextManager[object]:
+    """A compiler would disturb any tuner that is timing this CPU. The wait for that has no limit."""
+    report.step([], None)
+    return device_lock(device, shared=True) if device.kind == "cpu" else nullcontext()

@@ -88,7 +88,7 @@ def test_a_template_that_asks_the_card_and_a_callback_that_rewrites_its_code(cac
 
     x, name = torch.randn(16, device="cuda"), "tilelang_callback_cuda_postproc"
     op = autotune.op(autotune.Template(kernel, space={"block": [2, 4]}), name="rewritten")(lambda x: 2 * x)
-    tvm_ffi.register_global_func(name, lambda code, target: code.replace(float.hex(1234)[:7] + "p+10f", "2.0f"))
+    tvm_ffi.register_global_func(name, lambda code, target: code.replace("0x1.348p+10f", "2.0f"))
     try:
         assert_tuned_on_its_miss(op, x, 2 * x, cache, trials=2)
     finally:

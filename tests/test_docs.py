@@ -12,7 +12,6 @@ import typer
 from helpers import ROOT, cli, python
 
 from autotune.cli import app
-from autotune.manifest.options import TuningOptions
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FIRST_KERNEL = ROOT / "docs" / "first-kernel.md"
@@ -136,19 +135,12 @@ def documented_flags(name):
 
 
 def real_flags(name):
+    """Typer's own defaults are all None. Those of the options' models are in the help, which is made from them."""
     for flag in COMMANDS[name].params:
-        if flag.param_type_name != "option":
-            continue
-        default = flag.default
-        if default is None and name == "tune" and flag.name in TuningOptions.model_fields:
-            default = TuningOptions.model_fields[flag.name].default  # the flag has none, so that a manifest can set it
-        yield sorted([*flag.opts, *flag.secondary_opts]), "required" if flag.required else as_documented(default)
-
-
-def as_documented(default):
-    if default is None or isinstance(default, bool | list | tuple):
-        return "on" if default is True else ", ".join(default or ())
-    return f"{default:g}" if isinstance(default, float) else str(default)
+        if flag.param_type_name == "option":
+            shown = re.search(r" Default (\S+)\.$", flag.help)
+            default = shown[1].removesuffix(".0") if shown else ""
+            yield sorted([*flag.opts, *flag.secondary_opts]), "required" if flag.required else default
 
 
 @pytest.mark.parametrize("name", COMMANDS)

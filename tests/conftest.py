@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from kept_rewrites import keep_rewrites
+from kept_workers import WarmPool
 
 import autotune
 from autotune.core import errors
@@ -15,6 +16,7 @@ from autotune.definition.modes import MODES
 from autotune.runtime import dispatch
 from autotune.runtime.evidence import Evidence
 from autotune.store.files import Lock
+from autotune.workers.prover import prover
 
 os.environ["AUTOTUNE_SHIPPED_WINNERS"] = "0"  # or an H100 would find most of the tests' workloads tuned already
 
@@ -25,6 +27,7 @@ STARTUP = Path(__file__).parent / "support" / "startup"
 def pytest_configure():
     """Speeds up this process and those that it starts, pytest-xdist's workers among them."""
     keep_rewrites()
+    prover._pool = WarmPool(builds=False, outlives_thread=True)
     if str(STARTUP) not in sys.path:
         sys.path.insert(0, str(STARTUP))  # autotune's workers are given this process's path
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))

@@ -50,6 +50,10 @@ test: install
 	$(VENV)/bin/python -m compileall -q autotune kernels
 	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(TESTS)
 
+# Some tests of each layer, and every family's ops against PyTorch's, which are found by their conformance manifests.
+test-quick:
+	$(MAKE) test JOBS=2 TESTS="-m 'quick and not gpu' $(TESTS)"
+
 # The tests on both ends of the range of PyTorch that pyproject.toml accepts, each in an environment of its own.
 test-torch: test-torch-oldest test-torch-newest
 

@@ -10,6 +10,8 @@ from helpers import ROOT
 from autotune.cli import main
 from autotune.definition import registry
 
+pytestmark = pytest.mark.quick
+
 MANIFEST = ROOT / "manifests" / "batch_norm.yaml"
 
 

@@ -33,6 +33,7 @@ def scaled(factor):
     return lambda x: mapped(x, lambda value: value * factor)
 
 
+@pytest.mark.quick
 def test_whatever_changes_the_program_changes_its_key():
     keys = [
         *(key(scaled(factor)) for factor in (2.0, 3.0, 2.0000002, 0.5, -2.0)),
@@ -203,6 +204,7 @@ def compiler(folder, text):
     return str(path)
 
 
+@pytest.mark.quick
 def test_a_binary_follows_its_compiler_and_outlives_it(tmp_path, cache, monkeypatch):
     request = request_of(doubling(scaled(2.0)))
     built = kernels.obtain(request, Binaries(cache)).binary

@@ -8,6 +8,8 @@ from autotune.commands.bench.comparison import compare, describe_changes, read_c
 from autotune.commands.bench.files import as_json
 from autotune.commands.bench.results import BenchResult
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("before", "now", "verdict"),

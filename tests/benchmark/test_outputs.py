@@ -12,6 +12,8 @@ from autotune.commands.bench import files
 from autotune.commands.bench.document import read_document
 from autotune.manifest import sources
 
+pytestmark = pytest.mark.quick
+
 LABELS = [
     "=1+1", "-2", "@SUM(A1)", " +x", "a|b", "[bold]x[/red]", ":smile:", "<b>&amp;", "*a* _b_ `c` ~~d~~", "[x](y)",
     "end\\", "批量 归一", 'q"uo,te',

@@ -11,6 +11,8 @@ from autotune.definition.tolerance import Tolerance
 from autotune.timing.sampling import interleave, quick_time
 from autotune.timing.summary import Summary
 
+pytestmark = pytest.mark.quick
+
 NAN, INF = float("nan"), float("inf")
 
 

@@ -125,6 +125,7 @@ def test_an_address_where_nothing_listens_is_an_error_at_once(tmp_path):
         tune(project(tmp_path, 64), ray="6379")
 
 
+@pytest.mark.quick
 def test_only_the_files_that_an_op_reaches_travel(tmp_path):
     manifest = project(tmp_path, 64)
     (manifest.parent / "private.py").write_text("KEY = 1")
@@ -133,6 +134,7 @@ def test_only_the_files_that_an_op_reaches_travel(tmp_path):
     assert {path.relative_to(manifest.parent).as_posix() for path in files} == names
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("assigned", "visible", "index"), [("3", None, 3), ("6", "4, 6", 1), ("GPU-b", "GPU-b,GPU-a", 0)]
 )

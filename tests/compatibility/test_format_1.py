@@ -25,7 +25,7 @@ from autotune.tuning.target import Target
 STORED = Path(__file__).with_name("format_1")
 PROCESSOR = devices.Device("cpu", "Example CPU", 1, "x86_64-00000000")
 
-pytestmark = pytest.mark.filterwarnings("error::autotune.AutotuneWarning")
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error::autotune.AutotuneWarning")]
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,8 @@ from toy_ops import scale_kernel
 import autotune
 from autotune.definition.options import options_of
 
+pytestmark = pytest.mark.quick
+
 each_owner = pytest.mark.parametrize("owner", [autotune.op, autotune.Template], ids=["op", "Template"])
 
 

@@ -16,6 +16,8 @@ from autotune import ArgumentError, DefinitionError
 from autotune.definition.signature import count_results, read_arguments
 from autotune.manifest.spellings import argument_value
 
+pytestmark = pytest.mark.quick
+
 Item = TypeVar("Item")
 Bounded = TypeVar("Bounded", bound=Tensor)
 Activations, Logits = Tensor, NewType("Logits", Tensor)

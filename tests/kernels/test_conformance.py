@@ -16,11 +16,13 @@ MANIFESTS = sorted((ROOT / "manifests" / "conformance").glob("*.yaml"))
 CALLS = {each.stem: importlib.import_module(f"calls.{each.stem}") for each in SUPPORT.glob("calls/[!_]*.py")}
 
 
+@pytest.mark.quick
 def test_every_built_in_op_has_conformance_rows():
     built_in = {op.name for op in registry.all_ops() if op.reference.__module__.startswith(registry.BUILT_IN)}
     assert built_in == {entry.op.name for manifest in MANIFESTS for entry in entries(manifest)}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("manifest", [each for each in MANIFESTS if each.stem in CALLS], ids=lambda path: path.stem)
 def test_drawn_calls_give_pytorchs_results_and_gradients(manifest, device):
     calls = CALLS[manifest.stem].draw(random.Random(0), device)

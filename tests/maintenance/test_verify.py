@@ -9,6 +9,8 @@ import autotune
 from autotune.core.device import choose
 from autotune.definition import registry
 
+pytestmark = pytest.mark.quick
+
 LONG = {"time_us": 1e6, "interval_us": [1e6, 1e6]}  # so that a busy machine cannot make a winner slower
 
 

@@ -6,6 +6,8 @@ from torch import Tensor
 import autotune
 from autotune import Template, ops
 
+pytestmark = pytest.mark.quick
+
 
 def mix_gradients(grad_out, a, b, needs):
     products = {"a": lambda: mix(grad_out, b.T), "b": lambda: mix(a.T[:, 1:], grad_out[1:])}

@@ -3,6 +3,8 @@ from helpers import python
 
 import autotune
 
+pytestmark = pytest.mark.quick
+
 HEAD = "batch_norm:\n  workloads:\n"
 HUNDRED = str(list(range(100)))
 OVER = {

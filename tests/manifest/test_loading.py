@@ -9,6 +9,8 @@ import autotune
 from autotune import ops
 from autotune.manifest.rows import as_row
 
+pytestmark = pytest.mark.quick
+
 HEAD = "batch_norm:\n  workloads:\n"
 
 

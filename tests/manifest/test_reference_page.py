@@ -9,6 +9,8 @@ from helpers import ROOT
 from autotune.manifest.keys import TENSOR_KEYS, FileKeys, RowKeys
 from autotune.manifest.options import TuningKeys
 
+pytestmark = pytest.mark.quick
+
 PAGE = (ROOT / "docs" / "manifests.md").read_text()
 
 

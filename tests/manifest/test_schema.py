@@ -12,6 +12,8 @@ from autotune.manifest.keys import TENSOR_KEYS, RowKeys
 from autotune.manifest.options import TuningKeys
 from autotune.manifest.schema import manifest_schema
 
+pytestmark = pytest.mark.quick
+
 COMMITTED = json.loads((ROOT / "manifest.schema.json").read_text())
 MANIFESTS = [
     ROOT / "manifest.yaml",

@@ -5,6 +5,8 @@ import pytest
 
 from autotune.manifest.script import Script
 
+pytestmark = pytest.mark.quick
+
 # The lines that end in `#` are those that `op` needs.
 SCRIPTS = {
     "training before and after": """

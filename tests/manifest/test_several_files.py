@@ -14,6 +14,8 @@ from autotune.manifest.origin import Origin
 from autotune.runtime import settings
 from autotune.tuning import run as runs
 
+pytestmark = pytest.mark.quick
+
 ROW = "batch_norm: {workloads: [{x_shape: [%d, 4], training: true, tags: [%s]}]}\n"
 
 

@@ -9,6 +9,8 @@ from autotune import ops
 from autotune.commands.record.document import Document
 from autotune.manifest.shortening import shortest_row
 
+pytestmark = pytest.mark.quick
+
 
 def read_back(folder, op, workload):
     row = shortest_row(op, workload)

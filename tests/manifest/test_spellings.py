@@ -13,6 +13,8 @@ from autotune.core import yamlfile
 from autotune.core.yamlvalues import Mistakes, typed
 from autotune.definition.spacefile import knobs_in
 
+pytestmark = pytest.mark.quick
+
 CLEAN = """\
 batch_norm:
   space:

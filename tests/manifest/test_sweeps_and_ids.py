@@ -7,6 +7,8 @@ from torch import Tensor
 
 import autotune
 
+pytestmark = pytest.mark.quick
+
 
 def keys(entries):
     return [(entry.id, entry.workload.key) for entry in entries]

@@ -6,6 +6,8 @@ from torch import Tensor
 
 import autotune
 
+pytestmark = pytest.mark.quick
+
 FLAT = """\
 adts: {Layout: {sum: {}}}
 MagicNormFwdOp:

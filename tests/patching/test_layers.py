@@ -10,6 +10,8 @@ from torch.nn.utils import parametrize, prune
 
 import autotune
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("momentum", [0.3, None])
 def test_a_layer_trains_and_evaluates_on_kernels(device, momentum):

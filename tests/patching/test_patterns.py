@@ -10,7 +10,7 @@ from torch import nn, relu
 
 import autotune
 
-pytestmark = pytest.mark.usefixtures("without_builds")
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("without_builds")]
 
 
 def statements(self, x):

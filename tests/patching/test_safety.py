@@ -13,7 +13,7 @@ from torch import nn
 
 import autotune
 
-pytestmark = pytest.mark.usefixtures("without_builds")
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("without_builds")]
 SCALE = 1.0
 
 

@@ -13,6 +13,8 @@ from autotune.core.environment import RECORDINGS
 from autotune.definition import registry
 from autotune.manifest.imports import import_ops
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def output(tmp_path):

@@ -11,6 +11,7 @@ from autotune.commands.report.charts import speedup_image
 from autotune.store.trials import Trial, TrialLog
 
 
+@pytest.mark.quick
 def test_the_cache_alone_gives_every_device_and_state(project):
     h100, a100 = project.report()
     assert (h100["hardware"], len(h100["workloads"]), len(a100["workloads"])) == ("H100, 132 multiprocessors", 25, 1)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 import autotune
 
+pytestmark = pytest.mark.quick
+
 
 def root_kernel(x, flags):
     size = x.numel

@@ -13,6 +13,8 @@ from toy_ops import row_sums, scaled_sine
 import autotune
 from autotune.runtime.codegen import GUARD_FAILED, Call, IfElse, Source, unrolled
 
+pytestmark = pytest.mark.quick
+
 
 def generated_lines(error):
     return [each.line for each in traceback.extract_tb(error.tb) if each.filename.startswith("<autotune")]

@@ -82,6 +82,7 @@ def test_a_warm_call_opens_no_file(tuned):
     assert (served, opened) == ({"exact": 1}, [])
 
 
+@pytest.mark.quick
 def test_the_miss_policies(tuned):
     other = (6, 8, 32)
     nearest = call(other)

@@ -34,6 +34,7 @@ def in_blocks(x, block):
     return mapped(x, lambda value: 2 * value, block)
 
 
+@pytest.mark.quick
 def test_a_config_that_is_wrong_here_gives_way_to_the_next_and_each_is_checked_once(device, cache, checks):
     op, x = doubling(in_blocks, space={"block": [8, 4]}), torch.randn(12, device=device)
     for _ in range(2):

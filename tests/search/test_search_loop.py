@@ -7,6 +7,8 @@ from autotune.core.space import Branch, Space, config_key
 from autotune.manifest.options import SAMPLERS
 from autotune.search import Observation, Prior, Search
 
+pytestmark = pytest.mark.quick
+
 every_sampler = pytest.mark.parametrize("sampler", SAMPLERS)
 GRID = Space([Branch({"x": range(1, 21), "y": range(1, 21)}, lambda config: config["x"] + config["y"] <= 30)])
 MIXED = Space(

@@ -9,6 +9,8 @@ import pytest
 
 from autotune.store.files import Lock, append_line, write_atomically
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def strict_umask():

@@ -13,6 +13,8 @@ from autotune.store import winners
 from autotune.store.files import write_json
 from autotune.store.winners import Winner, Winners
 
+pytestmark = pytest.mark.quick
+
 EMPTY = {"dict": {}, "Config": {}, "list": [], "str": "", "float": 1.0}
 
 

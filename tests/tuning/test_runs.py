@@ -44,6 +44,7 @@ def tuned(first_run, cache):
     return winner_files(cache)[0]
 
 
+@pytest.mark.quick
 def test_each_valid_config_is_built_and_tried_once_and_the_faster_wins(first_run):
     folder, result = first_run
     tried = [(trial["config"]["block"], trial["config"]["laps"]) for trial in logged_trials(folder / "cache")]
@@ -75,6 +76,7 @@ def test_the_study_opens_in_optuna(first_run):
     assert len(study.trials) == 4
 
 
+@pytest.mark.quick
 def test_a_second_run_does_no_trials_and_equal_workloads_count_once(tuned, tmp_path, cache):
     results = tune(manifest(tmp_path, ROW, ROW | {"factor": 7.0}))
     assert [(each.id, each.status, each.trials_run) for each in results] == [
@@ -157,6 +159,7 @@ def test_a_winner_whose_binary_is_gone_is_built_again_with_no_search(tuned, tmp_
     assert list(cache.glob("binaries/*.so"))
 
 
+@pytest.mark.quick
 def test_bench_times_the_winner_beside_torch(tuned, tmp_path, cache):
     path = manifest(tmp_path, ROW, {"x_shape": [4096]}, ROW | {"dtypes": ["float64"]})
     done = cli("bench", path, "--cache-dir", cache, "--device", "cpu", "--baseline", "eager", "--json")

@@ -4,6 +4,8 @@ from helpers import H100
 from autotune.core.device import choose
 from autotune.workers import card
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(("kind", "waited", "count"), [("cpu", 50, 0), ("cpu", 900, 1), ("cuda", 900, 0)])
 def test_threads_that_wait_for_a_core_bring_a_warning(kind, waited, count, tmp_path, monkeypatch):

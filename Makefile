@@ -51,8 +51,9 @@ test: install
 	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(TESTS)
 
 # Some tests of each layer, and every family's ops against PyTorch's, which are found by their conformance manifests.
-test-quick:
-	$(MAKE) test JOBS=2 TESTS="-m 'quick and not gpu' $(TESTS)"
+test-quick: JOBS = 2
+test-quick: override TESTS += -m 'quick and not gpu'
+test-quick: test
 
 # The tests on both ends of the range of PyTorch that pyproject.toml accepts, each in an environment of its own.
 test-torch: test-torch-oldest test-torch-newest

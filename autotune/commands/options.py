@@ -32,6 +32,7 @@ def _as_list(value: Any) -> Any:
 
 
 Texts = Annotated[list[str], BeforeValidator(_as_list)]
+Switch = Annotated[bool, BeforeValidator(bool)]
 File = Annotated[Path, BeforeValidator(lambda value: Path(value) if isinstance(value, str | os.PathLike) else value)]
 Files = Annotated[list[File], BeforeValidator(_as_list)]
 
@@ -67,13 +68,13 @@ class ManifestOptions(_InCache):
     match: Annotated[str | None, Flag(("-k",), "TEXT")] = Field(
         default=None, description="Only workloads whose id contains this text."
     )
-    skip_unknown: bool = Field(default=False, description="Leave out the ops that do not exist here.")
+    skip_unknown: Switch = Field(default=False, description="Leave out the ops that do not exist here.")
 
 
 class RunOptions(ManifestOptions):
     device: Any = Field(default=None, description="cpu, cuda or cuda:N. By default CUDA where there is a card.")
     threads: Count | None = Field(default=None, description="CPU threads of a kernel. By default as many as PyTorch.")
-    dry_run: bool = Field(default=False, description="List the workloads, and build and run nothing.")
+    dry_run: Switch = Field(default=False, description="List the workloads, and build and run nothing.")
 
 
 class TuneOptions(TuningOptions, RunOptions):
@@ -88,7 +89,7 @@ class TuneOptions(TuningOptions, RunOptions):
     storage: Annotated[Any, Flag(("--storage",), "URL")] = Field(
         default=None, description="Share the studies in this database. Also AUTOTUNE_STORAGE."
     )
-    progress: bool = Field(default=True, exclude=True, description="Show the progress on stderr. It has no flag.")
+    progress: Switch = Field(default=True, exclude=True, description="Show the progress on stderr. It has no flag.")
 
     @property
     def overrides(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from .validation import Model, cause
 Sampler = Literal["model", "tpe", "random", "grid"]
 SAMPLERS: tuple[str, ...] = get_args(Sampler)
 Count = Annotated[int, Field(ge=1, lt=2**31)]
-Seconds = Annotated[float, Field(gt=0, lt=1e9)]
+Seconds = Annotated[float, Field(gt=0, lt=1e9, allow_inf_nan=False)]
 
 
 class TuningKeys(Model, title="tuning"):

@@ -13,6 +13,8 @@ from ..core.yamlvalues import Mistakes, Section, shown
 
 # By pydantic's type of error.
 _WORDING = {
+    "missing": "must be given",
+    "finite_number": "must be a number above 0, not {value}",
     "bool_type": "must be true or false, not {value}",
     "int_type": "must be a whole number, not {value}",
     "greater_than_equal": "must be a whole number of at least {ge}, not {value}",

@@ -117,7 +117,8 @@ class LocalExecutor:
         self._start_runners()
         if not self._is_timing_cpu():
             self._builds.start()
-        if self._kind == "cuda" and any(each.study.target.options.sampler == "model" for each in self._pipelines):
+        needs_model = any(each.study.target.options.sampler == "model" for each in self._pipelines)
+        if self._kind == "cuda" and needs_model and self._builds.is_compiling:
             load_libraries()  # while the first kernels are built, and not when builders wait for a round
         self._is_holding_back = False
         self._pool.poll()
@@ -172,7 +173,8 @@ class LocalExecutor:
                         pipeline, target.task.trial(config, outcome.program, outcome.status, None, outcome.message)
                     )
 
-        self._builds.add(target.task.request(config), pipeline, target.options.build_timeout, on_outcome)
+        request = target.task.request(config)
+        self._builds.add(request, pipeline, target.options.build_timeout, on_outcome, is_safe=pipeline.in_finals)
 
     def _start_runners(self) -> None:
         for pipeline in self._pipelines:

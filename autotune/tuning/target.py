@@ -45,9 +45,14 @@ class Target:
 
     def binary(self, config: Config) -> Binary | None:
         """This traces, so it is only for a config that has run: any other might hang or crash."""
-        if config_key(config) not in self.built and (found := self.binaries.find(self.task.request(config))):
-            self.built[config_key(config)] = found
-        return self.built.get(config_key(config))
+        key, request = config_key(config), self.task.request(config)
+        # A copy of this process may have traced a user's template to another program, which no call would ask for.
+        is_doubtful = key in self.built and not request.template.is_built_in
+        if is_doubtful and self.built[key].program != self.binaries.programs.of(request).program:
+            del self.built[key]
+        if key not in self.built and (found := self.binaries.find(request)):
+            self.built[key] = found
+        return self.built.get(key)
 
     def lock(self) -> Lock:
         return self.winners.lock(self.workload, self.device)

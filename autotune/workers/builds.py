@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 import math
 import os
+import pickle
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..backends import BACKENDS, callbacks
-from ..backends.program import Program
 from ..backends.request import Request
 from ..core.errors import CompilerMissingError
 from ..definition import registry
@@ -24,7 +24,7 @@ from ..manifest.options import TuningOptions
 from ..store.binaries import Binary
 from ..store.programs import Programs
 from ..store.trials import NO_PROGRAM, UNTRACED
-from .events import Built, Done, Event, Failed, Lost, Traced
+from .events import Built, Done, Event, Failed, Lost, Traced, Unreadable
 from .jobs import build as jobs
 from .pool import WorkerPool
 from .process import Worker
@@ -47,14 +47,15 @@ class _Build:
     group: Hashable
     timeout: float
     on_outcome: Callable[[Outcome], None]
-    program: Program | None = None
+    pickled: bytes | None = None  # its program
     key: str | None = None  # of the program, once it is known
     is_suspect: bool = False  # of having ended a builder, so it is built alone
+    needs_caller: bool = False  # no builder can load its program
     is_over: bool = False
 
     @property
     def needs_tracing(self) -> bool:
-        return self.program is None and not registry.is_built_in(self.request.op)
+        return self.pickled is None and not registry.is_built_in(self.request.op)
 
     def finish(self, outcome: Outcome) -> None:
         if not self.is_over:
@@ -69,9 +70,27 @@ class BuildQueue:
         self._running: dict[Worker, list[_Build]] = {}
         self._copies_agree: dict[Hashable, bool] = {}  # with this process, by template and workload
 
-    def add(self, request: Request, group: Hashable, timeout: float, on_outcome: Callable[[Outcome], None]) -> None:
-        """Kernels of one `group` may share a batch, so they must be for one architecture."""
-        self._waiting.setdefault(group, []).append(_Build(request, group, timeout, on_outcome))
+    def add(
+        self,
+        request: Request,
+        group: Hashable,
+        timeout: float,
+        on_outcome: Callable[[Outcome], None],
+        is_safe: bool = False,
+    ) -> None:
+        """Kernels of one `group` may share a batch, so they must be for one architecture.
+
+        A request that `is_safe` has been traced before, and is traced again in this process.
+        """
+        build = _Build(request, group, timeout, on_outcome)
+        if is_safe and build.needs_tracing:
+            _trace_here(build)
+        if not build.is_over:
+            self._waiting.setdefault(group, []).append(build)
+
+    @property
+    def is_compiling(self) -> bool:
+        return any(not any(build.needs_tracing for build in batch) for batch in self._running.values())
 
     def has(self, group: Hashable) -> bool:
         return bool(self._waiting.get(group)) or any(batch[0].group == group for batch in self._running.values())
@@ -96,37 +115,53 @@ class BuildQueue:
                 self._start(batch)
 
     def _start(self, batch: list[_Build]) -> None:
-        timeout, kind = batch[0].timeout, batch[0].request.device.kind
-        if untraced := [build for build in batch if build.needs_tracing]:
-            importlib.import_module("autotune.backends.elaborate")  # or each copy would import TileLang
-            job = partial(jobs.trace, requests=[build.request for build in untraced], timeout=timeout)
-            worker = self._pool.start_in_copy(job, lambda event: self._on_tracing(worker, untraced, event))
-        else:
-            kernels = [build.program or _by_name(build.request) for build in batch]
-            job = partial(jobs.build, kernels=kernels, cache_dir=self._cache_dir, timeout=timeout)
-            # Callbacks that rewrite code cannot be sent either.
-            start = self._pool.start_in_copy if callbacks.are_registered(kind) else self._start_builder
-            worker = start(job, lambda event: self._on_building(worker, event))
-        self._running[worker] = batch
+        untraced = [build for build in batch if build.needs_tracing]
+        try:
+            self._running[self._start_tracing(untraced) if untraced else self._start_building(batch)] = batch
+        except OSError as error:  # a large process may have no room for a copy
+            if untraced:
+                self._after_tracing(batch)
+                return
+            for build in batch:
+                build.finish(BuildFailure("machine", f"no worker can be started: {error}", build.key or UNTRACED))
 
-    def _start_builder(self, job: partial[None], handler: Callable[[Event], None]) -> Worker:
-        return self._pool.start(self._pool.builder(), job, handler)
+    def _start_tracing(self, untraced: list[_Build]) -> Worker:
+        importlib.import_module("autotune.backends.elaborate")  # or each copy would import TileLang
+        job = partial(jobs.trace, requests=[build.request for build in untraced], timeout=untraced[0].timeout)
+        worker = self._pool.start_in_copy(job, lambda event: self._on_tracing(worker, untraced, event))
+        return worker
+
+    def _start_building(self, batch: list[_Build]) -> Worker:
+        def handle(event: Event) -> None:
+            self._on_building(worker, event)
+
+        device = batch[0].request.device
+        job = partial(jobs.build, device=device, cache_dir=self._cache_dir, timeout=batch[0].timeout)
+        # Callbacks that rewrite code cannot be sent either.
+        if callbacks.are_registered(device.kind) or any(build.needs_caller for build in batch):
+            worker = self._pool.start_in_copy(partial(job, kernels=[build.request for build in batch]), handle)
+        else:
+            kernels = [build.pickled or _by_name(build.request) for build in batch]
+            worker = self._pool.start(self._pool.builder(), partial(job, kernels=kernels), handle)
+        return worker
 
     def _on_tracing(self, worker: Worker, untraced: list[_Build], event: Event) -> None:
         match event:
-            case Traced(index, key, program):
-                untraced[index].key = key
-                untraced[index].program = program if self._copy_agrees(untraced[index].request, key) else None
+            case Traced(index, key, pickled) if self._copy_agrees(untraced[index].request, key):
+                untraced[index].key, untraced[index].pickled = key, pickled
             case Lost(suspects=suspects):
                 self._blame(self._running.pop(worker), [untraced[index] for index in suspects], event)
             case Done():
-                batch = self._running.pop(worker)
-                for build in (each for each in untraced if each.program is None):
-                    _trace_here(build)
-                for build in (each for each in untraced if each.key):  # a fused op's template is built in
-                    Programs(self._cache_dir).note(build.request, build.key or "")
-                if left := [build for build in batch if not build.is_over]:
-                    self._start(left)
+                self._after_tracing(self._running.pop(worker))
+
+    def _after_tracing(self, batch: list[_Build]) -> None:
+        for build in batch:
+            if build.needs_tracing:
+                _trace_here(build)
+            if build.key:  # a fused op's template is built in, and its later calls should not import TileLang
+                Programs(self._cache_dir).note(build.request, build.key)
+        if left := [build for build in batch if not build.is_over]:
+            self._start(left)
 
     def _copy_agrees(self, request: Request, key: str) -> bool:
         """A template that asks the card something may get another answer in a copy. One config of each shows that."""
@@ -148,16 +183,22 @@ class BuildQueue:
                 batch[index].finish(BuildFailure(status, message, batch[index].key or NO_PROGRAM))
             case Lost(suspects=suspects):
                 self._blame(self._running.pop(worker), [batch[index] for index in suspects], event)
+            case Unreadable(index):
+                batch[index].needs_caller = True
             case Done():
-                del self._running[worker]
+                self._queue_again(self._running.pop(worker))
 
     def _blame(self, batch: list[_Build], suspects: list[_Build], lost: Lost) -> None:
         """A worker has died or hung. What it had not finished goes back in the queue, unless the culprit is known."""
         suspects = [build for build in suspects if not build.is_over] or [each for each in batch if not each.is_over]
         if len(suspects) == 1:
             suspects[0].finish(BuildFailure(lost.status, f"building it: {lost.message}", suspects[0].key or UNTRACED))
+        for build in suspects:
+            build.is_suspect = True
+        self._queue_again(batch)
+
+    def _queue_again(self, batch: list[_Build]) -> None:
         for build in (each for each in batch if not each.is_over):
-            build.is_suspect |= build in suspects
             self._waiting.setdefault(build.group, []).append(build)
 
 
@@ -166,10 +207,9 @@ def _by_name(request: Request) -> jobs.BuiltInRequest:
 
 
 def _trace_here(build: _Build) -> None:
-    """A copy has shown that its template neither hangs nor crashes."""
+    """With no time limit. A copy has run its template, at least up to where that raised."""
     try:
-        build.program = build.request.program
-        build.key = build.program.key
+        build.key, build.pickled = build.request.program.key, pickle.dumps(build.request.program)
     except Exception as error:
         failed = jobs.failure(0, error)
         build.finish(BuildFailure(failed.status, failed.message, NO_PROGRAM))

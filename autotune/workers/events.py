@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..backends.program import Program
     from ..store.binaries import Binary
     from ..store.trials import Trial
     from ..timing.ceilings import Ceilings
@@ -33,11 +32,18 @@ class Warned(Event):
 
 @dataclass
 class Traced(Event):
-    """`program` is sent only to a caller that is to hand it on."""
+    """`pickled` is the program, for a caller that is to hand it on."""
 
     index: int
     key: str
-    program: Program | None = None
+    pickled: bytes | None = None
+
+
+@dataclass
+class Unreadable(Event):
+    """A program that this builder cannot load. It may use an intrinsic that only the caller has registered."""
+
+    index: int
 
 
 @dataclass

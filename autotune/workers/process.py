@@ -144,8 +144,11 @@ def fork_caller(work: Callable[[Connection], None]) -> Worker:
     """A worker that is a copy of this process, for one job. It sees all that we do, but cannot use a card."""
     ours, theirs = _socket_pair(socket.SOCK_STREAM)
     parent = os.getpid()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError, ValueError):
+            stream.flush()  # or the copy would print it too
     with theirs, warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of other threads, whose locks the job does not need
+        warnings.simplefilter("ignore", DeprecationWarning)  # a job that waits for another thread's lock times out
         if (pid := os.fork()) == 0:
             run_worker(parent, partial(work, Connection(theirs.detach())))
     return Worker(Connection(ours.detach()), partial(kill, pid))

@@ -41,6 +41,7 @@ _LIBRARIES = ("autotune", BUILT_IN, "torch", "tilelang", "tvm", "tvm_ffi", "nump
 _NEVER_NEEDED = ("function", "backward", "route", "rows", "torch_if_untuned", "on_new_outputs")
 _NEEDED_FOR_TIMING = ("cost", "baseline", "baseline_inputs")
 _default_switches = cache(switches.read)
+_import = cache(Origin.load)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class SentTask:
     whole: bytes | str  # the task and its kernels' checks, or why they do not pickle
     origin: Origin | None
     without_op: bytes
+    has_baseline: bool
     calls: str | None  # what the reference does in the caller
     switches: dict[str, Any]  # where PyTorch's are to differ from a new process's
 
@@ -66,7 +68,7 @@ class SentTask:
                 without_op, origin = pickle.dumps({**vars(task), "op": None}), Origin.of(op)
         is_sure = all(template.is_built_in for template in op.templates)
         calls = None if is_sure else calls_hash(op, task.workload)
-        return cls(uuid.uuid4().hex, task.device, whole, origin, without_op, calls, switches)
+        return cls(uuid.uuid4().hex, task.device, whole, origin, without_op, op.baseline is not None, calls, switches)
 
     def set_switches(self) -> None:
         switches.write(_default_switches() | self.switches)
@@ -85,8 +87,11 @@ class SentTask:
             if self.origin is None or is_shortage(error):
                 raise
             on_import()
-            with suppress(Exception, SystemExit):
-                op = self.origin.load()  # first, since a static argument's class may be of that file
+            try:
+                op = _import(self.origin)  # first, since a static argument's class may be of that file
+            except (Exception, SystemExit) as failure:
+                raise DefinitionError(f"{error}; and importing {self.origin.file} failed: {failure}") from None
+            with suppress(Exception):
                 self.set_switches()
                 task = Task(**{**pickle.loads(self.without_op), "op": op})
                 op, others = with_kernel_checks(op, task.workload, task.device)

@@ -1,14 +1,18 @@
 """Workers are handed programs and references, so an op can be tuned wherever it was defined."""
 
+import errno
+import json
 import linecache
 import os
 import threading
+from unittest.mock import Mock
 
 import pytest
+import tilelang.language as T
 import torch
 import tvm_ffi
-from helpers import logged_trials, python, served_by, tune, write_manifest
-from small_kernels import mapped
+from helpers import logged_trials, python, served_by, tune, winner_files, write_manifest
+from small_kernels import doubling, mapped, request_of
 
 import autotune
 
@@ -144,3 +148,52 @@ main()
 """)
     assert python(tmp_path / "train.py", AUTOTUNE_CACHE_DIR=str(cache)) == [1, 1]
     assert (tmp_path / "train.py.runs").read_text() == "x"
+
+
+def test_a_finalist_that_a_copy_traced_differently_is_built_again(cache):
+    me = os.getpid()
+
+    def kernel(x, block):
+        is_other = block == 4 and os.getpid() != me
+        return mapped(x, lambda value: value + value if is_other else 2 * value, block)
+
+    op, x = doubling(kernel, space={"block": [2, 4]}), torch.randn(16)
+    assert_tuned_on_its_miss(op, x, 2 * x, cache, trials=2)
+    finalists = json.loads(winner_files(cache)[0].read_text())["finalists"]
+    assert [each["program"] for each in finalists] == [
+        request_of(op, each["config"], shape=(16,)).program.key for each in finalists
+    ]
+    assert len(finalists) == 2
+
+
+def test_a_program_that_does_not_survive_json_is_built_in_a_copy(cache):
+    op = doubling(lambda x: mapped(x, lambda value: 2 * value + T.float64(5e-324)))
+    x = torch.randn(16, dtype=torch.float64)
+    assert_tuned_on_its_miss(op, x, 2 * x, cache, trials=1)
+
+
+def test_tuning_goes_on_where_this_process_cannot_fork(cache, monkeypatch):
+    monkeypatch.setattr(os, "fork", Mock(side_effect=OSError(errno.ENOMEM, "Cannot allocate memory")))
+    x = torch.randn(16)
+    assert_tuned_on_its_miss(doubling(lambda x: mapped(x, lambda value: 2 * value)), x, 2 * x, cache, trials=1)
+
+
+def test_a_baseline_that_needs_its_file_is_timed_and_the_file_is_run_once(tmp_path, cache):
+    (tmp_path / "script.py").write_text("""
+import torch, autotune
+from small_kernels import mapped
+
+library = torch.library.Library("needed_by_baseline", "DEF")
+library.define("twice(Tensor x) -> Tensor")
+library.impl("twice", lambda x: 2 * x, "CPU")
+
+@autotune.op(
+    autotune.Template(lambda x: mapped(x, lambda value: 2 * value)),
+    baseline=lambda x: library and torch.ops.needed_by_baseline.twice(x),
+)
+def raced(x):
+    return 2 * x
+""")
+    rows = {"x_shape": [16]}, {"x_shape": [32]}
+    results = tune(write_manifest(tmp_path, "raced", *rows, imports=[f"{tmp_path / 'script.py'}:raced"]))
+    assert [(each.status, each.torch_us > 0) for each in results] == [("tuned", True)] * 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from ...definition import registry
 from ...store.binaries import Binaries
 from ...store.trials import PASSING_FAULTS
 from ..card import device_lock
-from ..events import Built, Failed, Traced
+from ..events import Built, Failed, Traced, Unreadable
 from ..reporter import Reporter, classify
 
 
@@ -33,13 +34,17 @@ class BuiltInRequest:
         return Request(registry.built_in()[self.workload.op], self.workload, self.config, self.device, self.outputs)
 
 
+Kernel = bytes | BuiltInRequest | Request
+"""A pickled program; a built-in kernel by name; or, in a copy of the caller, any request."""
+
+
 def trace(report: Reporter, requests: Sequence[Request], timeout: float) -> None:
     """In a copy of the caller. It passes over a template that raises, which the caller can safely run itself."""
     with _sparing(report, requests[0].device):
         for index, request in enumerate(requests):
             report.step([index], timeout)
             with suppress(Exception):
-                report.send(Traced(index, request.program.key, request.program))
+                report.send(Traced(index, request.program.key, pickle.dumps(request.program)))
 
 
 def try_calls(report: Reporter, calls: Sequence[Callable[[], object]], timeout: float) -> None:
@@ -50,12 +55,12 @@ def try_calls(report: Reporter, calls: Sequence[Callable[[], object]], timeout: 
             call()
 
 
-def build(report: Reporter, kernels: Sequence[Program | BuiltInRequest], cache_dir: Path, timeout: float) -> None:
-    """Sends `Built` or `Failed` for each. All are for one kind of device."""
+def build(report: Reporter, kernels: Sequence[Kernel], device: Device, cache_dir: Path, timeout: float) -> None:
+    """Sends `Built`, `Failed` or `Unreadable` for each. All are for the architecture of `device`."""
     from ...backends import building
 
     binaries, missing = Binaries(cache_dir), {}
-    with _sparing(report, kernels[0].device):
+    with _sparing(report, device):
         for index, program in _programs(report, kernels, binaries, timeout):
             try:
                 if binary := binaries.find_for(program):
@@ -76,23 +81,26 @@ def build(report: Reporter, kernels: Sequence[Program | BuiltInRequest], cache_d
 
 
 def _programs(
-    report: Reporter, kernels: Sequence[Program | BuiltInRequest], binaries: Binaries, timeout: float
+    report: Reporter, kernels: Sequence[Kernel], binaries: Binaries, timeout: float
 ) -> Iterator[tuple[int, Program]]:
     """Built-in templates are traced here, in parallel, so that the caller need not import TileLang."""
     for index, kernel in enumerate(kernels):
         report.step([index], timeout)
-        if isinstance(kernel, BuiltInRequest):
-            request = kernel.request()
+        if isinstance(kernel, bytes):
             try:
-                report.send(Traced(index, binaries.programs.of(request).program))
-                if binary := binaries.find(request):
-                    report.send(Built(index, binary))
-                    continue
-                kernel = request.program
-            except Exception as error:
-                report.send(failure(index, error))
-                continue
-        yield index, kernel
+                yield index, pickle.loads(kernel)
+            except Exception:
+                report.send(Unreadable(index))
+            continue
+        request = kernel.request() if isinstance(kernel, BuiltInRequest) else kernel
+        try:
+            report.send(Traced(index, binaries.programs.of(request).program))
+            if binary := binaries.find(request):
+                report.send(Built(index, binary))
+            else:
+                yield index, request.program
+        except Exception as error:
+            report.send(failure(index, error))
 
 
 def failure(index: int, error: Exception) -> Failed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
@@ -144,11 +144,20 @@ def holding_device(
         # Making a case takes many times its tensors: copies for a float64 reference, and its temporaries.
         _release(memory_of(device) // 3 - 12 * sum(spec.nbytes for spec in task.workload.present.values()))
 
-    def create(task: Task, others: Sequence[KernelChecks]) -> Evaluator:
+    def create(task: Task, others: Sequence[KernelChecks], with_baseline: bool = False) -> Evaluator:
         make_room(task)
         evaluator = Evaluator(task, others)
+        if with_baseline:
+            evaluator.torch_call(*evaluator.stopwatch.sets[0])
         report.send(Floor(timer.floor_us(device, task.op.traffic(task.workload))))
         return evaluator
+
+    def opened() -> Evaluator:
+        """The baseline may need the op's file too. If that does not help, the workload is tuned without it."""
+        if sent.origin and sent.has_baseline:
+            with suppress(Exception):
+                return sent.open(partial(create, with_baseline=True))
+        return sent.open(create)
 
     report.step([], None)
     with device_lock(device):
@@ -160,7 +169,7 @@ def holding_device(
             torch.set_num_threads(device.units)
         if (evaluator := _evaluators.pop(sent.name, None)) and makes_cases:
             make_room(evaluator.task)
-        evaluator = _evaluators[sent.name] = evaluator or sent.open(create)
+        evaluator = _evaluators[sent.name] = evaluator or opened()
         sent.set_switches()
         evaluator.activate()
         yield Trials(report, evaluator, candidates, logs)

@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import io
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -118,4 +119,5 @@ def test_the_public_interface_is_the_pinned_one():
 
 
 if __name__ == "__main__":
+    os.environ["AUTOTUNE_SHIPPED_WINNERS"] = "0"  # or, after an edit in kernels/, `cache list` would trace them all
     print(*sorted(interface()), sep="\n")

@@ -5,17 +5,20 @@ Other flags go to `autotune tune`. A second run with the same --cache-dir goes o
 """
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from autotune.backends.request import Request
 from autotune.commands.cache.inventory import inspect
 from autotune.core.device import choose
 from autotune.core.errors import AutotuneError
+from autotune.store.binaries import Binaries
 from autotune.store.files import write_json
-from autotune.store.programs import installed_sources
+from autotune.store.programs import Programs, installed_sources
 from autotune.store.validity import SOURCES
 from autotune.store.winners import first_of
 
@@ -63,15 +66,27 @@ def publish(tuned: Path, shipped: Path) -> int:
     return len(current)
 
 
+class TracedPrograms(Programs):
+    """Traces each request once, and believes no record of what it traces to: the records are what is being checked."""
+
+    def assume(self, request: Request, program: str) -> None:
+        """Ignores what sources.json vouches for."""
+
+    def path(self, request: Request) -> None:
+        """Nothing is read from a cache, or written to one."""
+
+
 def changed_among(shipped: Path) -> list[Path]:
     """Those whose configs do not trace to the recorded programs."""
+    binaries = Binaries(Path(os.devnull))
+    binaries.programs = TracedPrograms(binaries.cache_dir)
 
     def holds(path: Path) -> bool:
-        stored = inspect(path)
+        stored = inspect(path, binaries)
         if stored.status != "current":
             return False
         configs = [stored.winner.config, *filter(None, [stored.winner.runner_up])]
-        traced = (stored.kernels.request(config).program.key for config in configs)
+        traced = (binaries.programs.of(stored.kernels.request(config)).program for config in configs)
         return all(
             (stored.winner.finalist(config) or {}).get("program") == key
             for config, key in zip(configs, traced, strict=True)
@@ -81,6 +96,8 @@ def changed_among(shipped: Path) -> list[Path]:
 
 
 def record_sources(shipped: Path) -> int:
+    print("tracing every shipped winner, which takes a minute or two", file=sys.stderr)
+    os.environ["TILELANG_ENABLE_IR_SPAN"] = "0"  # noting line numbers is slow, and keys leave them out
     if changed := changed_among(shipped):
         print(*changed, f"{len(changed)} winners are stale; tune them again with `make winners`", sep="\n")
         return 1

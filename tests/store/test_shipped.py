@@ -17,6 +17,7 @@ from autotune.core.errors import ArgumentError
 from autotune.runtime.selection import choices
 from autotune.runtime.settings import Settings
 from autotune.store import winners
+from autotune.store.files import write_json
 from autotune.store.programs import installed_sources
 from autotune.store.validity import SOURCES
 from autotune.tuning.priors import PriorTrials
@@ -37,6 +38,14 @@ def test_every_shipped_winner_traces_to_its_program(batch_norm, tmp_path, monkey
     for flaw in ({"program": "an earlier one"}, {"finalists": []}):
         store_winner(tmp_path, entry, H100, config, **flaw)
         assert SHIPPING["changed_among"](tmp_path / "winners") == winner_files(tmp_path)
+
+
+def test_renewing_the_record_of_sources_does_not_believe_that_record(batch_norm, tmp_path):
+    store_winner(tmp_path, batch_norm[0], H100, batch_norm[1], program="an earlier one")
+    (stale,) = winner_files(tmp_path)
+    write_json(tmp_path / "winners" / SOURCES, {"sources": installed_sources()})
+    assert inspect(stale).status == "current"
+    assert SHIPPING["changed_among"](tmp_path / "winners") == [stale]
 
 
 def test_the_installed_files_stand_in_for_the_shipped_programs():

@@ -9,6 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ..core.errors import DefinitionError
+
 BUILT_IN = "autotune_kernels"
 
 
@@ -18,7 +20,13 @@ def _having(file: str) -> Iterator[str]:
 
 
 def _exports(modules: Iterator[ModuleType]) -> dict[str, Any]:
-    return {name: getattr(module, name) for module in modules for name in module.__all__}
+    exports: dict[str, Any] = {}
+    for module in modules:
+        if not hasattr(module, "__all__"):
+            file = module.__file__ or Path(module.__path__[0], "__init__.py")  # a folder without one has no file
+            raise DefinitionError(f"{file} must list in `__all__` the names that its family makes public")
+        exports |= {name: getattr(module, name) for name in module.__all__}
+    return exports
 
 
 @cache

@@ -1,6 +1,6 @@
 """Connects an op's `backward` callback to PyTorch's autograd.
 
-This file decides what the forward pass keeps. Both passes are the template `_AUTOGRAD` in codegen.py.
+This file decides what the forward pass keeps. Both passes are the text `_AUTOGRAD` in codegen.py.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """The function that users call. It has the reference's signature, and its warm path is one dict lookup.
 
-Its body is the template `_OP_FUNCTION` in codegen.py. This file gives that template the names that it uses.
+Its body is the text `_OP_FUNCTION` in codegen.py. This file gives that text the names that it uses.
 """
 
 from __future__ import annotations

@@ -2,10 +2,12 @@
 
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import yaml
 from helpers import SUPPORT, entries
+from kept_workers import kept_pool
 from stored_winners import store_winner
 from typer.testing import CliRunner
 
@@ -52,7 +54,8 @@ def project(tmp_path_factory):
 
     def bench(*flags):
         common = [manifest, "--cache-dir", cache, "--device", "cpu", "--threads", 1, "--baseline", "eager"]
-        return CliRunner().invoke(app, ["bench", *map(str, [*common, *flags])], catch_exceptions=False)
+        with mock.patch("autotune.cli.common.WorkerPool", kept_pool):
+            return CliRunner().invoke(app, ["bench", *map(str, [*common, *flags])], catch_exceptions=False)
 
     old = BenchResult("scaled_sine", "1024-float32", "measured", time_us=0.001)
     (folder / "old.json").write_text(as_json(Document(device, {}, None, [old]), []))

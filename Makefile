@@ -40,7 +40,8 @@ winners: install
 # The interface only gains lines, so that a name which has gone still fails its test.
 generated: install
 	$(VENV)/bin/autotune ops --schema > manifest.schema.json
-	$(VENV)/bin/python tests/compatibility/test_interface.py | LC_ALL=C sort -u -o $(INTERFACE) - $(INTERFACE)
+	lines=$$($(VENV)/bin/python tests/compatibility/test_interface.py) && \
+		printf '%s\n' "$$lines" | LC_ALL=C sort -u -o $(INTERFACE) - $(INTERFACE)
 	$(VENV)/bin/python benchmarks/ship_winners.py --sources
 
 # The tests start many processes, which would each compile the source where Python writes no bytecode.

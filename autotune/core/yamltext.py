@@ -40,19 +40,20 @@ def read_text(path: Path) -> str:
             content = file.read(MOST_BYTES + 1)
         if len(content) > MOST_BYTES:
             raise LimitError(f"{path}:1: the file is over the limit of {MOST_BYTES >> 20} MiB; split it, or use sweep")
-        text = _Decoder(content).buffer[:-1].removeprefix("\ufeff")  # the buffer ends in a NUL
+        text = _Decoder(content).buffer[:-1]  # the buffer ends in a NUL
     except OSError as error:
         raise ManifestError(f"{path}: cannot be read: {error.strerror}") from None
     except ReaderError as error:
         line = _line_after(content[: error.position].decode(error.encoding))
         cause = f"not text in {error.encoding.upper()} ({error.reason}, 0x{error.character:02X})"
         raise ManifestError(f"{path}:{line}: {cause}; save the file as UTF-8") from None
-    if found := Reader.NON_PRINTABLE.search(text) or re.search("\ufeff", text):
+    text = text.replace("\ufeff", "").rstrip("\x1a")  # joining files leaves these
+    if found := Reader.NON_PRINTABLE.search(text):
         cause = f"the control character U+{ord(found[0]):04X} is not text; delete it, or save the file as UTF-8"
         raise ManifestError(f"{path}:{_line_after(text[: found.start()])}: {cause}")
     # Web pages indent with these. YAML takes them for text, so the line would silently belong to another level.
-    if "\xa0" in text and (found := re.search(r"(?<![^\r\n])[ -]*(\w+:)?\xa0", text)):
-        raise ManifestError(f"{path}:{_line_after(text[: found.start()])}: a no-break space; use plain spaces")
+    if "\xa0" in text:
+        text = re.sub(r"(?<![^-:,\r\n]) *\xa0[ \xa0]*", lambda run: " " * len(run[0]), text)
     # Valid input that PyYAML refuses: a tab on a blank line, and in JSON tabs and escaped surrogate pairs.
     if "\t" in text:
         text = re.sub(r"(?<![^\r\n])[ \t]+(?![^#\r\n])", "", text)

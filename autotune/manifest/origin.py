@@ -94,9 +94,7 @@ class Origin:
         if self.module.partition(".")[0] == registry.BUILT_IN:
             return registry.built_in()[self.op]
         if self.op not in registry.names() or registry.is_built_in(registry.find(self.op)):
-            raise DefinitionError(
-                f"importing {self.file} does not define {self.op}; to be tuned, an op must be at top level"
-            )
+            raise DefinitionError(f"importing {self.file} does not define {self.op} at its top level")
         return registry.find(self.op)
 
 
@@ -109,7 +107,9 @@ def top_level_name(op: Op) -> str:
     }
     if not (names := [name for name, each in ops.items() if each.defined_in == op.defined_in]):
         file = Path(module.__file__ or "").name
-        raise DefinitionError(f"to be tuned, it must be defined at the top level of {file} or of a module")
+        raise DefinitionError(
+            f"to be tuned from a manifest, it must be defined at the top level of {file} or of a module"
+        )
     return min(names, key=lambda name: ops[name] is not op)
 
 

@@ -2,6 +2,6 @@
 
 from autotune.search.loop import Search
 from autotune.search.observations import Observation, Prior
-from autotune.search.study import export_study
+from autotune.search.optuna_trials import export_study
 
 __all__ = ["Observation", "Prior", "Search", "export_study"]

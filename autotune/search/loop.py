@@ -12,8 +12,8 @@ from autotune.search import stopping
 from autotune.search.candidates import Candidates
 from autotune.search.model_sampler import ModelSampler
 from autotune.search.observations import Observation, Prior
+from autotune.search.optuna_trials import Parameters, quiet
 from autotune.search.samplers import ConfigSampler, GridSampler, Knowledge, RandomSampler, TpeSampler
-from autotune.search.study import Parameters, quiet
 from autotune.search.warm_start import VERDICT_RESULTS, Trust, WarmStart
 
 _SAMPLER_TYPES: dict[str, type[ConfigSampler]] = {

@@ -16,7 +16,7 @@ from optuna.trial import FrozenTrial, TrialState
 from autotune.core.space import Config, config_key
 from autotune.search.candidates import Candidates
 from autotune.search.observations import Observation
-from autotune.search.study import Parameters
+from autotune.search.optuna_trials import Parameters
 from autotune.search.warm_start import WarmStart
 
 

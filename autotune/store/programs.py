@@ -49,7 +49,7 @@ def installed_sources() -> str | None:
     return None
 
 
-class Traced(NamedTuple):
+class Identity(NamedTuple):
     program: str
     include_folders: list[str]
 
@@ -59,9 +59,9 @@ class Programs:
 
     def __init__(self, cache_dir: Path) -> None:
         self.folder = cache_dir / "programs"
-        self._known: dict[Hashable, Traced] = {}
+        self._known: dict[Hashable, Identity] = {}
 
-    def of(self, request: Request) -> Traced:
+    def of(self, request: Request) -> Identity:
         """Raises whatever the template does."""
         if (name := request.name) not in self._known:
             self._known[name] = self._recalled(request) or self._traced(request)
@@ -72,7 +72,7 @@ class Programs:
         return request.name in self._known or (path := self.path(request)) is None or path.exists()
 
     def assume(self, request: Request, program: str) -> None:
-        self._known[request.name] = Traced(program, [])
+        self._known[request.name] = Identity(program, [])
 
     def path(self, request: Request) -> Path | None:
         """Where a built-in kernel's program is written down."""
@@ -85,18 +85,18 @@ class Programs:
         options = [template.kernel, template.pass_configs, template.arguments, template.scratch, template.zeroed]
         return self.folder / sources / f"{digest([inputs, slots, options])}.json"
 
-    def _recalled(self, request: Request) -> Traced | None:
+    def _recalled(self, request: Request) -> Identity | None:
         if path := self.path(request):
             with suppress(OSError, ValueError, KeyError):  # it is traced again
                 noted = parse_json(path.read_bytes())
                 if noted["checksum"] == digest([path.stem, noted["program"]]):
-                    return Traced(noted["program"], [])
+                    return Identity(noted["program"], [])
         return None
 
-    def _traced(self, request: Request) -> Traced:
+    def _traced(self, request: Request) -> Identity:
         program = request.program
         self.note(request, program.key)
-        return Traced(program.key, program.include_folders)
+        return Identity(program.key, program.include_folders)
 
     def note(self, request: Request, program: str) -> None:
         with suppress(OSError):  # it only saves time

@@ -198,7 +198,7 @@ class LocalExecutor:
                 self._build(pipeline, config)
         elif not self._pool.is_running_on(pipeline.card):
             warn_if_busy(pipeline.card, workers=1)
-            self._run(pipeline, configs, partial(measure.finals, logs=True))
+            self._run(pipeline, configs, partial(measure.time_finalists, logs=True))
 
     def _run(self, pipeline: _Pipeline, configs: list[Config], job: partial[None]) -> None:
         def handle(event: Event) -> None:

@@ -18,7 +18,7 @@ from ..core.space import config_key
 from ..core.workload import digest
 from ..manifest.rows import as_row
 from ..search import Observation
-from ..search.study import Parameters, add_trials, quiet
+from ..search.optuna_trials import Parameters, add_trials, quiet
 from ..store.trials import Trial
 from .history import History
 from .passwords import masked

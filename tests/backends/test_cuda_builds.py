@@ -30,7 +30,10 @@ def test_every_strategy_builds(manifest, card):
             request = request_for(entry.op, entry.workload, config, card)
             chosen.setdefault(kind_of(request), request)
     templates = [
-        each for entry in rows for each in entry.op.templates_for("cuda") if card is H100 or each.name != "hopper"
+        each
+        for entry in rows
+        for each in entry.op.templates_for("cuda")
+        if card is H100 or each.serves(entry.workload, card)
     ]
     assert {kind[0] for kind in chosen} == {each.kernel for each in templates}
     outcomes = [

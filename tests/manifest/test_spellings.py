@@ -32,6 +32,8 @@ SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "crlf, and tabs on blank lines": lambda text: text.replace("\n", "\r\n\t\r\n").encode(),
     "json in utf-16": lambda text: json.dumps(yaml.safe_load(text)).encode("utf-16"),
+    "joined files": lambda text: b"#\n" + text.encode("utf-8-sig") + b"\x1a",
+    "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "json": lambda text: json.dumps(yaml.safe_load(text)).encode(),
     "json with tabs": lambda text: json.dumps(yaml.safe_load(text), indent="\t").encode(),
@@ -76,9 +78,6 @@ UNREADABLE = {
         lambda text: "#\r\n#\r\n".encode("utf-16") + b"c",
         r"3: not text in UTF-16.*truncated.*save the file as UTF-8",
     ),
-    "a bom inside": (lambda text: b"#\n" + text.encode("utf-8-sig"), r"2: .*U\+FEFF is not text; delete it"),
-    "no-break spaces": (lambda text: text.replace(" ", "\xa0").encode(), "2: a no-break space; use plain"),
-    "one after a key": (lambda text: text.replace("block: ", "block:\xa0").encode(), "3: a no-break space"),
 }
 
 

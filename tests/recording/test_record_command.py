@@ -173,7 +173,7 @@ def test_a_projects_own_ops_are_counted_over_its_processes_and_tuned_without_its
     output = tmp_path / "manifests" / "model.yaml"
     done = cli("record", "-o", output, "--", sys.executable, tmp_path / "src" / "train.py")
     assert done.returncode == 137, done.stderr
-    assert "in_function is left out of the recording: to be tuned, it must be defined at the top level" in done.stderr
+    assert "in_function is left out of the recording: to be tuned from a manifest, it must be defined" in done.stderr
     assert yaml.safe_load(output.read_text())["imports"] == [
         "../src/",
         "../src/train.py:in_script",

@@ -17,7 +17,7 @@ from ...timing.summary import Summary
 from ...workers.builds import Outcome, build_all, first_failure
 from ...workers.card import warn_if_busy
 from ...workers.events import Lost, Timed, Tried
-from ...workers.jobs.measure import finals
+from ...workers.jobs.measure import time_finalists
 from ...workers.pool import WorkerPool
 from ...workers.sending import SentTask
 from ..common import was_interrupted
@@ -71,7 +71,8 @@ def _run(
     sent, candidates = SentTask.of(task, switches_for(task.op)), kernels.candidates(task, outcomes)
     summary: Summary | None = None
     failures: dict[int | None, Trial] = {}
-    for event in pool.run(pool.runner(task.device), partial(finals, sent=sent, candidates=candidates, logs=False)):
+    job = partial(time_finalists, sent=sent, candidates=candidates, logs=False)
+    for event in pool.run(pool.runner(task.device), job):
         match event:
             case Tried(index, trial):
                 failures[index] = trial

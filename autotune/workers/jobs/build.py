@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -19,6 +20,8 @@ from ...store.trials import PASSING_FAULTS
 from ..card import device_lock
 from ..events import Built, Failed, Traced, Unreadable
 from ..reporter import Reporter, classify
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ def build(report: Reporter, kernels: Sequence[Kernel], device: Device, cache_dir
     """Sends `Built`, `Failed` or `Unreadable` for each. All are for the architecture of `device`."""
     from ...backends import building
 
+    _keep_freed_memory()
     binaries, missing = Binaries(cache_dir), {}
     with _sparing(report, device):
         for index, program in _programs(report, kernels, binaries, timeout):
@@ -106,6 +110,12 @@ def _programs(
 def failure(index: int, error: Exception) -> Failed:
     status, message = classify(error)
     return Failed(index, status if status in PASSING_FAULTS else "build", message)
+
+
+def _keep_freed_memory() -> None:
+    """Lowering starts a solver many times over. If glibc gives its memory back each time, page faults add up."""
+    for setting, size in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 256 << 20)):
+        ctypes.CDLL(None).mallopt(setting, size)
 
 
 def _sparing(report: Reporter, device: Device) -> AbstractContextManager[object]:

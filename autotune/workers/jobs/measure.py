@@ -41,7 +41,7 @@ def measure(report: Reporter, sent: SentTask, candidates: Sequence[Candidate], b
                 best_us = min(best_us or time_us, time_us)
 
 
-def finals(report: Reporter, sent: SentTask, candidates: Sequence[Candidate], logs: bool) -> None:
+def time_finalists(report: Reporter, sent: SentTask, candidates: Sequence[Candidate], logs: bool) -> None:
     """Check the finalists on every case and, if all pass, time them in turns with PyTorch."""
     with holding_device(report, sent, candidates, logs) as trials:
         evaluator, count = trials.evaluator, len(candidates)

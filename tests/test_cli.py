@@ -18,7 +18,7 @@ MANIFEST = ROOT / "manifests" / "batch_norm.yaml"
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """The command, in this process: a new one would spend seconds on importing PyTorch."""
-    monkeypatch.setattr(registry, "_ops", dict(registry._ops))
+    monkeypatch.setattr(registry, "_ops", {})  # a new process would have no user's ops either
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
     monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
 

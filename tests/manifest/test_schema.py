@@ -57,7 +57,8 @@ def test_an_editor_has_help_for_every_key():
     assert all(each["description"] for each in described)
 
 
-def test_the_command_covers_a_users_op(tmp_path):
+def test_the_command_covers_a_users_op(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_ops", {})  # whatever earlier tests have left there
     (tmp_path / "mine.py").write_text(
         "import autotune\nprint('noise')\n"
         "@autotune.op(autotune.Template('unused:kernel', space={'tile': [1]}))\n"

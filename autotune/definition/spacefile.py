@@ -67,6 +67,12 @@ def knobs_in(path: Path, kind: str, template: str) -> Knobs:
     return templates[template]
 
 
+def all_knobs(path: Path, template: str) -> Knobs:
+    """Of a template that is for any device. The file need not have a space for each."""
+    kinds = [kind for kind, templates in _read(path)[1].items() if template in templates]
+    return {name: values for kind in kinds or ["cuda"] for name, values in knobs_in(path, kind, template).items()}
+
+
 @cache
 def _read(path: Path) -> tuple[Section, dict[str, dict[str, Knobs]]]:
     mistakes = Mistakes()

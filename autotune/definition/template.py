@@ -245,16 +245,19 @@ class Template:
     def _default(self, workload: Workload, device: Device) -> Config | None:
         return evaluate(self.default, self.facts(workload, device))
 
-    def fixed_knobs(self) -> Mapping[str, Sequence[Any]]:
-        """The knobs, where they do not depend on a workload."""
+    def fixed_knobs(self, kind: str | None = None) -> Mapping[str, Sequence[Any]]:
+        """The knobs, where they do not depend on a workload. With no `kind` of device, those of any."""
         if isinstance(self.space, Path):
-            return spacefile.knobs_in(self.space, self.device or "cuda", self.name)
+            kind = kind or self.device
+            return (
+                spacefile.knobs_in(self.space, kind, self.name) if kind else spacefile.all_knobs(self.space, self.name)
+            )
         return (
             {name: spelled([*values]) for name, values in self.space.items()} if isinstance(self.space, Mapping) else {}
         )
 
     def knobs(self, workload: Workload, device: Device) -> Mapping[str, Sequence[Any]]:
-        return self.fixed_knobs() or self.branch(workload, device, {}, {}).knobs
+        return self.fixed_knobs(device.kind) or self.branch(workload, device, {}, {}).knobs
 
     def _declared_space(self, workload: Workload, device: Device) -> Declared:
         if isinstance(self.space, Path):

@@ -42,7 +42,8 @@ class Checker:
 
     def activate(self) -> None:
         for name in self.op.modes:
-            MODES[name].write(self.workload.statics[name])
+            if MODES[name].read() != self.workload.statics[name]:  # writing one of them imports Inductor
+                MODES[name].write(self.workload.statics[name])
 
     def make_cases(self, chosen: Iterable[Recipe]) -> Iterator[Case]:
         """One at a time, since they may be large."""

@@ -157,3 +157,9 @@ def test_an_op_in_a_script_is_tuned_without_running_the_script_again(tmp_path, c
     stats = python(script, AUTOTUNE_CACHE_DIR=str(cache), AUTOTUNE_ON_MISS="tune", AUTOTUNE_ALLOW_TORCH="0")
     assert (stats["exact"], len(logged_trials(cache))) == (1, 1)
     assert (tmp_path / "runs").read_text() == "ran\n"
+
+
+def test_a_space_file_need_not_cover_every_device(tmp_path):
+    (path := tmp_path / "space.yaml").write_text("cpu: {tiled: {block: [8]}}")
+    template = autotune.Template(lambda block: None, space=path, name="tiled")
+    assert template.fixed_knobs() == template.fixed_knobs("cpu") == {"block": [8]}

@@ -23,7 +23,7 @@ def lowered(strategy, **knobs):
 def test_tma_rounds_the_operands_only(cluster):
     host = lowered("hopper", cluster=cluster).host_module.script()
     types = dict(re.findall(r'call_packed\("__tvm_tensormap_create_tiled", (\w+)_desc, (\d+)', host))
-    assert types == {"mat1": "11", "mat2": "11", "input": "7", "out": "7"}  # TFLOAT32 and FLOAT32
+    assert types == {"left": "11", "right": "11", "addend": "7", "out": "7"}  # TFLOAT32 and FLOAT32
 
 
 def test_mma_rounds_between_each_load_and_its_products():

@@ -6,5 +6,5 @@ from helpers import ROOT
 
 @pytest.mark.quick
 def test_every_folder_of_tests_has_a_quick_one():
-    files = list(ROOT.glob("tests/*/test_*.py"))
+    files = list(ROOT.glob("tests/*/**/test_*.py"))
     assert {path.parent for path in files if "pytest.mark.quick" in path.read_text()} == {path.parent for path in files}

@@ -51,7 +51,6 @@ class SentTask:
     whole: bytes | str  # the task and its kernels' checks, or why they do not pickle
     origin: Origin | None
     without_op: bytes
-    has_baseline: bool
     calls: str | None  # what the reference does in the caller
     switches: dict[str, Any]  # where PyTorch's are to differ from a new process's
 
@@ -68,7 +67,7 @@ class SentTask:
                 without_op, origin = pickle.dumps({**vars(task), "op": None}), Origin.of(op)
         is_sure = all(template.is_built_in for template in op.templates)
         calls = None if is_sure else calls_hash(op, task.workload)
-        return cls(uuid.uuid4().hex, task.device, whole, origin, without_op, op.baseline is not None, calls, switches)
+        return cls(uuid.uuid4().hex, task.device, whole, origin, without_op, calls, switches)
 
     def set_switches(self) -> None:
         switches.write(_default_switches() | self.switches)

@@ -30,7 +30,7 @@ _evaluators: dict[str, Evaluator] = {}  # they stay between jobs, since searches
 
 
 def measure(report: Reporter, sent: SentTask, candidates: Sequence[Candidate], best_us: float | None) -> None:
-    with holding_device(report, sent, candidates, logs=True, makes_cases=False) as trials:
+    with holding_device(report, sent, candidates, logs=True, is_final=False) as trials:
         for index, candidate in enumerate(candidates):
             running = partial(trials.running, index)
             with trials.blaming(index):
@@ -136,8 +136,9 @@ class Trials:
 
 @contextmanager
 def holding_device(
-    report: Reporter, sent: SentTask, candidates: Sequence[Candidate], logs: bool, makes_cases: bool = True
+    report: Reporter, sent: SentTask, candidates: Sequence[Candidate], logs: bool, is_final: bool = True
 ) -> Iterator[Trials]:
+    """A final job makes every case, and times PyTorch too."""
     device = sent.device
 
     def make_room(task: Task) -> None:
@@ -152,12 +153,14 @@ def holding_device(
         report.send(Floor(timer.floor_us(device, task.op.traffic(task.workload))))
         return evaluator
 
-    def opened() -> Evaluator:
-        """The baseline may need the op's file too. If that does not help, the workload is tuned without it."""
-        if sent.origin and sent.has_baseline:
-            with suppress(Exception):
+    def with_working_baseline(evaluator: Evaluator) -> Evaluator:
+        """The baseline may need the op's file too. If that does not help, the workload is timed without it."""
+        with suppress(Exception):
+            try:
+                evaluator.torch_call(*evaluator.stopwatch.sets[0])
+            except Exception:
                 return sent.open(partial(create, with_baseline=True))
-        return sent.open(create)
+        return evaluator
 
     report.step([], None)
     with device_lock(device):
@@ -167,11 +170,14 @@ def holding_device(
             torch.backends.cudnn.benchmark = True
         else:
             torch.set_num_threads(device.units)
-        if (evaluator := _evaluators.pop(sent.name, None)) and makes_cases:
+        if (evaluator := _evaluators.pop(sent.name, None)) and is_final:
             make_room(evaluator.task)
-        evaluator = _evaluators[sent.name] = evaluator or opened()
+        evaluator = evaluator or sent.open(create)
         sent.set_switches()
         evaluator.activate()
+        if is_final and sent.origin and evaluator.op.baseline:
+            evaluator = with_working_baseline(evaluator)
+        _evaluators[sent.name] = evaluator
         yield Trials(report, evaluator, candidates, logs)
 
 

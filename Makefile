@@ -44,12 +44,12 @@ generated: install
 		printf '%s\n' "$$lines" | LC_ALL=C sort -u -o $(INTERFACE) - $(INTERFACE)
 	$(VENV)/bin/python benchmarks/ship_winners.py --sources
 
-# The tests start many processes, which would each compile the source where Python writes no bytecode.
+# The tests start many processes, which must keep their bytecode: only what they import is then compiled, and once.
 # They also share cores, so an OpenMP thread that spins takes time from the one that it waits for.
 # Files start in their own order: pytest-xdist's would leave those with a few long tests to the end.
-test: install
-	$(VENV)/bin/python -m compileall -q autotune kernels
-	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(TESTS)
+test: $(VENV)/.installed
+	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive \
+		$(VENV)/bin/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(TESTS)
 
 # Some tests of each layer, and every family's ops against PyTorch's, which are found by their conformance manifests.
 test-quick: JOBS = 2

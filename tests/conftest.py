@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from kept_rewrites import keep_rewrites
-from kept_workers import WarmPool
+from kept_workers import WarmPool, kept_pool
 
 import autotune
 from autotune.core import errors
@@ -57,6 +57,15 @@ def shared_cache(tmp_path_factory):
     """Holds no winners, only binaries, so that tests of untuned calls share their builds."""
     base = tmp_path_factory.getbasetemp()
     return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-cache"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_workers(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("autotune.commands.tune.WorkerPool", kept_pool)
+        if not torch.cuda.is_available():  # or a test that holds the CPU's lock on purpose would stall all the others
+            patch.setenv("AUTOTUNE_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
+        yield
 
 
 @pytest.fixture(autouse=True)

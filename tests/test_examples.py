@@ -80,6 +80,6 @@ def test_the_gemm_examples_build_for_hopper():
     ]
     results = list(build([request.program for request in requests]))
     assert [type(result) for result in results] == [Built, Built]  # their pass_configs differ, so they share no library
-    descriptors = {request.op.name: descriptor for each in results for request, descriptor in each.descriptors.items()}
+    descriptors = {program.op: descriptor for each in results for program, descriptor in each.descriptors.items()}
     assert descriptors["matmul"]["needs_tilelang"]  # it uses TMA
     assert [param["slot"] for param in descriptors["matmul"]["params"]] == ["a", "b", "out"]

@@ -76,6 +76,10 @@ def test_tuning_in_ascii_with_no_home(tmp_path):
 
 
 def test_a_cards_lock_goes_where_it_can(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_LOCK_DIR", str(tmp_path / "named"))
+    with card.device_lock(H100) as lock:
+        assert list((tmp_path / "named").iterdir()) == [lock.path]
+    monkeypatch.delenv("AUTOTUNE_LOCK_DIR")
     monkeypatch.setattr(card, "_LOCK_FOLDERS", (tmp_path / "absent", tmp_path))
     with card.device_lock(H100) as lock:
         assert lock.path.parent == tmp_path

@@ -248,7 +248,7 @@ class Template:
     def fixed_knobs(self, kind: str | None = None) -> Mapping[str, Sequence[Any]]:
         """The knobs, where they do not depend on a workload. With no `kind` of device, those of any."""
         if isinstance(self.space, Path):
-            kind = kind or self.device
+            kind = self.device or kind
             return (
                 spacefile.knobs_in(self.space, kind, self.name) if kind else spacefile.all_knobs(self.space, self.name)
             )

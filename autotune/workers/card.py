@@ -20,7 +20,8 @@ _MOST_WAITING = 0.25  # of the time that the threads ran
 
 def device_lock(device: Device, shared: bool = False) -> Lock:
     """One for each card on the machine, whatever the user, the cache folder or TMPDIR."""
-    paths = [Path(folder, f"autotune-{device.uuid}.lock") for folder in _LOCK_FOLDERS]
+    folders = [named] if (named := os.environ.get("AUTOTUNE_LOCK_DIR")) else list(_LOCK_FOLDERS)
+    paths = [Path(folder, f"autotune-{device.uuid}.lock") for folder in folders]
     return Lock(next(filter(_can_open, paths), paths[0]), shared)
 
 

@@ -7,10 +7,8 @@ import sys
 import textwrap
 import time
 from pathlib import Path
-from unittest import mock
 
 import yaml
-from kept_workers import kept_pool
 
 import autotune
 from autotune.backends.request import Request
@@ -32,8 +30,7 @@ def write_manifest(folder, op, *rows, imports=(), **entry):
 
 
 def tune(manifest, **options):
-    with mock.patch("autotune.commands.tune.WorkerPool", kept_pool):
-        return autotune.tune(manifest, **{"device": "cpu", "progress": False, **options})
+    return autotune.tune(manifest, **{"device": "cpu", "progress": False, **options})
 
 
 def entries(manifest):

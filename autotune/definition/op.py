@@ -151,6 +151,10 @@ class Op:
     def facts(self, workload: Workload) -> dict[str, Any]:
         return {**workload.tensors, **workload.statics, **workload.scalars, "workload": workload}
 
+    def plainest(self, workload: Workload) -> Workload:
+        """The same for equal workloads. Each still has its own key, program and winner."""
+        return (self.same_as and call_by_name(self.same_as, self.facts(workload))) or workload
+
     def mutated(self, workload: Workload) -> tuple[str, ...]:
         return tuple(
             name

@@ -13,6 +13,7 @@ from ..core.yamlvalues import Items, Mistakes, Section, as_list, shown
 from ..definition.op import Op
 from ..definition.spacefile import Knobs, read_knobs
 from . import overrides, tileops
+from .also import with_its_equals
 from .entries import Entry, Rehearsals, read_entries
 from .keys import ROW_KEYS, FileKeys
 
@@ -85,10 +86,11 @@ class Reader:
             if not isinstance(row, Section):
                 cause = f"each workload must be a mapping, as in `- {{x_shape: [8, 64]}}`; not {shown(row)}"
                 self.mistakes.add(f"{entry.path}:{line}: {cause}")
-            elif not self.wanted or op in self.wanted or _has_direction(row):
+            elif not self.wanted or op in self.wanted or _has_direction(row) or "also" in row:
                 with self.mistakes.collecting(row, None):
                     for plain in tileops.plain_rows(signature, row):
-                        yield from read_entries(op, plain, self.mistakes, self.rehearsals)
+                        for called, each in with_its_equals(op, plain, self.known):
+                            yield from read_entries(called, each, self.mistakes, self.rehearsals)
 
     def _check_keys(self, op: Op, entry: Section) -> None:
         """TileOPs' files have other keys, so only one of ours, misspelt or misplaced, is a mistake."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..core.device import KINDS
 from ..core.errors import ArgumentError, ManifestError
+from ..core.space import Config
 from ..core.workload import Workload
 from ..core.yamlvalues import Mistakes, Section
 from ..definition.op import Op
@@ -34,6 +35,7 @@ class Entry:
     inputs: str | None = None
     calls: int = 1
     tuning: dict[str, Any] = field(default_factory=dict)  # the options in which its manifest differs from the run
+    shared: tuple[Config, ...] = ()  # an equal workload's winners, once it has any: they take the place of a search
 
 
 class Rehearsals(Counter[Op]):

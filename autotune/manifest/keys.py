@@ -99,6 +99,9 @@ class RowKeys(Model, extra="ignore"):
     calls: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(whole)] = Field(
         1, description="How often the program runs it."
     )
+    also: dict[str, Any] | None = Field(
+        None, description="By op, rows of equal calls. They take this row's dtypes, devices and tags."
+    )
 
     @field_validator("requires_grad", mode="before")
     @classmethod

@@ -21,6 +21,8 @@ def count(row: Section, most: int) -> int:
     for key in _CROSSED:
         if key in row:
             total *= len(as_words(row[key])) or 1
+    if isinstance(also := row.get("also"), Section):
+        total *= 1 + sum(len(as_list(rows)) for rows in also.values())
     sweep = row.get("sweep")
     for key in sweep if isinstance(sweep, Section) else ():
         values = _values(row["sweep"], key)

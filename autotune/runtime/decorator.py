@@ -10,7 +10,7 @@ from typing import Annotated, Any, ParamSpec
 import torch
 
 from ..core.errors import DefinitionError
-from ..core.workload import TensorSpec
+from ..core.workload import TensorSpec, Workload
 from ..definition import registry
 from ..definition.op import Op, OpFunction
 from ..definition.options import Option, as_names, normalised, with_options
@@ -79,6 +79,13 @@ def op(
         Callable[..., Mapping[str, Any]] | None,
         Option(
             "A callback that gives static arguments and modes in one spelling, so that equal calls share a workload."
+        ),
+    ] = None,
+    same_as: Annotated[
+        Callable[..., Workload | None] | None,
+        Option(
+            "A callback that gives the plainest `Workload` for which the kernels do the same work, or `None`. It may "
+            "be of another op with these templates. Workloads that give the same one share a search."
         ),
     ] = None,
     tolerance: Annotated[

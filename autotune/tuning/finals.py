@@ -19,7 +19,7 @@ from ..store.winners import Winner
 from ..timing.summary import Summary
 from ..workers.events import Timed
 from ..workers.task import Candidate
-from .history import FAULTED, OUT_OF_TIME, short_program
+from .history import FAULTED, OUT_OF_TIME, SHARED, short_program
 from .results import TuningResult
 from .study import Study
 from .target import Target
@@ -145,10 +145,11 @@ def _describe_finalist(candidate: Candidate, summary: Summary) -> dict[str, Any]
 def _describe_search(study: Study, out_of_time: bool) -> dict[str, Any]:
     options, trials = study.target.options, study.trials.values()
     has_faulted = any(trial.status == "machine" for trial in trials)
+    stop = OUT_OF_TIME if out_of_time else FAULTED if has_faulted else study.search.stop_reason
     search = {
         "budget": options.trials,
         "trials": len(trials),
-        "stop": OUT_OF_TIME if out_of_time else FAULTED if has_faulted else study.search.stop_reason,
+        "stop": SHARED if study.is_sharing and not has_faulted else stop,
         "sampler": options.sampler,
         "seed": options.seed,
     }

@@ -14,6 +14,8 @@ from .target import Target
 
 OUT_OF_TIME, FAULTED = "time", "faults"
 """Why a search stopped, where the next run should go on with it."""
+SHARED = "shared"
+"""There was none: the winner is an equal workload's."""
 
 
 class History:
@@ -59,6 +61,9 @@ class History:
         """Whether its search did all that this one would."""
         target, searched, stop = self._target, winner.search, winner.search.get("stop")
         if stop in (OUT_OF_TIME, FAULTED) or (stop in ("floor", "converged") and not target.options.early_stop):
+            return False
+        untried = (each for each in target.entry.shared if config_key(each) not in self.trials)
+        if stop == SHARED and any(winner.finalist(each) is None for each in untried):
             return False
         has_budget = searched.get("budget", 0) >= target.options.trials
         if winner.program is None:  # its scope cannot be compared, but its trials tell what is left of a space

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..core.device import Device
 from ..core.errors import ManifestError
+from ..core.workload import digest
 from ..manifest.loading import Entry
 from ..manifest.options import TuningOptions
 from ..manifest.sources import LARGE_RUN
@@ -19,7 +20,7 @@ from ..runtime.dispatch import forget_plans
 from ..search import export_study
 from ..store.files import require_writable
 from ..store.winners import Winners, first_of
-from .history import OUT_OF_TIME
+from .history import OUT_OF_TIME, SHARED
 from .progress import Progress
 from .results import TuningResult
 from .scheduler import Executor, Scheduler
@@ -54,6 +55,7 @@ class Run:
         self._entries: dict[Key, tuple[Entry, Device]] = {}  # equal workloads are tuned once
         self._places: dict[Key, list[int]] = {}
         self._studies: dict[Key, Study] = {}
+        self._equals: dict[str, list[Key]] = {}  # those that one search serves
         self._is_large = len(entries) > LARGE_RUN
         self._stored: dict[tuple[str, str], set[str]] = {}
         self._calls: Counter[str] = Counter()
@@ -68,13 +70,16 @@ class Run:
         if reason := reason_to_skip(entry, device):
             return TuningResult(entry.op.name, entry.id, "skipped", reason=reason, device=device.name)
         key = device.name, entry.workload.key
+        search = _search_of(entry, device)
         if key in self._entries:
             result = replace(self.results[self._places[key][0]], id=entry.id)
         elif self._is_large and entry.workload.key not in self._stored_keys(device.name, entry.workload.op):
             result = TuningResult(entry.op.name, entry.id, "planned", device=device.name)
         else:
             result = self._open(entry, device)
-        self._entries.setdefault(key, (entry, device))
+        if key not in self._entries:
+            self._entries[key] = entry, device
+            self._equals.setdefault(search, []).append(key)
         self._places.setdefault(key, []).append(len(self.results))
         return result
 
@@ -108,6 +113,9 @@ class Run:
         share: float | None = None,
     ) -> None:
         """With a `share` of the time limit, the run is part of a larger one, which hands out any time that is left."""
+        for keys in self._equals.values():
+            if len(equals := [self.studies[key] for key in keys if key in self.studies]) > 1:
+                self._share_search(equals)
         studies = to_do = [each for each in self.studies.values() if self._result_of(each).status == "planned"]
         if to_do:
             require_writable(self.cache_dir)
@@ -140,6 +148,20 @@ class Run:
             for target in unshared.values():
                 storage.exchange(target, takes=False)
 
+    def _share_search(self, equals: Sequence[Study]) -> None:
+        """The first is searched. All have the calls of all, so that a time limit keeps them together."""
+        leader, *followers = equals
+        calls = sum(self._calls[study.target.workload.key] for study in equals)
+        for study in equals:
+            study.target.entry = replace(study.target.entry, calls=calls)
+        for study in followers:
+            study.target.leader = leader.target
+            if study.incumbent and study.incumbent.search.get("stop") == SHARED:
+                study.target.follow_leader()
+                study.read_history()
+                if self._result_of(leader).status == "planned" or not study.cached():
+                    self._record(study.target.key, study.result("planned"))
+
     def _cut_short(self, studies: Sequence[Study]) -> list[Study]:
         """Those that used up their share of the time go on with what the others have left."""
         if not any(study.new_trials for study in studies):
@@ -149,7 +171,11 @@ class Run:
             target.options = target.options.model_copy(update={"force": False})
             if (winner := target.current_winner()) and winner.search.get("stop") == OUT_OF_TIME:
                 reopened.append(Study(target))
-                self.studies[target.key] = reopened[-1]
+        leaders = {study.target for study in reopened}
+        reopened += [
+            Study(study.target) for study in studies if study.target.leader in leaders and study.target not in leaders
+        ]
+        self.studies.update({study.target.key: study for study in reopened})
         return reopened
 
     def _result_of(self, study: Study) -> TuningResult:
@@ -167,6 +193,12 @@ class Run:
         for study in self.studies.values():
             name = f"{study.target.op.name}/{study.target.entry.id}/{study.target.device.name}"
             export_study(study.target.space, study.observations(), f"sqlite:///{path.absolute()}", name)
+
+
+def _search_of(entry: Entry, device: Device) -> str:
+    if entry.op.same_as is None:
+        return f"{device.name} {entry.workload.key}"
+    return digest([device.name, entry.op.plainest(entry.workload).key, entry.overrides, entry.inputs, entry.tuning])
 
 
 def _guarded(plan: Callable[[Entry, Device], TuningResult], entry: Entry, device: Device) -> TuningResult:

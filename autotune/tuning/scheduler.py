@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..core.device import Device
@@ -17,6 +17,7 @@ from .results import TuningResult
 from .shares import TimeShares
 from .storage import SharedStorage
 from .study import Study
+from .target import Target
 
 TOO_LATE = "the time limit came before its turn"
 _LOOKAHEAD = 4  # times the studies under way; a large manifest is not gone through on every turn of the loop
@@ -73,11 +74,12 @@ class Scheduler:
     on_result: Callable[[Study, TuningResult], None]
     storage: SharedStorage | None = None
     share: float = 1.0  # of the time limit, where other hosts' workloads are to have the rest
+    _unfinished: set[Target] = field(default_factory=set, init=False)
 
     def run(self, studies: Sequence[Study]) -> None:
         """Gives each study a result."""
         shares = TimeShares(studies) if self.deadline < math.inf else None
-        models = _models(studies)
+        models, self._unfinished = _models(studies), {study.target for study in studies}
         waiting, running = deque(shares.heaviest_first() if shares else studies), list[Running]()
         try:
             while waiting or running:
@@ -93,11 +95,15 @@ class Scheduler:
                     if each.result:
                         running.remove(each)
                         each.lock.release()
-                        self.on_result(each.study, each.result)
+                        self._finish(each.study, each.result)
         finally:
             for each in running:
                 each.lock.release()
             self.executor.stop()
+
+    def _finish(self, study: Study, result: TuningResult) -> None:
+        self._unfinished.discard(study.target)
+        self.on_result(study, result)
 
     def _admit(self, waiting: deque[Study], running: list[Running], width: int) -> Iterator[Running]:
         for _ in range(min(len(waiting), _LOOKAHEAD * max(width, 1))):
@@ -106,11 +112,12 @@ class Scheduler:
             study, now = waiting.popleft(), time.monotonic()
             model, lock = study.target.device, study.target.lock()
             is_full = sum(each.study.target.device.name == model.name for each in running) >= self.executor.width(model)
+            is_early = is_full or study.target.leader in self._unfinished
             if obstacle := self.executor.obstacle(model):
-                self.on_result(study, study.result("failed", reason=obstacle))
+                self._finish(study, study.result("failed", reason=obstacle))
             elif now > self.deadline:
-                self.on_result(study, study.result("skipped", reason=TOO_LATE))
-            elif is_full or self.executor.should_wait(study) or not lock.acquire(wait=False):  # held by another tuner
+                self._finish(study, study.result("skipped", reason=TOO_LATE))
+            elif is_early or self.executor.should_wait(study) or not lock.acquire(wait=False):  # held by another tuner
                 waiting.append(study)
             else:
                 yield Running(study, lock, now, self.deadline)
@@ -119,6 +126,7 @@ class Scheduler:
         with running.guarded():
             if self.storage:
                 self.storage.exchange(running.study.target, takes=True)
+            running.study.target.follow_leader()
             running.study.read_history()  # again, now that no other tuner can add to it
             running.result = running.study.cached()
             if running.result is None:

@@ -23,6 +23,7 @@ class Study:
         self.has_rejected = False  # its incumbent
         # A finished search's winner that came without trials, as shipped ones do. It only has to pass its check.
         self.unconfirmed: Winner | None = None
+        self.is_sharing = False  # it tries an equal workload's winners, and searches only if they fail
         self.read_history()
 
     def read_history(self) -> None:
@@ -49,6 +50,11 @@ class Study:
         self.unconfirmed = winner if self.was_finished and not tried else None
         if self.unconfirmed:
             first, budget = [self.unconfirmed.config], 1
+        self.is_sharing = not self.was_finished and self._may_share()
+        if self.is_sharing:
+            first = [config for config in target.entry.shared if config_key(config) not in self.trials]
+            first += [config for config in retries if config not in first]
+            budget = len(self.observations()) + len(first)
         self.search = Search(
             target.space,
             budget=budget,
@@ -59,6 +65,9 @@ class Study:
             early_stop=options.early_stop and not retries,
             reopened=winner is not None and winner.search.get("stop") not in (OUT_OF_TIME, FAULTED),
         )
+
+    def _may_share(self) -> bool:
+        return not all(map(self.failure_of, self.target.entry.shared))
 
     def ask(self, count: int, priors: list[Prior]) -> list[Config]:
         if self.target.options.warm_start:
@@ -78,6 +87,8 @@ class Study:
             self.search.tell(trial.config, trial.time_us)
         if self.unconfirmed and trial.config == self.unconfirmed.config and trial.status not in ("ok", "machine"):
             self.was_finished = False
+            self.open()
+        elif self.is_sharing and not self.pending and not self._may_share():
             self.open()
 
     def count(self, trial: Trial) -> None:

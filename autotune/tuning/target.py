@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from ..core.device import Device
@@ -32,6 +33,13 @@ class Target:
         branches = [(branch.knobs, branch.listed) for branch in self.space.branches]
         self.scope = digest([branches, entry.inputs])  # what a finished search has covered
         self.built: dict[str, Binary] = {}  # by config
+        self.leader: Target | None = None  # an equal workload of the run, which is searched for both
+
+    def follow_leader(self) -> None:
+        """Takes its winner as it is now, and the one that serves without grid barriers."""
+        if self.leader and (winner := self.leader.current_winner()):
+            configs = {config_key(each): each for each in (winner.config, winner.runner_up) if each is not None}
+            self.entry = replace(self.entry, shared=tuple(filter(self.includes, configs.values())))
 
     def includes(self, config: Config) -> bool:
         return config in self.space or config == self.default

@@ -17,7 +17,7 @@ from ..pointwise.routes import Route, to_out
 from . import backward, cpu, cuda, reference
 from .arguments import rows_for, validate
 from .backward import Gradients, Shapes, Strides
-from .problem import cost, output_of
+from .problem import as_linear, cost, output_of
 
 _TEMPLATES = (*cuda.TEMPLATES, *cpu.TEMPLATES)
 _OPTIONS: dict[str, Any] = {
@@ -26,6 +26,7 @@ _OPTIONS: dict[str, Any] = {
     "zeros_if_empty": True,
     "autocast": "lower",
     "validate": validate,
+    "same_as": as_linear,
     "reference_dtype": torch.float64,
     "tolerance": reference.tolerance,
     "torch_if_untuned": True,

@@ -114,6 +114,21 @@ def _right_of(op: str, tensors: Mapping[str, TensorSpec]) -> TensorSpec:
     return TensorSpec(shape[::-1], spec.dtype, strides[::-1], spec.align)
 
 
+def as_linear(workload: Workload) -> Workload | None:
+    """The `linear` of two matrices that reads the same memory, if there is one."""
+    left_name, _, addend_name = ROLES[workload.op]
+    left, right, addend = (
+        workload[left_name],
+        _right_of(workload.op, workload.present),
+        workload.tensors.get(addend_name),
+    )
+    if (addend and addend.shape != right.shape[1:]) or (left.ndim != 2 and left.strides):
+        return None
+    rows = TensorSpec((math.prod(left.shape[:-1]), left.shape[-1]), left.dtype, left.strides, left.align)
+    weight = TensorSpec(right.shape[::-1], right.dtype, right.element_strides[::-1], right.align)
+    return Workload("linear", {"input": rows, "weight": weight, "bias": addend}, workload.statics)
+
+
 def output_shape(op: str, tensors: Mapping[str, TensorSpec]) -> tuple[int, ...]:
     left, right = (tensors[name].shape for name in ROLES[op][:2])
     return (*left[:-1], *(right[:-1] if op == "linear" else right[1:]))

@@ -1,5 +1,8 @@
 """Which arguments the pointwise ops take, and what outputs and cost follow from them."""
 
+import math
+from dataclasses import replace
+
 from torch import Tensor
 
 from autotune import ArgumentError, TensorSpec, Workload
@@ -24,6 +27,14 @@ def validate_sum(input: TensorSpec, shape: tuple[int, ...]) -> None:
     pairs = zip(reversed(shape), reversed(input.shape), strict=False)
     if len(shape) > input.ndim or any(own not in (1, full) for own, full in pairs):
         raise ArgumentError(f"the shape {list(shape)} does not broadcast to input's {list(input.shape)}")
+
+
+def as_column_sums(workload: Workload, input: TensorSpec, shape: tuple[int, ...]) -> Workload | None:
+    """A bias's gradient is the same work however many dimensions the rows have."""
+    if input.strides or input.ndim < 2 or shape != input.shape[-1:]:
+        return None
+    rows = TensorSpec((math.prod(input.shape[:-1]), *shape), input.dtype, None, input.align)
+    return replace(workload, tensors={"input": rows})
 
 
 def is_inexact(value: Tensor | complex) -> bool:

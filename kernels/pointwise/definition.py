@@ -178,6 +178,7 @@ def _sum_backward(grad_out: Tensor, scale: float, shapes: Shapes) -> Gradients:
     zeros_if_empty=True,
     autocast="keep",
     validate=arguments.validate_sum,
+    same_as=arguments.as_column_sums,
     reference_dtype=torch.float64,
     inputs={"typical": lambda: {}, "scaled": lambda: {"scale": -0.5}},
     baseline=reference.torch_sum,

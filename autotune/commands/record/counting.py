@@ -32,9 +32,9 @@ def _describe(op: Op, workload: Workload, kind: str) -> RecordedWorkload:
     recorded = partial(RecordedWorkload, op.name, workload.key, kind, torch.get_num_threads())
     try:
         row = shortest_row(op, workload)
-        return recorded(
-            row if "devices" in op.names else {**row, "devices": [kind]}, imports_of(op), "calls" not in op.names
-        )
+        row = row if "devices" in op.names else {**row, "devices": [kind]}
+        same_as = None if "also" in op.names else op.plainest(workload).key
+        return recorded(row, imports_of(op), "calls" not in op.names, same_as=same_as)
     except AutotuneError as error:
         return recorded({}, [], problem=str(error))
 

@@ -37,20 +37,24 @@ class Document:
 
     @classmethod
     def of(cls, counted: Iterable[tuple[RecordedWorkload, int]], folder: Path) -> Document:
-        """A row for each workload and kind of device. Where dynamic sizes vary, it has those that were called most."""
-        groups: dict[tuple[str, str], list[tuple[RecordedWorkload, int]]] = {}
-        for recorded, calls in counted:
-            groups.setdefault((recorded.key, recorded.kind), []).append((recorded, calls))
+        """A row for each kind of device and set of equal workloads. It has the dynamic sizes that were called most."""
+        groups: dict[tuple[str, str], dict[str, list[tuple[RecordedWorkload, int]]]] = {}
         document = cls()
-        for group in groups.values():
-            spellings: Counter[str] = Counter()
-            for recorded, calls in group:
-                spellings[json.dumps(recorded.row)] += calls
-                document._add_imports(_relative(each, folder) for each in recorded.imports)
-            row = json.loads(spellings.most_common(1)[0][0])
-            document.rows.setdefault(recorded.op, []).append(
-                {**row, "calls": spellings.total()} if recorded.takes_calls else row
+        for recorded, calls in counted:
+            equals = groups.setdefault((recorded.same_as or recorded.key, recorded.kind), {})
+            equals.setdefault(recorded.key, []).append((recorded, calls))
+            document._add_imports(_relative(each, folder) for each in recorded.imports)
+        for (plainest, _), equals in groups.items():
+            (first, row), *others = (
+                _commonest(equals[key]) for key in sorted(equals, key=lambda key: (key != plainest, key))
             )
+            also: dict[str, list[dict[str, Any]]] = {}
+            for other, its_row in others:
+                inherited = [key for key in ("dtypes", "devices") if its_row.get(key) == row.get(key)]
+                also.setdefault(other.op, []).append({key: its_row[key] for key in its_row if key not in inherited})
+            if first.takes_calls:
+                row["calls"] = sum(calls for group in equals.values() for _, calls in group)
+            document.rows.setdefault(first.op, []).append(row | ({"also": also} if also else {}))
         return document
 
     def _add_imports(self, imports: Iterable[str]) -> None:
@@ -81,6 +85,13 @@ class Document:
             ordered = sorted(rows, key=lambda row: (-row.get("calls", 1), _flow(row)))
             lines += [f"{op}:", "  workloads:", *(f"    - {_flow(row)}" for row in ordered)]
         return "\n".join(lines) + "\n"
+
+
+def _commonest(group: list[tuple[RecordedWorkload, int]]) -> tuple[RecordedWorkload, dict[str, Any]]:
+    spellings: Counter[str] = Counter()
+    for recorded, calls in group:
+        spellings[json.dumps(recorded.row)] += calls
+    return group[0][0], json.loads(spellings.most_common(1)[0][0])
 
 
 def _flow(value: Any) -> str:

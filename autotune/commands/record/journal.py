@@ -30,6 +30,7 @@ class RecordedWorkload:
     imports: list[str]  # paths are absolute
     takes_calls: bool = True  # false if the op has an argument of that name
     problem: str | None = None  # why it cannot be tuned from a manifest
+    same_as: str | None = None  # the key of the plainest workload that is equal to it
 
 
 class Journal:

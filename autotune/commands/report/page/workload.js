@@ -5,6 +5,7 @@ const STOPS = {
   converged: "The search stopped when nothing improved.",
   budget: "The search used up its trials.",
   time: "The search ran out of time.",
+  shared: "It took the winner of an equal workload.",
 };
 const CAUSES = {
   build: "did not build",

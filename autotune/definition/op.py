@@ -33,6 +33,7 @@ class OpFunction(Protocol[P]):
     __wrapped__: Callable[P, Any]  # the reference
     definition: Op
     tuning: Callable[P, Any]  # the same op, which tunes a workload that has no winner whatever `on_miss` says
+    nowait: Callable[P, Any]  # the same op, for layers: PyTorch serves while its kernel is built in the background
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
 

@@ -16,16 +16,17 @@ from ..core import torch_private
 from ..core.errors import ArgumentError, DefinitionError, UnsupportedError, suggest
 from ..definition.calling import call_by_name, parameters_of
 from ..definition.op import Op
-from . import codegen
+from . import codegen, variants
 
 Results = tuple[torch.Tensor | None, ...]
 
 
 @cache
-def differentiable(op: Op, with_hidden: bool) -> Callable[..., Results]:
+def differentiable(op: Op, with_hidden: bool, nowait: bool = False) -> Callable[..., Results]:
     """A function of `(launch, *arguments)` that returns the op's outputs with a gradient attached."""
     kept = _what_to_keep(op, op.output_names if with_hidden else op.public_names)
     namespace = {
+        variants.NOWAIT: nowait,  # a miss of a backward op looks for it in the frames that have led to the call
         "_callback": partial(_call_slowly, op) if kept.passed is None else op.backward,
         "_refuse_mutation": partial(_refuse_mutation, op),
         "_missing": partial(_missing, op),

@@ -30,7 +30,7 @@ from ..definition.signature import REQUIRED, Argument
 _OP_FUNCTION = """\
 def $name($parameters):
     if $has_route and (_routed := _route($route_keywords)) is not None:
-        return (_tuning_version(_routed[0]) if $tunes else _routed[0])(**_routed[1])
+        return (_variant_of(_routed[0]) if $is_variant else _routed[0])(**_routed[1])
     if _is_compiling() or _dispatch_modes() or _function_modes() or _is_jit_tracing():
         if (_results := _call_traced($arguments)) is not None:
             return $public_results
@@ -128,7 +128,7 @@ def $name($parameters):
 """
 
 
-def op_function(op: Op, tunes: bool, namespace: dict[str, Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def op_function(op: Op, is_variant: bool, namespace: dict[str, Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The function that users call, and one that only finds the plan for the op's arguments, given in order."""
     arguments = ", ".join(op.names)
     validated = [each.name for each in parameters_of(op.validate)] if op.validate else []
@@ -148,7 +148,7 @@ def op_function(op: Op, tunes: bool, namespace: dict[str, Any]) -> tuple[Callabl
         keywords=_keywords(op.names),
         has_route=op.route is not None,
         route_keywords=_keywords(each.name for each in parameters_of(op.route)) if op.route else "",
-        tunes=tunes,
+        is_variant=is_variant,
         follows_autocast=op.autocast != "keep",
         lowers_precision=op.autocast == "lower",
         find_plan=find_plan,

@@ -70,12 +70,13 @@ class Plan:
 
 
 class Dispatcher:
-    def __init__(self, op: Op, on_miss: str | None = None) -> None:
-        self.op = op
-        self.on_miss = on_miss
+    def __init__(self, op: Op, variant: str = "", plain: Dispatcher | None = None) -> None:
+        """It shares the kernels and the limit on builds of `plain`."""
+        self.op, self.variant = op, variant
+        self.on_miss = "tune" if variant == "tuning" else None
         self.plans: dict[Hashable, Plan] = {}
-        self.build_limits: defaultdict[Path, BuildLimit] = defaultdict(BuildLimit)  # by cache folder
-        self.evidence: dict[Path, Evidence] = {}
+        self.build_limits: defaultdict[Path, BuildLimit] = plain.build_limits if plain else defaultdict(BuildLimit)
+        self.evidence: dict[Path, Evidence] = plain.evidence if plain else {}  # both are by cache folder
         self._outputs = op.output_names
         self._handed: dict[str, Launch] = {}
         _dispatchers.add(self)
@@ -216,7 +217,7 @@ class Dispatcher:
 
         def call(*arguments: Any) -> tuple[Any]:
             counts["torch"] -= 1  # the new function counts this call
-            function = self.op.function if self.on_miss is None else self.op.function.tuning
+            function = getattr(self.op.function, self.variant, self.op.function)
             return (function(**dict(zip(self.op.names, arguments, strict=True))),)
 
         return Plan("torch", call, call)

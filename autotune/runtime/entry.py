@@ -17,19 +17,20 @@ from ..definition.calling import call_by_name
 from ..definition.modes import MODES
 from ..definition.op import Op
 from ..definition.registry import definition_of
-from . import codegen, dispatch, library, settings, tracing, watching
+from . import codegen, dispatch, library, settings, tracing, variants, watching
 from .autocast import call_with_casts
 from .autograd import differentiable
 from .dispatch import Dispatcher
 from .selection import Choice
 
 
-def make_entry(op: Op, on_miss: str | None = None) -> Any:
-    """The function's `.tuning` is the same op, but tunes on a miss whatever `on_miss` says."""
-    dispatcher = Dispatcher(op, on_miss)
+def make_entry(op: Op, variant: str = "", plain: Dispatcher | None = None) -> Any:
+    """With a `variant`, the function's attribute of that name. `plain` is then the function's own dispatcher."""
+    dispatcher = Dispatcher(op, variant, plain)
     namespace: dict[str, Any] = {
         "_route": op.route,
-        "_tuning_version": lambda function: getattr(function, "tuning", function),
+        "_variant_of": partial(variants.of_route, variant),
+        variants.NOWAIT: variant == "nowait",
         # Tracers, modes and transforms.
         "_is_compiling": torch.compiler.is_dynamo_compiling,
         "_dispatch_modes": torch_private.dispatch_mode_count,
@@ -53,23 +54,23 @@ def make_entry(op: Op, on_miss: str | None = None) -> Any:
         "_counts": dispatch.counts,
         # Autograd.
         "_grad_enabled": torch.is_grad_enabled,
-        "_differentiable": differentiable(op, False),
+        "_differentiable": differentiable(op, False, variant == "nowait"),
     }
-    function, find_plan = codegen.op_function(op, on_miss is not None, namespace)
+    function, find_plan = codegen.op_function(op, bool(variant), namespace)
 
     def run(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
         plan = find_plan(*arguments)
         dispatch.counts[plan.source] += 1
         return plan.launch(*arguments)
 
-    if on_miss is None:
+    if not variant:
         library.register(op, run)
     namespace["_call_traced"] = partial(tracing.call_traced, op, library.caller(op), find_plan)
     entry: Any = update_wrapper(function, op.reference)
     entry.definition, entry.dispatcher, entry.__signature__ = op, dispatcher, op.signature
     entry.__name__ = op.name
-    if on_miss is None:
-        entry.tuning = make_entry(op, "tune")
+    if not variant:
+        entry.tuning, entry.nowait = make_entry(op, "tuning"), make_entry(op, "nowait", dispatcher)
     return entry
 
 

@@ -24,7 +24,7 @@ class _TunedBatchNorm(Layer):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
             if not is_watched():
-                return batch_norm(input, *begin_batch(self, input))
+                return batch_norm.nowait(input, *begin_batch(self, input))
             if not is_traced():
                 return _with_unversioned_statistics(self)._torch_forward(input)
         return self._torch_forward(input)
@@ -83,7 +83,7 @@ ADD = Step("add", spellings=(operator.add, operator.iadd, torch.add, "add", "add
 
 def _run_with_relu(layer: torch.nn.Module, input: Tensor, residual: Tensor | None = None) -> Tensor:
     mean, variance, weight, bias, training, momentum, eps = begin_batch(layer, input)
-    return batch_norm_relu(input, mean, variance, weight, bias, training, momentum, eps, residual)
+    return batch_norm_relu.nowait(input, mean, variance, weight, bias, training, momentum, eps, residual)
 
 
 def _adds_elementwise(layer: torch.nn.Module, input: Tensor, residual: Tensor) -> bool:

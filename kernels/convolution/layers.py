@@ -33,7 +33,7 @@ class Conv2d(Layer, torch.nn.Conv2d, replaces=torch.nn.Conv2d):
         if not torch.jit.is_scripting():  # noqa: SIM102
             if not is_watched():
                 padding = 0 if is_padded else self.padding
-                return conv2d(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+                return conv2d.nowait(input, weight, bias, self.stride, padding, self.dilation, self.groups)
         if is_padded:
             return torch.conv2d(input, weight, bias, self.stride, (0, 0), self.dilation, self.groups)
         return torch.conv2d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)

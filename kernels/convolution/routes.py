@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +14,12 @@ from autotune import watching
 from .geometry import Padding, Size, as_numbers, either_suggests_channels_last, pair
 
 
+def _unbatched(op: Callable[..., Tensor], /, **arguments: object) -> Tensor:
+    return op(**arguments).squeeze(0)
+
+
 def router(get_op: Callable[[], Any]) -> Callable[..., Any]:
     """The op's `route`, which is needed before the op exists."""
-
-    def unbatched(**arguments: object) -> Tensor:
-        return get_op()(**arguments).squeeze(0)
-
-    vars(unbatched)["tuning"] = lambda **arguments: get_op().tuning(**arguments).squeeze(0)
 
     def route(
         input: Tensor,
@@ -46,7 +46,7 @@ def router(get_op: Callable[[], Any]) -> Callable[..., Any]:
                 channels_last = either_suggests_channels_last(input, weight)
         arguments = {"input": input, "weight": weight, "bias": bias, "stride": stride, "padding": padding}
         arguments |= {"dilation": dilation, "groups": groups, "channels_last": channels_last}
-        return unbatched if rank == 3 else get_op(), arguments
+        return partial(_unbatched, get_op()) if rank == 3 else get_op(), arguments
 
     return route
 

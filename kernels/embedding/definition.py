@@ -13,6 +13,7 @@ layers.py, observing.py     the `nn` layers, and the observer of those that quan
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,8 +53,8 @@ def _is_untraceable(max_norm: float | None, sparse: bool) -> bool:
     return (max_norm is not None or sparse) and torch.compiler.is_compiling()
 
 
-def _unflattened(shape: torch.Size, **given: Any) -> Tensor:
-    out = embedding(**given)
+def _unflattened(op: Callable[..., Tensor], /, shape: torch.Size, **given: Any) -> Tensor:
+    out = op(**given)
     return out.view(*shape, out.shape[-1])
 
 
@@ -73,7 +74,7 @@ def _route_lookups(
     given.update(scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
     if untraceable:
         return F.embedding, {"input": input, **given}
-    return _unflattened, {"shape": input.shape, "input": indices.flattened(input), **given}
+    return partial(_unflattened, embedding), {"shape": input.shape, "input": indices.flattened(input), **given}
 
 
 @autotune.op(*templates("lookup"), **_LOOKUP, backward=backward.lookups, route=_route_lookups)

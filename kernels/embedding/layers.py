@@ -33,7 +33,7 @@ def _has_no_shape(input: object) -> bool:
 
 def _look_up(layer: torch.nn.Embedding, input: Tensor, table: Tensor | None = None) -> Tensor:
     options = (layer.padding_idx, layer.max_norm, layer.norm_type, layer.scale_grad_by_freq, layer.sparse)
-    return embedding(input, layer.weight if table is None else table, *options)
+    return embedding.nowait(input, layer.weight if table is None else table, *options)
 
 
 def _pool(
@@ -43,7 +43,7 @@ def _pool(
     per_sample_weights: Tensor | None,
     table: Tensor | None = None,
 ) -> Tensor:
-    return embedding_bag(
+    return embedding_bag.nowait(
         input,
         layer.weight if table is None else table,
         offsets,
@@ -64,10 +64,10 @@ def _look_up_quantized(layer: qat.Embedding, input: Tensor) -> Tensor:
         return _look_up(layer, input, table)
     options = (layer.padding_idx, layer.scale_grad_by_freq, layer.sparse)
     if indices.needs_flattening(input):
-        return qat_embedding(indices.flattened(input), table, *options, **quantization).view(
+        return qat_embedding.nowait(indices.flattened(input), table, *options, **quantization).view(
             *input.shape, table.shape[1]
         )
-    return qat_embedding(input, table, *options, **quantization)
+    return qat_embedding.nowait(input, table, *options, **quantization)
 
 
 def _pool_quantized(
@@ -78,7 +78,7 @@ def _pool_quantized(
         return _pool(layer, input, offsets, per_sample_weights, table)
     bags: dict[str, Any] = {"input": input, "offsets": offsets, "per_sample_weights": per_sample_weights}
     bags["include_last_offset"] = layer.include_last_offset
-    return qat_embedding_bag(
+    return qat_embedding_bag.nowait(
         weight=table,
         scale_grad_by_freq=layer.scale_grad_by_freq,
         mode=layer.mode,

@@ -20,5 +20,5 @@ class Linear(Layer, torch.nn.Linear, replaces=torch.nn.Linear):
         if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips this block only in this spelling
             if not (is_watched() or getattr(input, "is_nested", False)):
                 weight, bias = weight_and_bias(self)
-                return linear(input, weight, bias)
+                return linear.nowait(input, weight, bias)
         return torch.nn.functional.linear(input, self.weight, self.bias)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -18,7 +18,11 @@ from ..definition.calling import call_by_name
 from ..definition.op import Op, as_results
 from . import integers
 from .compare import Calibration, Error
-from .tensors import Allocation, overlaps
+from .given import GivenTensors, Kept, keep_out_of_core_dumps
+from .tensors import Allocation, aliases_of, allocate, overlaps
+
+GIVEN = "given"
+"""The name of the case that has the user's own values."""
 
 _RESIZINGS: dict[str, Callable[[str, int], int]] = {
     "larger": lambda _, size: size + 3,
@@ -53,6 +57,8 @@ class Recipe:
     reshape_values: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
     is_optional: bool = False
     limits: Mapping[str, int | None] = field(default_factory=dict)  # of integer tensors; None is their whole range
+    given: GivenTensors | None = None
+    kept: Collection[str] = ()  # the tensors that have the given values
 
 
 @dataclass(frozen=True)
@@ -85,8 +91,35 @@ def _random_state(device: torch.device) -> list[Any]:
     return [torch.get_rng_state().tolist(), device.type == "cuda" and torch.cuda.get_rng_state(device).tolist()]
 
 
-def recipes(op: Op, workload: Workload, timed: str | None) -> list[Recipe]:
+def recipes(
+    op: Op, workload: Workload, timed: str | None, given: GivenTensors | None = None, kept: Kept = "none"
+) -> list[Recipe]:
     """The first is the one that is timed."""
+    if given is None:
+        return _generated(op, workload, timed)
+    own = Recipe(GIVEN, workload, None, given=given, kept=tuple(workload.present))
+    if kept == "none":
+        return [own, *_generated(op, workload, timed)]
+    found = [own, replace(own, name=f"{GIVEN}-again")]  # so that they meet both poisons
+    return found + (_with_other_floats(op, own) if kept == "integers" else [])
+
+
+def _with_other_floats(op: Op, own: Recipe) -> list[Recipe]:
+    """The given floats may be all zeros, or all positive, and so hide a fault that the next call's would show."""
+    dtypes = {name: spec.torch_dtype for name, spec in own.workload.present.items()}
+    kept = [name for name, dtype in dtypes.items() if not (dtype.is_floating_point or dtype.is_complex)]
+    drawn = replace(own, name="typical", kept=kept, is_optional=True)
+    others = [
+        drawn,
+        replace(drawn, name="wide", reshape_values=_wide),
+        replace(drawn, name="negative", reshape_values=_negative),
+    ] * (len(kept) < len(dtypes))
+    if (other := _with_other_scalars(op, own.workload, [float])) is not None:
+        others.append(replace(drawn, name="other-scalar", workload=other))
+    return others
+
+
+def _generated(op: Op, workload: Workload, timed: str | None) -> list[Recipe]:
     generators: dict[str, Any] = dict(op.inputs) or {"typical": None}
     timed = timed or next(iter(generators))
     generator = generators[timed]
@@ -103,14 +136,14 @@ def in_unit_interval(recipe: Recipe) -> Recipe:
     return replace(recipe, reshape_values=torch.Tensor.sigmoid_)
 
 
-def _with_other_scalars(op: Op, workload: Workload) -> Workload | None:
+def _with_other_scalars(op: Op, workload: Workload, types: Collection[type] = (bool, int, float)) -> Workload | None:
     """A scalar is no part of a key, and a factor of 1 or an offset of 0 would hide a kernel that drops it."""
     others: dict[type, Callable[[Any], Any]] = {
         bool: lambda value: not value,
         int: lambda value: value - 1 if value > 1 else value + 1,
         float: lambda value: 0.75 * value + 0.0625,
     }
-    changed = {name: others[type(value)](value) for name, value in workload.scalars.items() if type(value) in others}
+    changed = {name: others[type(value)](value) for name, value in workload.scalars.items() if type(value) in types}
     with suppress(ArgumentError):
         return op.workload(op.facts(workload) | changed) if changed else None
     return None
@@ -206,6 +239,8 @@ def _drawn(op: Op, recipe: Recipe, device: torch.device) -> dict[str, Any]:
 
 
 def make_values(op: Op, recipe: Recipe, device: torch.device) -> dict[str, Any]:
+    if recipe.given:
+        return _given_values(op, recipe, recipe.given, device)
     workload, values = recipe.workload, _drawn(op, recipe, device)
     replaced = (call_by_name(recipe.generator, values) if recipe.generator else None) or {}
     for name, value in replaced.items():
@@ -221,6 +256,17 @@ def make_values(op: Op, recipe: Recipe, device: torch.device) -> dict[str, Any]:
                 f"{op.name}: inputs gives {name} the shape {list(values[name].shape)}, not {list(spec.shape)}"
             )
         values[name] = Allocation(spec, device).holding(values[name].reshape(spec.shape)).tensor
+    return {name: values[name] for name in op.names}
+
+
+def _given_values(op: Op, recipe: Recipe, given: GivenTensors, device: torch.device) -> dict[str, Any]:
+    keep_out_of_core_dumps()
+    workload, values = recipe.workload, op.facts(recipe.workload)
+    made = allocate(workload.present, given.aliases, device)
+    torch.manual_seed(sum(recipe.name.encode()))
+    for name in sorted(made, key=lambda name: name in recipe.kept):  # where two overlap, the given values stay
+        value = given.read(name) if name in recipe.kept else _random(workload.present[name], workload, device, recipe)
+        values[name] = made[name].holding(value).tensor
     return {name: values[name] for name in op.names}
 
 
@@ -244,14 +290,29 @@ def _without_cudnn() -> Iterator[None]:
         torch.backends.cudnn.enabled = was_on
 
 
+def _reference_copies(
+    op: Op, workload: Workload, values: Mapping[str, Any], floats: torch.dtype | None
+) -> dict[str, torch.Tensor]:
+    """An update to one shows in those that share its memory. They can be widened only if they have one dtype."""
+    tensors, shared = {name: values[name] for name in workload.present}, {}
+    dtypes = {name: floats if floats and each.is_floating_point() else each.dtype for name, each in tensors.items()}
+    for group in (each for each in aliases_of(tensors) if each.keys() & op.mutated(workload)):
+        if len({tensors[name].dtype for name in group}) > 1:
+            dtypes |= {name: tensors[name].dtype for name in group}
+        specs = {name: replace(workload.present[name], dtype=str(dtypes[name])) for name in group}
+        offsets = {name: offset // tensors[name].itemsize * specs[name].itemsize for name, offset in group.items()}
+        made = allocate(specs, [offsets], tensors[next(iter(group))].device)
+        shared |= {name: each.holding(tensors[name]).tensor for name, each in made.items()}
+    return {
+        name: shared[name] if name in shared else each.to(dtypes[name], copy=True) for name, each in tensors.items()
+    }
+
+
 def _results(
     op: Op, workload: Workload, values: Mapping[str, Any], floats: torch.dtype | None
 ) -> dict[str, torch.Tensor]:
     """The reference's, with its float arguments in the dtype `floats` if that is given."""
-    own = dict(values)
-    for name in workload.present:
-        precise = floats if values[name].is_floating_point() else None
-        own[name] = values[name].to(precise or values[name].dtype, copy=True)
+    own = {**values, **_reference_copies(op, workload, values, floats)}
     with _without_cudnn() if floats == torch.float64 else nullcontext():
         results = dict(zip(op.output_names, as_results(op.reference(**own)), strict=True))
     results.update({name: own[name] for name in op.mutated(workload)})

@@ -12,7 +12,7 @@ from ..definition.tolerance import Tolerance, declared
 from .cases import Case
 from .compare import compare, too_many_steps
 from .existing import KernelChecks
-from .tensors import Allocation, bits
+from .tensors import Allocation, copies
 
 Allocator = Callable[[str, TensorSpec], Callable[[], torch.Tensor]]
 """Gives, for an output or a scratch buffer, the function that makes it."""
@@ -38,9 +38,7 @@ def check(
     others: Sequence[KernelChecks] = (),
 ) -> None:
     op, workload, where = case.op, case.recipe.workload, f"on the {case.recipe.name} inputs"
-    buffers = {
-        name: Allocation(spec, device, poison).holding(case.values[name]) for name, spec in workload.present.items()
-    }
+    buffers = copies(workload.present, case.values, device, poison)
 
     def allocator(slot: str, spec: TensorSpec) -> Callable[[], torch.Tensor]:
         buffers[slot] = Allocation(spec, device, poison)
@@ -54,7 +52,7 @@ def check(
             raise WrongResultError(f"wrote outside {name} {where}", strayed=True)
     mutated = op.mutated(workload)
     for name in workload.present:
-        if name not in mutated and not torch.equal(bits(arguments[name]), bits(case.values[name])):
+        if name not in mutated and not buffers[name].holds(case.values[name], [buffers[each] for each in mutated]):
             raise WrongResultError(f"changed {name}, which is not declared as mutated, {where}")
     results |= {name: arguments[name] for name in mutated}
     advice = max((other.advice for other in others), default="")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..backends.request import Request
 from ..core.device import Device
@@ -29,6 +30,12 @@ def tune(op: Op, workload: Workload, device: Device, cache_dir: Path) -> None:
     from .tune import tune_workload
 
     tune_workload(op, workload, device, cache_dir)
+
+
+def tune_call(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    from .tune_call import tune_call
+
+    return tune_call(op, args, kwargs)
 
 
 def counter(recordings: Sequence[str], op: Op, workload: Workload, kind: str) -> Callable[[], None]:

@@ -12,17 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from ..backends import BACKENDS
+from ..checking.given import GivenTensors
 from ..cluster.connection import connected
 from ..core.device import Device, choose_several
-from ..core.errors import ArgumentError, BuildError, suggest
+from ..core.errors import ArgumentError, BuildError, UnsupportedError, suggest
 from ..core.workload import Workload
 from ..definition.op import Op
 from ..manifest.entries import Entry
 from ..manifest.options import TuningKeys, TuningOptions
 from ..runtime.selection import summarise
 from ..tuning.local import LocalExecutor
-from ..tuning.results import TuningResult
-from ..tuning.run import Run
+from ..tuning.results import CallResult, TuningResult
+from ..tuning.run import Run, reason_to_skip
 from ..tuning.scheduler import Executor
 from ..tuning.storage import SharedStorage
 from ..workers.pool import WorkerPool
@@ -107,12 +108,26 @@ vars(tune)["__signature__"] = inspect.signature(tune).replace(
 def tune_workload(op: Op, workload: Workload, device: Device, cache_dir: Path) -> None:
     """For a call that has missed. The workers make their own tensors, so the caller's are never touched."""
     BACKENDS[device.kind].require_compiler()
-    shape = next(iter(workload.present.values())).shape
-    run = Run([Entry(op, "x".join(map(str, shape)), workload)], [device], cache_dir, TuningOptions())
+    tune_entry(entry_of(op, workload), device, cache_dir)
+
+
+def entry_of(op: Op, workload: Workload, tensors: GivenTensors | None = None) -> Entry:
+    return Entry(op, "x".join(map(str, next(iter(workload.present.values())).shape)), workload, tensors=tensors)
+
+
+def tune_entry(
+    entry: Entry, device: Device, cache_dir: Path, options: TuningOptions | None = None, progress: bool = True
+) -> CallResult:
+    """Raises unless it ends with a winner."""
+    if reason := reason_to_skip(entry, device):
+        raise UnsupportedError(f"{summarise(entry.workload)} cannot be tuned: {reason}")
+    started, run = time.monotonic(), Run([entry], [device], cache_dir, options or TuningOptions())
     with WorkerPool() as pool:
-        run.execute(LocalExecutor([device], pool, cache_dir), time.monotonic(), show_progress=True)
+        run.execute(LocalExecutor([device], pool, cache_dir, run.options.jobs), started, progress)
     if run.results[0].reason:
-        raise BuildError(f"tuning {summarise(workload)} failed: {run.results[0].reason}")
+        raise BuildError(f"tuning {summarise(entry.workload)} failed: {run.results[0].reason}")
+    (study,) = run.studies.values()
+    return CallResult(**vars(run.results[0]), trials=list(study.trials.values()))
 
 
 def _check_database(path: Path) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..checking.given import GivenTensors
 from ..core.device import KINDS
 from ..core.errors import ArgumentError, ManifestError
 from ..core.space import Config
@@ -36,6 +37,7 @@ class Entry:
     calls: int = 1
     tuning: dict[str, Any] = field(default_factory=dict)  # the options in which its manifest differs from the run
     shared: tuple[Config, ...] = ()  # an equal workload's winners, once it has any: they take the place of a search
+    tensors: GivenTensors | None = None  # the values to tune on, if they are not to be generated
 
 
 class Rehearsals(Counter[Op]):

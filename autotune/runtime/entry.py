@@ -17,7 +17,7 @@ from ..definition.calling import call_by_name
 from ..definition.modes import MODES
 from ..definition.op import Op
 from ..definition.registry import definition_of
-from . import codegen, dispatch, library, settings, tracing, variants, watching
+from . import calls, codegen, dispatch, library, settings, tracing, variants, watching
 from .autocast import call_with_casts
 from .autograd import differentiable
 from .dispatch import Dispatcher
@@ -68,7 +68,7 @@ def make_entry(op: Op, variant: str = "", plain: Dispatcher | None = None) -> An
     namespace["_call_traced"] = partial(tracing.call_traced, op, library.caller(op), find_plan)
     entry: Any = update_wrapper(function, op.reference)
     entry.definition, entry.dispatcher, entry.__signature__ = op, dispatcher, op.signature
-    entry.__name__ = op.name
+    entry.__name__, entry.tune = op.name, calls.tuner(op)
     if not variant:
         entry.tuning, entry.nowait = make_entry(op, "tuning"), make_entry(op, "nowait", dispatcher)
     return entry

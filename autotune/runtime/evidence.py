@@ -17,7 +17,7 @@ from ..definition.reference import is_complete, reference_hash
 from ..definition.tolerance import tolerances
 from ..store.binaries import Binaries, Binary
 from ..store.proofs import Proofs, Verdict
-from ..store.trials import VERDICTS, TrialLog, check_of
+from ..store.trials import VERDICTS, TrialLog, check_of, standing_failures
 from ..store.winners import Winner
 from . import kernels, misses
 
@@ -115,10 +115,10 @@ class Evidence:
         if not (trials or verdicts):
             return None
         allowed = tolerances(self.op, workload)
-        for trial in trials:
+        for trial in standing_failures(trials):
             # One that has no binary took its builder down, and would do the same here.
             is_same = trial.built_with is None or (binary and trial.built_with == binary.built_with)
-            if trial.status in VERDICTS and is_same and trial.check == check_of(self._reference(request), allowed):
+            if is_same and trial.check == check_of(self._reference(request), allowed):
                 return f"it failed its check when it was tuned: {trial.message}"
         if any(each.proves(workload, allowed) for each in verdicts):  # at this size, whatever it does at others
             return None

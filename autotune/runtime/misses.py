@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..backends.request import Request
 from ..core.device import Device
@@ -23,6 +23,9 @@ class MissHandler(Protocol):
 
     def tune(self, op: Op, workload: Workload, device: Device, cache_dir: Path) -> None:
         """Stores a winner, or raises `BuildError`."""
+
+    def tune_call(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """`my_op.tune`."""
 
     def counter(self, recordings: Sequence[str], op: Op, workload: Workload, kind: str) -> Callable[[], None]:
         """What to call on each call of the workload, to count it in the recordings that are under way."""

@@ -20,11 +20,17 @@ VERDICTS = ("wrong", "error", "crash")
 
 NO_PROGRAM, UNTRACED = "none", "unknown"
 """In place of a program: the template raised; or it hung or crashed, and so must not be traced outside a worker."""
+_GIVEN = "tensors:"
 
 
 def code_of(program: str, inputs: str | None) -> str:
     """What a trial is valid for."""
     return f"program:{program}/{version_of('tilelang')}/{inputs or ''}"
+
+
+def name_of_given(values: str, kept: str) -> str:
+    """Stands in a trial's `code` where a generator's name would. `values` is the digest of a user's own tensors."""
+    return f"{_GIVEN}{values}:{kept}"
 
 
 def check_of(reference: str, tolerances: Mapping[str, Sequence[float]]) -> str:
@@ -45,6 +51,12 @@ class Trial:
     def program(self) -> str | None:
         """None for a trial that names only a hash of its template's source."""
         return self.code.removeprefix("program:").partition("/")[0] if self.code.startswith("program:") else None
+
+    @property
+    def given(self) -> str | None:
+        """The `name_of_given` of the tensors that it ran on, unless those were generated."""
+        inputs = self.code.rpartition("/")[2]
+        return inputs if inputs.startswith(_GIVEN) else None
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -104,6 +116,20 @@ class TrialLog:
 def by_config(trials: Iterable[Trial]) -> dict[str, Trial]:
     """The last trial of each."""
     return {config_key(trial.config): trial for trial in trials}
+
+
+def standing_failures(trials: Iterable[Trial]) -> list[Trial]:
+    """The verdicts, less those of programs that have since passed on a user's own tensors.
+
+    The inputs on which those failed may have been invalid for the op.
+    """
+    failures: list[Trial] = []
+    for trial in trials:
+        if trial.status in VERDICTS:
+            failures.append(trial)
+        elif trial.status == "ok" and trial.given:
+            failures = [each for each in failures if (each.config, each.program) != (trial.config, trial.program)]
+    return failures
 
 
 def _name(trial: Trial) -> tuple[str, str]:

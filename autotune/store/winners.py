@@ -77,6 +77,16 @@ class Winner:
         return (self.finalist(self.config) or {}).get("program")
 
     @property
+    def given(self) -> str | None:
+        """The `name_of_given` of the tensors that it was tuned on, unless those were generated."""
+        return self.search.get("given")
+
+    @property
+    def kept(self) -> str:
+        """Which of those its check could not replace with generated ones: `none`, `integers` or `all`."""
+        return self.given.rpartition(":")[2] if isinstance(self.given, str) else "none"
+
+    @property
     def runner_up(self) -> Config | None:
         """The fastest finalist whose blocks do not wait for each other, which may be the winner itself."""
         plain = [finalist["config"] for finalist in self.finalists if not finalist.get("grid_barrier")]

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..checking.tensors import Allocation
+from ..checking.tensors import copies
 from ..core import torch_private
 from ..core.device import Device
 from ..core.workload import Workload
@@ -32,17 +32,19 @@ class Stopwatch:
     """Holds copies of a workload's arguments, and makes samplers that run on them."""
 
     def __init__(
-        self, workload: Workload, values: Mapping[str, Any], mutated: Sequence[str], footprint: int, device: Device
+        self,
+        workload: Workload,
+        values: Mapping[str, Any],
+        mutated: Sequence[str],
+        footprint: int,
+        device: Device,
+        is_given: bool = False,
     ) -> None:
-        self.device = device
+        """A user's own values may be valid for one call only, as lengths are that the call adds to."""
+        self.device, self._is_single_use = device, is_given and bool(mutated)
         count = min(max(_ROTATION_BYTES // max(footprint, 1), 1), _MOST_SETS) if device.kind == "cuda" else 1
         sets = [
-            {
-                name: Allocation(spec, device.torch).holding(value).tensor
-                if (spec := workload.tensors.get(name))
-                else value
-                for name, value in values.items()
-            }
+            {**values, **{name: each.tensor for name, each in copies(workload.present, values, device.torch).items()}}
             for _ in range(count)
         ]
         self.sets = [tuple(each.values()) for each in sets]
@@ -54,6 +56,21 @@ class Stopwatch:
         if self._changed:
             torch_private.copy_each(self._changed, self._originals)
 
+    def run(self, call: Call) -> Any:
+        """Once, untimed."""
+        self.restore()
+        return call(*self.sets[0])
+
+    def _each_restored(self, call: Call, repeats: int) -> float:
+        """The mean seconds that the host spends on a call."""
+        total = 0.0
+        for _ in range(repeats):
+            self.restore()
+            start = time.perf_counter()
+            call(*self.sets[0])
+            total += time.perf_counter() - start
+        return total / repeats
+
     def sampler(self, call: Call) -> Sampler:
         return self._graph_sampler(call) if self.device.kind == "cuda" else self._cpu_sampler(call)
 
@@ -61,21 +78,25 @@ class Stopwatch:
         arguments = self.sets[0]
 
         def run(repeats: int) -> float:
-            self.restore()
-            call(*arguments)  # wakes the threads, and brings the data back into cache
+            self.run(call)  # wakes the threads, and brings the data back into cache
+            if self._is_single_use:
+                return self._each_restored(call, repeats)
             start = time.perf_counter()
             for _ in range(repeats):
                 call(*arguments)
             return (time.perf_counter() - start) / repeats
 
-        repeats = min(math.ceil(_CPU_SAMPLE_SECONDS / run(1)), 64)
+        started, seconds = time.perf_counter(), run(1)
+        if self._is_single_use:  # restoring a large cache may take far longer than the call
+            seconds = (time.perf_counter() - started) / 2
+        repeats = min(math.ceil(_CPU_SAMPLE_SECONDS / seconds), 64)
         return lambda: 1e6 * run(repeats)
 
     def _graph_sampler(self, call: Call) -> Sampler:
         """A graph of calls, each on its own tensors, takes the host out of the time and resolves a 2 µs kernel."""
-        self.restore()
-        call(*self.sets[0])
+        self.run(call)
         graph = _capture(lambda: [call(*arguments) for arguments in self.sets])  # held, so no output is reused
+        self.restore()
         graph.replay()
         return lambda: self._time_cold(graph.replay) / len(self.sets)
 
@@ -110,6 +131,9 @@ class Stopwatch:
         arguments, runs = self.sets[0], []
         for _ in range(15):
             torch.cuda.synchronize()
+            if self._is_single_use:
+                runs.append(self._each_restored(call, 20))
+                continue
             start = time.perf_counter()
             for _ in range(20):
                 call(*arguments)

@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 from itertools import islice
 from typing import Any
 
+from ..core.errors import warn_once
 from ..core.space import Config, config_key
 from ..core.versions import all_versions
 from ..definition.tolerance import tolerances
@@ -77,6 +78,11 @@ def store_winner(study: Study, candidates: Sequence[Candidate], timed: Timed, ou
         origin=target.op.origin,
     )
     target.save(winner, incumbent)
+    if study.doubt:
+        warn_once(
+            f"{target.op.name} is checked on your values alone, since no config passes on generated ones "
+            f"({study.doubt}); if it needs special values, give it an inputs= generator of them"
+        )
     return study.result("tuned", winner)
 
 
@@ -92,7 +98,8 @@ def regrets(timed: Timed) -> list[float]:
 def no_winner(study: Study) -> TuningResult:
     """Every config has failed."""
     failure = study.incumbent and study.failure_of(study.incumbent.config)
-    if failure and failure.status in VERDICTS and failure.built_with:
+    is_fair = study.target.task.tensors or (study.incumbent and study.incumbent.kept == "none")  # valid inputs
+    if failure and failure.status in VERDICTS and failure.built_with and is_fair:
         reject_incumbent(study)
     failed = [trial for trial in study.trials.values() if trial.status != "ok"]
     if not failed:
@@ -126,8 +133,9 @@ def _may_win(target: Target, config: Config) -> bool:
 
 def _is_absent_by_chance(study: Study, winner: Winner) -> bool:
     """A time-out, a lack of memory or a broken compiler does not unseat a winner."""
-    failure = study.failure_of(winner.config)
-    return failure is not None and failure.status in PASSING_FAULTS and not study.target.needs_new_check(winner)
+    failure, target = study.failure_of(winner.config), study.target
+    is_comparable = target.is_timed_alike(winner) and not target.needs_new_check(winner)
+    return failure is not None and failure.status in PASSING_FAULTS and is_comparable
 
 
 def _describe_finalist(candidate: Candidate, summary: Summary) -> dict[str, Any]:
@@ -154,4 +162,5 @@ def _describe_search(study: Study, out_of_time: bool) -> dict[str, Any]:
         "seed": options.seed,
     }
     covered = {"scope": study.target.scope, "programs": " ".join(sorted(set(map(short_program, trials))))}
+    covered |= {"given": study.target.task.timed_on or ""} if study.target.task.tensors else {}
     return (study.incumbent.search if study.was_finished and study.incumbent else search) | covered

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..core.space import config_key
+from ..core.space import Config, config_key
 from ..definition.op import STRATEGY
 from ..search import Observation, Prior
-from ..store.trials import PASSING_FAULTS, UNTRACED, Trial, by_config, code_of
+from ..store.trials import PASSING_FAULTS, UNTRACED, Trial, by_config, code_of, standing_failures
 from ..store.winners import SHORT, Winner
 from .target import Target
 
@@ -27,6 +27,8 @@ class History:
         winner = self.winner = next(filter(target.is_current, stored), None)
         self._adopted = _adopt(logged, target) if all(trial.program is None for trial in logged) else []
         self.current = list(self._adopted) or _current(logged, target, has_winner=winner is not None)
+        barred, doubted = _failures_on_other_tensors(logged, target)
+        self.current += barred
         self._others = [] if self._adopted else [trial for trial in logged if trial not in self.current]
 
         # An earlier program's times are hints, and so are this one's when it is to be tuned afresh.
@@ -40,11 +42,19 @@ class History:
         is_unsettled = target.is_rebuilt(winner) if winner else all(trial.status != "ok" for trial in counted)
         failed = [trial for trial in counted if trial.status != "ok"]
         self.retries = [trial.config for trial in failed if is_unsettled or self._deserves_retry(trial)]
-        self.trials = by_config(trial for trial in counted if trial.config not in self.retries)
-        self.is_finished = winner is not None and not force and self._has_covered(winner, len(counted))
+        self.retries += [trial.config for trial in counted if trial.status == "ok" and trial.config in doubted]
+        self.retries = [config for config in self.retries if all(config != trial.config for trial in barred)]
+        self.trials = by_config([*(trial for trial in counted if trial.config not in self.retries), *barred])
+        is_refuted = winner is not None and any(trial.config == winner.config for trial in barred)
+        self.is_finished = winner is not None and not (force or is_refuted) and self._has_covered(winner, len(counted))
+        # Generated values would tell less than the user's own did, and may not even be valid.
+        is_generated = not (force or is_refuted or target.task.timed_on)
+        self._is_outranked = winner is not None and winner.given is not None and is_generated
 
     @property
     def leaves_nothing_to_do(self) -> bool:
+        if self._is_outranked:
+            return True
         if self.winner is None or not self.is_finished or self.retries:
             return False
         return not self._target.needs_new_check(self.winner) and self._target.is_proved(self.winner)
@@ -61,6 +71,8 @@ class History:
         """Whether its search did all that this one would."""
         target, searched, stop = self._target, winner.search, winner.search.get("stop")
         if stop in (OUT_OF_TIME, FAULTED) or (stop in ("floor", "converged") and not target.options.early_stop):
+            return False
+        if not target.is_timed_alike(winner):
             return False
         untried = (each for each in target.entry.shared if config_key(each) not in self.trials)
         if stop == SHARED and any(winner.finalist(each) is None for each in untried):
@@ -85,14 +97,29 @@ def _current(logged: Sequence[Trial], target: Target, has_winner: bool) -> list[
         if last[config_key(trial.config)].program == UNTRACED:  # only the winner can show that nothing has changed
             return has_winner and trial.program == UNTRACED
         program = trial.program and target.program_of(trial.config)
-        return program is not None and trial.code == code_of(program, target.entry.inputs)
+        return program is not None and trial.code == code_of(program, target.task.timed_on)
 
     return list(filter(is_current, logged))
 
 
+def _failures_on_other_tensors(logged: Sequence[Trial], target: Target) -> tuple[list[Trial], list[Config]]:
+    """A config that was wrong on a user's tensors cannot win on others.
+
+    But where no config passed, those may have been invalid. Such configs come second, and may try the user's next ones.
+    """
+    task, barred, doubted = target.task, [], []
+    valid = {trial.given for trial in logged if trial.status == "ok"}
+    for trial in standing_failures(logged):
+        if trial.given not in (None, task.timed_on) and trial.built_with and trial.check == task.check:
+            is_current = target.program_of(trial.config) == trial.program
+            if is_current and (binary := target.binary(trial.config)) and binary.built_with == trial.built_with:
+                barred.append(trial) if trial.given in valid or not task.tensors else doubted.append(trial.config)
+    return barred, doubted
+
+
 def _adopt(logged: Sequence[Trial], target: Target) -> list[Trial]:
     """Trials that name no program are taken for today's, once. Only their times are: the finals check again."""
-    latest, inputs = {trial.config.get(STRATEGY): trial.code for trial in logged}, target.entry.inputs
+    latest, inputs = {trial.config.get(STRATEGY): trial.code for trial in logged}, target.task.timed_on
     version_and_inputs = code_of("", inputs).partition("/")[2]
     return [
         replace(trial, code=code_of(program, inputs))

@@ -139,6 +139,7 @@ class LocalExecutor:
                 self._cancel(pipeline)
             elif not study.pending and not self._is_timing_cpu():
                 # A round at a time: the model chooses worse with results outstanding, and other studies fill the gap.
+                self._start_again(pipeline, study.doubt_about_inputs(has_ended=False))
                 self._ask(pipeline)
                 if self._builds.has(pipeline) and self._is_holding_back and self._idle_builders() >= ROUND // 2:
                     self._ask(pipeline)  # to end its head start sooner
@@ -154,6 +155,16 @@ class LocalExecutor:
                     pipeline.to_measure.append(config)
                 else:
                     self._build(pipeline, config)
+
+    def _start_again(self, pipeline: _Pipeline, doubt: str | None) -> bool:
+        """On the user's tensors alone."""
+        if not pipeline.study.keep_all_tensors(doubt):
+            return False
+        self._cancel(pipeline)
+        target = pipeline.study.target
+        pipeline.sent = SentTask.of(replace(target.task, device=pipeline.card), switches_for(target.op))
+        pipeline.untried, pipeline.in_finals = set(), False
+        return True
 
     def _idle_builders(self) -> int:
         """Those that would have nothing to build, were each study to take a round."""
@@ -191,7 +202,8 @@ class LocalExecutor:
         if not configs and pipeline.out_of_time:
             pipeline.running.end("skipped", "the time limit came before any config had passed")
         elif not configs:
-            pipeline.running.result = finals.no_winner(study)
+            if not self._start_again(pipeline, study.doubt_about_inputs(has_ended=True)):
+                pipeline.running.result = finals.no_winner(study)
         elif unbuilt := [each for each in configs if each not in pipeline.rebuilt and not study.target.binary(each)]:
             pipeline.rebuilt += unbuilt
             for config in unbuilt:
@@ -213,7 +225,7 @@ class LocalExecutor:
 
     def _on_event(self, pipeline: _Pipeline, event: Event) -> None:
         match event:
-            case Floor(time_us):
+            case Floor(time_us) if not pipeline.study.target.task.tensors:  # short lengths leave most bytes unread
                 pipeline.study.search.floor_us = time_us
             case Tried(index, trial):
                 pipeline.untried.discard(index)
@@ -240,6 +252,8 @@ class LocalExecutor:
         if lost.suspects:
             return
         if lost.status != "memory":
+            if self._start_again(pipeline, lost.message):
+                return
             pipeline.running.end("failed", f"the workload cannot be prepared: {lost.message}")
         elif pipeline.was_crowded:
             room = f"the free memory of {task.device.model}, with the copies that checking needs"

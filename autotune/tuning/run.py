@@ -196,7 +196,7 @@ class Run:
 
 
 def _search_of(entry: Entry, device: Device) -> str:
-    if entry.op.same_as is None:
+    if entry.op.same_as is None or entry.tensors:
         return f"{device.name} {entry.workload.key}"
     return digest([device.name, entry.op.plainest(entry.workload).key, entry.overrides, entry.inputs, entry.tuning])
 

@@ -91,7 +91,7 @@ def study_name(target: Target) -> str:
     """The same in every manifest. It changes with the default config's program, whose earlier times would mislead."""
     first = next(iter(target.workload.present.values()))
     program = target.default is not None and target.program_of(target.default)
-    code = digest([target.workload.key, program, target.entry.inputs])[:12]
+    code = digest([target.workload.key, program, target.task.timed_on])[:12]
     return f"{target.op.name}/{'x'.join(map(str, first.shape))}-{first.dtype}/{target.device.name}/{code}"
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 
+from ..checking.cases import GIVEN
+from ..checking.given import knows_valid_inputs
 from ..core.space import Config, config_key
 from ..search import Observation, Prior, Search
 from ..store.trials import Trial
@@ -11,6 +14,8 @@ from ..store.winners import Winner
 from .history import FAULTED, OUT_OF_TIME, History
 from .results import TuningResult
 from .target import Target
+
+_ENOUGH_FAILURES = 16  # to blame the inputs before the search has ended
 
 
 class Study:
@@ -24,6 +29,7 @@ class Study:
         # A finished search's winner that came without trials, as shipped ones do. It only has to pass its check.
         self.unconfirmed: Winner | None = None
         self.is_sharing = False  # it tries an equal workload's winners, and searches only if they fail
+        self.doubt: str | None = None  # why it has given up on values other than the given ones
         self.read_history()
 
     def read_history(self) -> None:
@@ -63,11 +69,31 @@ class Study:
             history=self.observations(),
             first=first,
             early_stop=options.early_stop and not retries,
-            reopened=winner is not None and winner.search.get("stop") not in (OUT_OF_TIME, FAULTED),
+            reopened=winner is not None
+            and target.is_timed_alike(winner)
+            and winner.search.get("stop") not in (OUT_OF_TIME, FAULTED),
         )
 
     def _may_share(self) -> bool:
         return not all(map(self.failure_of, self.target.entry.shared))
+
+    def doubt_about_inputs(self, has_ended: bool) -> str | None:
+        """A failure that may be the fault of generated values, if no config passes. The op may need sorted ones."""
+        ran = [trial for trial in self.trials.values() if trial.built_with]
+        if self.best_us is not None or not (has_ended or len(ran) >= _ENOUGH_FAILURES):
+            return None
+        return next((trial.message for trial in ran if f"on the {GIVEN}" not in trial.message), None)
+
+    def keep_all_tensors(self, doubt: str | None) -> bool:
+        """Starts again with a check on the given values alone, if there is a reason to and that is allowed."""
+        target = self.target
+        if not (doubt and target.task.tensors) or target.task.kept == "all" or knows_valid_inputs(target.op):
+            return False
+        self.doubt, target.task = doubt, replace(target.task, kept="all")
+        self.new_trials, self.pending = {}, set()
+        self.read_history()
+        self.open()
+        return True
 
     def ask(self, count: int, priors: list[Prior]) -> list[Config]:
         if self.target.options.warm_start:

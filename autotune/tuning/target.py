@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from ..checking.given import least_kept
 from ..core.device import Device
 from ..core.errors import AutotuneError
 from ..core.space import Config, config_key
@@ -30,10 +31,21 @@ class Target:
         self.winners, self.binaries = Winners(cache_dir), Binaries(cache_dir)
         self.space = self.op.space(self.workload, device, entry.overrides)
         self.default = self.op.default_config(self.workload, device)
-        branches = [(branch.knobs, branch.listed) for branch in self.space.branches]
-        self.scope = digest([branches, entry.inputs])  # what a finished search has covered
         self.built: dict[str, Binary] = {}  # by config
         self.leader: Target | None = None  # an equal workload of the run, which is searched for both
+        if entry.tensors:
+            keeps_all = (winner := self.current_winner()) is not None and winner.kept == "all"
+            kept = "all" if keeps_all else least_kept(self.op, self.workload)
+            self.task = replace(self.task, tensors=entry.tensors, kept=kept)
+
+    @property
+    def scope(self) -> str:
+        """What a finished search has covered."""
+        return digest([[(branch.knobs, branch.listed) for branch in self.space.branches], self.task.timed_on])
+
+    def is_timed_alike(self, winner: Winner) -> bool:
+        """Whether the user's own tensors, if either has any, are the same."""
+        return winner.given == (self.task.timed_on if self.task.tensors else None)
 
     def follow_leader(self) -> None:
         """Takes its winner as it is now, and the one that serves without grid barriers."""

@@ -38,7 +38,7 @@ class Checker:
                 f"its tensors take {self.footprint / 2**30:.1f} GiB of {memory_of(device) / 2**30:.1f} GiB"
             )
         self.activate()
-        self.recipes = recipes(op, workload, task.inputs)
+        self.recipes = recipes(op, workload, task.inputs, task.tensors, task.kept)
 
     def activate(self) -> None:
         for name in self.op.modes:

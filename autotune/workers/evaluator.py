@@ -30,7 +30,8 @@ class Evaluator(Checker):
         self._kept = len(self.recipes) if self.footprint <= _SMALL_BYTES else 1
         self.cases = list(self.make_cases(self.recipes[: self._kept]))
         mutated = self.op.mutated(self.workload)
-        self.stopwatch = Stopwatch(self.workload, self.cases[0].values, mutated, self.footprint, self.device)
+        timed, is_given = self.cases[0].values, task.tensors is not None
+        self.stopwatch = Stopwatch(self.workload, timed, mutated, self.footprint, self.device, is_given)
         self.size = self.footprint * (2 * len(self.cases) + len(self.stopwatch.sets))
         self._load_libraries()
         self._passed: set[tuple[Path, str]] = set()  # binaries that have met the kept cases
@@ -73,6 +74,6 @@ class Evaluator(Checker):
         return self.op.run_torch(dict(zip(self.op.names, arguments, strict=True)))
 
     def baseline_sampler(self, call: Call) -> Sampler:
-        if self.device.kind == "cuda" and waits_for_device(partial(call, *self.stopwatch.sets[0])):
+        if self.device.kind == "cuda" and waits_for_device(partial(self.stopwatch.run, call)):
             return self.stopwatch.stream_sampler(call)
         return self.stopwatch.sampler(call)

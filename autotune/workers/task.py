@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..backends.request import Request
 from ..checking import cases
+from ..checking.given import GivenTensors, Kept
 from ..core.device import Device
 from ..core.space import Config
 from ..core.workload import TensorSpec, Workload
@@ -16,7 +18,9 @@ from ..definition.reference import reference_hash
 from ..definition.tolerance import tolerances
 from ..store.binaries import Binary
 from ..store.proofs import Sizes
-from ..store.trials import Trial, TrialLog, check_of, code_of
+from ..store.trials import Trial, TrialLog, check_of, code_of, name_of_given
+
+_QUOTED_VALUES = re.compile(r"(element \d+) is \S+, not \S+")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Task:
     reference: str
     check: str
     timeout: float  # seconds for one run of a kernel
+    tensors: GivenTensors | None = None  # the user's own, which are timed in place of a generator's
+    kept: Kept = "none"
 
     @classmethod
     def of(
@@ -48,6 +54,11 @@ class Task:
         outputs, reference = op.output_specs(workload), reference_hash(op, workload)
         check = check_of(reference, tolerances(op, workload))
         return cls(op, workload, outputs, device, cache_dir, inputs, reference, check, timeout)
+
+    @property
+    def timed_on(self) -> str | None:
+        """Names the values that its trials hold for."""
+        return name_of_given(self.tensors.digest, self.kept) if self.tensors else self.inputs
 
     @property
     def log(self) -> TrialLog:
@@ -59,7 +70,8 @@ class Task:
     def candidate(self, config: Config, binary: Binary) -> Candidate:
         op, workload, device = self.op, self.workload, self.device
         resized = cases.at_other_sizes(op, workload)
-        served = {name: each for name, each in resized.items() if cases.serves(op, config, each, device)}
+        checked = resized if self.kept == "none" else {}  # given values come in one size
+        served = {name: each for name, each in checked.items() if cases.serves(op, config, each, device)}
         return Candidate(config, binary, frozenset(resized.keys() - served), cases.range_of(workload, *served.values()))
 
     def trial(
@@ -67,4 +79,6 @@ class Task:
     ) -> Trial:
         """`tried` is the config's binary, or its program if it came to none."""
         program, built_with = (tried.program, tried.built_with) if isinstance(tried, Binary) else (tried, None)
-        return Trial(config, status, time_us, message, code_of(program, self.inputs), self.check, built_with)
+        if self.tensors:  # it is stored, and a result's elements are the user's data too
+            message = _QUOTED_VALUES.sub(r"the first is \1", message)
+        return Trial(config, status, time_us, message, code_of(program, self.timed_on), self.check, built_with)

@@ -63,7 +63,7 @@ def _compare(trials: Trials, ours: Call, baselines: Sequence[str]) -> None:
     for name in baselines:
         with report.tolerating(f"the {name} baseline of {op.name} cannot be timed"):
             call = _on_own_inputs(op, _compiled(op) if name == "compile" else _eager(op), stopwatch.sets)
-            call(*stopwatch.sets[0])  # compiles it
+            stopwatch.run(call)  # compiles it
             samplers[name], calls[name] = evaluator.baseline_sampler(call), call
     times = trials.time_in_turns(samplers)
     report.preparing()

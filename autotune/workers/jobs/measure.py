@@ -149,7 +149,7 @@ def holding_device(
         make_room(task)
         evaluator = Evaluator(task, others)
         if with_baseline:
-            evaluator.torch_call(*evaluator.stopwatch.sets[0])
+            evaluator.stopwatch.run(evaluator.torch_call)
         report.send(Floor(timer.floor_us(device, task.op.traffic(task.workload))))
         return evaluator
 
@@ -157,7 +157,7 @@ def holding_device(
         """The baseline may need the op's file too. If that does not help, the workload is timed without it."""
         with suppress(Exception):
             try:
-                evaluator.torch_call(*evaluator.stopwatch.sets[0])
+                evaluator.stopwatch.run(evaluator.torch_call)
             except Exception:
                 return sent.open(partial(create, with_baseline=True))
         return evaluator

@@ -1,0 +1,116 @@
+import shutil
+
+import pytest
+import torch
+from given_ops import LONG, SHORT, greatest_of_sorted, hasty_sums, push, segment_sums, segments
+from helpers import logged_trials, served_by, winner_files
+
+import autotune
+from autotune.runtime.dispatch import forget_plans
+from autotune.workers.prover import prover
+
+
+@pytest.fixture(scope="module")
+def binaries(tmp_path_factory):
+    return tmp_path_factory.mktemp("given")
+
+
+@pytest.fixture(autouse=True)
+def cache(binaries):
+    """The tests share their builds, and nothing else."""
+    for name in ("winners", "trials", "proofs"):
+        shutil.rmtree(binaries / name, ignore_errors=True)
+    forget_plans()
+    with autotune.configure(cache_dir=binaries, on_miss="nearest"):
+        yield binaries
+
+
+def outcomes(result):
+    return {trial.config["way"]: trial.status for trial in result.trials}
+
+
+def assert_served(op, *arguments, source="exact"):
+    out, sources = served_by(lambda: op(*arguments))
+    torch.testing.assert_close(out, op.__wrapped__(*arguments))
+    assert sources == {source: 1}
+
+
+@pytest.mark.quick
+def test_the_values_decide_the_winner_and_are_not_searched_twice(cache, monkeypatch):
+    first = segment_sums.tune(*segments(SHORT), progress=False)
+    assert (first.status, first.config, first.trials_run) == ("tuned", {"way": "by_length"}, 3)
+    assert outcomes(first) == {"by_length": "ok", "fixed": "ok", "positive_only": "wrong"}
+    again = segment_sums.tune(*segments(SHORT), progress=False)
+    assert (again.status, again.trials_run, again.time_us, again.trials) == ("cached", 0, first.time_us, first.trials)
+
+    other = segment_sums.tune(*segments(LONG), progress=False)
+    assert (other.status, other.config) == ("tuned", {"way": "fixed"})
+    assert min(trial.time_us for trial in other.trials if trial.time_us) >= 2500
+    back = segment_sums.tune(*segments(SHORT), progress=False)
+    assert (back.config, back.trials_run, len(winner_files(cache))) == (first.config, 0, 1)
+
+    monkeypatch.setattr(prover, "check", None)
+    assert_served(segment_sums, *segments(LONG))
+
+
+def test_a_config_that_was_wrong_on_some_values_does_not_win_on_others():
+    assert outcomes(hasty_sums.tune(*segments(LONG), progress=False)) == {"fixed": "ok", "short_only": "wrong"}
+    assert hasty_sums.tune(*segments(SHORT), progress=False, force=True).config == {"way": "fixed"}
+    assert_served(hasty_sums, *segments(LONG))
+
+
+def test_invalid_values_fail_and_do_not_spoil_the_valid_ones():
+    hasty_sums.tune(*segments(SHORT), progress=False)
+    with pytest.raises(autotune.BuildError, match=r"all 2 configs failed.* on the given inputs"):
+        hasty_sums.tune(*segments(LONG[::-1]), progress=False)
+    with pytest.raises(autotune.BuildError, match="cannot be prepared: IndexError"):
+        hasty_sums.tune(*segments([0, 1, 2, 3, 999]), progress=False)
+    assert hasty_sums.tune(*segments(SHORT), progress=False).config == {"way": "short_only"}
+    assert_served(hasty_sums, *segments(SHORT))
+
+
+def test_an_op_that_needs_special_floats_is_checked_on_the_given_ones_alone(monkeypatch):
+    """Its own argument is called `trials`, and autocast widens its tensor."""
+    x = torch.arange(16.0)
+    with pytest.warns(autotune.AutotuneWarning, match="on your values alone"), torch.autocast("cpu"):
+        result = greatest_of_sorted.tune(x.bfloat16(), trials=5, _trials=1, progress=False)
+    assert [trial.status for trial in result.trials] == ["ok"]
+    assert greatest_of_sorted.tune(x, 5, progress=False).status == "cached"
+    monkeypatch.setattr(prover, "check", None)
+    assert_served(greatest_of_sorted, x, 5)
+
+
+def test_aliased_and_updated_arguments_are_copied_as_they_are_for_every_run(cache):
+    memory, top = torch.arange(13.0) + 1234.5, torch.tensor([2], dtype=torch.int32)
+    stack, before, random_state = memory[1:], memory.clone(), torch.get_rng_state()
+    result = push.tune(stack, top, stack[:8], progress=False)  # a second push would not fit
+    assert outcomes(result) == {"up": "wrong", "down": "ok"}
+    assert torch.equal(memory, before)
+    assert (int(top), memory._version, top._version) == (2, 0, 0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    (message,) = {trial["message"] for trial in logged_trials(cache)} - {""}
+    assert message.endswith("6 of 12 elements; the first is element 4")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "message"),
+    [
+        (segments(LONG), {"trails": 3}, autotune.ArgumentError, "no argument 'trails'; did you mean 'trials'"),
+        (segments(LONG), {"trials": 0}, autotune.ArgumentError, "trials"),
+        (segments(LONG)[:1], {}, autotune.ArgumentError, "missing a required argument: 'offsets'"),
+        ((segments(LONG)[0], LONG), {}, autotune.ArgumentError, "offsets must be a tensor, not list"),
+        (segments(LONG, device="meta"), {}, autotune.UnsupportedError, "this values: no template covers meta tensors"),
+        ((torch.ones(64).to_sparse(), segments(LONG)[1]), {}, autotune.UnsupportedError, "sparse tensors"),
+    ],
+)
+def test_a_bad_call_is_refused_before_any_search(cache, arguments, options, error, message):
+    with pytest.raises(error, match=message):
+        segment_sums.tune(*arguments, **options)
+    assert not logged_trials(cache)
+
+
+@pytest.mark.gpu
+def test_a_cards_tensors_are_tuned_on():
+    arguments = segments(LONG, device="cuda")
+    assert outcomes(segment_sums.tune(*arguments)) == {"by_length": "ok", "fixed": "ok", "positive_only": "wrong"}
+    assert_served(segment_sums, *arguments)

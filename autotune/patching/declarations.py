@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -49,13 +49,17 @@ def _choosing_forward(original: type[Module]) -> Any:
 class Step:
     """A pointwise operation. A spelling is a function, a layer class or the name of a tensor method.
 
-    A call that passes it any option but `inplace` is not fused, nor is a layer that has other than its default options.
+    Apart from `inplace`, a call is fused only if it passes exactly the `options`, which are in the order of its
+    parameters. A layer must have them as attributes, and otherwise its default options.
     A binary step is commutative: the running value may be either of its operands.
+    A `gate` multiplies the running value by what the spelling makes of it, as in `x * sigmoid(x)`.
     """
 
     name: str
     spellings: tuple[Any, ...]
     binary: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    gate: bool = False
 
 
 @dataclass(frozen=True)

@@ -68,8 +68,15 @@ def _fused(match: Match) -> Iterator[Statement]:
     unfused: dict[Node, Any] = {}
     for node in match.nodes:
         unfused[node] = _expression(node, unfused)
+        if gate := match.gates.get(node):  # its operand is read twice, and must be computed once
+            function = Source(str(gate.target)) if gate.op == "call_module" else gate.target
+            unfused[node] = Call(_times_gate, [unfused[gate.all_input_nodes[0]], function])
     call, last = Call(match.fusion.run, arguments), match.nodes[-1]
     yield last.name, IfElse(conditions, call, unfused[last]) if conditions else call
+
+
+def _times_gate(value: Any, gate: Any) -> Any:
+    return value * (getattr(value, gate)() if isinstance(gate, str) else gate(value))
 
 
 def _rechecks_around(match: Match) -> list[Any]:

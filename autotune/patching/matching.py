@@ -7,6 +7,7 @@ import operator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import Node
 
@@ -16,6 +17,7 @@ from .report import Declined
 from .trace import IN_PLACE_OPERATORS, Trace, rechecked
 
 _RETURN_NEW_TENSORS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
+_MULTIPLY = Step("product", (operator.mul, operator.imul, torch.mul, "mul", "mul_"), binary=True)
 
 
 @dataclass
@@ -26,7 +28,8 @@ class Match:
     site: Node  # where the fused call goes: the first point at which all its operands exist
     operands: list[Node] = field(default_factory=list)
     leading: list[Node] = field(default_factory=list)  # operands written first, whose layout the result would take
-    conditions: list[str] = field(default_factory=list)  # that the steps' layers still have their default options
+    conditions: list[str] = field(default_factory=list)  # that the steps' layers still have their options
+    gates: dict[Node, Node] = field(default_factory=dict)  # by the product that each is a factor of
 
     @property
     def layer(self) -> nn.Module:
@@ -70,7 +73,7 @@ def _match(trace: Trace, layer: Node, fusion: Fusion, taken: set[Node]) -> Match
     for index, step in enumerate(fusion.steps):
         value = match.nodes[-1]
         user = min((user for user in value.users if _spells(user, step)), default=None)
-        if user is None:
+        if user is None or (step.gate and not _is_gate(user, value)):
             return None
         # An in-place step's readers may still hang on its target.
         readers = (*user.users, *value.users)
@@ -78,7 +81,7 @@ def _match(trace: Trace, layer: Node, fusion: Fusion, taken: set[Node]) -> Match
             return None
         if user in taken:
             raise Declined(f"the {step.name} after it is fused into another layer")
-        _extend(trace, match, user, step)
+        (_extend_by_gate if step.gate else _extend)(trace, match, user, step)
     if match.layer in trace.modules_read:
         raise Declined("the forward also uses its parameters or buffers")
     node = layer
@@ -99,26 +102,13 @@ def _spells(node: Node, step: Step) -> bool:
 
 def _extend(trace: Trace, match: Match, user: Node, step: Step) -> None:
     value, operands = match.nodes[-1], _operands(user)
-    if user.meta.get("opaque"):
-        raise Declined(f"the {step.name} after it has hooks, or a forward of its own")
-    options = {name for name, option in user.kwargs.items() if (name, option) != ("alpha", 1)}
-    if options - {"input", "other", "inplace"} or (step.binary and len(operands) != 2):
-        raise Declined(f"the {step.name} after it has options")
+    _check_options(trace, match, user, step)
     in_place = _writes_in_place(trace, user)
     if in_place and operands[0] is value:
         # Later readers see what the step wrote, as in `out.relu_(); return out`.
         value.replace_all_uses_with(user, delete_user_cb=lambda reader: reader > user)
     if len(value.users) > 1 or sum(operand is value for operand in operands) != 1:
         raise Declined(f"the value before the {step.name} is also used elsewhere")
-    if any(isinstance(option, Node) for option in (*operands[1 + step.binary :], user.kwargs.get("inplace"))):
-        raise Declined(f"the {step.name} after it has options")
-    if user.args[1 + step.binary :] and _parameter_names(user.target)[1 + step.binary :] != ["inplace"]:
-        raise Declined(f"the {step.name} after it has options")
-    if user.op == "call_module":
-        for name, default in _default_options(type(user.meta["module"])).items():
-            if getattr(user.meta["module"], name, NotImplemented) != default:
-                raise Declined(f"the {step.name} after it has options")
-            match.conditions.append(f"{user.target}.{name} == {trace.name_of(default)}")
     if step.binary:
         other = operands[operands[0] is value]
         if not isinstance(other, Node):
@@ -132,15 +122,54 @@ def _extend(trace: Trace, match: Match, user: Node, step: Step) -> None:
     match.nodes.append(user)
 
 
+def _is_gate(gate: Node, value: Node) -> bool:
+    product, *others = [*gate.users] or [gate]
+    return not others and _spells(product, _MULTIPLY) and _operands(product) in ([value, gate], [gate, value])
+
+
+def _extend_by_gate(trace: Trace, match: Match, gate: Node, step: Step) -> None:
+    value, (product,) = match.nodes[-1], gate.users
+    _check_options(trace, match, gate, step)
+    _check_options(trace, match, product, _MULTIPLY)
+    if _writes_in_place(trace, product) and _operands(product)[0] is value:
+        value.replace_all_uses_with(product, delete_user_cb=lambda reader: reader > product)
+    if len(value.users) > 2 or _writes_in_place(trace, gate):
+        raise Declined(f"the value before the {step.name} is also used elsewhere")
+    match.gates[product] = gate
+    match.nodes += [gate, product]
+
+
+def _check_options(trace: Trace, match: Match, user: Node, step: Step) -> None:
+    if user.meta.get("opaque"):
+        raise Declined(f"the {step.name} after it has hooks, or a forward of its own")
+    count, is_layer = 1 + step.binary, user.op == "call_module"
+    names = _parameter_names(user.target)[count:] or [*step.options]
+    given = dict(zip(names, user.args[count:], strict=False))
+    given |= {name: option for name, option in user.kwargs.items() if name not in ("input", "other")}
+    options = {name: option for name, option in given.items() if name != "inplace" and (name, option) != ("alpha", 1)}
+    if (
+        options != ({} if is_layer else step.options)
+        or len(user.args[count:]) > len(names)
+        or isinstance(given.get("inplace"), Node)
+        or (step.binary and len(_operands(user)) != 2)
+    ):
+        raise Declined(f"the {step.name} after it has options")
+    if is_layer:
+        for name, wanted in {**_default_options(type(user.meta["module"])), **step.options}.items():
+            if getattr(user.meta["module"], name, NotImplemented) != wanted:
+                raise Declined(f"the {step.name} after it has options")
+            match.conditions.append(f"{user.target}.{name} == {trace.name_of(wanted)}")
+
+
 def _parameter_names(target: Any) -> list[str]:
     return [*inspect.signature(target).parameters] if inspect.isfunction(target) else []
 
 
 def _default_options(layer: type[nn.Module]) -> dict[str, Any]:
-    """PyTorch's layers keep each argument of their constructor as an attribute of that name."""
+    """PyTorch's layers keep each argument of their constructor as an attribute of that name, but for old names."""
     parameters = inspect.signature(layer).parameters.values()
     named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
-    return {each.name: each.default for each in named if each.name != "inplace"}
+    return {each.name: each.default for each in named if each.name not in ("inplace", "min_value", "max_value")}
 
 
 def _is_new_tensor(node: Any) -> bool:

@@ -1,28 +1,51 @@
-"""A kernel's large tensors, sorted by what it does with them."""
+"""The activations of `batch_norm_activation`, as PyTorch computes them. curves.py has them for the kernels."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-import tilelang.language as T
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
-from ..pieces.buffers import widened_if
-from ..pieces.signatures import ABSENT
-from ..pieces.types import Buffer, Index
-from .problem import Problem
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-_MOST_FOR_INT32 = 2**31 - 2**24  # the margin is for positions past the end, which are computed before they are tested
+aten = torch.ops.aten
 
-
-class Activations:
-    """Both passes read the `operands`. The second one also reads the `residual`, and writes the `results`."""
-
-    def __init__(self, operands: Sequence[Buffer], results: Sequence[Buffer], residual: Buffer = ABSENT) -> None:
-        self.operands = [each for each in operands if each is not ABSENT]
-        self.results = [each for each in results if each is not ABSENT]
-        self.residual = residual
+CLAMP_PASSES_AT_BOUNDS = torch.__version__ < "2.14"
+"""Whether `clamp` has a gradient at exactly 0 and 6. ReLU6 has none, and a zeroed batch norm sits there."""
 
 
-def widened(problem: Problem, index: Index) -> Index:
-    """An index into them that cannot overflow."""
-    if problem.generic:
-        return T.cast(index, "int64")
-    return widened_if(problem.x.numel >= _MOST_FOR_INT32, index)
+class Activation(NamedTuple):
+    function: Callable[[Tensor], Tensor]
+    in_place: Callable[[Tensor], Tensor]
+    gradient: Callable[[Tensor, Tensor], Tensor]  # from that of the result, and the argument; it has a derivative
+    kinks: tuple[float, ...] = ()  # where the slope jumps
+
+
+def _clamp_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    return grad.where((x >= 0) & (x <= 6) if CLAMP_PASSES_AT_BOUNDS else (x > 0) & (x < 6), 0)
+
+
+def _silu_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():  # PyTorch's op has no derivative
+        return aten.silu_backward(grad, x)
+    sigmoid = x.sigmoid()
+    return grad * sigmoid * (1 + x * (1 - sigmoid))
+
+
+def _gelu(approximate: str) -> Activation:
+    function = partial(F.gelu, approximate=approximate)
+    return Activation(function, function, lambda grad, x: aten.gelu_backward(grad, x, approximate=approximate))
+
+
+ACTIVATIONS = {
+    "relu6": Activation(
+        F.relu6, partial(F.relu6, inplace=True), lambda grad, x: aten.hardtanh_backward(grad, x, 0, 6), (0, 6)
+    ),
+    "clamp6": Activation(lambda x: x.clamp(0, 6), lambda x: x.clamp_(0, 6), _clamp_gradient, (0, 6)),
+    "silu": Activation(F.silu, partial(F.silu, inplace=True), _silu_gradient),
+    "hardswish": Activation(F.hardswish, partial(F.hardswish, inplace=True), aten.hardswish_backward, (-3, 3)),
+    "gelu": _gelu("none"),
+    "gelu_tanh": _gelu("tanh"),
+}

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from autotune import ArgumentError, TensorSpec
+from autotune import ArgumentError, TensorSpec, Workload
 
-from .problem import per_channel
+from .activations import ACTIVATIONS
+from .problem import AFFINE_FIELDS, per_channel
 
 Spec = TensorSpec | None
 Row = dict[str, Any]
@@ -34,6 +35,12 @@ def _check_alike(x: TensorSpec, **tensors: Spec) -> None:
             raise ArgumentError(f"{name} is {spec.dtype}{list(spec.shape)}, but the input is {x.dtype}{list(x.shape)}")
 
 
+def _check_activation(activation: str | None) -> None:
+    if activation not in ACTIVATIONS:
+        hint = "; use batch_norm_relu" if activation == "relu" else ""
+        raise ArgumentError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}{hint}")
+
+
 def check_forward(
     input: TensorSpec,
     running_mean: Spec,
@@ -43,7 +50,9 @@ def check_forward(
     training: bool,
     eps: float,
     residual: Spec = None,
+    activation: str = "silu",
 ) -> None:
+    _check_activation(activation)
     if input.numel:  # PyTorch takes an empty input of any shape
         _check_channels(input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     _check_alike(input, residual=residual)
@@ -73,11 +82,22 @@ def check_backward(
         raise ArgumentError("give either rstd or variance")
 
 
+def check_activation_backward(workload: Workload, x: TensorSpec, residual: Spec, activation: str) -> None:
+    _check_activation(activation)
+    _check_alike(x, residual=residual)
+    check_backward(**{name: spec for name, spec in workload.tensors.items() if name != "residual"})  # type: ignore[arg-type]
+
+
 def statistic(input: TensorSpec, training: bool) -> Spec:
     if not training:
         return None
     dtype = "float64" if input.dtype == "float64" else "float32"
     return per_channel(input, dtype) if input.ndim > 1 else TensorSpec((0,), dtype)
+
+
+def affine(input: TensorSpec) -> TensorSpec:
+    channels = input.shape[1] if input.ndim > 1 else 0
+    return TensorSpec((channels * AFFINE_FIELDS,), "float64" if input.dtype == "float64" else "float32")
 
 
 def parameter_gradient(x: TensorSpec, weight: Spec) -> TensorSpec:
@@ -120,13 +140,22 @@ def _like(row: Row, source: str, name: str) -> Row:
     return {f"{name}_{key}": row[f"{source}_{key}"] for key in ("shape", "dtype") if f"{source}_{key}" in row}
 
 
-@_also_takes(*_X_KEYS, "residual")
-def relu_rows(row: Row) -> list[Row]:
+def _with_residual(rows: Rows, row: Row, like: str) -> list[Row]:
     """`residual: true` stands for a tensor like the input."""
     if not isinstance(row.get("residual"), bool):
-        return forward_rows(row)
+        return rows(row)
     rest = {key: value for key, value in row.items() if key != "residual"}
-    return [_like(each, "input", "residual") | each if row["residual"] else each for each in forward_rows(rest)]
+    return [_like(each, like, "residual") | each if row["residual"] else each for each in rows(rest)]
+
+
+@_also_takes(*_X_KEYS, "residual")
+def fused_rows(row: Row) -> list[Row]:
+    return _with_residual(forward_rows, row, "input")
+
+
+@_also_takes("residual")
+def activation_backward_rows(row: Row) -> list[Row]:
+    return _with_residual(backward_rows, _complete(row, "x", ("bias",)), "x")
 
 
 @_also_takes()

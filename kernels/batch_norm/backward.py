@@ -10,6 +10,7 @@ from torch import Tensor
 from autotune.watching import count_torch_call
 
 from . import reference
+from .activations import ACTIVATIONS
 
 BackwardOp = Callable[..., Sequence[Tensor | None]]
 Gradients = dict[str, Tensor | None]
@@ -77,6 +78,44 @@ def relu_callback(backward_op: BackwardOp, relu_backward_op: BackwardOp) -> Call
         statistics = (mean, rstd, True, None) if training else (running_mean, None, False, running_var)
         results = relu_backward_op(grad_out, input, out, weight, bias, *statistics, eps, shapes["residual"] is not None)
         return dict(zip(("input", "weight", "bias", "residual"), results, strict=True))
+
+    vars(gradients)["may_change"] = ("running_mean", "running_var", "bias")
+    return gradients
+
+
+def activation_callback(backward_op: BackwardOp, activation_backward_op: BackwardOp) -> Callable[..., Gradients]:
+    """For `batch_norm_activation`. Neither its result nor the activation's argument is saved."""
+    without_activation = callback(backward_op)
+
+    def gradients(
+        grad_out: Tensor,
+        input: Tensor,
+        running_mean: Tensor,
+        running_var: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        mean: Tensor,
+        rstd: Tensor,
+        affine: Tensor,
+        training: bool,
+        eps: float,
+        activation: str,
+        changed: Collection[str] = (),
+    ) -> Gradients:
+        if not (changed or torch.is_grad_enabled() or not input.numel()):
+            statistics = (mean, rstd, True, None) if training else (running_mean, None, False, running_var)
+            results = activation_backward_op(grad_out, input, weight, bias, *statistics, eps, activation, residual)
+            return dict(zip(("input", "weight", "bias", "residual"), results, strict=True))
+        gated = grad_out
+        if input.numel():
+            running = (None, None) if training else (running_mean, running_var)
+            before = reference.forward(input, *running, weight, bias, training, 0.0, eps)
+            if changed:  # the values that there were, with batch norm's derivative
+                before = reference.applied(input.detach(), affine.detach()).to(input.dtype) + (before - before.detach())
+            gated = ACTIVATIONS[activation].gradient(grad_out, before if residual is None else before + residual)
+        others = without_activation(gated, input, running_mean, running_var, weight, mean, rstd, training, eps)
+        return others | {"residual": gated}
 
     vars(gradients)["may_change"] = ("running_mean", "running_var", "bias")
     return gradients

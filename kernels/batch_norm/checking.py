@@ -10,7 +10,9 @@ from torch import Tensor
 
 from autotune import Workload
 
+from .activations import ACTIVATIONS
 from .problem import Problem
+from .reference import normalised
 
 # The arithmetic is float32 with one rounding at the end, so 16-bit results are within a few units in the last place.
 _RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
@@ -21,7 +23,7 @@ def tolerance(workload: Workload) -> dict[str, tuple[float, float]]:
     problem, atol = Problem.of(workload), _RTOL["float32"]
     if not problem.backward:
         written = {"running_mean": problem.running_mean, "running_var": problem.running_var, "out": problem.x}
-        written |= {"mean": problem.saved, "rstd": problem.saved}
+        written |= {"mean": problem.saved, "rstd": problem.saved, "affine": problem.affine}
         return {name: (_RTOL[spec.dtype], atol) for name, spec in written.items() if spec}
     large = ("grad_input", "grad_residual") if problem.residual else ("grad_input",)
     # A parameter's gradient is a sum of `length` terms, which may cancel.
@@ -89,15 +91,39 @@ def _relu_backward_case(
 ) -> dict[str, Tensor]:
     """`out` is what the forward pass gives. At the ReLU's kink either side is right, so the gradient is zero there."""
     given = _backward_case(shape, x, rstd, eps)
-    scale = given["rstd"] if "rstd" in given else (given["variance"] + eps).rsqrt()
-    by_channel = (-1, *[1] * (x.ndim - 2))
-    scale = (scale if weight is None else scale * weight).view(by_channel)
-    before = (x - given["mean"].view(by_channel)).mul_(scale).add_(0 if bias is None else bias.view(by_channel))
+    before = normalised(x, weight, bias, given["mean"], given.get("rstd"), given.get("variance"), eps)
     before += out if residual else 0
     return {**given, "out": before.relu(), "grad_out": grad_out.masked_fill_(before.abs() < 1e-3, 0)}
+
+
+def _activation_backward_case(
+    shape: Callable[[Tensor], None],
+    grad_out: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    rstd: Tensor | None,
+    variance: Tensor | None,
+    eps: float,
+    activation: str,
+    residual: Tensor | None,
+) -> dict[str, Tensor]:
+    """As for a ReLU, the gradient is zero at the kinks. It goes by the statistics as the kernel will see them."""
+    given = _backward_case(shape, x, rstd, eps)
+    mean, rstd, variance = (
+        each if each is None else each.copy_(given[name]).float()
+        for name, each in (("mean", mean), ("rstd", rstd), ("variance", variance))
+    )
+    before = normalised(x, weight, bias, mean, rstd, variance, eps)
+    before += 0 if residual is None else residual
+    for kink in ACTIVATIONS[activation].kinks:
+        grad_out.masked_fill_((before - kink).abs_() < 1e-3, 0)
+    return {}
 
 
 _SHAPERS = {"typical": _typical, "offset": _offset, "outliers": _outliers}
 FORWARD_INPUTS = {name: partial(_forward_case, shape) for name, shape in _SHAPERS.items()}
 BACKWARD_INPUTS = {name: partial(_backward_case, shape) for name, shape in _SHAPERS.items()}
 RELU_BACKWARD_INPUTS = {name: partial(_relu_backward_case, shape) for name, shape in _SHAPERS.items()}
+ACTIVATION_BACKWARD_INPUTS = {name: partial(_activation_backward_case, shape) for name, shape in _SHAPERS.items()}

@@ -1,9 +1,10 @@
-"""The ops `batch_norm` and `batch_norm_relu`, and the backward op of each.
+"""The ops `batch_norm`, `batch_norm_relu` and `batch_norm_activation`, and the backward op of each.
 
 An op's body is its reference: the plain PyTorch that every kernel is checked against. The rest lies here:
 
     cuda/, cpu/                   the kernels, a file for each strategy. Start with cuda/channel.py
-    formulas.py, activations.py   the arithmetic and the tensors that all kernels share
+    formulas.py, tensors.py       the arithmetic and the tensors that all kernels share
+    activations.py, curves.py     the activations other than ReLU, in PyTorch and for the kernels
     problem.py                    a workload's sizes and flags
     arguments.py                  validation, outputs and manifest rows
     reference.py, checking.py     PyTorch's side: the baselines, and the inputs and tolerances of the check
@@ -22,9 +23,10 @@ from torch import Tensor
 import autotune
 
 from . import arguments, backward, checking, cpu, cuda, reference
+from .activations import ACTIVATIONS
 from .problem import cost, like_activations
 
-# What all four ops have in common; docs/writing-an-op.md explains each option.
+# What all the ops have in common; docs/writing-an-op.md explains each option.
 _op = partial(
     autotune.op,
     *cuda.TEMPLATES,
@@ -35,12 +37,13 @@ _op = partial(
     reference_dtype=torch.float64,
     cost=cost,
 )
+_RESULTS = {"out": lambda input: like_activations(input), "mean": arguments.statistic, "rstd": arguments.statistic}
 _backward_op = partial(_op, scalars=["eps"], validate=arguments.check_backward)
 _forward_op = partial(
     _op,
     scalars=["momentum", "eps"],
     mutates={"running_mean": "training", "running_var": "training"},
-    outputs={"out": lambda input: like_activations(input), "mean": arguments.statistic, "rstd": arguments.statistic},
+    outputs=_RESULTS,
     hidden=["mean", "rstd"],
     validate=arguments.check_forward,
     inputs=checking.FORWARD_INPUTS,
@@ -50,6 +53,7 @@ _GRADIENTS = {
     "grad_weight": arguments.parameter_gradient,
     "grad_bias": arguments.parameter_gradient,
 }
+_FUSED_GRADIENTS = {**_GRADIENTS, "grad_residual": lambda x, residual: like_activations(x) if residual else None}
 
 
 @_backward_op(
@@ -97,7 +101,7 @@ def batch_norm(
 
 
 @_backward_op(
-    outputs={**_GRADIENTS, "grad_residual": lambda x, residual: like_activations(x) if residual else None},
+    outputs=_FUSED_GRADIENTS,
     inputs=checking.RELU_BACKWARD_INPUTS,
     baseline=reference.relu_backward,
     rows=arguments.relu_backward_rows,
@@ -123,7 +127,7 @@ def batch_norm_relu_backward(
 @_forward_op(
     baseline=reference.relu_forward,
     backward=backward.relu_callback(batch_norm_backward, batch_norm_relu_backward),
-    rows=arguments.relu_rows,
+    rows=arguments.fused_rows,
 )
 def batch_norm_relu(
     input: Tensor,
@@ -139,3 +143,62 @@ def batch_norm_relu(
     """`relu(batch_norm(...) + residual)` in one kernel. `residual` has the input's shape and dtype."""
     out, mean, rstd = torch.native_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)
     return (out if residual is None else out + residual).relu(), mean, rstd
+
+
+@_backward_op(
+    outputs=_FUSED_GRADIENTS,
+    validate=arguments.check_activation_backward,
+    inputs=checking.ACTIVATION_BACKWARD_INPUTS,
+    baseline=reference.activation_backward,
+    rows=arguments.activation_backward_rows,
+)
+def batch_norm_activation_backward(
+    grad_out: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    rstd: Tensor | None,
+    training: bool = True,
+    variance: Tensor | None = None,
+    eps: float = 1e-5,
+    activation: str = "silu",
+    residual: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """As `batch_norm_backward`, and the residual's gradient if there was one. It repeats the forward pass."""
+    before = reference.normalised(x, weight, bias, mean, rstd, variance, eps)
+    gated = ACTIVATIONS[activation].gradient(
+        grad_out.to(before.dtype), before if residual is None else before + residual
+    )
+    gradients = reference.gradients(gated, x, weight, mean, rstd, training, variance, eps)
+    return *gradients, None if residual is None else gated
+
+
+@_forward_op(
+    # `affine` lets the backward pass repeat this one even if the bias or the running statistics have changed since.
+    outputs={**_RESULTS, "affine": arguments.affine},
+    hidden=["mean", "rstd", "affine"],
+    baseline=reference.activation_forward,
+    backward=backward.activation_callback(batch_norm_backward, batch_norm_activation_backward),
+    rows=arguments.fused_rows,
+)
+def batch_norm_activation(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    activation: str = "silu",
+    residual: Tensor | None = None,
+) -> Any:
+    """`activation(batch_norm(...) + residual)` in one kernel. `residual` has the input's shape and dtype.
+
+    `activation` is `relu6`, `clamp6`, `silu`, `hardswish`, `gelu` or `gelu_tanh`.
+    """
+    out, mean, rstd = torch.native_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)
+    statistics: Any = (mean, rstd, None) if training else (running_mean, None, running_var)
+    out = ACTIVATIONS[activation].function(out if residual is None else out + residual)
+    return out, mean, rstd, reference.affine(weight, bias, *statistics, eps)

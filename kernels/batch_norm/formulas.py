@@ -14,12 +14,14 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import tilelang.language as T
+from tilelang.language.meta import inline
 
 from ..pieces.buffers import opaque
 from ..pieces.halves import widen
 from ..pieces.signatures import ABSENT
 from ..pieces.types import Buffer, Expr, Index
-from .problem import Problem
+from .curves import CURVES
+from .problem import AFFINE_FIELDS, Problem
 
 Values: TypeAlias = Sequence[Expr]
 COUNT, PIVOT, SUM, SQUARES = range(4)
@@ -47,6 +49,7 @@ class Forward:
     bias: Buffer
     mean: Buffer
     rstd: Buffer
+    affine: Buffer
     momentum: Expr
     eps: Expr
 
@@ -71,7 +74,9 @@ class Forward:
         centre, scale, shift = coefficients
         value = (operands[0] - centre) * scale + shift
         value = value + operands[1] if self.problem.residual else value
-        return [T.Select(value < 0, T.float32(0), value) if self.problem.relu else value]
+        if self.problem.recomputes:
+            return [CURVES[self.problem.activation].value(opaque(value))]
+        return [T.Select(value < 0, T.float32(0), value) if self.problem.activation else value]
 
     def records(self, sums: Values, parameters: Values) -> list[Record]:
         if not self.problem.training:
@@ -88,6 +93,14 @@ class Forward:
         ]
         return [record for record in records if record.tensor is not ABSENT]
 
+    @inline
+    def record_affine(self, channel: Index, sums: Values, parameters: Values) -> None:
+        """In one loop: a CPU grid with several stores to a tensor would stay on one thread."""
+        values = self.coefficients(sums, parameters)
+        for field in T.serial(AFFINE_FIELDS):
+            value = T.Select(field == 0, values[0], T.Select(field == 1, values[1], parameters[1]))
+            self.affine[channel * AFFINE_FIELDS + field] = value
+
     def _moments(self, sums: Values) -> tuple[Expr, Expr, Expr]:
         """The mean less the pivot, the variance, and the reciprocal standard deviation."""
         offset = _average(self.problem, sums[SUM])
@@ -100,8 +113,9 @@ class Forward:
 class Backward:
     """grad_input = (g - average(g) - (x - mean) * rstd**2 * average(g * (x - mean))) * rstd * weight
 
-    `g` is `grad_out`, but zero where a ReLU was off. The sums are those of `g` and of `g * (x - mean)`. The operands
-    are `x`, `grad_out` and, with a residual, `out`. With a ReLU the bias is a last parameter and coefficient.
+    `g` is `grad_out` times the activation's slope. The sums are those of `g` and of `g * (x - mean)`. The operands are
+    `x`, `grad_out` and, with a residual, a ReLU's `out` or else that residual. With an activation the bias is a last
+    parameter and coefficient.
     """
 
     problem: Problem
@@ -116,7 +130,7 @@ class Backward:
 
     def parameters(self, channel: Index) -> Values:
         defaults = [(self.mean, 0.0), (self.weight, 1.0), (self.rstd, 1.0), (self.variance, 1.0)]
-        defaults += [(self.bias, 0.0)] if self.problem.relu else []
+        defaults += [(self.bias, 0.0)] if self.problem.activation else []
         return [_read(self.problem, tensor, channel, default) for tensor, default in defaults]
 
     def terms(self, parameters: Values, operands: Values) -> Values:
@@ -145,10 +159,14 @@ class Backward:
         return T.rsqrt(variance + self.eps) if self.rstd is ABSENT else rstd
 
     def _gradient(self, operands: Values, mean: Expr, scale: Expr, bias: Expr | None = None) -> Expr:
-        if not self.problem.relu:
+        if not self.problem.activation:
             return operands[1]
         # Loaded before the choice: g++ 12 miscompiles a conditional load in a short vectorised loop.
         gradient = opaque(operands[1])
+        if self.problem.recomputes:
+            before = (operands[0] - mean) * scale + bias
+            before = opaque(before + operands[2] if self.problem.residual else before)
+            return opaque(CURVES[self.problem.activation].gradient(before, gradient))
         # Without a residual, computing the output again is cheaper than reading it.
         out = operands[2] if self.problem.residual else (operands[0] - mean) * scale + bias
         return T.Select(out <= 0, T.float32(0), gradient)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from autotune import Fusion, Layer, Step, register_fusion, register_layer
 from autotune.watching import is_traced, is_watched
 
 from ..pieces.modules import torch_forward
-from .definition import batch_norm, batch_norm_relu
+from .definition import batch_norm, batch_norm_activation, batch_norm_relu
 from .reference import unversioned
+from .steps import ADD, OTHER_ACTIVATIONS, RELU
 
 __all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
 
@@ -74,16 +76,14 @@ class BatchNorm3d(_TunedBatchNorm, torch.nn.BatchNorm3d, replaces=torch.nn.Batch
     """`torch.nn.BatchNorm3d`, on tuned kernels."""
 
 
-RELU = Step(
-    "relu",
-    spellings=(torch.nn.ReLU, torch.nn.functional.relu, torch.relu, torch.relu_, "relu", "relu_"),
-)
-ADD = Step("add", spellings=(operator.add, operator.iadd, torch.add, "add", "add_"), binary=True)
-
-
 def _run_with_relu(layer: torch.nn.Module, input: Tensor, residual: Tensor | None = None) -> Tensor:
     mean, variance, weight, bias, training, momentum, eps = begin_batch(layer, input)
     return batch_norm_relu.nowait(input, mean, variance, weight, bias, training, momentum, eps, residual)
+
+
+def _run_with_activation(name: str, layer: torch.nn.Module, input: Tensor, residual: Tensor | None = None) -> Tensor:
+    mean, variance, weight, bias, training, momentum, eps = begin_batch(layer, input)
+    return batch_norm_activation.nowait(input, mean, variance, weight, bias, training, momentum, eps, name, residual)
 
 
 def _adds_elementwise(layer: torch.nn.Module, input: Tensor, residual: Tensor) -> bool:
@@ -97,6 +97,12 @@ def _adds_elementwise(layer: torch.nn.Module, input: Tensor, residual: Tensor) -
     )
 
 
-_LAYERS = (BatchNorm1d, BatchNorm2d, BatchNorm3d)
-register_fusion(Fusion(_LAYERS, (RELU,), _run_with_relu))
-register_fusion(Fusion(_LAYERS, (ADD, RELU), _run_with_relu, accepts=_adds_elementwise))
+def _register(activation: Step, run: Callable[..., Tensor]) -> None:
+    layers = (BatchNorm1d, BatchNorm2d, BatchNorm3d)
+    register_fusion(Fusion(layers, (activation,), run))
+    register_fusion(Fusion(layers, (ADD, activation), run, accepts=_adds_elementwise))
+
+
+_register(RELU, _run_with_relu)
+for _step in OTHER_ACTIVATIONS:
+    _register(_step, partial(_run_with_activation, _step.name))

@@ -15,6 +15,7 @@ from autotune import TensorSpec, Workload
 from ..pieces.sizes import FLOATS
 from ..pieces.types import Index
 
+AFFINE_FIELDS = 3
 _ACTIVATIONS = ("input", "residual", "out", "x", "grad_out", "grad_input", "grad_residual")
 _PER_CHANNEL = ("running_mean", "running_var", "weight", "bias", "mean", "rstd", "variance")
 
@@ -23,7 +24,7 @@ _PER_CHANNEL = ("running_mean", "running_var", "weight", "bias", "mean", "rstd",
 class Problem:
     backward: bool
     training: bool
-    relu: bool
+    activation: str | None  # `relu`, or a key of `activations.ACTIVATIONS`
     residual: bool
     x: TensorSpec  # of every large tensor: they share a shape, a dtype and a layout
     # The arguments of shape (channels,); None where the call has none.
@@ -40,8 +41,9 @@ class Problem:
         backward = "grad_out" in workload.tensors
         residual = bool(workload.statics.get("residual") or workload.tensors.get("residual"))
         x = like_activations(workload["x" if backward else "input"])
-        training, relu = workload.statics["training"], "relu" in workload.op
-        return cls(backward, training, relu, residual, x, *map(workload.tensors.get, _PER_CHANNEL))
+        activation = workload.statics.get("activation", "relu" if "relu" in workload.op else None)
+        training = workload.statics["training"]
+        return cls(backward, training, activation, residual, x, *map(workload.tensors.get, _PER_CHANNEL))
 
     def with_sizes(self, samples: Index, channels: Index, plane: Index) -> Problem:
         """For a generic kernel, whose sizes are its parameters."""
@@ -82,17 +84,41 @@ class Problem:
     @property
     def coefficient_count(self) -> int:
         """How many coefficients follow from them."""
-        return 4 + self.relu if self.backward else 3
+        return 4 + bool(self.activation) if self.backward else 3
 
     @property
     def operand_count(self) -> int:
-        """The large tensors that both passes read: the input; or `x`, `grad_out` and, with a residual, `out`."""
+        """The large tensors that both passes read: the input; or `x`, `grad_out` and one more for a residual."""
         return 2 + self.residual if self.backward else 1
 
     @property
     def adds_residual(self) -> bool:
         """Whether the second pass reads a residual too."""
         return self.residual and not self.backward
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether the activation's slope needs its argument, which is then computed again. A ReLU's result will do."""
+        return self.activation not in (None, "relu")
+
+    @property
+    def reads_out(self) -> bool:
+        """Whether the backward pass reads the forward pass's result."""
+        return self.residual and not self.recomputes
+
+    @property
+    def rereads_residual(self) -> bool:
+        """Whether it reads the residual instead."""
+        return self.residual and self.recomputes
+
+    @property
+    def has_affine(self) -> bool:
+        return self.recomputes and not self.backward
+
+    @property
+    def has_records(self) -> bool:
+        """Whether there are per-channel outputs."""
+        return self.reduces or self.has_affine
 
     @property
     def result_count(self) -> int:
@@ -103,6 +129,11 @@ class Problem:
     def saved(self) -> TensorSpec | None:
         """The forward kernel's outputs `mean` and `rstd`."""
         return per_channel(self.x) if self.training else None
+
+    @property
+    def affine(self) -> TensorSpec | None:
+        """Its output `affine`: the mean, scale and bias that it applied to each channel in turn."""
+        return TensorSpec((self.channels and self.channels * AFFINE_FIELDS,), "float32") if self.recomputes else None
 
     @property
     def gradient(self) -> TensorSpec:

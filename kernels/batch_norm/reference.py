@@ -10,6 +10,8 @@ from torch import Tensor
 
 from autotune.watching import dispatch_mode_count, is_func_wrapped, is_traced, unwatched
 
+from .activations import ACTIVATIONS
+
 
 def gradients(
     grad_out: Tensor,
@@ -24,12 +26,40 @@ def gradients(
     """The reference of the backward ops."""
     others, by_channel = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
     scale = (torch.rsqrt(variance + eps) if rstd is None else rstd).view(by_channel)  # type: ignore[operator, arg-type]
-    normalised = (x - mean.view(by_channel)) * scale
-    grad_weight, grad_bias = (grad_out * normalised).sum(others), grad_out.sum(others, dtype=normalised.dtype)
+    standard = (x - mean.view(by_channel)) * scale
+    grad_weight, grad_bias = (grad_out * standard).sum(others), grad_out.sum(others, dtype=standard.dtype)
     if training:
         share = x.shape[1] / x.numel()
-        grad_out = grad_out - normalised * (grad_weight * share).view(by_channel) - (grad_bias * share).view(by_channel)
+        grad_out = grad_out - standard * (grad_weight * share).view(by_channel) - (grad_bias * share).view(by_channel)
     return grad_out * (scale if weight is None else scale * weight.view(by_channel)), grad_weight, grad_bias
+
+
+def affine(
+    weight: Tensor | None, bias: Tensor | None, mean: Tensor, rstd: Tensor | None, variance: Tensor | None, eps: float
+) -> Tensor:
+    """The mean, scale and bias of each channel in turn, in at least float32."""
+    wide = torch.promote_types(mean.dtype, torch.float32)
+    scale = (variance.to(wide) + eps).rsqrt() if rstd is None else rstd.to(wide)  # type: ignore[union-attr]
+    fields = mean, scale if weight is None else scale * weight, torch.zeros_like(scale) if bias is None else bias
+    return torch.stack([field.to(wide) for field in fields], 1).flatten()
+
+
+def applied(x: Tensor, affine: Tensor) -> Tensor:
+    mean, scale, bias = affine.view(x.shape[1], -1, *[1] * (x.ndim - 2)).unbind(1)
+    return torch.addcmul(bias, x - mean, scale)
+
+
+def normalised(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    rstd: Tensor | None,
+    variance: Tensor | None,
+    eps: float,
+) -> Tensor:
+    """Batch norm's result for given statistics, in at least float32."""
+    return applied(x, affine(weight, bias, mean, rstd, variance, eps))
 
 
 def unversioned(statistic: Tensor | None) -> Tensor | None:
@@ -146,3 +176,43 @@ def relu_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     gated = torch.ops.aten.threshold_backward(grad_out, out, 0)
     return *backward(gated, x, weight, mean, rstd, training, variance, eps), gated if residual else None
+
+
+def activation_forward(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    activation: str,
+    residual: Tensor | None,
+) -> Tensor:
+    out = forward(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    out, functions = out if residual is None else out.add_(residual), ACTIVATIONS[activation]
+    # In place, autograd would copy the argument for the backward pass.
+    return functions.function(out) if out.requires_grad else functions.in_place(out)
+
+
+def activation_backward(
+    grad_out: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    rstd: Tensor | None,
+    training: bool,
+    variance: Tensor | None,
+    eps: float,
+    activation: str,
+    residual: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The activation's argument comes from one pass of a batch norm in evaluation mode."""
+    centre, scale, shift = affine(weight, bias, mean, rstd, variance, eps).view(x.shape[1], -1).t().contiguous()
+    before = torch.native_batch_norm(x, scale, shift, centre, torch.full_like(scale, 0.5), False, 0.0, 0.5)[0]
+    before = before if residual is None else before.add_(residual)
+    gated = ACTIVATIONS[activation].gradient(grad_out, before)
+    del before
+    return *backward(gated, x, weight, mean, rstd, training, variance, eps), None if residual is None else gated

@@ -36,3 +36,17 @@ batch_norm_relu_backward:
     - {x_shape: [9, 6, 52, 100], dtypes: [bfloat16], training: true, residual: true, devices: [cuda]}
     - {x_shape: [70, 301, 14, 14], dtypes: [float16], training: true, devices: [cuda]}
     - {x_shape: [33, 72, 27, 29], dtypes: [bfloat16], training: true, memory_format: channels_last, devices: [cuda]}
+
+batch_norm_activation:
+  workloads:
+    - {x_shape: [3, 5, 7, 11], dtypes: [float16], training: true, activation: silu, residual: true}
+    - {x_shape: [9, 6, 52, 100], dtypes: [float16], activation: gelu, residual: true, devices: [cuda]}
+    - {x_shape: [301, 20, 7, 7], dtypes: [float32], activation: hardswish, devices: [cuda]}
+    - {x_shape: [33, 72, 27, 29], dtypes: [bfloat16], activation: relu6, memory_format: channels_last, devices: [cuda]}
+
+batch_norm_activation_backward:
+  workloads:
+    - {x_shape: [3, 5, 7, 11], dtypes: [bfloat16], training: true, activation: hardswish, memory_format: channels_last}
+    - {x_shape: [9, 6, 52, 100], dtypes: [bfloat16], training: true, activation: gelu_tanh, residual: true, devices: [cuda]}
+    - {x_shape: [70, 301, 14, 14], dtypes: [float16], training: false, activation: clamp6, bias_shape: null, devices: [cuda]}
+    - {x_shape: [33, 72, 27, 29], dtypes: [float32], training: true, activation: silu, memory_format: channels_last, devices: [cuda]}

@@ -252,7 +252,7 @@ def test_a_forward_that_depends_on_what_a_hook_may_change_runs_as_written(rest):
 @pytest.mark.parametrize(
     ("name", "replacement", "calls"),
     [
-        ("relu", nn.GELU(), {}),
+        ("relu", nn.ELU(), {}),
         ("bn1", nn.GroupNorm(2, 4), {"relu": 1, "add": 1}),
         ("bn1", nn.Identity(), {"relu": 1, "add": 1}),
         ("downsample", nn.Conv2d(4, 4, 1), {"relu": 2, "add": 1}),

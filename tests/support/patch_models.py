@@ -91,9 +91,14 @@ def with_patched(model, fuse=True, **options):
 
 def fused_calls(call):
     """What a call returns, and how often it ran each fusion."""
-    with mock.patch.object(layers, "batch_norm_relu", wraps=layers.batch_norm_relu) as op:
+    with (
+        mock.patch.object(layers.batch_norm_relu, "nowait", wraps=layers.batch_norm_relu.nowait) as op,
+        mock.patch.object(layers.batch_norm_activation, "nowait", wraps=layers.batch_norm_activation.nowait) as other,
+    ):
         result = call()
-    return result, dict(Counter("relu" if each.args[-1] is None else "add" for each in op.call_args_list))
+    names = ["relu" if each.args[-1] is None else "add" for each in op.call_args_list]
+    names += [("" if each.args[-1] is None else "add + ") + each.args[-2] for each in other.call_args_list]
+    return result, dict(Counter(names))
 
 
 def check_same(model, patched, *args, **kwargs):

@@ -10,9 +10,9 @@ from autotune import Workload
 
 from ...pieces.signatures import ABSENT
 from ...pieces.types import Buffer, Index, PrimFunc
-from ..activations import Activations
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
+from ..tensors import Activations
 from .task import Task, alloc_coefficients, stored_tensor, with_wide_vectors
 
 
@@ -33,11 +33,12 @@ def channel(workload: Workload, block: int, persistent: bool, parallel: bool) ->
             out: stored_tensor(problem.x),
             mean: stored_tensor(problem.saved),  # (channels,), like rstd; saved for the backward pass
             rstd: stored_tensor(problem.saved),
+            affine: stored_tensor(problem.affine),  # (channels * 3,), if there is an activation to recompute
             coefficients: ABSENT if persistent else T.Tensor((problem.channels, count), "float32"),
             momentum: T.float32,
             eps: T.float32,
         ) -> None:
-            formulas = Forward(problem, running_mean, running_var, weight, bias, mean, rstd, momentum, eps)
+            formulas = Forward(problem, running_mean, running_var, weight, bias, mean, rstd, affine, momentum, eps)
             tensors = Activations(operands=[input], residual=residual, results=[out])
             if persistent:
                 while_in_cache(formulas, tensors, block, parallel)
@@ -55,7 +56,8 @@ def channel(workload: Workload, block: int, persistent: bool, parallel: bool) ->
         variance: stored_tensor(problem.variance),
         x: stored_tensor(problem.x),  # (samples, channels, plane)
         grad_out: stored_tensor(problem.x),
-        out: stored_tensor(problem.x) if problem.residual else ABSENT,
+        out: stored_tensor(problem.x) if problem.reads_out else ABSENT,
+        residual: stored_tensor(problem.x) if problem.rereads_residual else ABSENT,
         grad_input: stored_tensor(problem.x),
         grad_residual: stored_tensor(problem.x) if problem.residual else ABSENT,
         grad_weight: stored_tensor(problem.gradient),  # (channels,), like grad_bias
@@ -64,7 +66,7 @@ def channel(workload: Workload, block: int, persistent: bool, parallel: bool) ->
         eps: T.float32,
     ) -> None:
         formulas = Backward(problem, weight, bias, mean, rstd, variance, grad_weight, grad_bias, eps)
-        tensors = Activations(operands=[x, grad_out, out], results=[grad_input, grad_residual])
+        tensors = Activations(operands=[x, grad_out, out, residual], results=[grad_input, grad_residual])
         if persistent:
             while_in_cache(formulas, tensors, block, parallel)
         else:

@@ -9,9 +9,9 @@ from autotune import Workload
 
 from ...pieces.signatures import ABSENT
 from ...pieces.types import Index, PrimFunc
-from ..activations import Activations
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
+from ..tensors import Activations
 from .task import Task, alloc_coefficients, stored_tensor, with_wide_vectors
 
 
@@ -32,10 +32,11 @@ def columns(workload: Workload, block: int, parallel: bool) -> PrimFunc:
             out: stored_tensor(problem.x),
             mean: stored_tensor(problem.saved),  # (channels,), like rstd; saved for the backward pass
             rstd: stored_tensor(problem.saved),
+            affine: stored_tensor(problem.affine),  # (channels * 3,), if there is an activation to recompute
             momentum: T.float32,
             eps: T.float32,
         ) -> None:
-            formulas = Forward(problem, running_mean, running_var, weight, bias, mean, rstd, momentum, eps)
+            formulas = Forward(problem, running_mean, running_var, weight, bias, mean, rstd, affine, momentum, eps)
             tensors = Activations(operands=[input], residual=residual, results=[out])
             by_columns(formulas, tensors, block, parallel)
 
@@ -50,7 +51,8 @@ def columns(workload: Workload, block: int, parallel: bool) -> PrimFunc:
         variance: stored_tensor(problem.variance),
         x: stored_tensor(problem.x),  # (samples, channels, plane)
         grad_out: stored_tensor(problem.x),
-        out: stored_tensor(problem.x) if problem.residual else ABSENT,
+        out: stored_tensor(problem.x) if problem.reads_out else ABSENT,
+        residual: stored_tensor(problem.x) if problem.rereads_residual else ABSENT,
         grad_input: stored_tensor(problem.x),
         grad_residual: stored_tensor(problem.x) if problem.residual else ABSENT,
         grad_weight: stored_tensor(problem.gradient),  # (channels,), like grad_bias
@@ -58,7 +60,7 @@ def columns(workload: Workload, block: int, parallel: bool) -> PrimFunc:
         eps: T.float32,
     ) -> None:
         formulas = Backward(problem, weight, bias, mean, rstd, variance, grad_weight, grad_bias, eps)
-        tensors = Activations(operands=[x, grad_out, out], results=[grad_input, grad_residual])
+        tensors = Activations(operands=[x, grad_out, out, residual], results=[grad_input, grad_residual])
         by_columns(formulas, tensors, block, parallel)
 
     return with_wide_vectors(backward, problem)

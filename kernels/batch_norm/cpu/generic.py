@@ -9,9 +9,9 @@ from autotune import Workload
 
 from ...pieces.signatures import ABSENT, as_size
 from ...pieces.types import PrimFunc
-from ..activations import Activations
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
+from ..tensors import Activations
 from .channel import while_in_cache
 from .columns import both_passes
 from .task import Task, stored_tensor_of_any_size, with_wide_vectors
@@ -33,6 +33,7 @@ def generic(workload: Workload, group: int) -> PrimFunc:
             out: stored_tensor_of_any_size(problem.x),
             mean: stored_tensor_of_any_size(problem.saved),
             rstd: stored_tensor_of_any_size(problem.saved),
+            affine: stored_tensor_of_any_size(problem.affine),
             momentum: T.float32,
             eps: T.float32,
             samples: T.int64,
@@ -40,7 +41,7 @@ def generic(workload: Workload, group: int) -> PrimFunc:
             plane: T.int64,
         ) -> None:
             sized = problem.with_sizes(as_size(samples), as_size(channels), 1 if group else as_size(plane))
-            formulas = Forward(sized, running_mean, running_var, weight, bias, mean, rstd, momentum, eps)
+            formulas = Forward(sized, running_mean, running_var, weight, bias, mean, rstd, affine, momentum, eps)
             tensors = Activations(operands=[input], residual=residual, results=[out])
             _launch(formulas, tensors, group)
 
@@ -55,7 +56,8 @@ def generic(workload: Workload, group: int) -> PrimFunc:
         variance: stored_tensor_of_any_size(problem.variance),
         x: stored_tensor_of_any_size(problem.x),
         grad_out: stored_tensor_of_any_size(problem.x),
-        out: stored_tensor_of_any_size(problem.x) if problem.residual else ABSENT,
+        out: stored_tensor_of_any_size(problem.x) if problem.reads_out else ABSENT,
+        residual: stored_tensor_of_any_size(problem.x) if problem.rereads_residual else ABSENT,
         grad_input: stored_tensor_of_any_size(problem.x),
         grad_residual: stored_tensor_of_any_size(problem.x) if problem.residual else ABSENT,
         grad_weight: stored_tensor_of_any_size(problem.gradient),
@@ -67,7 +69,7 @@ def generic(workload: Workload, group: int) -> PrimFunc:
     ) -> None:
         sized = problem.with_sizes(as_size(samples), as_size(channels), 1 if group else as_size(plane))
         formulas = Backward(sized, weight, bias, mean, rstd, variance, grad_weight, grad_bias, eps)
-        tensors = Activations(operands=[x, grad_out, out], results=[grad_input, grad_residual])
+        tensors = Activations(operands=[x, grad_out, out, residual], results=[grad_input, grad_residual])
         _launch(formulas, tensors, group)
 
     return with_wide_vectors(backward, problem)

@@ -11,9 +11,9 @@ from ...pieces.buffers import alias
 from ...pieces.halves import as_stored, narrow, widen
 from ...pieces.signatures import ABSENT, tensor, tensor_of_any_size
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
-from ..activations import Activations, widened
 from ..formulas import Formulas, Values
 from ..problem import Problem
+from ..tensors import Activations, widened
 
 
 def stored_tensor(spec: TensorSpec | None) -> Buffer:
@@ -76,6 +76,8 @@ class Task:
             coefficients[row, lane] = value
         for record in self.formulas.records(sums, parameters):
             self._store(record.tensor, (channel,), record.value)
+        if self.problem.has_affine:
+            self.formulas.record_affine(channel, sums, parameters)
 
     def write(self, sample: Index, channel: Index, position: Index, coefficients: Buffer, lane: Index = 0) -> None:
         """The second pass, for one element."""

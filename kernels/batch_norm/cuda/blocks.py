@@ -118,7 +118,7 @@ def column_blocks(
     waves = ceil_div(problem.samples, wave * max(stride, 1) * LONGEST_RUN)
     most = max(ceil_div(problem.samples, wave * waves), least_steps * stride)
     span = problem.samples if resident == WHOLE else _span(problem.samples, most, max(stride, 1))
-    per_lane = 4 if problem.backward and not problem.relu else 5
+    per_lane = 4 if problem.backward and not problem.activation else 5
     return Blocks(problem, threads, persistent, width, group, problem.samples, stride, span, 20 + per_lane * width)
 
 

@@ -16,9 +16,9 @@ from ...pieces.buffers import assign, at_most, opaque, row_of
 from ...pieces.signatures import ABSENT, tensor
 from ...pieces.sizes import WARP, ceil_div
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
-from ..activations import Activations, widened
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
+from ..tensors import Activations, widened
 from .blocks import Blocks, channels_in_vector, column_blocks
 from .shares import Share, collect_sums, overlaps_launches, publish_sums
 from .sums import ChannelState
@@ -46,11 +46,12 @@ def columns(
             out: tensor(problem.x),
             mean: tensor(problem.saved),  # (channels,), like rstd; saved for the backward pass
             rstd: tensor(problem.saved),
+            affine: tensor(problem.affine),  # (channels * 3,), if there is an activation to recompute
             partials: T.Tensor((channels, splits, sum_count), "float32") if merges else ABSENT,
             momentum: T.float32,
             eps: T.float32,
         ) -> None:
-            formulas = Forward(problem, running_mean, running_var, weight, bias, mean, rstd, momentum, eps)
+            formulas = Forward(problem, running_mean, running_var, weight, bias, mean, rstd, affine, momentum, eps)
             tensors = Activations(operands=[input], residual=residual, results=[out])
             by_columns(blocks, device, formulas, tensors, partials)
 
@@ -65,7 +66,8 @@ def columns(
         variance: tensor(problem.variance),
         x: tensor(problem.x),  # (samples, channels, plane)
         grad_out: tensor(problem.x),
-        out: tensor(problem.x) if problem.residual else ABSENT,
+        out: tensor(problem.x) if problem.reads_out else ABSENT,
+        residual: tensor(problem.x) if problem.rereads_residual else ABSENT,
         grad_input: tensor(problem.x),
         grad_residual: tensor(problem.x) if problem.residual else ABSENT,
         grad_weight: tensor(problem.gradient),  # (channels,), like grad_bias
@@ -74,7 +76,7 @@ def columns(
         eps: T.float32,
     ) -> None:
         formulas = Backward(problem, weight, bias, mean, rstd, variance, grad_weight, grad_bias, eps)
-        tensors = Activations(operands=[x, grad_out, out], results=[grad_input, grad_residual])
+        tensors = Activations(operands=[x, grad_out, out, residual], results=[grad_input, grad_residual])
         by_columns(blocks, device, formulas, tensors, partials)
 
     return backward
@@ -135,7 +137,7 @@ def by_columns(blocks: Blocks, device: Device, formulas: Formulas, tensors: Acti
             turn = opaque(blocks.tiles - 2 - done)  # or TileLang would make (c - i) // k of it
             tile.load(share.place(turn))
             tile.write(share.place(turn), lanes)
-        if problem.reduces and share.leads() and share.split == 0:
+        if problem.has_records and share.leads() and share.split == 0:
             total.record(share.channel)
 
 

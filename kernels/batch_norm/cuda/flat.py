@@ -14,9 +14,9 @@ from ...pieces.signatures import ABSENT, tensor
 from ...pieces.sizes import ceil_div
 from ...pieces.types import Expr, Index, PrimFunc
 from ...pieces.vectors import Vectors
-from ..activations import widened
 from ..formulas import Forward
 from ..problem import Problem
+from ..tensors import widened
 from .blocks import RESIDUAL_STEPS, flat_width
 from .sums import ChannelState
 from .tile import load_ahead
@@ -44,10 +44,11 @@ def flat(workload: Workload, device: Device, block: int, threads: int, persisten
         input: tensor(problem.x),  # (samples, channels, plane)
         residual: tensor(problem.x) if problem.residual else ABSENT,
         out: tensor(problem.x),
+        affine: tensor(problem.affine),  # (channels * 3,), if there is an activation to recompute
         momentum: T.float32,
         eps: T.float32,
     ) -> None:
-        formulas = Forward(problem, running_mean, running_var, weight, bias, ABSENT, ABSENT, momentum, eps)
+        formulas = Forward(problem, running_mean, running_var, weight, bias, ABSENT, ABSENT, affine, momentum, eps)
         inputs, outputs = Vectors(input, problem.x, width), Vectors(out, problem.x, width)
         residuals = Vectors(residual, problem.x, width) if problem.residual else None
 
@@ -82,5 +83,12 @@ def flat(workload: Workload, device: Device, block: int, threads: int, persisten
                             value = state.apply(lane, width, operands)[0]
                             floats[lane] = value
                         outputs.store(vector, floats)
+
+            if problem.has_records:
+                for turn in T.serial(ceil_div(channels, blocks * threads)):
+                    channel = (widened(problem, turn) * blocks + index) * threads + thread
+                    if channel < channels:
+                        state.fetch(0, channel)
+                        state.record(channel)
 
     return forward

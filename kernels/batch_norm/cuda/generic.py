@@ -14,9 +14,9 @@ from autotune import Device, TensorSpec, Workload
 from ...pieces.buffers import alias, opaque
 from ...pieces.signatures import ABSENT, as_size, tensor_of_any_size
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
-from ..activations import Activations, widened
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
+from ..tensors import Activations, widened
 from .columns import by_columns
 from .generic_configs import GenericBlocks, Sizes, generic_blocks
 from .shares import Share, collect_sums, overlaps_launches, publish_sums
@@ -52,6 +52,7 @@ def generic(
             out: tensor_of_any_size(problem.x),
             mean: tensor_of_any_size(problem.saved),
             rstd: tensor_of_any_size(problem.saved),
+            affine: tensor_of_any_size(problem.affine),
             partials: tensor_of_any_size(scratch),
             momentum: T.float32,
             eps: T.float32,
@@ -67,7 +68,9 @@ def generic(
             reciprocal: T.int64,
         ) -> None:
             blocks = blocks_of(samples, channels, plane, positions, span, groups, splits, tiles, stride, reciprocal)
-            formulas = Forward(blocks.problem, running_mean, running_var, weight, bias, mean, rstd, momentum, eps)
+            formulas = Forward(
+                blocks.problem, running_mean, running_var, weight, bias, mean, rstd, affine, momentum, eps
+            )
             tensors = Activations(operands=[input], residual=residual, results=[out])
             launch(blocks, device, formulas, tensors, unflattened(partials, blocks))
 
@@ -82,7 +85,8 @@ def generic(
         variance: tensor_of_any_size(problem.variance),
         x: tensor_of_any_size(problem.x),
         grad_out: tensor_of_any_size(problem.x),
-        out: tensor_of_any_size(problem.x) if problem.residual else ABSENT,
+        out: tensor_of_any_size(problem.x) if problem.reads_out else ABSENT,
+        residual: tensor_of_any_size(problem.x) if problem.rereads_residual else ABSENT,
         grad_input: tensor_of_any_size(problem.x),
         grad_residual: tensor_of_any_size(problem.x) if problem.residual else ABSENT,
         grad_weight: tensor_of_any_size(problem.gradient),
@@ -102,7 +106,7 @@ def generic(
     ) -> None:
         blocks = blocks_of(samples, channels, plane, positions, span, groups, splits, tiles, stride, reciprocal)
         formulas = Backward(blocks.problem, weight, bias, mean, rstd, variance, grad_weight, grad_bias, eps)
-        tensors = Activations(operands=[x, grad_out, out], results=[grad_input, grad_residual])
+        tensors = Activations(operands=[x, grad_out, out, residual], results=[grad_input, grad_residual])
         launch(blocks, device, formulas, tensors, unflattened(partials, blocks))
 
     return backward
@@ -153,7 +157,7 @@ def by_channel(
         for turn in T.serial(blocks.tiles - 1):
             tile.load(place(turn))
             tile.write(place(turn), state)
-        if problem.reduces and share.leads() and share.split == 0:
+        if problem.has_records and share.leads() and share.split == 0:
             state.record(share.channel)
 
 

@@ -14,9 +14,9 @@ from autotune import Device, Workload
 from ...pieces.signatures import ABSENT, tensor
 from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Index, PrimFunc
-from ..activations import Activations
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
+from ..tensors import Activations
 from .blocks import Blocks, grid_blocks, grid_teams
 from .channel import along_channel
 from .shares import Share
@@ -48,11 +48,12 @@ def grid(workload: Workload, device: Device, block: int, threads: int, persisten
             out: tensor(problem.x),
             mean: tensor(problem.saved),  # (channels,), like rstd; saved for the backward pass
             rstd: tensor(problem.saved),
+            affine: tensor(problem.affine),  # (channels * 3,), if there is an activation to recompute
             mailbox: T.Tensor((channels, splits, sum_count), "int32"),
             momentum: T.float32,
             eps: T.float32,
         ) -> None:
-            formulas = Forward(problem, running_mean, running_var, weight, bias, mean, rstd, momentum, eps)
+            formulas = Forward(problem, running_mean, running_var, weight, bias, mean, rstd, affine, momentum, eps)
             tensors = Activations(operands=[input], residual=residual, results=[out])
             in_teams(blocks, teams, resident, formulas, tensors, mailbox)
 
@@ -67,7 +68,8 @@ def grid(workload: Workload, device: Device, block: int, threads: int, persisten
         variance: tensor(problem.variance),
         x: tensor(problem.x),  # (samples, channels, plane)
         grad_out: tensor(problem.x),
-        out: tensor(problem.x) if problem.residual else ABSENT,
+        out: tensor(problem.x) if problem.reads_out else ABSENT,
+        residual: tensor(problem.x) if problem.rereads_residual else ABSENT,
         grad_input: tensor(problem.x),
         grad_residual: tensor(problem.x) if problem.residual else ABSENT,
         grad_weight: tensor(problem.gradient),  # (channels,), like grad_bias
@@ -76,7 +78,7 @@ def grid(workload: Workload, device: Device, block: int, threads: int, persisten
         eps: T.float32,
     ) -> None:
         formulas = Backward(problem, weight, bias, mean, rstd, variance, grad_weight, grad_bias, eps)
-        tensors = Activations(operands=[x, grad_out, out], results=[grad_input, grad_residual])
+        tensors = Activations(operands=[x, grad_out, out, residual], results=[grad_input, grad_residual])
         in_teams(blocks, teams, resident, formulas, tensors, mailbox)
 
     return backward

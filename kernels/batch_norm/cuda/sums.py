@@ -36,6 +36,8 @@ class ChannelState:
         for record in self.formulas.records(self.sums[0], row_of(self.parameters, 0)):
             value = record.value
             record.tensor[channel] = T.cast(value, record.tensor.dtype)
+        if self.formulas.problem.has_affine:
+            self.formulas.record_affine(channel, self.sums[0], row_of(self.parameters, 0))
 
 
 class Moments(Sums):

@@ -10,7 +10,7 @@ from ...pieces.buffers import row_of
 from ...pieces.signatures import ABSENT
 from ...pieces.types import Buffer, Expr, Index
 from ...pieces.vectors import Vectors
-from ..activations import Activations
+from ..tensors import Activations
 from .blocks import RESIDUAL_STEPS, Blocks
 from .sums import ChannelState
 

@@ -10,7 +10,7 @@ OLDEST_VENV ?= build/torch-oldest
 NEWEST_VENV ?= build/torch-newest
 OLDEST_TORCH := $(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml)
 
-.PHONY: install hooks tune bench winners generated test test-torch test-torch-oldest test-torch-newest lint
+.PHONY: install native hooks tune bench winners generated test test-torch test-torch-oldest test-torch-newest lint
 
 install: $(VENV)/.compiled
 
@@ -24,6 +24,9 @@ $(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 $(VENV)/.compiled: $(VENV)/.installed
 	$(VENV)/bin/python -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/tests/' $(VENV)/lib || true
 	touch $@
+
+native: $(VENV)/.installed
+	AUTOTUNE_NATIVE_DIR=build/native $(VENV)/bin/python -c 'from autotune.runtime import native; native.wait()'
 
 hooks: install
 	$(VENV)/bin/pre-commit install

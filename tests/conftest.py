@@ -13,12 +13,13 @@ from kept_workers import WarmPool, kept_pool
 import autotune
 from autotune.core import errors
 from autotune.definition.modes import MODES
-from autotune.runtime import dispatch
+from autotune.runtime import dispatch, native
 from autotune.runtime.evidence import Evidence
 from autotune.store.files import Lock
 from autotune.workers.prover import prover
 
 os.environ["AUTOTUNE_SHIPPED_WINNERS"] = "0"  # or an H100 would find most of the tests' workloads tuned already
+os.environ.setdefault("AUTOTUNE_NATIVE_DIR", str(Path(__file__).parents[1] / "build" / "native"))  # for all caches
 
 HUGE_TESTS_PER_CARD = 2
 STARTUP = Path(__file__).parent / "support" / "startup"
@@ -50,6 +51,19 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def native_path():
+    """It serves in all tests, as it does for users, unless AUTOTUNE_ALLOW_NATIVE is 0."""
+    native.wait()
+
+
+@pytest.fixture(params=["native", "python"])
+def call_path(request, kernels_only):
+    with autotune.configure(allow_native=request.param == "native"):
+        native.wait()
+        yield request.param
 
 
 @pytest.fixture(scope="session")

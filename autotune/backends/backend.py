@@ -27,3 +27,6 @@ class Backend(Protocol):
         """Build kernels that share their options into one library. Gives the source of each, and the files read."""
 
     def load(self, library: Path, descriptor: Descriptor) -> Callable[..., Any]: ...
+
+    def address_of(self, function: Any) -> int | None:
+        """What the native path calls for a function that `load` gave; None for any other."""

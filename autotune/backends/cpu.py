@@ -33,6 +33,14 @@ static inline void* TVMBackendAllocWorkspace(int, int, uint64_t bytes, int, int)
 static inline int TVMBackendFreeWorkspace(int, int, void* memory) { free(memory); return 0; }
 """
 
+# The native call path passes any kernel's arguments as an array of these, which are laid out as tvm-ffi's.
+_CELL = """struct AutotuneCell {
+  int64_t type;
+  union { void* pointer; int64_t integer; double real; };
+  template <class T> operator T*() const { return (T*)pointer; }
+};
+"""
+
 # Every kernel includes TileLang's half.hpp, on which g++ spends over a second: ten times as long as on a small kernel.
 # This leaves it out, for kernels that do not name its type.
 _WITHOUT_HALF = """#define HALF_HALF_HPP
@@ -63,7 +71,7 @@ def compile(kernels: Sequence[Lowered], library: Path) -> tuple[list[str], list[
             device_codegen_without_compile(each.device_module, first.context).inspect_source() for each in kernels
         ]
     sources = [_LONE_TASK.sub("", each) for each in sources]
-    rule, code = _compile_to_object(first, "\n".join([_WORKSPACE, *sources]), library)
+    rule, code = _compile_to_object(first, "\n".join([_WORKSPACE, *sources, _CELL, *map(_entry, kernels)]), library)
     # Linked in a step of its own: a template's -ffast-math would make the library flush denormals process-wide.
     linking = [flag for flag in first.flags if flag.startswith(("-l", "-L", "-Wl,"))]
     linked = run(
@@ -71,6 +79,13 @@ def compile(kernels: Sequence[Lowered], library: Path) -> tuple[list[str], list[
     )
     archives = [path for path in linked.splitlines() if linking and path.endswith(".a")]  # their code is copied in
     return sources, [*headers.listed_in(rule), *archives]
+
+
+def _entry(kernel: Lowered) -> str:
+    symbol, dtypes = kernel.descriptor["symbol"], [dtype for _, dtype in kernel.descriptor["call"]]
+    fields = ("" if dtype == "handle" else ".real" if "float" in dtype else ".integer" for dtype in dtypes)
+    arguments = ", ".join(f"cells[{index}]{field}" for index, field in enumerate(fields))
+    return f'extern "C" void {symbol}_cells(const AutotuneCell* cells) {{ {symbol}({arguments}); }}'
 
 
 def _compile_to_object(kernel: Lowered, text: str, library: Path) -> tuple[Path, Path]:
@@ -97,9 +112,15 @@ def _compile_to_object(kernel: Lowered, text: str, library: Path) -> tuple[Path,
 
 
 def load(library: Path, descriptor: Descriptor) -> Callable[..., Any]:
-    function = ctypes.CDLL(str(library))[descriptor["symbol"]]
+    loaded = ctypes.CDLL(str(library))
+    function: Any = loaded[descriptor["symbol"]]
+    function.entry = loaded[descriptor["symbol"] + "_cells"]
     function.argtypes = [_C_TYPES.get(dtype) or getattr(ctypes, f"c_{dtype}") for _, dtype in descriptor["call"]]
     return function
+
+
+def address_of(function: Any) -> int | None:
+    return ctypes.cast(getattr(function, "entry", None), ctypes.c_void_p).value
 
 
 _C_TYPES: dict[str, Any] = {"handle": ctypes.c_void_p, "float32": ctypes.c_float, "float64": ctypes.c_double}

@@ -88,6 +88,10 @@ def load(library: Path, descriptor: Descriptor) -> Callable[..., Any]:
     return _modules[library][descriptor["symbol"]]
 
 
+def address_of(function: Any) -> int | None:
+    return function.__chandle__() if hasattr(function, "__chandle__") else None
+
+
 @cache
 def _load_runtime(name: str) -> None:
     """Load one of TileLang's libraries without importing TileLang, which takes seconds."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,9 +21,22 @@ from . import codegen, variants
 Results = tuple[torch.Tensor | None, ...]
 
 
+class Passes(NamedTuple):
+    kept: codegen.Kept
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+
+
 @cache
 def differentiable(op: Op, with_hidden: bool, nowait: bool = False) -> Callable[..., Results]:
     """A function of `(launch, *arguments)` that returns the op's outputs with a gradient attached."""
+    _, forward, backward = passes(op, with_hidden, nowait)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    # Function.apply is a Python wrapper for functorch, which costs microseconds and whose tensors have no address.
+    return super(torch.autograd.Function, type(op.name, (torch.autograd.Function,), methods)).apply  # type: ignore[misc]
+
+
+def passes(op: Op, with_hidden: bool, nowait: bool) -> Passes:
     kept = _what_to_keep(op, op.output_names if with_hidden else op.public_names)
     namespace = {
         variants.NOWAIT: nowait,  # a miss of a backward op looks for it in the frames that have led to the call
@@ -34,10 +47,7 @@ def differentiable(op: Op, with_hidden: bool, nowait: bool = False) -> Callable[
         "_version": torch_private.version_of,
         "_refuse_derivative": partial(_Hidden.apply, op.name),
     }
-    forward, backward = codegen.autograd_passes(op, kept, namespace)
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    # Function.apply is a Python wrapper for functorch, which costs microseconds and whose tensors have no address.
-    return super(torch.autograd.Function, type(op.name, (torch.autograd.Function,), methods)).apply  # type: ignore[misc]
+    return Passes(kept, *codegen.autograd_passes(op, kept, namespace))
 
 
 def _what_to_keep(op: Op, returned: Sequence[str]) -> codegen.Kept:

@@ -37,6 +37,8 @@ def $name($parameters):
     _casting = $follows_autocast and _autocast_enabled()
     if _casting and not $lowers_precision:
         return _call_with_casts(_call_again, $arguments)
+    if _native.call is not None and (_results := _native.call(_casting, $arguments)) is not _declined:
+        return _results
     $find_plan
     if _casting and _plan.through_torch is None:  # else PyTorch's own casts are quicker
         if (_cast := _plan.casts and _plan.casts($arguments)) is None:
@@ -63,6 +65,7 @@ def _find_plan($arguments, _casting=False):
 """
 
 # The key is finer than the workload, and much cheaper. The thread count is part of a CPU's identity.
+# Whatever is added here must be added to native/src/key.h too.
 _FIND_PLAN = """\
 try:
     _key = (
@@ -70,6 +73,7 @@ try:
         _threads(),
         _forward_ad._current_level,
         _casting and ($autocast_dtypes),
+        _grad_enabled() and ($requires_grad),
         $modes_and_arguments
     )
     _plan = _plans.get(_key)
@@ -131,13 +135,14 @@ def $name($parameters):
 def op_function(op: Op, is_variant: bool, namespace: dict[str, Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The function that users call, and one that only finds the plan for the op's arguments, given in order."""
     arguments = ", ".join(op.names)
-    validated = [each.name for each in parameters_of(op.validate)] if op.validate else []
-    keys = [*(f"_mode_{name}()" for name in op.modes), *(_key(each, each.name in validated) for each in op.arguments)]
+    keys = [*(f"_mode_{name}()" for name in op.modes), *(_key(op, each) for each in op.arguments)]
     tensors = [each for each in op.arguments if each.kind == "tensor"]
+    requires_grad = " or ".join(_if_present(each, f"{each.name}.requires_grad") for each in tensors)
     find_plan = _fill(
         _FIND_PLAN,
         arguments=arguments,
         autocast_dtypes=", ".join(f"_autocasts({kind!r}) and _autocast_dtype({kind!r})" for kind in KINDS),
+        requires_grad=requires_grad,
         modes_and_arguments=",\n".join(keys),
     )
     source = _fill(
@@ -152,7 +157,7 @@ def op_function(op: Op, is_variant: bool, namespace: dict[str, Any]) -> tuple[Ca
         follows_autocast=op.autocast != "keep",
         lowers_precision=op.autocast == "lower",
         find_plan=find_plan,
-        requires_grad=" or ".join(_if_present(each, f"{each.name}.requires_grad") for each in tensors),
+        requires_grad=requires_grad,
         public_results=_results(range(len(op.public_names))),
         results_not_hidden=_results(map(op.output_names.index, op.public_names)),
     )
@@ -161,11 +166,17 @@ def op_function(op: Op, is_variant: bool, namespace: dict[str, Any]) -> tuple[Ca
     return namespace[op.name], namespace["_find_plan"]
 
 
-def _key(argument: Argument, is_validated: bool) -> str:
+def is_keyed_by_type(op: Op, argument: Argument) -> bool:
+    """One plan serves all values of a run-time scalar, unless `validate` must see each."""
+    validated = [each.name for each in parameters_of(op.validate)] if op.validate else []
+    return argument.kind == "scalar" and argument.name not in validated
+
+
+def _key(op: Op, argument: Argument) -> str:
     name = argument.name
     if argument.kind == "tensor":
         return _if_present(argument, _fill(_TENSOR_KEY, x=name, alignment=FULL_ALIGNMENT))
-    if argument.kind == "scalar" and not is_validated:
+    if is_keyed_by_type(op, argument):
         return f"{name}.__class__"  # so that a value of the wrong type takes the slow path
     if argument.type in ("bool", "str", "float"):
         return name

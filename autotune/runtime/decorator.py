@@ -127,6 +127,13 @@ def op(
             "gradients by argument name. The tensors that it names are saved."
         ),
     ] = None,
+    pure_backward: Annotated[
+        bool,
+        Option(
+            "Whether `backward` only calls ops, and which ones depends on nothing but its tensors' layouts and its "
+            "other arguments. Its calls are then recorded once, and repeated without Python."
+        ),
+    ] = False,
     cost: Annotated[
         Callable[..., tuple[float, ...]] | None,
         Option(

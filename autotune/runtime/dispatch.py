@@ -38,7 +38,9 @@ from .build_limit import BuildLimit
 from .evidence import Evidence
 from .fallback import obstacle_in, torch_launches
 from .launch import Launch, make_launch
+from .native import extension
 from .selection import Choice, choices, summarise, torch_or_raise
+from .steps import Steps
 
 MOST_PLANS = 4096
 """Per op. Plans are small, but a dynamic dimension can make one per size without end."""
@@ -51,7 +53,7 @@ _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 def stats() -> dict[str, int]:
     """The calls so far, by what served them: `exact`, `nearest`, `default` or `torch`."""
-    return dict(counts)
+    return {source: count + counts[source] for source, count in extension.counts().items()}
 
 
 def forget_plans() -> None:
@@ -59,6 +61,7 @@ def forget_plans() -> None:
     for dispatcher in list(_dispatchers):
         dispatcher.plans.clear()
         dispatcher.evidence.clear()
+    extension.forget()
 
 
 @dataclass(slots=True)
@@ -67,6 +70,8 @@ class Plan:
     launch: Launch
     through_torch: Launch | None = None  # gives the public outputs, with PyTorch's own gradient
     casts: Casts | None = None  # under autocast, gives the arguments that `launch` takes
+    steps: Steps | None = None  # those of `launch`, if it is a kernel's
+    is_settled: bool = True  # else it may yet be replaced, and the native path leaves it to Python
 
 
 class Dispatcher:
@@ -81,6 +86,11 @@ class Dispatcher:
         self._handed: dict[str, Launch] = {}
         _dispatchers.add(self)
 
+    def forget(self) -> None:
+        """Make later calls plan again."""
+        self.plans.clear()
+        extension.forget()
+
     def plan(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
         """The slow path of a call. `key` is None if the arguments gave none."""
         return self._remembered(key, self._resolve(*self._inspect(arguments)))
@@ -90,7 +100,7 @@ class Dispatcher:
         op = self.op
         cast, plan = call_with_casts(op, lambda *cast: (cast, self._resolve(*self._inspect(cast))), *arguments)
         if plan.through_torch is not None and not casts_itself(op, arguments):
-            plan = Plan(plan.source, plan.launch)
+            plan.through_torch = None
         if plan.source != "torch" and not (op.route and call_by_name(op.route, dict(zip(op.names, cast, strict=True)))):
             plan.casts = repeat_casts(arguments, cast)
         return self._remembered(key, plan)
@@ -99,14 +109,15 @@ class Dispatcher:
     def serving(self, workload: Workload, launch: Launch) -> Iterator[None]:
         """For a benchmark's worker, which is handed a proved kernel, and may have no template to find it by."""
         self._handed[workload.key] = launch
-        self.plans.clear()
+        self.forget()
         try:
             yield
         finally:
             self._handed.clear()
-            self.plans.clear()
+            self.forget()
 
     def _remembered(self, key: Hashable | None, plan: Plan) -> Plan:
+        extension.start()
         if isinstance(key, tuple):
             key = (settings.current(), *key[1:])  # the very first call comes before the settings are read
             if len(self.plans) >= MOST_PLANS:
@@ -191,7 +202,7 @@ class Dispatcher:
                 return self._torch_plan(workload)
             return Plan(place.source, partial(_zeros, self.op.output_specs(workload).values()))
         if launch := self._handed.get(workload.key):
-            return Plan("exact", launch)
+            return Plan("exact", launch, steps=vars(launch).get("steps"))
         if recordings := environment.recordings():
             count = misses.handler().counter(recordings, self.op, workload, place.kind)
             # Not `through_torch`: the op's own backward must run, so that its workloads are seen too.
@@ -258,17 +269,23 @@ class Dispatcher:
         def first_launch(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
             plan.launch = launch
             try:
-                return launch(*arguments)
+                results = launch(*arguments)
             except Exception as error:
                 if not kernels.is_refusal(str(error)):
                     raise
                 warn_once(f"the driver refused a binary of {self.op.name}, which is built again: {error}")
+            else:
+                plan.is_settled = True
+                return results
             evidence.discard(request)
             other = self._resolve(request.workload, request.device)
             plan.source, plan.launch = other.source, other.launch
-            return plan.launch(*arguments)
+            results = other.launch(*arguments)
+            plan.steps, plan.is_settled = other.steps, other.is_settled
+            return results
 
-        plan = Plan(choice.source, first_launch)
+        # Only a card's driver can still refuse the binary.
+        plan = Plan(choice.source, first_launch, steps=vars(launch)["steps"], is_settled=request.device.kind != "cuda")
         return plan
 
     def _torch_plan(self, workload: Workload) -> Plan:

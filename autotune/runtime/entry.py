@@ -19,8 +19,9 @@ from ..definition.op import Op
 from ..definition.registry import definition_of
 from . import calls, codegen, dispatch, library, settings, tracing, variants, watching
 from .autocast import call_with_casts
-from .autograd import differentiable
+from .autograd import differentiable, passes
 from .dispatch import Dispatcher
+from .native.calls import NativeCalls
 from .selection import Choice
 
 
@@ -52,23 +53,28 @@ def make_entry(op: Op, variant: str = "", plain: Dispatcher | None = None) -> An
         "_make_plan": dispatcher.plan,
         "_make_plan_under_autocast": dispatcher.plan_under_autocast,
         "_counts": dispatch.counts,
+        "_declined": NotImplemented,
         # Autograd.
         "_grad_enabled": torch.is_grad_enabled,
         "_differentiable": differentiable(op, False, variant == "nowait"),
     }
     function, find_plan = codegen.op_function(op, bool(variant), namespace)
+    native = namespace["_native"] = NativeCalls(op, find_plan, partial(passes, op, False, variant == "nowait"))
 
-    def run(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
+    def run(operator: str, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
         plan = find_plan(*arguments)
         dispatch.counts[plan.source] += 1
-        return plan.launch(*arguments)
+        results = plan.launch(*arguments)
+        if plan.steps is not None:
+            native.learn(operator, arguments)
+        return results
 
     if not variant:
         library.register(op, run)
     namespace["_call_traced"] = partial(tracing.call_traced, op, library.caller(op), find_plan)
     entry: Any = update_wrapper(function, op.reference)
     entry.definition, entry.dispatcher, entry.__signature__ = op, dispatcher, op.signature
-    entry.__name__, entry.tune = op.name, calls.tuner(op)
+    entry.__name__, entry.native, entry.tune = op.name, native, calls.tuner(op)
     if not variant:
         entry.tuning, entry.nowait = make_entry(op, "tuning"), make_entry(op, "nowait", dispatcher)
     return entry

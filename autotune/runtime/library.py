@@ -27,7 +27,10 @@ def _flags(op: Op) -> list[str]:
 
 
 def register(op: Op, run: Launch) -> None:
-    """A schema says what is mutated, so there is an operator for each setting of the flags that decide it."""
+    """A schema says what is mutated, so there is an operator for each setting of the flags that decide it.
+
+    `run` is given the operator's name before the op's arguments.
+    """
     if any(argument.type is None for argument in op.arguments):
         return
     flags = _flags(op)
@@ -41,7 +44,7 @@ def register(op: Op, run: Launch) -> None:
         mutated = {tensor for tensor, flag in op.mutates.items() if flag is None or flag in active}
         _library.define(name + _schema(op, mutated))
         operator = operators[active] = getattr(torch.ops.autotune, name).default
-        _library.impl(name, partial(_real, op, run), "CompositeExplicitAutograd")
+        _library.impl(name, partial(_real, partial(run, name)), "CompositeExplicitAutograd")
         _library.impl(name, partial(_with_gradient, op, operator), "Autograd")
         if op.autocast != "keep":
             for key in ("AutocastCUDA", "AutocastCPU"):
@@ -98,9 +101,9 @@ def _first_tensor(arguments: tuple[Any, ...]) -> torch.Tensor:
     return next(argument for argument in arguments if isinstance(argument, torch.Tensor))
 
 
-def _as_returned(outputs: Any, like: torch.Tensor) -> Any:
+def as_returned(outputs: Any, arguments: tuple[Any, ...]) -> Any:
     """A schema has a fixed number of tensors, so an absent output is an empty one."""
-    tensors = tuple(like.new_empty(0) if output is None else output for output in outputs)
+    tensors = tuple(_first_tensor(arguments).new_empty(0) if output is None else output for output in outputs)
     return tensors[0] if len(tensors) == 1 else tensors or None
 
 
@@ -112,13 +115,13 @@ def output_specs(op: Op, arguments: tuple[Any, ...]) -> list[TensorSpec | None]:
     return list(op.output_specs(op.workload(values)).values())
 
 
-def _real(op: Op, run: Launch, *arguments: Any) -> Any:
-    return _as_returned(run(*arguments), _first_tensor(arguments))
+def _real(run: Launch, *arguments: Any) -> Any:
+    return as_returned(run(*arguments), arguments)
 
 
 def _fake(op: Op, *arguments: Any) -> Any:
-    like = _first_tensor(arguments)
-    return _as_returned([spec and spec.empty(like.device) for spec in output_specs(op, arguments)], like)
+    device = _first_tensor(arguments).device
+    return as_returned([spec and spec.empty(device) for spec in output_specs(op, arguments)], arguments)
 
 
 def _with_gradient(op: Op, operator: Callable[..., Any], *arguments: Any) -> Any:
@@ -129,4 +132,4 @@ def _with_gradient(op: Op, operator: Callable[..., Any], *arguments: Any) -> Any
 
     tracked = torch.is_grad_enabled() and any(getattr(argument, "requires_grad", False) for argument in arguments)
     outputs = differentiable(op, True)(launch, *arguments) if tracked else launch(*arguments)
-    return _as_returned(outputs, _first_tensor(arguments))
+    return as_returned(outputs, arguments)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -21,18 +22,23 @@ class Settings:
     on_miss: str
     allow_torch: bool
     allow_grid_barriers: bool = True
+    allow_native: bool = True
 
 
 class _State:
     active: Settings | None = None  # None until first needed, so that the environment is read late
+    on_change: Callable[[Settings | None], None] | None = None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if self.on_change is not None:
+            self.on_change(self.active)
 
 
 state = _State()
 
 
-@cache
-def _intern(cache_dir: Path, on_miss: str, allow_torch: bool, allow_grid_barriers: bool) -> Settings:
-    return Settings(cache_dir, on_miss, allow_torch, allow_grid_barriers)
+_intern = cache(Settings)
 
 
 def _checked_policy(on_miss: str, origin: str) -> str:
@@ -61,6 +67,7 @@ def current() -> Settings:
             _checked_policy(os.environ.get("AUTOTUNE_ON_MISS") or "nearest", "AUTOTUNE_ON_MISS"),
             environment.switch("AUTOTUNE_ALLOW_TORCH"),
             environment.switch("AUTOTUNE_ALLOW_GRID_BARRIERS"),
+            environment.switch("AUTOTUNE_ALLOW_NATIVE"),
         )
     return state.active
 
@@ -81,6 +88,7 @@ def configure(
     on_miss: str | None = None,
     allow_torch: bool | None = None,
     allow_grid_barriers: bool | None = None,
+    allow_native: bool | None = None,
 ) -> _Restore:
     """Change settings for the whole process, or in a `with` block until it ends. Those left out stay as they are.
 
@@ -90,6 +98,7 @@ def configure(
         allow_torch: Whether PyTorch may serve a call where it measured faster, or where no kernel can.
         allow_grid_barriers: Whether to run kernels whose blocks wait for each other, and so need the whole card at
             once. If not, a workload's runner-up serves it.
+        allow_native: Whether to build and use the C++ extension that makes warm calls cheaper for the host.
 
     >>> with configure(on_miss="error"):
     ...     current().on_miss
@@ -101,5 +110,6 @@ def configure(
         previous.on_miss if on_miss is None else _checked_policy(on_miss, "on_miss"),
         _checked_switch("allow_torch", allow_torch, previous.allow_torch),
         _checked_switch("allow_grid_barriers", allow_grid_barriers, previous.allow_grid_barriers),
+        _checked_switch("allow_native", allow_native, previous.allow_native),
     )
     return _Restore(previous)

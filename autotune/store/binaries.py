@@ -95,7 +95,7 @@ class Binaries:
     def add(self, library: Path, descriptors: Iterable[Descriptor]) -> list[Binary]:
         content, added = library.read_bytes(), []
         with self.folder_lock(shared=True):
-            write_atomically(self.folder / _library_name(content), content)
+            write_atomically(self.folder / library_name(content), content)
             for descriptor in descriptors:
                 packed = {
                     "source": _packed(descriptor["source"]),
@@ -103,7 +103,7 @@ class Binaries:
                 }
                 added.append(
                     self._write(
-                        {"library": _library_name(content), "versions": build_versions(), **descriptor, **packed}
+                        {"library": library_name(content), "versions": build_versions(), **descriptor, **packed}
                     )
                 )
         return added
@@ -175,10 +175,10 @@ def read_descriptor(path: Path) -> Descriptor:
 
 def is_intact(library: Path) -> bool:
     try:
-        return _library_name(library.read_bytes()) == library.name
+        return library_name(library.read_bytes()) == library.name
     except OSError:
         return False
 
 
-def _library_name(content: bytes) -> str:
+def library_name(content: bytes) -> str:
     return f"{hashlib.sha256(content).hexdigest()[:32]}.so"

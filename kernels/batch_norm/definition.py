@@ -45,6 +45,7 @@ _forward_op = partial(
     mutates={"running_mean": "training", "running_var": "training"},
     outputs=_RESULTS,
     hidden=["mean", "rstd"],
+    pure_backward=True,
     validate=arguments.check_forward,
     inputs=checking.FORWARD_INPUTS,
 )

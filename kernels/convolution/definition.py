@@ -39,6 +39,7 @@ _op = partial(
     tolerance=reference.tolerance,
     reference_dtype=torch.float64,
     torch_if_untuned=_loses_untuned,
+    pure_backward=True,
     cost=reference.cost,
 )
 _gradient_op = partial(_op, autocast="keep", rows=arguments.gradient_rows)

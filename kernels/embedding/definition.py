@@ -30,7 +30,13 @@ from .reference import EPS
 _Route = tuple[Callable[..., object], dict[str, object]] | None  # another function to call, with its arguments
 
 # The forward kernels are the same in deterministic mode. It is in their keys so that a row can pass it to the backward.
-_FORWARD = {**SHARED, "modes": ["deterministic"], "reference_dtype": torch.float32, "rows": arguments.completed_rows}
+_FORWARD = {
+    **SHARED,
+    "modes": ["deterministic"],
+    "reference_dtype": torch.float32,
+    "rows": arguments.completed_rows,
+    "pure_backward": True,
+}
 _LOOKUP: dict[str, Any] = {
     **_FORWARD,
     "dynamic": {"input": LOOKUPS},

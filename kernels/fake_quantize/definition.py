@@ -34,6 +34,7 @@ _OPTIONS: _Options = {
     "tolerance": 0,
     "inputs": reference.INPUTS,
     "cost": cost,
+    "pure_backward": True,
 }
 
 # The fixed ops save a mask of the elements that were not clamped, for the one backward op that they share.

@@ -30,6 +30,7 @@ _OPTIONS: dict[str, Any] = {
     "reference_dtype": torch.float64,
     "tolerance": reference.tolerance,
     "torch_if_untuned": True,
+    "pure_backward": True,
     "cost": cost,
 }
 

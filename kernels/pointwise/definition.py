@@ -52,6 +52,7 @@ def _pointwise_op(formula_of: FormulaOf, **options: Any) -> Callable[[Callable[.
         *templates(formula_of),
         outputs={"out": partial(arguments.output, formula_of, "out")},
         zeros_if_empty=True,
+        pure_backward=True,
         tolerance=partial(reference.tolerance_of_result, formula_of),
         reference_dtype=torch.float32,
         cost=partial(arguments.cost, formula_of),

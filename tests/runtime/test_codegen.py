@@ -16,6 +16,12 @@ from autotune.runtime.codegen import GUARD_FAILED, Call, IfElse, Source, unrolle
 pytestmark = pytest.mark.quick
 
 
+@pytest.fixture(autouse=True)
+def in_python(kernels_only):
+    with autotune.configure(allow_native=False):
+        yield
+
+
 def generated_lines(error):
     return [each.line for each in traceback.extract_tb(error.tb) if each.filename.startswith("<autotune")]
 

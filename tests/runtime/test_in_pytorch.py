@@ -17,6 +17,8 @@ import autotune
 from autotune import ops
 from autotune.runtime.autocast import call_with_casts
 
+pytestmark = pytest.mark.usefixtures("call_path")
+
 SHAPE = (4, 6, 5, 9)
 
 

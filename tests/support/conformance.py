@@ -55,11 +55,18 @@ class Call:
 
     def check(self):
         """By default PyTorch may not stand in for a kernel, so what is compared is ours."""
+        with autotune.configure(allow_native=False):
+            in_python = self.run(self.ours)
+        theirs = self.run(self.theirs)
+        self._compare(in_python, theirs)
+        for _ in range(3):  # on a card: the first launch, the recording of the backward pass, and its replay
+            self._compare(self.run(self.ours), theirs)
 
+    def _compare(self, ours, theirs):
         def named(message):
             return f"{self}: {message}"
 
-        (actual, gradients), (expected, wanted) = self.run(self.ours), self.run(self.theirs)
+        (actual, gradients), (expected, wanted) = ours, theirs
         assert_close(actual, expected, equal_nan=True, msg=named, **self.tolerance)
         if self.same_strides:
             assert autotune.TensorSpec.of(actual) == autotune.TensorSpec.of(expected), str(self)

@@ -1,13 +1,15 @@
-"""`autotune cache build`: the binaries of stored winners, for a card that need not be present."""
+"""`autotune cache build`: the native call path, and stored winners' binaries for a card that need not be present."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 
 from ...core.device import OLDEST_CAPABILITY, choose
 from ...core.errors import ArgumentError
 from ...manifest.options import TuningOptions
+from ...runtime import native, settings
 from ...store.files import require_writable
 from ...store.winners import first_of
 from ...workers.builds import Outcome, build_all, first_failure
@@ -40,7 +42,12 @@ def build(options: BuildOptions, pool: WorkerPool) -> CacheOutcome:
     if requests := [request for unbuilt, _ in to_do for request in unbuilt]:
         require_writable(folder)
     outcomes: dict[Hashable, Outcome] = {}
-    interrupted = was_interrupted(lambda: build_all(pool, requests, folder, outcomes, TuningOptions(jobs=options.jobs)))
+
+    def build_everything() -> None:
+        with native.building_into(folder) if settings.current().allow_native else nullcontext():
+            build_all(pool, requests, folder, outcomes, TuningOptions(jobs=options.jobs))
+
+    interrupted = was_interrupted(build_everything)
     for unbuilt, report in to_do:
         if cause := first_failure(unbuilt, outcomes):
             report.status, report.reason = "failed", cause

@@ -13,6 +13,7 @@ from pathlib import Path
 from ...backends.request import Request
 from ...core.errors import ArgumentError, AutotuneError, warn_once
 from ...definition import registry
+from ...runtime.native import compiling
 from ...store.binaries import Binaries
 from ...store.files import LaterFormatError, Lock, parse_json, require_writable
 from ...store.programs import installed_sources
@@ -184,6 +185,11 @@ class _Pruning:
         for path in sorted(self.cache_dir.glob("programs/*/*.json")):
             if re.fullmatch(_HASHED, f"{path.parent.name}/{path.stem}") and path.parent.name != installed_sources():
                 self._remove(path, "a trace of another release's kernel")
+        if self.options.unused and self.selection == Selection():
+            ours = compiling.folder_in(self.cache_dir).name
+            for path in sorted(self.cache_dir.glob("native/*/*.so")):
+                if re.fullmatch(LIBRARY_NAME, path.name) and path.parent.name != ours:
+                    self._remove(path, "the native call path of another release, PyTorch or Python")
         for path, lock in self._locks():
             if lock:
                 self._remove(path, "a lock that nobody holds")

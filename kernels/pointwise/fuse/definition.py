@@ -84,6 +84,7 @@ class _Fused:
             ["out"],
             validate=partial(_validate, formula),
             backward=_signed(lambda **arguments: self._backward(**arguments), "backward", __name__, saved),
+            pure_backward=True,
             route=_signed(lambda **arguments: self._route(arguments), "route", __name__, self.parameters),
         )
 

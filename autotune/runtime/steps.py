@@ -1,0 +1,157 @@
+"""Decides all that one launch must do: what to allocate, copy and pass. Python and the native path both run this."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..backends.request import Request
+from ..core.device import Device
+from ..core.errors import DefinitionError, MismatchError
+from ..core.workload import TensorSpec
+from .kernels import Kernel
+
+_OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "FloorMod": operator.mod,
+    "Min": min,
+    "Max": max,
+}
+
+
+class New(NamedTuple):
+    name: str
+    spec: TensorSpec
+    slot: str | None = None  # if it is the kernel that fills it
+    is_zeroed: bool = False
+
+
+class Copy(NamedTuple):
+    target: str
+    source: str
+
+
+class Number(NamedTuple):
+    """The argument `name`, or else the constant `value`."""
+
+    type: type[int] | type[float]
+    name: str | None = None
+    value: float = 0
+
+
+class Flag(NamedTuple):
+    """A word of the host's memory. If the kernel sets it, `error` is raised."""
+
+    name: str
+    error: Exception
+
+
+class View(NamedTuple):
+    """The tensor `name`, which is laid out as `spec`, in the shape and dtype that the kernel declares."""
+
+    name: str
+    spec: TensorSpec
+    declared: TensorSpec
+
+
+@dataclass
+class Steps:
+    """Names are those of the op's arguments, and those that `New` gives."""
+
+    function: Callable[..., Any]
+    device: Device
+    mutated: tuple[str, ...]
+    results: tuple[str | None, ...]
+    before: list[New | Copy] = field(default_factory=list)
+    passed: list[Number | Flag | View] = field(default_factory=list)
+    after: list[New | Copy] = field(default_factory=list)
+
+
+def steps_of(request: Request, kernel: Kernel) -> Steps:
+    template, workload, params = request.template, request.workload, kernel.descriptor["params"]
+    outputs = {name: spec for name, spec in request.outputs.items() if spec is not None}
+    given = {**workload.present, **outputs}
+    specs = template.laid_out(workload, given)
+    for param in params:
+        if "shape" in param and param["slot"] in request.sizes:
+            specs[param["slot"]] = TensorSpec(request.sizes[param["slot"]], param["dtype"])
+    sizes = _dynamic_sizes(params, specs)
+    results = tuple(name if name in outputs else None for name in request.outputs)
+    steps = Steps(kernel.function, request.device, tuple(request.op.mutated(workload)), results)
+
+    for param in params:
+        slot = param["slot"]
+        if "shape" not in param:
+            number = float if "float" in param["dtype"] else int
+            size = request.sizes.get(slot)
+            steps.passed.append(Number(number, slot) if size is None else Number(number, value=number(size)))
+            continue
+        shape = tuple(_evaluate(size, sizes) for size in param["shape"])
+        if slot in template.raises:  # a tensor would take ten times as long to make, zero and read
+            if math.prod(shape) != 1:
+                raise DefinitionError(f"the template {template.name} must declare {slot} with one element")
+            steps.passed.append(Flag(slot, template.raises[slot]))
+            continue
+        spec = specs.setdefault(slot, TensorSpec(shape, param["dtype"]))
+        # Where the kernel takes another layout than the caller's, it works on a buffer, which is copied in or out.
+        buffer = slot if spec == given.get(slot) else f"_{slot}_buffer"
+        if slot not in workload.present:
+            steps.before.append(New(buffer, spec, slot, slot in template.zeroed))
+            if slot in outputs and buffer != slot:
+                steps.after += [New(slot, outputs[slot]), Copy(slot, buffer)]
+        elif buffer != slot:
+            steps.before += [New(buffer, spec), Copy(buffer, slot)]
+            if slot in steps.mutated:
+                steps.after.append(Copy(slot, buffer))
+        strides = tuple(_evaluate(stride, sizes) for stride in param["strides"]) or None
+        declared = TensorSpec(shape, param["dtype"], strides)
+        if not _can_view(spec, declared):  # CPU kernels check nothing
+            raise MismatchError(
+                f"the template {template.name} declares {slot} as {declared.to_json()}, not {spec.to_json()}"
+            )
+        steps.passed.append(View(buffer, spec, declared))
+
+    if "call" in kernel.descriptor:
+        order = [item for item, _ in kernel.descriptor["call"]]
+        steps.passed = [
+            steps.passed[each] if isinstance(each, int) else Number(int, value=sizes[each]) for each in order
+        ]
+    return steps
+
+
+def _dynamic_sizes(params: list[dict[str, Any]], specs: Mapping[str, TensorSpec]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for param in params:
+        if "shape" in param and (spec := specs.get(param["slot"])):
+            if len(param["shape"]) == spec.ndim:
+                pairs = [*zip(param["shape"], spec.shape, strict=True)]
+                pairs += zip(param["strides"], spec.element_strides, strict=False)
+                sizes = {name: size for name, size in pairs if isinstance(name, str)} | sizes
+            elif len(names := [size for size in param["shape"] if not isinstance(size, int)]) == 1:
+                fixed = math.prod(size for size in param["shape"] if isinstance(size, int))
+                if isinstance(names[0], str):
+                    sizes.setdefault(names[0], spec.numel // max(fixed, 1))
+    return sizes
+
+
+def _evaluate(size: Any, sizes: Mapping[str, int]) -> int:
+    if isinstance(size, list):
+        return _OPERATORS[size[0]](_evaluate(size[1], sizes), _evaluate(size[2], sizes))
+    if isinstance(size, str) and size not in sizes:
+        raise DefinitionError(f"the dynamic size {size} is no dimension of an argument or an output")
+    return sizes[size] if isinstance(size, str) else size
+
+
+def _can_view(spec: TensorSpec, declared: TensorSpec) -> bool:
+    # An unsigned parameter takes the bits of a float of its size: TileLang's C target has no bfloat16.
+    same_bits = declared.dtype == f"uint{8 * spec.itemsize}" and spec.torch_dtype.is_floating_point
+    reshaped = declared.ndim != spec.ndim and declared.numel == spec.numel and not (declared.strides or spec.strides)
+    return (declared.dtype == spec.dtype or same_bits) and (
+        reshaped or (declared.shape, declared.strides) == (spec.shape, spec.strides)
+    )

@@ -82,13 +82,16 @@ class MemoryFile:
         self._descriptor = os.memfd_create("autotune")
         os.fchmod(self._descriptor, 0o600)
         self.path = f"/proc/{os.readlink('/proc/self')}/fd/{self._descriptor}"
-        self.close = weakref.finalize(self, os.close, self._descriptor)
+        self._close = weakref.finalize(self, os.close, self._descriptor)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"path": self.path}
 
     def writer(self) -> io.BufferedWriter:
         return open(self._descriptor, "wb", closefd=False)
+
+    def close(self) -> None:
+        self._close()
 
 
 class Snapshot:

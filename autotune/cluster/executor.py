@@ -19,6 +19,7 @@ from ..core.device import Device
 from ..core.errors import AutotuneError, warn_once
 from ..core.workload import Workload
 from ..definition.op import Op
+from ..manifest.tensor_files import TensorFile
 from ..tuning.finals import reject_incumbent
 from ..tuning.results import TuningResult
 from ..tuning.scheduler import TOO_LATE, Running
@@ -81,8 +82,9 @@ class RayExecutor:
             changes["time_limit"] = max(running.deadline - time.monotonic(), POLL_SECONDS)
         entry = replace(target.entry, op=None, tuning={})  # type: ignore[arg-type]
         options = target.options.model_copy(update=changes)
+        tensors = entry.tensors.path.read_bytes() if isinstance(entry.tensors, TensorFile) else None
         remote = tasks.RemoteStudy(
-            ticket, origin_of(target.op), entry, target.device, options, running.share, history_of(target)
+            ticket, origin_of(target.op), entry, target.device, options, running.share, history_of(target), tensors
         )
         placed = _tune.options(num_cpus=cpus, num_gpus=gpus, label_selector=among(node.id for node in nodes))
         reference = placed.remote(self._code, remote, self._messages)

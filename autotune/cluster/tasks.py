@@ -7,7 +7,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,7 @@ import torch
 
 from ..backends import BACKENDS
 from ..backends.request import Request
+from ..checking.given import MemoryFile
 from ..core.device import Device, choose
 from ..core.errors import AutotuneError, AutotuneWarning, DefinitionError
 from ..core.versions import all_versions
@@ -28,6 +29,7 @@ from ..definition.reference import reference_hash
 from ..manifest.loading import Entry
 from ..manifest.options import TuningOptions
 from ..manifest.origin import Origin
+from ..manifest.tensor_files import TensorFile
 from ..store.winners import Winner
 from ..tuning.local import LocalExecutor
 from ..tuning.results import TuningResult
@@ -49,6 +51,7 @@ class RemoteStudy:
     options: TuningOptions  # its time limit is all that the run has left
     share: float  # of that time, which it passes only until a config has worked
     history: CacheFiles
+    tensors: bytes | None  # the file that its row names
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,15 @@ def tune(code: Code, remote: RemoteStudy, messages: Any) -> Outcome:
     started = time.monotonic()
     messages.put((remote.ticket, None))
     entry, device = replace(remote.entry, op=_load(code, remote.origin)), _held(remote.device)
-    with tempfile.TemporaryDirectory(dir=_folder()) as folder, warnings.catch_warnings(record=True) as caught:
+    with (
+        tempfile.TemporaryDirectory(dir=_folder()) as folder,
+        warnings.catch_warnings(record=True) as caught,
+        closing(MemoryFile()) as memory,
+    ):
+        if isinstance(entry.tensors, TensorFile):
+            with memory.writer() as file:
+                file.write(remote.tensors or b"")
+            entry = replace(entry, tensors=replace(entry.tensors, path=Path(memory.path)))
         warnings.simplefilter("always", AutotuneWarning)
         unpack(remote.history, Path(folder))
         run = Run([entry], [device], Path(folder), remote.options)

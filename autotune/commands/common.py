@@ -42,6 +42,18 @@ def read_manifests(
     return list(map(overruled, chosen)), TuningOptions.merged(loaded.tuning, flags)
 
 
+def require_tensors(entries: Sequence[Entry], device: Device) -> None:
+    """Reads the files that the rows name, so that all that are missing or wrong are reported before any work."""
+    mistakes = []
+    for tensors in (entry.tensors for entry in entries if entry.tensors and device.kind in entry.devices):
+        try:
+            _ = tensors.digest
+        except ManifestError as error:
+            mistakes.append(str(error))
+    if mistakes:
+        raise ManifestError("\n".join(mistakes))
+
+
 def was_interrupted(work: Callable[[], None]) -> bool:
     """So that a command can still report what it has finished."""
     try:

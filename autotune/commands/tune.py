@@ -27,7 +27,7 @@ from ..tuning.run import Run, reason_to_skip
 from ..tuning.scheduler import Executor
 from ..tuning.storage import SharedStorage
 from ..workers.pool import WorkerPool
-from .common import cache_folder, read_manifests, was_interrupted
+from .common import cache_folder, read_manifests, require_tensors, was_interrupted
 from .options import TuneOptions
 
 PathLike = str | os.PathLike[str]
@@ -64,6 +64,7 @@ def planned(options: TuneOptions, pool: WorkerPool) -> Iterator[tuple[Run, Execu
     if options.ray is None:
         devices = choose_several(options.device, options.threads)
         entries, tuning = read_manifests(options, devices[0], options.overrides)
+        require_tensors(entries, devices[0])
         yield Run(entries, devices, folder, tuning), LocalExecutor(devices, pool, folder, tuning.jobs)
         return
     with connected(options.ray):
@@ -71,6 +72,7 @@ def planned(options: TuneOptions, pool: WorkerPool) -> Iterator[tuple[Run, Execu
 
         cluster = RayExecutor(options.device, options.threads)
         entries, tuning = read_manifests(options, cluster.devices[0], options.overrides)
+        require_tensors(entries, cluster.devices[0])
         cluster.send({entry.op: entry.workload for entry in reversed(entries)})
         yield Run(entries, cluster.devices, folder, tuning), cluster
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..checking.given import GivenTensors
@@ -18,6 +19,7 @@ from . import ids, sweeps
 from .gradients import backward_workloads
 from .rows import Call, Row, read_row, rejected
 from .sources import LARGE_RUN
+from .tensor_files import TensorFile
 
 _MOST_FAILURES = 5  # of one sweep: the rest would say the same
 _SAMPLE_STRIDE = 53  # a prime, so that it does not keep step with a sweep
@@ -81,7 +83,12 @@ def _entries(op: Op, section: Section, swept: dict[str, Any], rehearsals: Rehear
             for kind in settings.devices or [""]:
                 unique = f"{name}-{kind}" if kind and names_device else name
                 devices = (kind,) if kind else KINDS
-                yield Entry(called, unique, workload, {}, settings.tags, devices, inputs, settings.calls)
+                entry = Entry(called, unique, workload, {}, settings.tags, devices, inputs, settings.calls)
+                if settings.tensors and workload is call.workload:
+                    path = (section.path.parent / os.path.expanduser(settings.tensors)).absolute()
+                    place = f"{section.where('tensors')}: {op.name} {unique}"
+                    entry = replace(entry, tensors=TensorFile(path, workload, place))
+                yield entry
 
 
 def _backward(op: Op, section: Section, row: Row, call: Call, name: str) -> list[tuple[Op, str, Workload]]:

@@ -96,6 +96,9 @@ class RowKeys(Model, extra="ignore"):
         "contiguous", description="The layout of the 4-D and 5-D tensors."
     )
     inputs: str | None = Field(None, description="The generator of the data that is timed.")
+    tensors: Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]*$")] | None = Field(
+        None, description="A safetensors file of the values to tune on, from this manifest's folder."
+    )
     calls: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(whole)] = Field(
         1, description="How often the program runs it."
     )

@@ -89,6 +89,10 @@ def _settings(op: Op, section: Section, mistakes: Mistakes) -> RowKeys:
     for one, several in SINGULAR.items():
         if one in given and several in given:
             mistakes.add(section.error(one, f"give {several} or {one}, not both"))
+    if "tensors" in given and "inputs" in given:
+        mistakes.add(section.error("inputs", "give tensors or inputs, not both"))
+    if "tensors" in given and settings.direction == "backward":
+        mistakes.add(section.error("tensors", "tensors are those of a forward call; give the backward op its own row"))
     if "requires_grad" in given and "direction" not in given and settings.requires_grad != ():
         mistakes.add(section.error("requires_grad", "requires_grad needs `direction: backward` or `direction: both`"))
     return settings

@@ -59,8 +59,11 @@ class Run:
         self._is_large = len(entries) > LARGE_RUN
         self._stored: dict[tuple[str, str], set[str]] = {}
         self._calls: Counter[str] = Counter()
+        self._given: dict[str, Entry] = {}  # the first of each workload that has the user's tensors
         for entry in entries:
             if devices[0].kind in entry.devices:
+                if entry.tensors:
+                    self._given.setdefault(entry.workload.key, entry)
                 self._calls[entry.workload.key] += entry.calls
         for entry in entries:
             for device in self.models:
@@ -70,6 +73,11 @@ class Run:
         if reason := reason_to_skip(entry, device):
             return TuningResult(entry.op.name, entry.id, "skipped", reason=reason, device=device.name)
         key = device.name, entry.workload.key
+        if (given := self._given.get(entry.workload.key)) and given.tensors:
+            if entry.tensors and entry.tensors.digest != given.tensors.digest:
+                reason = f"a workload has one winner, and this one is tuned on the other tensors of {given.id}"
+                return TuningResult(entry.op.name, entry.id, "skipped", reason=reason, device=device.name)
+            entry = replace(given, id=entry.id)
         search = _search_of(entry, device)
         if key in self._entries:
             result = replace(self.results[self._places[key][0]], id=entry.id)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from ..checking.given import least_kept
 from ..core.device import Device
 from ..core.errors import AutotuneError
 from ..core.space import Config, config_key
@@ -34,9 +33,7 @@ class Target:
         self.built: dict[str, Binary] = {}  # by config
         self.leader: Target | None = None  # an equal workload of the run, which is searched for both
         if entry.tensors:
-            keeps_all = (winner := self.current_winner()) is not None and winner.kept == "all"
-            kept = "all" if keeps_all else least_kept(self.op, self.workload)
-            self.task = replace(self.task, tensors=entry.tensors, kept=kept)
+            self.task = self.task.on(entry.tensors, self.current_winner())
 
     @property
     def scope(self) -> str:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..backends.request import Request
 from ..checking import cases
-from ..checking.given import GivenTensors, Kept
+from ..checking.given import GivenTensors, Kept, least_kept
 from ..core.device import Device
 from ..core.space import Config
 from ..core.workload import TensorSpec, Workload
@@ -19,6 +19,7 @@ from ..definition.tolerance import tolerances
 from ..store.binaries import Binary
 from ..store.proofs import Sizes
 from ..store.trials import Trial, TrialLog, check_of, code_of, name_of_given
+from ..store.winners import Winner
 
 _QUOTED_VALUES = re.compile(r"(element \d+) is \S+, not \S+")
 
@@ -54,6 +55,13 @@ class Task:
         outputs, reference = op.output_specs(workload), reference_hash(op, workload)
         check = check_of(reference, tolerances(op, workload))
         return cls(op, workload, outputs, device, cache_dir, inputs, reference, check, timeout)
+
+    def on(self, tensors: GivenTensors | None, winner: Winner | None) -> Task:
+        """With the user's tensors, if any. The workload's winner may have shown that no others are valid."""
+        if tensors is None:
+            return self
+        kept = "all" if winner and winner.kept == "all" else least_kept(self.op, self.workload)
+        return replace(self, tensors=tensors, kept=kept)
 
     @property
     def timed_on(self) -> str | None:

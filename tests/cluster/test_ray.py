@@ -9,8 +9,10 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from helpers import SUPPORT, cli, command, entries, logged_trials, python, tune, wait_until, winner_files
+from safetensors.torch import save_file
 
 import autotune
 from autotune.cluster.code import Code
@@ -111,7 +113,8 @@ def test_a_local_cluster_from_python_under_a_time_limit(tmp_path, cache):
         changed = [name for name in ("HOME", "RAY_AUTH_TOKEN") if os.environ.get(name) != before.get(name)]
         print(json.dumps([[each.status, each.trials_run, each.device[-3:]] for each in results] + changed))
     """
-    (tmp_path / "m.yaml").write_text("sigmoid: {workloads: [{input_shape: [4096]}]}")
+    save_file({"input": torch.randn(4096)}, tmp_path / "input.safetensors")
+    (tmp_path / "m.yaml").write_text("sigmoid: {workloads: [{input_shape: [4096], tensors: input.safetensors}]}")
     assert python(code, tmp_path / "m.yaml", AUTOTUNE_CACHE_DIR=str(cache)) == [["tuned", 2, "-1t"]]
     assert tune(tmp_path / "m.yaml", threads=1, trials=2)[0].status == "cached"
 

@@ -3,9 +3,16 @@ import shutil
 import pytest
 import torch
 from given_ops import LONG, SHORT, greatest_of_sorted, hasty_sums, push, segment_sums, segments
-from helpers import logged_trials, served_by, winner_files
+from helpers import entries, logged_trials, served_by, tune, winner_files, write_manifest
+from kept_workers import kept_pool
+from safetensors.torch import save_file
 
 import autotune
+from autotune.commands.bench.run import Bench
+from autotune.commands.cache.verify import verify
+from autotune.commands.options import CacheOptions
+from autotune.core.device import choose
+from autotune.manifest.options import TuningOptions
 from autotune.runtime.dispatch import forget_plans
 from autotune.workers.prover import prover
 
@@ -90,6 +97,28 @@ def test_aliased_and_updated_arguments_are_copied_as_they_are_for_every_run(cach
     assert torch.equal(torch.get_rng_state(), random_state)
     (message,) = {trial["message"] for trial in logged_trials(cache)} - {""}
     assert message.endswith("6 of 12 elements; the first is element 4")
+
+
+def test_rows_are_tuned_and_benchmarked_on_the_tensors_that_they_name(tmp_path, cache):
+    row = {"values_shape": [64], "offsets_shape": [5], "offsets_dtype": "int32"}
+    rows = [row | {"label": name, "tensors": f"{name}.safetensors"} for name in ("long", "short")]
+    for each, offsets in zip(rows, (LONG, SHORT), strict=True):
+        save_file(dict(zip(("values", "offsets"), segments(offsets), strict=True)), tmp_path / each["tensors"])
+    manifest = write_manifest(tmp_path, "segment_sums", row | {"label": "plain"}, *rows)
+    plain, long, short = tune(manifest)
+    assert (plain.status, long.config, short.status) == ("tuned", {"way": "fixed"}, "skipped")
+    assert "other tensors of long-float32" in short.reason
+    assert segment_sums.tune(*segments(LONG)).status == "cached"
+
+    # Generated offsets are invalid, so nothing may judge the winner by them.
+    assert [each.status for each in tune(manifest, match="plain")] == ["cached"]
+    assert [each.status for each in verify(CacheOptions(), kept_pool()).reports] == ["skipped"]
+    bench = Bench(entries(manifest), choose("cpu"), cache, TuningOptions())
+    with kept_pool() as pool:
+        bench.execute(pool, ["eager"], with_ceilings=False)
+    assert [each.status for each in bench.results] == ["skipped", "measured", "measured"]
+    assert [each.status for each in tune(manifest, match="plain", force=True)] == ["failed"]
+    assert len(winner_files(cache)) == 1
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ...core.device import choose
 from ...core.errors import ArgumentError, AutotuneError, suggest, warn_once
 from ...workers.pool import WorkerPool
-from ..common import cache_folder, read_manifests, was_interrupted
+from ..common import cache_folder, read_manifests, require_tensors, was_interrupted
 from ..options import BenchOptions
 from . import comparison, files
 from .document import Document
@@ -34,6 +34,7 @@ def run_bench(options: BenchOptions, pool: WorkerPool) -> BenchOutcome:
         files.check_output(path, list(files.FORMATS), options.manifests)
     device = choose(options.device, options.threads)
     entries, tuning = read_manifests(options, device)
+    require_tensors(entries, device)
     bench = Bench(entries, device, cache_folder(options.cache_dir), tuning)
     old = options.earlier and comparison.read_comparable(options.earlier, bench.document)
     baselines = [name for name in BASELINES if not options.baselines or name in options.baselines]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from ...checking.given import GivenTensors
 from ...core.device import Device
 from ...core.errors import ArgumentError, ManifestError, warn_once
 from ...core.space import Config
@@ -23,6 +24,8 @@ from ...runtime.selection import choices
 from ...runtime.settings import Settings
 from ...store.binaries import Binaries
 from ...store.files import require_writable
+from ...store.validity import ranked
+from ...store.winners import Winner, Winners
 from ...timing.ceilings import Ceilings
 from ...tuning.progress import Progress
 from ...tuning.run import reason_to_skip
@@ -44,6 +47,8 @@ class _Row:
     traffic: tuple[float, float, float]
     serves_default: bool
     timeout: float
+    tensors: GivenTensors | None
+    winner: Winner | None
 
 
 class Bench:
@@ -89,7 +94,12 @@ class Bench:
                     kernels = WinnerKernels(op, workload, self.device, configs, entry.inputs, self._binaries)
                     kernels.unbuilt()  # a template that cannot be traced fails its row, and not the builders
                     timeout = entry.tuning.get("timeout", self.options.timeout)
-                    yield _Row(result, kernels, op.traffic(workload), default == chosen, timeout)
+                    winner = next(iter(ranked(Winners(self.cache_dir), op, workload, self.device)), None)
+                    if winner and winner.kept != "none" and not entry.tensors:
+                        result.status = "skipped"
+                        result.reason = "it was tuned on your own tensors, and needs them: give its row `tensors`"
+                        continue
+                    yield _Row(result, kernels, op.traffic(workload), default == chosen, timeout, entry.tensors, winner)
 
     def execute(self, pool: WorkerPool, baselines: Sequence[str], with_ceilings: bool = True) -> None:
         warn_if_busy(self.device, workers=pool.has_runner(self.device))
@@ -138,7 +148,7 @@ class Bench:
     def _measure(self, row: _Row, pool: WorkerPool, baselines: Sequence[str], with_ceilings: bool) -> None:
         while row.result.status == "planned":  # twice if the default config fails
             with _failing(row.result):
-                task = row.kernels.task(row.timeout)
+                task = row.kernels.task(row.timeout).on(row.tensors, row.winner)
                 job = partial(
                     bench,
                     sent=SentTask.of(task, switches_for(task.op)),

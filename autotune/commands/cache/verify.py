@@ -36,7 +36,9 @@ def verify(options: CacheOptions, pool: WorkerPool) -> CacheOutcome:
         kernels = stored.kernels and stored.kernels.here()
         if kernels and options.device and options.device.startswith("cuda:"):
             kernels = replace(kernels, device=choose(options.device))
-        if kernels:
+        if kernels and stored.winner and stored.winner.kept != "none":
+            reports.append(Report.of(stored, "skipped", "it can be checked only on your own tensors"))
+        elif kernels:
             reports.append(Report.of(stored, "skipped", "interrupted"))
             to_do.append((stored, kernels, kernels.unbuilt(), reports[-1]))
         elif stored.shipped and not selection.device:
@@ -102,7 +104,7 @@ def _judge(
         report.status, report.reason, report.measured_us = "ok", None, summary.time_us
         if stored.status == "stale":
             report.status, report.reason = "stale", stored.reason
-        elif summary.interval_us[0] > _SLOWER * stored.winner.interval_us[1]:
+        elif not stored.winner.given and summary.interval_us[0] > _SLOWER * stored.winner.interval_us[1]:
             report.status = "slower"
             report.reason = f"it takes {summary.time_us / stored.winner.time_us:.2f} times its stored time"
 

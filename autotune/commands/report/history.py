@@ -31,6 +31,8 @@ def read_trials(path: Path, winner: Winner | None) -> list[Trial]:
             trials.append(_trial(line))
         except (ValueError, TypeError):
             report_unusable(path, "a line of it is torn or foreign; the other trials are kept")
+    if winner:  # times on other tensors are no part of its search
+        trials = [trial for trial in trials if trial.given == winner.given]
     programs = set(str(winner.search.get("programs", "")).split()) if winner else set()
     if searched := [trial for trial in trials if (trial.program or "")[:SHORT] in programs]:
         return list(by_config(searched).values())

@@ -57,7 +57,7 @@ def python_names():
                     yield from parameters(f"{name}.__call__", value.__call__)
     yield from (f"autotune.watching.{name}" for name in autotune.watching.__all__)
     yield from (
-        f"autotune.op().{name}" for name in ("tuning", "nowait", "definition") if hasattr(autotune.ops.mm, name)
+        f"autotune.op().{name}" for name in ("tune", "tuning", "nowait", "definition") if hasattr(autotune.ops.mm, name)
     )
     spec = autotune.TensorSpec((1,), "float32")
     yield from (f"autotune.TensorSpec.{name}" for name in SPEC_ATTRIBUTES if hasattr(spec, name))

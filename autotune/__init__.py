@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from .core.workload import TensorSpec, Workload
     from .definition.annotations import allowed_types
     from .definition.template import Template
+    from .dropin.decorator import tuned
+    from .dropin.patch import patch_tilelang
     from .patching.declarations import Fusion, Layer, Step, register_fusion, register_layer
     from .patching.patch import patch
     from .runtime.decorator import op
@@ -58,11 +60,13 @@ __all__ = [
     "op",
     "ops",
     "patch",
+    "patch_tilelang",
     "record",
     "register_fusion",
     "register_layer",
     "stats",
     "tune",
+    "tuned",
     "watching",
 ]
 
@@ -83,11 +87,13 @@ _HOMES = {
     "explain": "runtime.entry",
     "op": "runtime.decorator",
     "patch": "patching.patch",
+    "patch_tilelang": "dropin.patch",
     "record": "commands.record.api",
     "register_fusion": "patching.declarations",
     "register_layer": "patching.declarations",
     "stats": "runtime.dispatch",
     "tune": "commands.tune",
+    "tuned": "dropin.decorator",
 }
 
 

@@ -19,6 +19,7 @@ EXAMPLE_PAGES = [page for page in PAGES if page != FIRST_KERNEL]  # that one is 
 # One process for all pages: it keeps their ops and settings from other tests, and imports TileLang once.
 RUN_EXAMPLES = """
     import json, os, runpy, sys, traceback
+    from contextlib import nullcontext
     from pathlib import Path
     import autotune
 
@@ -27,7 +28,8 @@ RUN_EXAMPLES = """
     for folder in sorted(Path(sys.argv[1]).iterdir()):
         os.chdir(folder)
         try:
-            with autotune.configure(allow_torch=False):
+            as_run = autotune.patch_tilelang() if folder.name == "README" else nullcontext()  # as `autotune run` does
+            with autotune.configure(allow_torch=False), as_run:
                 for manifest in sorted(folder.glob("*.yaml")):
                     assert autotune.tune(manifest, device="cpu", dry_run=True)
                 runpy.run_path(str(folder / "example.py"), run_name="__main__")

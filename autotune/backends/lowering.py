@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import tilelang.language as T
+import torch
 from tilelang import tvm
 from tilelang.engine.lower import device_codegen_without_compile, host_codegen, lower_to_host_device_ir
 from tilelang.transform.pass_config import normalize_pass_configs
 
 from ..core.device import Device
 from ..core.errors import BuildError, DefinitionError
-from ..core.workload import digest
+from ..core.workload import digest, dtype_name
 from . import BACKENDS, names
 from .isolation import tilelang_at_work
 from .program import FLAGS, Descriptor, Program
@@ -58,7 +60,7 @@ def lower(program: Program) -> Lowered:
     with lowered.passes():
         function = program.function.with_attr("global_symbol", symbol)
         lowered.host_module, lowered.device_module, *_ = lower_to_host_device_ir(function, lowered.context)
-    lowered.descriptor = {"symbol": symbol, "params": _describe_parameters(program)}
+    lowered.descriptor = {"symbol": symbol, "params": describe_parameters(program.function, program.slots)}
     lowered.descriptor.update(key=program.binary_key, op=program.op, program=program.key)
     if backend.TAKES_POINTERS:
         lowered.descriptor.update(_describe_c_call(program, lowered.device_module))
@@ -83,14 +85,21 @@ def rewritten(program: Program) -> str:
     return digest(sources)
 
 
-def _describe_parameters(program: Program) -> list[dict[str, Any]]:
+def describe_parameters(function: Any, slots: Sequence[str]) -> list[dict[str, Any]]:
+    """Tensors are described as PyTorch holds them."""
     described: list[dict[str, Any]] = []
-    for param, slot in zip(program.function.params, program.slots, strict=True):
-        if (buffer := program.function.buffer_map.get(param)) is None:
+    for param, slot in zip(function.params, slots, strict=True):
+        if (buffer := function.buffer_map.get(param)) is None:
             described.append({"slot": slot, "dtype": str(param.dtype)})
-        else:
-            shape, strides = ([_size(size) for size in sizes] for sizes in (buffer.shape, buffer.strides))
-            described.append({"slot": slot, "dtype": str(buffer.dtype), "shape": shape, "strides": strides})
+            continue
+        shape, strides = ([_size(size) for size in sizes] for sizes in (buffer.shape, buffer.strides))
+        dtype = str(buffer.dtype)
+        if not isinstance(getattr(torch, dtype, None), torch.dtype) or buffer.dtype.bits < 8:
+            with suppress(ValueError):  # a call says that its tensor is of another dtype
+                dtype = dtype_name(T.dtype(buffer.dtype).as_torch())
+        if (bits := buffer.dtype.bits * buffer.dtype.lanes) < 8 and dtype != "bool":  # several share a byte
+            shape, strides = [*shape[:-1], ["FloorDiv", shape[-1], 8 // bits]], []
+        described.append({"slot": slot, "dtype": dtype, "shape": shape, "strides": strides})
     return described
 
 

@@ -312,7 +312,11 @@ def _results(
     op: Op, workload: Workload, values: Mapping[str, Any], floats: torch.dtype | None
 ) -> dict[str, torch.Tensor]:
     """The reference's, with its float arguments in the dtype `floats` if that is given."""
+    if not op.has_reference:
+        return {}
     own = {**values, **_reference_copies(op, workload, values, floats)}
+    if op.expect is not None:
+        return op.expect(own)
     with _without_cudnn() if floats == torch.float64 else nullcontext():
         results = dict(zip(op.output_names, as_results(op.reference(**own)), strict=True))
     results.update({name: own[name] for name in op.mutated(workload)})

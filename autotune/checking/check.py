@@ -16,6 +16,9 @@ from .tensors import Allocation, copies
 
 Allocator = Callable[[str, TensorSpec], Callable[[], torch.Tensor]]
 """Gives, for an output or a scratch buffer, the function that makes it."""
+MakeLaunch = Callable[[Allocator], Callable[..., Sequence[torch.Tensor | None]]]
+Results = Mapping[str, torch.Tensor]
+"""A call's outputs and the arguments that it updated, by name."""
 
 POISONS = (0xFF, 0x7B)
 """The first is NaN in every float dtype. The second shows an unwritten element whose right value is NaN or -1."""
@@ -29,14 +32,8 @@ class WrongResultError(Exception):
         self.strayed = strayed
 
 
-def check(
-    case: Case,
-    make_launch: Callable[[Allocator], Callable[..., Sequence[torch.Tensor | None]]],
-    tolerances: Mapping[str, Tolerance],
-    device: torch.device,
-    poison: int,
-    others: Sequence[KernelChecks] = (),
-) -> None:
+def run(case: Case, make_launch: MakeLaunch, device: torch.device, poison: int) -> Results:
+    """Raises if the kernel writes where it must not."""
     op, workload, where = case.op, case.recipe.workload, f"on the {case.recipe.name} inputs"
     buffers = copies(workload.present, case.values, device, poison)
 
@@ -55,10 +52,35 @@ def check(
         if name not in mutated and not buffers[name].holds(case.values[name], [buffers[each] for each in mutated]):
             raise WrongResultError(f"changed {name}, which is not declared as mutated, {where}")
     results |= {name: arguments[name] for name in mutated}
+    return {name: result for name, result in results.items() if result is not None}
+
+
+def difference(case: Case, tolerances: Mapping[str, Tolerance], actual: Results, expected: Results) -> str | None:
+    """By the op's own comparison, if it has one."""
+    if case.op.compare is not None:
+        return case.op.compare(actual, expected, case.values)
+    found = ((name, _difference(case, name, actual[name], each, tolerances[name])) for name, each in expected.items())
+    return next((f"{name} differs in {how}" for name, how in found if how), None)
+
+
+def check(
+    case: Case,
+    make_launch: MakeLaunch,
+    tolerances: Mapping[str, Tolerance],
+    device: torch.device,
+    poison: int,
+    others: Sequence[KernelChecks] = (),
+) -> None:
+    """Against the reference."""
+    results, where = run(case, make_launch, device, poison), f"on the {case.recipe.name} inputs"
     advice = max((other.advice for other in others), default="")
-    for name, expected in case.expected.items():
-        if difference := _difference(case, name, results[name], expected, tolerances[name]):
-            raise WrongResultError(f"{name} differs from the reference {where}: {difference}{advice}")
+    if case.op.compare is not None:
+        if difference := case.op.compare(results, case.expected, case.values):
+            raise WrongResultError(f"differs from the reference {where}: {difference}")
+    else:
+        for name, expected in case.expected.items():
+            if difference := _difference(case, name, results[name], expected, tolerances[name]):
+                raise WrongResultError(f"{name} differs from the reference {where}: {difference}{advice}")
     for other in others:
         wanted = other.expected(case.values)
         if wanted and other.manual_check_prog:
@@ -84,5 +106,5 @@ def _difference(
         return difference
     if is_float8:
         return difference or too_many_steps(actual, expected)
-    calibration = case.calibrations.get(name)
+    calibration = case.calibrations.get(name) if case.op.has_reference else None
     return None if calibration and calibration.admits(actual, tolerance) else difference

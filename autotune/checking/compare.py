@@ -23,14 +23,17 @@ def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(each.reshape(-1).split(_CHUNK) for each in tensors), strict=True)
 
 
-def _root_mean_square(tensor: Tensor) -> float:
+def root_mean_square(tensor: Tensor) -> float:
     wide = tensor.dtype if tensor.itemsize > 4 or tensor.is_complex() else torch.float32
     squares = sum(each.to(wide).abs().nan_to_num(0, 0, 0).double().square().sum() for (each,) in _chunks(tensor))
     return (float(squares) / tensor.numel()) ** 0.5
 
 
-def compare(actual: Tensor, expected: Tensor, tolerance: Tolerance) -> str | None:
-    """How `actual` misses `expected`, or None. NaN must meet NaN, and an infinity its like."""
+def compare(actual: Tensor, expected: Tensor, tolerance: Tolerance, share: float = 0.0) -> str | None:
+    """How `actual` misses `expected` in more than a `share` of its elements, or None.
+
+    NaN must meet NaN, and an infinity its like.
+    """
     if expected.numel() == 0:
         return None
     if actual.dtype == torch.bool:  # a poisoned byte would read as True
@@ -39,7 +42,7 @@ def compare(actual: Tensor, expected: Tensor, tolerance: Tolerance) -> str | Non
     wide = expected.dtype if exact or expected.is_complex() or expected.dtype == torch.float64 else torch.float32
     if not (exact or expected.is_floating_point() or expected.is_complex()):
         wide = torch.float64  # float32 would round large integers
-    atol = tolerance.atol + (tolerance.scaled and tolerance.scaled * _root_mean_square(expected))
+    atol = tolerance.atol + (tolerance.scaled and tolerance.scaled * root_mean_square(expected))
     count, example = 0, ""
     for index, (got, wanted) in enumerate(_chunks(actual, expected)):
         # Rounding the reference to the result's dtype may overflow, or flush to zero; the kernel may do the same.
@@ -53,7 +56,7 @@ def compare(actual: Tensor, expected: Tensor, tolerance: Tolerance) -> str | Non
                 or f"element {index * _CHUNK + first} is {got[first].item():.6g}, not {wanted[first].item():.6g}"
             )
             count += int(wrong.sum())
-    return f"{count} of {expected.numel()} elements; {example}" if count else None
+    return f"{count} of {expected.numel()} elements; {example}" if count > share * expected.numel() else None
 
 
 def too_many_steps(actual: Tensor, expected: Tensor) -> str | None:
@@ -97,7 +100,7 @@ class Calibration:
         if not (actual.is_floating_point() or actual.is_complex()):  # rounded to an integer: ties may go either way
             return ours.worst <= min(theirs.worst, 1) and ours.count <= _MEAN_FACTOR * theirs.count
         # A reference that rounds its result itself shows no error, though it has that of one rounding.
-        size = _root_mean_square(self.exact)
+        size = root_mean_square(self.exact)
         rounding = torch.finfo(actual.dtype).eps / 4 * size
         if ours.mean > max(min(_MEAN_FACTOR * max(theirs.mean, rounding), _GROSS * size), theirs.mean):
             return False

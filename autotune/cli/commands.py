@@ -8,7 +8,7 @@ import time
 
 import typer
 
-from ..commands.options import BenchOptions, OpsOptions, RecordOptions, ReportOptions, TuneOptions
+from ..commands.options import BenchOptions, OpsOptions, RecordOptions, ReportOptions, ScriptOptions, TuneOptions
 from . import cache
 from .common import exit_status, working
 from .flags import command
@@ -70,6 +70,14 @@ def _record(options: RecordOptions) -> int:
     from ..commands.record.command import record_command
 
     return record_command(options)
+
+
+@command(app, "run", context_settings={"allow_interspersed_args": False})
+def _run(options: ScriptOptions) -> int:
+    """Run an unedited program, with autotune in the place of TileLang's tuner."""
+    from ..commands.run import run_script
+
+    return run_script(options)
 
 
 @command(app, "ops")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
+from ..checking.agreement import MATCHES
 from ..core.device import Device
 from ..core.text import describe_config, printable
 from ..core.versions import all_versions
@@ -40,6 +41,8 @@ def _print_table(results: Sequence[Result], device: Device) -> None:
         name = f"{result.op} {printable(result.id)}"
         if result.reason:
             print(f"{name} {result.status}: {result.reason}")
+        elif isinstance(result, TuningResult) and result.check not in (None, MATCHES):
+            print(f"{name}: its winner {result.check}")
         elif result.status in ("tuned", "cached") and result.torch_us and result.torch_us < (result.time_us or 0):
             print(f"{name}: PyTorch is faster, and serves it unless allow_torch is off")
 

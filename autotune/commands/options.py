@@ -158,6 +158,13 @@ class RecordOptions(Options):
     output: Annotated[File, Flag(("--output", "-o"))] = Field(description="The manifest to write.")
 
 
+class ScriptOptions(Options):
+    command: Annotated[Texts, Flag()] = Field(description="The program and its arguments, after `--`.")
+    cache_dir: File | None = Field(default=None, description="The cache folder.")
+    trials: Count | None = Field(default=None, description="The most configs to try for a call. By default 64.")
+    force: bool = Field(default=False, description=TuningOptions.model_fields["force"].description)
+
+
 class OpsOptions(_Importing):
     as_schema: Annotated[bool, Flag(("--schema",))] = Field(
         default=False, description="Print the JSON Schema of their manifests instead."

@@ -13,7 +13,8 @@ _KINDS = {"cuda": "cuda", "cutedsl": "cuda", "c": "cpu", "llvm": "cpu"}
 
 def unwrap(kernel: Any) -> Any:
     """The Python function inside TileLang's decorators."""
-    for attribute in ("jit_impl", "func", "orig_func"):
+    kernel = getattr(kernel, "jit_impl", kernel)
+    for attribute in ("func", "orig_func"):
         if type(kernel).__module__.startswith(("tilelang", "tvm")):
             kernel = getattr(kernel, attribute, kernel)
     return kernel

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ from ..core.space import Config, Space
 from ..core.workload import TensorSpec, Workload
 from . import modes
 from .calling import call_by_name, evaluate, parameters_of
+from .comparison import without_values
 from .families import BUILT_IN
 from .signature import Argument, count_results, read_arguments
 from .template import Overrides, Template
@@ -45,6 +46,10 @@ class Op:
     name: str
     inputs: Mapping[str, Callable[..., Any]]  # an existing kernel's `supply_prog` may fill it later
     function: OpFunction[...]  # what users call; `autotune.op` sets it
+    # An op that stands for a call of `tilelang.autotune` sets these three.
+    cases: Collection[str] | None = None  # the only ones that it is checked on
+    expect: Callable[[dict[str, Any]], dict[str, torch.Tensor]] | None = None  # gives the results in any shapes
+    needs_majority = True  # to have a winner with no reference
 
     if TYPE_CHECKING:
 
@@ -70,6 +75,8 @@ class Op:
         self.counts_outputs_late = self.outputs is None and not is_annotated
         self.on_new_outputs: Callable[[], None] = lambda: None
         self._check_declaration()
+        if not self.has_reference:
+            self.reference = without_values(self.name, reference)
         module = self.defined_in[0]
         file = getattr(sys.modules.get(module), "__file__", None)
         # Whose op it is. Two projects may use one name, and neither may replace or prune the other's winners.

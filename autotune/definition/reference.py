@@ -33,6 +33,8 @@ def reference_hash(op: Op, workload: Workload) -> str:
     if all(template.is_built_in for template in op.templates):  # the workload's key says what these compute
         return digest(_CHECK)
     others = _code([dict(op.inputs), *(check_options(template.tilelang_tuned()) for template in op.templates)], set())
+    if op.compare is not None or not op.has_reference:
+        others = [others, _code(op.compare, set()), op.has_reference, op.needs_majority]
     if (calls := calls_hash(op, workload)) is None:
         return _BY_CODE + digest([_CHECK, _code(op.reference, set()), others])
     return digest([_CHECK, calls, others])
@@ -45,7 +47,7 @@ def is_complete(reference: str) -> bool:
 
 def calls_hash(op: Op, workload: Workload) -> str | None:
     """An op that describes its outputs has not agreed to a run on meta tensors, which could crash an extension."""
-    calls = None if isinstance(op.outputs, Mapping) else _calls(op, workload)
+    calls = None if isinstance(op.outputs, Mapping) or not op.has_reference else _calls(op, workload)
     return None if calls is None else digest(calls)
 
 
@@ -106,6 +108,10 @@ def _constant(value: Any) -> Any:
     if isinstance(value, int | float | complex | str | bytes | slice | torch.dtype | None):
         return ascii(value)
     return type(value).__name__
+
+
+def code_hash(*functions: Any) -> str:
+    return digest([_code(function, set()) for function in functions])
 
 
 def _code(value: Any, seen: set[int]) -> Any:

@@ -238,6 +238,8 @@ class Template:
             if declared is None:
                 return None
             config = {**{name: values[0] for name, values in branch.knobs.items()}, **spelled(declared)}
+            if config not in branch and (listed := {**label, **spelled(declared)}) in branch:
+                return listed  # other configs of the list have more knobs
             if branch.valid(config):
                 return config
         return next(iter(branch), None)

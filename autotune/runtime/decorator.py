@@ -12,6 +12,7 @@ import torch
 from ..core.errors import DefinitionError
 from ..core.workload import TensorSpec, Workload
 from ..definition import registry
+from ..definition.comparison import as_comparison
 from ..definition.op import Op, OpFunction
 from ..definition.options import Option, as_names, normalised, with_options
 from ..definition.template import Template
@@ -91,6 +92,21 @@ def op(
     tolerance: Annotated[
         Any, Option("`(rtol, atol)` or one number for both; a mapping of these by output; or a callback.")
     ] = None,
+    compare: Annotated[
+        Callable[..., Any] | None,
+        Option(
+            "A function that takes the place of the tolerances. It gets the actual and the expected results, and the "
+            "real arguments that it names after those. It rejects a kernel by giving false or by an assertion.",
+            as_comparison,
+        ),
+    ] = None,
+    has_reference: Annotated[
+        bool,
+        Option(
+            "If false, the function only describes the outputs, as `torch.empty_like(x)` does, and a config must "
+            "agree with most of the others. A miss then tunes, and PyTorch never serves."
+        ),
+    ] = True,
     reference_dtype: Annotated[
         torch.dtype | None, Option("A wider float dtype in which to run the reference when checking.")
     ] = None,
@@ -165,6 +181,8 @@ def op(
     options = normalised(op, locals())
     if len(templates) == 1 and callable(templates[0]):
         raise DefinitionError("@autotune.op needs a template: @autotune.op(autotune.Template(kernel, space={...}))")
+    if baseline is not None and not has_reference:
+        raise DefinitionError("a baseline is a reference: make it the op's function, and leave has_reference out")
 
     def decorate(reference: Callable[P, Any]) -> OpFunction[P]:
         op_name = name or reference.__name__

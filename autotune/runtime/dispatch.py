@@ -183,7 +183,10 @@ class Dispatcher:
     def _choices_now(self, workload: Workload, device: Device) -> Iterator[Choice]:
         active = settings.current()
         refusal = self.build_limits[active.cache_dir].refusal(workload, device.kind)
-        return choices(self.op, workload, device, active, self.on_miss or active.on_miss, refusal, self._evidence())
+        on_miss = self.on_miss or active.on_miss
+        if not self.op.has_reference and on_miss != "error":  # only a search can show that a config is right
+            on_miss = "tune"
+        return choices(self.op, workload, device, active, on_miss, refusal, self._evidence())
 
     def _choices(self, workload: Workload, device: Device) -> Iterator[Choice]:
         yield from self._choices_now(workload, device)
@@ -216,7 +219,7 @@ class Dispatcher:
         except (NotTunedError, UnsupportedError):
             if not failures:
                 raise
-        if failures and not settings.current().allow_torch:
+        if failures and not (settings.current().allow_torch and self.op.has_reference):
             self._evidence().forget_failures()  # the next call may find more memory
             raise failures[0]
         if failures:

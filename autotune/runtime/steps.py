@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -81,7 +81,7 @@ def steps_of(request: Request, kernel: Kernel) -> Steps:
     for param in params:
         if "shape" in param and param["slot"] in request.sizes:
             specs[param["slot"]] = TensorSpec(request.sizes[param["slot"]], param["dtype"])
-    sizes = _dynamic_sizes(params, specs)
+    sizes = dynamic_sizes(params, specs)
     results = tuple(name if name in outputs else None for name in request.outputs)
     steps = Steps(kernel.function, request.device, tuple(request.op.mutated(workload)), results)
 
@@ -92,7 +92,7 @@ def steps_of(request: Request, kernel: Kernel) -> Steps:
             size = request.sizes.get(slot)
             steps.passed.append(Number(number, slot) if size is None else Number(number, value=number(size)))
             continue
-        shape = tuple(_evaluate(size, sizes) for size in param["shape"])
+        shape = tuple(evaluate_size(size, sizes) for size in param["shape"])
         if slot in template.raises:  # a tensor would take ten times as long to make, zero and read
             if math.prod(shape) != 1:
                 raise DefinitionError(f"the template {template.name} must declare {slot} with one element")
@@ -109,7 +109,7 @@ def steps_of(request: Request, kernel: Kernel) -> Steps:
             steps.before += [New(buffer, spec), Copy(buffer, slot)]
             if slot in steps.mutated:
                 steps.after.append(Copy(slot, buffer))
-        strides = tuple(_evaluate(stride, sizes) for stride in param["strides"]) or None
+        strides = tuple(evaluate_size(stride, sizes) for stride in param["strides"]) or None
         declared = TensorSpec(shape, param["dtype"], strides)
         if not _can_view(spec, declared):  # CPU kernels check nothing
             raise MismatchError(
@@ -125,7 +125,7 @@ def steps_of(request: Request, kernel: Kernel) -> Steps:
     return steps
 
 
-def _dynamic_sizes(params: list[dict[str, Any]], specs: Mapping[str, TensorSpec]) -> dict[str, int]:
+def dynamic_sizes(params: Sequence[Mapping[str, Any]], specs: Mapping[str, TensorSpec]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for param in params:
         if "shape" in param and (spec := specs.get(param["slot"])):
@@ -140,9 +140,9 @@ def _dynamic_sizes(params: list[dict[str, Any]], specs: Mapping[str, TensorSpec]
     return sizes
 
 
-def _evaluate(size: Any, sizes: Mapping[str, int]) -> int:
+def evaluate_size(size: Any, sizes: Mapping[str, int]) -> int:
     if isinstance(size, list):
-        return _OPERATORS[size[0]](_evaluate(size[1], sizes), _evaluate(size[2], sizes))
+        return _OPERATORS[size[0]](evaluate_size(size[1], sizes), evaluate_size(size[2], sizes))
     if isinstance(size, str) and size not in sizes:
         raise DefinitionError(f"the dynamic size {size} is no dimension of an argument or an output")
     return sizes[size] if isinstance(size, str) else size

@@ -77,6 +77,11 @@ class Winner:
         return (self.finalist(self.config) or {}).get("program")
 
     @property
+    def check(self) -> str:
+        """What is known of its results: that it "matches the reference", say, or "agrees with the other configs"."""
+        return str(self.search.get("check", "matches the reference"))
+
+    @property
     def given(self) -> str | None:
         """The `name_of_given` of the tensors that it was tuned on, unless those were generated."""
         return self.search.get("given")

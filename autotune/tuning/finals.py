@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 from itertools import islice
 from typing import Any
 
+from ..checking.agreement import MATCHES
 from ..core.errors import warn_once
 from ..core.space import Config, config_key
 from ..core.versions import all_versions
@@ -43,6 +44,18 @@ def finalists(study: Study) -> list[Config]:
     return list({config_key(config): config for config in configs if not study.failure_of(config)}.values())
 
 
+def voters(study: Study, finalists: Sequence[Config]) -> list[Config]:
+    """With no reference, the finalists are compared with every other config that has passed."""
+    target, winner = study.target, study.incumbent
+    if target.op.has_reference or not finalists:
+        return []
+    configs = [trial.config for trial in study.trials.values() if trial.time_us and not study.was_finished]
+    if winner:  # an earlier majority chose its finalists
+        earlier = (each["config"] for each in winner.finalists)
+        configs += [each for each in earlier if target.includes(each) and not study.failure_of(each)]
+    return list({config_key(config): config for config in configs if config not in finalists}.values())
+
+
 def store_winner(study: Study, candidates: Sequence[Candidate], timed: Timed, out_of_time: bool) -> TuningResult:
     target, incumbent = study.target, study.incumbent
     if study.unconfirmed and _stays(target, study.unconfirmed):
@@ -72,7 +85,7 @@ def store_winner(study: Study, candidates: Sequence[Candidate], timed: Timed, ou
         finalists=[_describe_finalist(*pair) for pair in ranking],
         tolerances={name: list(each) for name, each in tolerances(target.op, workload).items()},
         reference_hash=target.task.reference,
-        search=_describe_search(study, out_of_time),
+        search=_describe_search(study, out_of_time) | {"check": timed.checks.get(candidates.index(best), MATCHES)},
         versions=all_versions(),
         tuned_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         origin=target.op.origin,

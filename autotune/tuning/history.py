@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..checking.agreement import is_lost_vote
 from ..core.space import Config, config_key
 from ..definition.op import STRATEGY
 from ..search import Observation, Prior
@@ -47,6 +48,9 @@ class History:
         self.trials = by_config([*(trial for trial in counted if trial.config not in self.retries), *barred])
         is_refuted = winner is not None and any(trial.config == winner.config for trial in barred)
         self.is_finished = winner is not None and not (force or is_refuted) and self._has_covered(winner, len(counted))
+        if not self.is_finished:  # new configs may give those that were outvoted a majority
+            losers = [each for each in self.trials.values() if is_lost_vote(each.message) and each not in barred]
+            self.retries += [self.trials.pop(config_key(each.config)).config for each in losers]
         # Generated values would tell less than the user's own did, and may not even be valid.
         is_generated = not (force or is_refuted or target.task.timed_on)
         self._is_outranked = winner is not None and winner.given is not None and is_generated

@@ -31,6 +31,7 @@ from . import finals
 from .priors import PriorTrials
 from .scheduler import Running
 from .study import Study
+from .target import Target
 
 _HEAD_START = 40  # trials of an op's first workload before the others begin, so that they can learn from it
 
@@ -100,7 +101,8 @@ class LocalExecutor:
         study, target = running.study, running.study.target
         cards = [card for card in self._cards if card.name == target.device.name]
         card = min(cards, key=lambda card: sum(each.card is card for each in self._pipelines))
-        self._pool.server_for(), self._pool.server_for(self._kind)  # they load side by side
+        for kind in (self._kind,) if self._pool.builds_in_copies else (None, self._kind):
+            self._pool.server_for(kind)  # they load side by side
         study.open()
         sent = SentTask.of(replace(target.task, device=card), switches_for(target.op))
         self._pipelines.append(pipeline := _Pipeline(running, study, card, sent))
@@ -199,6 +201,8 @@ class LocalExecutor:
 
     def _start_finals(self, pipeline: _Pipeline) -> None:
         study, configs = pipeline.study, finals.finalists(pipeline.study)
+        voters = finals.voters(study, configs)
+        configs += voters
         if not configs and pipeline.out_of_time:
             pipeline.running.end("skipped", "the time limit came before any config had passed")
         elif not configs:
@@ -210,7 +214,10 @@ class LocalExecutor:
                 self._build(pipeline, config)
         elif not self._pool.is_running_on(pipeline.card):
             warn_if_busy(pipeline.card, workers=1)
-            self._run(pipeline, configs, partial(measure.time_finalists, logs=True))
+            self._run(pipeline, configs, partial(measure.time_finalists, logs=True, voters=len(voters)))
+
+    def candidate(self, target: Target, config: Config) -> Candidate:
+        return target.task.candidate(config, target.built[config_key(config)])
 
     def _run(self, pipeline: _Pipeline, configs: list[Config], job: partial[None]) -> None:
         def handle(event: Event) -> None:
@@ -218,7 +225,7 @@ class LocalExecutor:
                 self._on_event(pipeline, event)
 
         target = pipeline.study.target
-        pipeline.candidates = [target.task.candidate(config, target.built[config_key(config)]) for config in configs]
+        pipeline.candidates = [self.candidate(target, config) for config in configs]
         pipeline.untried = set(range(len(configs)))
         job = partial(job, sent=pipeline.sent, candidates=pipeline.candidates)
         pipeline.runner = self._pool.start(self._pool.runner(pipeline.card), job, handle)
@@ -227,9 +234,9 @@ class LocalExecutor:
         match event:
             case Floor(time_us) if not pipeline.study.target.task.tensors:  # short lengths leave most bytes unread
                 pipeline.study.search.floor_us = time_us
-            case Tried(index, trial):
+            case Tried(index, trial, is_outvoted):
                 pipeline.untried.discard(index)
-                self._tell(pipeline, trial)
+                self._tell(pipeline, trial, is_outvoted)
             case Timed():
                 pipeline.timed = event
             case Done() | Lost() if pipeline.timed:
@@ -265,9 +272,9 @@ class LocalExecutor:
         pipeline.study.target.task.log.append(trial)
         self._tell(pipeline, trial)
 
-    def _tell(self, pipeline: _Pipeline, trial: Trial) -> None:
+    def _tell(self, pipeline: _Pipeline, trial: Trial, is_outvoted: bool = False) -> None:
         study = pipeline.study
-        study.tell(trial)
+        study.tell(trial, is_outvoted)
         self._priors[pipeline.card.name].share(study.target.workload, study.observations())
         self._on_trial(trial)
 

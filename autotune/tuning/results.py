@@ -35,9 +35,13 @@ class Result:
 
 @dataclass
 class TuningResult(Result):
-    """`device` is the name that the winner is stored under. A run over several models of card has a result for each."""
+    """`device` is the name that the winner is stored under. A run over several models of card has a result for each.
+
+    `check` says that the winner "matches the reference", or with none that it "agrees with the other configs".
+    """
 
     device: str = ""
+    check: str | None = None
 
 
 @dataclass(repr=False)
@@ -77,7 +81,7 @@ class CallResult(TuningResult):
         times = {"PyTorch": self.torch_us, "default config": self.default_us}
         others = "".join(f"; {name} {number(time_us, ' µs')}" for name, time_us in times.items() if time_us)
         winner = f"{number(self.time_us, ' µs')} with {describe_config(self.config) or 'its only config'}"
-        return printable(f"{self.op} {self.id}, {self.status} on {self.device}: {winner}{others}")
+        return printable(f"{self.op} {self.id}, {self.status} on {self.device}: {winner}{others}; it {self.check}")
 
     def _rows(self) -> list[list[str]]:
         """A heading, the winner with its time in the finals, and the others from the fastest to those that failed."""

@@ -102,15 +102,15 @@ class Study:
         self.pending.update(map(config_key, configs))
         return configs
 
-    def tell(self, trial: Trial) -> None:
-        """A finalist that fails replaces its earlier trial."""
+    def tell(self, trial: Trial, is_outvoted: bool = False) -> None:
+        """A finalist that fails replaces its earlier trial. One that `is_outvoted` may yet win in the finals."""
         key = config_key(trial.config)
         self.trials[key] = trial
         if key in self.pending or key in self.new_trials:
             self.new_trials[key] = trial
         if key in self.pending:
             self.pending.remove(key)
-            self.search.tell(trial.config, trial.time_us)
+            self.search.tell(trial.config, None if is_outvoted else trial.time_us)
         if self.unconfirmed and trial.config == self.unconfirmed.config and trial.status not in ("ok", "machine"):
             self.was_finished = False
             self.open()
@@ -141,4 +141,5 @@ class Study:
         if winner is not None:
             result.config, result.time_us, result.interval_us = winner.config, winner.time_us, winner.interval_us
             result.torch_us, result.default_us = winner.torch_us, winner.default_us
+            result.check = winner.check
         return result

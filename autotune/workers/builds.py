@@ -140,6 +140,8 @@ class BuildQueue:
         # Callbacks that rewrite code cannot be sent either.
         if callbacks.are_registered(device.kind) or any(build.needs_caller for build in batch):
             worker = self._pool.start_in_copy(partial(job, kernels=[build.request for build in batch]), handle)
+        elif self._pool.builds_in_copies:
+            worker = self._pool.start_in_copy(partial(job, kernels=[build.pickled for build in batch]), handle)
         else:
             kernels = [build.pickled or _by_name(build.request) for build in batch]
             worker = self._pool.start(self._pool.builder(), partial(job, kernels=kernels), handle)

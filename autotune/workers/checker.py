@@ -9,16 +9,18 @@ from functools import partial
 import torch
 
 from ..backends.request import Request
+from ..checking.agreement import Ballot, Differ, Poll
 from ..checking.cases import Case, Recipe, make_case, recipes
-from ..checking.check import POISONS, check
+from ..checking.check import POISONS, MakeLaunch, WrongResultError, check, difference, run
 from ..checking.existing import KernelChecks
 from ..core.device import Device
+from ..core.errors import CheckError
 from ..core.space import Config
 from ..definition.modes import MODES
-from ..definition.tolerance import tolerances
-from ..runtime.kernels import Kernel
+from ..definition.tolerance import Tolerance, tolerances
+from ..runtime.kernels import Kernel, load
 from ..runtime.launch import make_launch
-from .task import Task
+from .task import Candidate, Task
 
 
 def memory_of(device: Device) -> int:
@@ -38,7 +40,14 @@ class Checker:
                 f"its tensors take {self.footprint / 2**30:.1f} GiB of {memory_of(device) / 2**30:.1f} GiB"
             )
         self.activate()
-        self.recipes = recipes(op, workload, task.inputs, task.tensors, task.kept)
+        self.recipes = list(filter(self._is_wanted, recipes(op, workload, task.inputs, task.tensors, task.kept)))
+        self.polls: dict[str, Poll[Candidate]] = {}  # of a search with no reference, by problem
+
+    def _is_wanted(self, recipe: Recipe) -> bool:
+        """Only a reference can tell whether other integers are valid."""
+        if self.op.cases is not None:
+            return recipe.name in self.op.cases
+        return self.op.has_reference or recipe.given is not None or not recipe.is_optional
 
     def activate(self) -> None:
         for name in self.op.modes:
@@ -50,9 +59,43 @@ class Checker:
         return filter(None, (make_case(self.op, recipe, self.device.torch) for recipe in chosen))
 
     def check_kernel(self, config: Config, kernel: Kernel, case: Case) -> None:
+        if not self.op.has_reference:
+            self._check_by_witnesses(config, kernel, case)
+            return
+        poison = POISONS[[each.name for each in self.recipes].index(case.recipe.name) % len(POISONS)]
+        check(case, self._launcher(config, kernel, case), self._allowed(case), self.device.torch, poison, self.others)
+
+    def _check_by_witnesses(self, config: Config, kernel: Kernel, case: Case) -> None:
+        if self.task.witnesses is None:
+            raise CheckError(f"{self.op.name} has no reference, and no winner for it to agree with; tune it first")
+        others = (
+            each for each in self.task.witnesses if each.config != config and case.recipe.name not in each.left_out
+        )
+        voters = [(config, kernel), *((each.config, load(each.binary, self.device.kind)) for each in others)]
+        poll = Poll[tuple[Config, Kernel]](lambda voter: voter[0], where(case), self.op.needs_majority)
+        for voter in voters:
+            poll.add(voter, lambda voter: self.ballot(*voter, case), self.differ(case))
+        for voter, passes, message in poll.verdicts():
+            if voter is voters[0] and not passes:
+                raise WrongResultError(message)
+
+    def ballot(self, config: Config, kernel: Kernel, case: Case) -> Ballot:
+        run_with = partial(run, case, self._launcher(config, kernel, case), self.device.torch)
+        return Ballot.of(run_with, self.op.output_names, self.differ(case))
+
+    def differ(self, case: Case) -> Differ:
+        return partial(difference, case, self._allowed(case))
+
+    def _launcher(self, config: Config, kernel: Kernel, case: Case) -> MakeLaunch:
         workload = case.recipe.workload
         is_own = workload is self.workload
         request = self.task.request(config) if is_own else Request.of(self.op, workload, config, self.device)
-        poison = POISONS[[each.name for each in self.recipes].index(case.recipe.name) % len(POISONS)]
-        allowed = self.tolerances if is_own else tolerances(self.op, workload)
-        check(case, partial(make_launch, request, kernel), allowed, self.device.torch, poison, self.others)
+        return partial(make_launch, request, kernel)
+
+    def _allowed(self, case: Case) -> dict[str, Tolerance]:
+        workload = case.recipe.workload
+        return self.tolerances if workload is self.workload else tolerances(self.op, workload)
+
+
+def where(case: Case) -> str:
+    return f"on the {case.recipe.name} inputs"

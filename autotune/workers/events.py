@@ -65,6 +65,7 @@ class Failed(Event):
 class Tried(Event):
     index: int
     trial: Trial
+    is_outvoted: bool = False  # for now, by the other configs
 
 
 @dataclass
@@ -80,6 +81,7 @@ class Timed(Event):
     alone: list[Summary]  # of one call at a time, where that was measured too
     baselines: dict[str, Summary]
     host_us: dict[str, float] = field(default_factory=dict)
+    checks: dict[int, str] = field(default_factory=dict)  # how each kernel has passed a vote
 
 
 @dataclass

@@ -32,6 +32,8 @@ _TILELANG = "autotune.backends.building"
 class WorkerPool:
     """Workers are forked when they are first needed, and used again while they stay sound."""
 
+    builds_in_copies = False  # of the caller, and not in forks of a server that must first import TileLang
+
     def __init__(self, builds: bool = True, outlives_thread: bool = False) -> None:
         self._builds, self._outlives_thread = builds, outlives_thread
         self._servers: dict[tuple[str, ...], ForkServer] = {}

@@ -34,6 +34,7 @@ from ..definition.tolerance import of_kernels
 from ..manifest.origin import Origin
 from .kernel_checks import with_kernel_checks
 from .task import Task
+from .witnesses import with_witnesses
 
 Result = TypeVar("Result")
 
@@ -56,7 +57,7 @@ class SentTask:
 
     @classmethod
     def of(cls, task: Task, switches: dict[str, Any], is_timed: bool = True) -> SentTask:
-        op, origin, without_op = task.op, None, b""
+        task, op, origin, without_op = with_witnesses(task), task.op, None, b""
         checked, others = with_kernel_checks(op, task.workload, task.device)
         try:
             whole: bytes | str = _pickled((replace(task, op=checked), others), is_timed)

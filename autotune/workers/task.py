@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..backends.request import Request
 from ..checking import cases
@@ -21,17 +22,22 @@ from ..store.proofs import Sizes
 from ..store.trials import Trial, TrialLog, check_of, code_of, name_of_given
 from ..store.winners import Winner
 
+if TYPE_CHECKING:
+    from .sending import SentTask
+
 _QUOTED_VALUES = re.compile(r"(element \d+) is \S+, not \S+")
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A built config. Its last two fields need the template's callbacks, which stay with the caller."""
+    """A built config. Its `left_out` and `sizes` need the template's callbacks, which stay with the caller."""
 
     config: Config
     binary: Binary
     left_out: frozenset[str]  # the cases whose dynamic sizes it is not valid for
     sizes: Sizes  # what the other cases cover
+    own_task: SentTask | None = None  # where the shapes of its tensors follow its knobs
+    problem: str = ""  # it can be compared only with the candidates that have the same
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Task:
     timeout: float  # seconds for one run of a kernel
     tensors: GivenTensors | None = None  # the user's own, which are timed in place of a generator's
     kept: Kept = "none"
+    witnesses: tuple[Candidate, ...] | None = None  # with no reference: the configs that a new one must agree with
 
     @classmethod
     def of(

@@ -25,44 +25,57 @@ from ..events import Floor, Timed, Tried, Warned
 from ..reporter import Reporter, UnsoundError, classify
 from ..sending import SentTask
 from ..task import Candidate, Task
+from . import vote
 
 _evaluators: dict[str, Evaluator] = {}  # they stay between jobs, since searches take turns
 
 
 def measure(report: Reporter, sent: SentTask, candidates: Sequence[Candidate], best_us: float | None) -> None:
     with holding_device(report, sent, candidates, logs=True, is_final=False) as trials:
+        outvoted = vote.outvoted_so_far(trials) if trials.votes and candidates else set()
         for index, candidate in enumerate(candidates):
-            running = partial(trials.running, index)
+            if index in trials.failed:
+                continue
+            running, evaluator = partial(trials.running, index), trials.evaluator_of(candidate)
             with trials.blaming(index):
-                trials.evaluator.check_kept_cases(candidate, running)
-                time_us = quick_time(trials.evaluator.sampler(candidate), best_us, running)
+                if not trials.votes:
+                    evaluator.check_kept_cases(candidate, running)
+                time_us = quick_time(evaluator.sampler(candidate), best_us, running)
             if index not in trials.failed:
-                trials.add(index, "ok", round(time_us, 4))
-                best_us = min(best_us or time_us, time_us)
+                trials.add(index, "ok", round(time_us, 4), is_outvoted=index in outvoted)
+                best_us = best_us if index in outvoted else min(best_us or time_us, time_us)
 
 
-def time_finalists(report: Reporter, sent: SentTask, candidates: Sequence[Candidate], logs: bool) -> None:
-    """Check the finalists on every case and, if all pass, time them in turns with PyTorch."""
+def time_finalists(
+    report: Reporter, sent: SentTask, candidates: Sequence[Candidate], logs: bool, voters: int = 0
+) -> None:
+    """Check the finalists on every case and, if all pass, time them in turns with PyTorch.
+
+    The last `voters` of the candidates are no finalists, and are only checked.
+    """
     with holding_device(report, sent, candidates, logs) as trials:
-        evaluator, count = trials.evaluator, len(candidates)
-        trials.check_every_case(range(count))
+        evaluator, count = trials.evaluator, len(candidates) - voters
+        checks = trials.check_every_case(range(len(candidates)))
         samplers: dict[int | str, timer.Sampler] = {}
-        for index, candidate in enumerate(candidates):
-            if not trials.failed:
+        for index, candidate in enumerate(candidates[:count]):
+            if trials.failed.isdisjoint(range(count)):
+                own = trials.evaluator_of(candidate)
                 with trials.blaming(index):
-                    samplers[index] = evaluator.sampler(candidate)
-        if trials.failed:
+                    samplers[index] = own.sampler(candidate)
+        if not trials.failed.isdisjoint(range(count)):
             return
         report.preparing()
-        with report.tolerating(f"PyTorch cannot be timed on {evaluator.workload.op}"):
-            samplers["eager"] = evaluator.baseline_sampler(evaluator.torch_call)
+        if evaluator.op.baseline or (evaluator.op.has_reference and evaluator.op.expect is None):
+            with report.tolerating(f"PyTorch cannot be timed on {evaluator.workload.op}"):
+                samplers["eager"] = evaluator.baseline_sampler(evaluator.torch_call)
         times = trials.time_in_turns(samplers)
         alone = {}
         if len(evaluator.stopwatch.sets) > 1 and count > 1:
-            launches = map(evaluator.launch, candidates)
-            alone = trials.time_in_turns(dict(enumerate(map(evaluator.stopwatch.lone_sampler, launches))))
+            pairs = ((trials.evaluator_of(each), each) for each in candidates[:count])
+            lone = (own.stopwatch.lone_sampler(own.launch(each)) for own, each in pairs)
+            alone = trials.time_in_turns(dict(enumerate(lone)))
         baselines = {name: each for name, each in times.items() if isinstance(name, str)}
-        report.send(Timed([times[index] for index in range(count)], list(alone.values()), baselines))
+        report.send(Timed([times[index] for index in range(count)], list(alone.values()), baselines, checks=checks))
         forget(sent)
 
 
@@ -72,6 +85,7 @@ class Trials:
     def __init__(self, report: Reporter, evaluator: Evaluator, candidates: Sequence[Candidate], logs: bool) -> None:
         self.report, self.evaluator, self.task, self.candidates = report, evaluator, evaluator.task, candidates
         self._logs = logs
+        self.votes = logs and not evaluator.op.has_reference  # in a search, the candidates are each other's check
         self.failed: set[int] = set()
         for candidate in candidates:
             try:
@@ -83,12 +97,27 @@ class Trials:
     def running(self, index: int) -> None:
         self.report.step([index], self.task.timeout)
 
-    def add(self, index: int, status: str, time_us: float | None = None, message: str = "") -> None:
+    def evaluator_of(self, candidate: Candidate) -> Evaluator:
+        if (sent := candidate.own_task) is None:
+            return self.evaluator
+        if sent.name not in _evaluators:
+            self.report.preparing()
+            _make_room(self.task)
+            _evaluators[sent.name] = sent.open(Evaluator)
+        return _evaluators[sent.name]
+
+    def fail(self, index: int, status: str, message: str) -> None:
+        self.failed.add(index)
+        self.add(index, status, message=message)
+
+    def add(
+        self, index: int, status: str, time_us: float | None = None, message: str = "", is_outvoted: bool = False
+    ) -> None:
         candidate = self.candidates[index]
         trial = self.task.trial(candidate.config, candidate.binary, status, time_us, message)
         if self._logs:
             self.task.log.append(trial)
-        self.report.send(Tried(index, trial))
+        self.report.send(Tried(index, trial, is_outvoted))
 
     @contextmanager
     def blaming(self, index: int) -> Iterator[None]:
@@ -100,16 +129,28 @@ class Trials:
             status, message = classify(error)
             if is_refusal(message):
                 Binaries(self.task.cache_dir).discard(self.candidates[index].binary)
-            self.failed.add(index)
-            self.add(index, status, message=message)
+            self.fail(index, status, message)
             harmless = not error.strayed if isinstance(error, WrongResultError) else isinstance(error, AutotuneError)
             if not harmless:  # a CUDA error sticks to its context
                 raise UnsoundError from error
 
-    def check_every_case(self, indices: Sequence[int]) -> None:
-        """Those that pass get their proofs stored."""
-        evaluator, task = self.evaluator, self.task
+    def check_every_case(self, indices: Sequence[int]) -> dict[int, str]:
+        """Those that pass get their proofs stored. After a vote, it says how each has passed."""
+        checks = vote.decide(self, indices) if self.votes else {}
+        by_task: dict[str | None, list[int]] = {}
+        for index in (each for each in indices if each not in self.failed):
+            by_task.setdefault(getattr(self.candidates[index].own_task, "name", None), []).append(index)
+        for group in by_task.values():
+            evaluator = self.evaluator_of(self.candidates[group[0]])
+            if not self.votes:
+                self._check_cases(evaluator, group)
+            task = evaluator.task
+            for candidate in (self.candidates[index] for index in group if index not in self.failed):
+                proofs = Proofs(task.cache_dir, task.request(candidate.config), candidate.binary, task.reference)
+                proofs.add(Verdict(evaluator.tolerances, candidate.sizes))
+        return checks
 
+    def _check_cases(self, evaluator: Evaluator, indices: Sequence[int]) -> None:
         def attempt(test: Callable[[int, Candidate], None]) -> None:
             for index in (each for each in indices if each not in self.failed):
                 with self.blaming(index):
@@ -120,9 +161,6 @@ class Trials:
         for case in evaluator.other_cases():
             attempt(lambda index, candidate: evaluator.check(candidate, case))  # noqa: B023, F821
             del case  # before the next one is made
-        for candidate in (self.candidates[index] for index in indices if index not in self.failed):
-            proofs = Proofs(task.cache_dir, task.request(candidate.config), candidate.binary, task.reference)
-            proofs.add(Verdict(evaluator.tolerances, candidate.sizes))
 
     def time_in_turns(self, samplers: Mapping[Key, timer.Sampler]) -> dict[Key, Summary]:
         """A key is a candidate's index, or the name of a baseline."""
@@ -141,16 +179,13 @@ def holding_device(
     """A final job makes every case, and times PyTorch too."""
     device = sent.device
 
-    def make_room(task: Task) -> None:
-        # Making a case takes many times its tensors: copies for a float64 reference, and its temporaries.
-        _release(memory_of(device) // 3 - 12 * sum(spec.nbytes for spec in task.workload.present.values()))
-
     def create(task: Task, others: Sequence[KernelChecks], with_baseline: bool = False) -> Evaluator:
-        make_room(task)
+        _make_room(task)
         evaluator = Evaluator(task, others)
         if with_baseline:
             evaluator.stopwatch.run(evaluator.torch_call)
-        report.send(Floor(timer.floor_us(device, task.op.traffic(task.workload))))
+        if task.op.has_reference:  # else a config that skips its work would end the search before it is outvoted
+            report.send(Floor(timer.floor_us(device, task.op.traffic(task.workload))))
         return evaluator
 
     def with_working_baseline(evaluator: Evaluator) -> Evaluator:
@@ -171,7 +206,7 @@ def holding_device(
         else:
             torch.set_num_threads(device.units)
         if (evaluator := _evaluators.pop(sent.name, None)) and is_final:
-            make_room(evaluator.task)
+            _make_room(evaluator.task)
         evaluator = evaluator or sent.open(create)
         sent.set_switches()
         evaluator.activate()
@@ -182,7 +217,12 @@ def holding_device(
 
 
 def forget(sent: SentTask) -> None:
-    del _evaluators[sent.name]
+    _evaluators.pop(sent.name, None)
+
+
+def _make_room(task: Task) -> None:
+    # Making a case takes many times its tensors: copies for a float64 reference, and its temporaries.
+    _release(memory_of(task.device) // 3 - 12 * sum(spec.nbytes for spec in task.workload.present.values()))
 
 
 def _release(keep_bytes: int) -> None:

@@ -1,0 +1,40 @@
+"""Inputs for a kernel whose author gave none. They have the ranges of TileLang's own, which such kernels expect."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import torch
+
+from ..core.workload import TensorSpec, Workload
+
+_SMALL = 0.125  # keeps most sums and recurrences finite, and results that have overflowed all look alike
+
+
+def draw(kind: str, case: str, device: torch.device, workload: Workload) -> dict[str, torch.Tensor]:
+    """`kind` names a `TensorSupplyType`. A tensor's values do not depend on the shapes of the others."""
+    values = {}
+    for name, spec in workload.present.items():
+        generator = torch.Generator(device).manual_seed(zlib.crc32(f"{case} {name}".encode()))
+        drawn = _drawn(kind, spec, torch.empty(spec.shape, dtype=torch.float32, device=device), generator)
+        is_scaled = case == "small" and spec.torch_dtype.is_floating_point
+        values[name] = (drawn.mul_(_SMALL) if is_scaled else drawn).to(spec.torch_dtype)
+    return values
+
+
+def generate(kind: str, case: str, /, workload: Workload, **values: Any) -> dict[str, torch.Tensor]:
+    """As an op's `inputs`."""
+    return draw(kind, case, values[next(iter(workload.present))].device, workload)
+
+
+def _drawn(kind: str, spec: TensorSpec, into: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    is_float = spec.torch_dtype.is_floating_point
+    if kind in ("Zero", "One"):
+        return into.fill_(kind == "One")
+    if kind in ("Normal", "Randn") and is_float:
+        return into.normal_(-1.0 if kind == "Normal" else 0.0, generator=generator)
+    if kind != "Integer" and is_float:
+        return into.uniform_(-1, 1, generator=generator)
+    low, high = (0, 2) if spec.dtype == "bool" else (0, 3) if spec.dtype.startswith("uint") else (-2, 3)
+    return into.random_(low, high, generator=generator)

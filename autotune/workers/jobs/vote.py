@@ -1,0 +1,62 @@
+"""The check of a search that has no reference. No config loses for good before the finals, when all have voted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from ...checking.agreement import UNDECIDED, Ballot, Poll
+from ...checking.cases import Case
+from ..checker import where
+from ..evaluator import Evaluator
+from ..task import Candidate
+
+if TYPE_CHECKING:
+    from .measure import Trials
+
+
+def outvoted_so_far(trials: Trials) -> set[int]:
+    """On the first case, among all that this runner has met. A fast wrong config must not lead the search astray."""
+    polls = trials.evaluator.polls
+    _vote(trials, range(len(trials.candidates)), trials.evaluator.recipes[0].name, polls)
+    losers = [voter.config for poll in polls.values() for voter, passes, _ in poll.verdicts() if not passes]
+    return {index for index, candidate in enumerate(trials.candidates) if candidate.config in losers}
+
+
+def decide(trials: Trials, indices: Sequence[int]) -> dict[int, str]:
+    """Fails those that lose on any case, and says how each of the others has passed."""
+    passed: dict[int, str] = {}
+    places = {id(candidate): index for index, candidate in enumerate(trials.candidates)}
+    trials.evaluator.polls.clear()
+    for recipe in trials.evaluator.recipes:
+        polls: dict[str, Poll[Candidate]] = {}
+        _vote(trials, indices, recipe.name, polls)
+        for voter, passes, message in (each for poll in polls.values() for each in poll.verdicts()):
+            index = places[id(voter)]
+            if not passes:
+                trials.fail(index, "wrong", message)
+            elif index not in passed or message == UNDECIDED:  # later cases may have lost it its company
+                passed[index] = message
+    return passed
+
+
+def _vote(trials: Trials, indices: Sequence[int], name: str, polls: dict[str, Poll[Candidate]]) -> None:
+    @lru_cache(maxsize=2)  # they may be large
+    def case_of(evaluator: Evaluator) -> Case:
+        kept = (case for case in evaluator.cases if case.recipe.name == name)
+        return next(kept, None) or next(evaluator.make_cases(each for each in evaluator.recipes if each.name == name))
+
+    def cast(candidate: Candidate) -> Ballot:
+        evaluator = trials.evaluator_of(candidate)
+        return evaluator.ballot(candidate.config, evaluator.kernel(candidate), case_of(evaluator))
+
+    for index in sorted(indices, key=lambda index: trials.candidates[index].problem):
+        candidate = trials.candidates[index]
+        if index not in trials.failed and name not in candidate.left_out:
+            trials.report.preparing()
+            case = case_of(evaluator := trials.evaluator_of(candidate))
+            new = Poll[Candidate](lambda each: each.config, where(case), evaluator.op.needs_majority)
+            with trials.blaming(index):
+                polls.setdefault(candidate.problem, new).add(candidate, cast, evaluator.differ(case))
+    trials.report.preparing()

@@ -1,0 +1,181 @@
+"""`@autotune.tuned` and the patched `AutoTuner`, on each style of kernel."""
+
+import shutil
+import threading
+
+import pytest
+import tilelang
+import torch
+from tilelang.autotuner import AutoTuner, set_autotune_inputs
+from tuned_kernels import accumulator, doubler, jit, splitter, tiler
+
+import autotune
+from autotune.commands.cache.listing import list_winners
+from autotune.commands.options import CacheOptions
+
+AGREES = "agrees with the other configs"
+SLOW, FAST, WRONG, SHORT = {"laps": 4}, {"laps": 1}, {"fault": "wrong"}, {"fault": "short"}
+
+
+def double(device, configs, **options):
+    return autotune.tuned(configs=configs, **options)(jit(device, out_idx=[-1])(doubler(device)))
+
+
+def assert_doubles(kernel, device, n=10):
+    x = torch.randn(n, device=device)
+    assert torch.equal(kernel(x), 2 * x)
+
+
+def test_the_majority_decides_and_the_winner_is_kept(device, folder, no_search, capfd):
+    configs = [WRONG, SHORT, SLOW, FAST, *[{"fault": "hang"}] * (device == "cpu")]
+    function = double(device, configs, timeout=1 if device == "cpu" else 60)
+    kernel = function(10)
+    assert kernel.config in ([FAST] if device == "cpu" else [FAST, SLOW])
+    assert (kernel.check, kernel.ref_latency, kernel.latency > 0) == (AGREES, None, True)
+    assert isinstance(kernel, tilelang.JITKernel)
+    assert function(10) is function(n=10) is function.compile(10) is kernel
+    assert_doubles(kernel, device)
+    assert "x[i]" in kernel.get_kernel_source()
+    kernel.get_profiler().assert_allclose(lambda x: 2 * x, [torch.randn(10, device=device)])
+    printed = capfd.readouterr()
+    assert (printed.out, AGREES in printed.err, "2 wrong" in printed.err) == ("", True, True)
+    assert "reference" not in printed.err
+    assert kernel.config in [each.config for each in list_winners(CacheOptions(ops=["double"])).reports]
+
+    strided = torch.randn(20, device=device, requires_grad=True)[1::2]
+    assert torch.equal(kernel(strided), 2 * strided)
+    for bad, cause in [([strided[:9]], r"x must be float32\[10\], not float32\[9\]"), ([], "takes 1 inputs")]:
+        with pytest.raises(autotune.ArgumentError, match=cause):
+            kernel(*bad)
+
+    no_search()
+    assert double(device, configs)(10).config == kernel.config
+    shutil.rmtree(folder / "binaries")
+    assert_doubles(double(device, configs)(10), device)
+
+
+def test_two_that_disagree_need_a_reference_or_skip_check(device):
+    with pytest.raises(RuntimeError, match=r"(?s)has no majority.*Give it a ref_prog"):
+        double(device, [WRONG, FAST])()
+    assert "not shown to agree" in double(device, [WRONG, FAST], skip_check=True, ref_prog=torch.sin)().check
+
+
+def test_the_reference_overrules_the_majority_even_if_it_cannot_be_sent(device):
+    lock = threading.Lock()
+
+    def reference(x):
+        with lock:
+            return 2 * x
+
+    kernel = double(device, [WRONG, WRONG | FAST, SLOW], ref_prog=reference)()
+    assert (kernel.config, kernel.check, kernel.ref_latency > 0) == (SLOW, "matches the reference", True)
+
+
+def test_the_patched_autotuner_gives_tilelangs_result(device, no_search):
+    def same_signs(ours, theirs):
+        assert torch.equal(ours[0].sign(), theirs[0])
+
+    def run(events):
+        tuner = AutoTuner.from_kernel(doubler(device), [SHORT, SLOW | {"pass_configs": {"tl.disable_tma_lower": True}}])
+        tuner.set_compile_args(out_idx=[-1], target="c" if device == "cpu" else "cuda")
+        tuner.set_profile_args(ref_prog=torch.sign, manual_check_prog=same_signs)
+        return tuner.run(warmup=1, rep=1, use_pipeline=True, on_trial=events.append)
+
+    theirs = AutoTuner.run
+    with autotune.patch_tilelang():
+        assert tilelang.autotune is tilelang.autotuner.autotune is autotune.tuned
+        result = run(events := [])
+        no_search()
+        assert run(later := []).latency == result.latency == result.kernel.latency
+    assert AutoTuner.run is theirs
+    assert result.config == SLOW | {"pass_configs": {"tl.disable_tma_lower": True}}
+    assert (result.ref_latency > 0, result.libcode) == (True, result.kernel.get_kernel_source())
+    assert {each["index"]: each["status"] for each in events} == {0: "benchmark_error", 1: "ok"}
+    assert [each["status"] for each in later] == ["cache_hit"]
+    assert_doubles(result.kernel, device)
+
+
+def test_an_eager_kernel_is_tuned_on_its_call_and_updates_it_once(device, no_search):
+    configs = [{"laps": 0, "sign": -1}, SLOW, FAST]
+    function = tilelang.autotune(configs=configs)(accumulator(device))  # before the patch
+    total, x = torch.zeros(2, 6, device=device)  # as in a warm-up, and on these every config agrees
+    index = torch.tensor([5, 0, 1, 1, 3, 2], dtype=torch.int32, device=device)
+    with autotune.patch_tilelang():
+        assert not function(total, x, index, 2.0).any()
+        no_search()
+        x, expected = torch.randn_like(x), total.clone()
+        for factor in (0.5, 4.0):
+            assert torch.equal(function(total, x, factor=factor, index=index), expected)
+            expected += x[index] * factor
+        assert torch.equal(total, expected)
+        assert "sign" not in function.compile(total, x, index, 1.0).config
+
+
+def test_seeded_knobs_are_tuned_and_other_unspecialised_arguments_reuse_the_config(device, no_search):
+    function = double(device, [SLOW, FAST], do_not_specialize=["laps", "n"])
+    first = function(laps=4)
+    assert first.config == FAST or device == "cuda"
+    no_search()
+    assert function(laps=7) is first
+    assert function(7, 4).config == first.config
+    assert_doubles(function(7, 4), device, 7)
+
+
+def test_a_knob_from_the_caller_goes_to_tilelangs_own_jit(monkeypatch, no_search):
+    function = double("cpu", [SLOW, FAST])
+    monkeypatch.setattr(function.jit_impl, "compile", lambda *args, **kwargs: (args, kwargs))
+    no_search()
+    assert (function(10, 0), function(laps=2)) == (((10, 0), {}), ((), {"laps": 2}))
+
+
+def test_a_new_dynamic_size_is_checked_before_it_is_served(device, no_search):
+    function = autotune.tuned(configs=[{"block": 4}, SLOW])(tiler(device))
+    with pytest.raises(ValueError, match="x has a dynamic size, so give it inputs with set_autotune_inputs"):
+        function()
+    with set_autotune_inputs(torch.randn(8, device=device)):
+        kernel = function()
+    assert kernel.config == {"block": 4} or device == "cuda"
+    no_search()
+    for n in (8, 11, 14):
+        x = torch.randn(n, device=device)
+        assert torch.equal(kernel(x), -x)
+
+
+def test_configs_are_compared_though_a_knob_sizes_their_workspace(device):
+    def supply(params):
+        return [torch.randn(each.shape, dtype=each.torch_dtype(), device=device) for each in params]
+
+    configs = [{"parts": 2, "skipped": 1}, {"parts": 3} | SLOW, {"parts": 4} | FAST]
+    kernel = autotune.tuned(configs=lambda: configs, supply_prog=supply)(splitter(device))()
+    assert kernel.check == AGREES
+    assert kernel.config in (configs[2:] if device == "cpu" else configs[1:])
+    x, sums, out = (torch.randn(size, device=device) for size in (12, kernel.config["parts"], 1))
+    assert kernel(x, sums, out) == []
+    torch.testing.assert_close(out[0], x.sum())
+
+
+@pytest.mark.parametrize(
+    ("options", "compiling", "cause"),
+    [
+        ({"configs": []}, {}, "configs has nothing to tune"),
+        ({"configs": [4]}, {}, "must be a dict of knobs"),
+        ({"configs": [{"lap": 1}]}, {}, "takes no 'lap'; did you mean 'laps'"),
+        ({"rtol": -1}, {}, "rtol must be a number"),
+        ({"trials": 0}, {}, "trials"),
+        ({"ref_prog": 3}, {}, "ref_prog must be a function"),
+        ({"ref_prog": lambda x: (x, x)}, {}, "ref_prog gives 2 results, and the kernel has 1"),
+        ({"ref_prog": lambda x: x[1:]}, {}, r"ref_prog gives y the shape \[9\]"),
+        ({"supply_prog": lambda params: []}, {}, r"takes 1 inputs \(x\), but 0 are given"),
+        ({"supply_prog": lambda params: [torch.ones(3)]}, {}, r"x must be float32\[10\]"),
+        ({"manual_check_prog": threading.Lock().acquire}, {}, "cannot honour this manual_check_prog"),
+        ({}, {"out_idx": [2]}, "out_idx is"),
+        ({}, {"target": "metal"}, "cannot honour target"),
+        ({}, {"execution_backend": "torch"}, "cannot honour execution_backend"),
+        ({}, {"target_host": "stackvm"}, "cannot honour target_host"),
+    ],
+)
+def test_bad_input_is_refused_before_any_search(options, compiling, cause, monkeypatch):
+    monkeypatch.setattr("autotune.tuning.run.Run.execute", lambda *_, **__: pytest.fail("it searched"))
+    function = tilelang.jit(**{"target": "c", "out_idx": -1} | compiling)(doubler("cpu"))
+    with pytest.raises(autotune.AutotuneError, match=cause):
+        autotune.tuned(**{"configs": [{"laps": 9}]} | options)(function)()

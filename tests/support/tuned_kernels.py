@@ -1,0 +1,103 @@
+"""Kernels in each of TileLang's styles. On a CPU they sleep for `laps`, so which config is fastest is certain."""
+
+import tilelang
+import tilelang.language as T
+
+
+def jit(device, **options):
+    return tilelang.jit(target="c" if device == "cpu" else "cuda", **options)
+
+
+def napping(device):
+    @T.macro
+    def nap(laps):
+        if laps > 0 and device == "cpu":
+            T.call_extern("int32", "usleep", 400 * laps)
+
+    return nap
+
+
+def doubler(device):
+    """A plain factory, as `AutoTuner` takes."""
+    nap = napping(device)
+
+    def double(n=10, laps=0, fault=""):
+        stop = n - 2 if fault == "short" else n
+
+        @T.prim_func
+        def main(x: T.Tensor((n,), "float32"), y: T.Tensor((n,), "float32")):
+            with T.Kernel(1, threads=1):
+                nap(laps)
+                if fault == "hang":
+                    T.call_extern("int32", "pause")
+                for i in T.serial(stop):
+                    y[i] = x[i] * (3 if fault == "wrong" else 2)
+
+        return main
+
+    return double
+
+
+def accumulator(device):
+    """Eager, with a run-time scalar and an argument that it updates."""
+    nap = napping(device)
+
+    @jit(device)
+    def accumulate(total, x, index, factor: T.float32, laps, sign=1):
+        n = T.const("n")
+        total: T.Tensor((n,), "float32")
+        x: T.Tensor((n,), "float32")
+        index: T.Tensor((n,), "int32")
+        before = T.empty((n,), "float32")
+        with T.Kernel(1, threads=1):
+            nap(laps)
+            for i in T.serial(n):
+                before[i] = total[i]
+                total[i] += x[index[i]] * factor * sign
+        return before
+
+    return accumulate
+
+
+def tiler(device):
+    """Of any length, but it covers only whole blocks."""
+    nap = napping(device)
+
+    @jit(device, out_idx=-1)
+    def negate(block=1, laps=0):
+        n = T.dynamic("n")
+
+        @T.prim_func
+        def main(x: T.Tensor((n,), "float32"), y: T.Tensor((n,), "float32")):
+            with T.Kernel(1, threads=1):
+                nap(laps)
+                for i in T.serial(n // block * block):
+                    y[i] = -x[i]
+
+        return main
+
+    return negate
+
+
+def splitter(device):
+    """Its caller passes the output, and a workspace whose size is a knob."""
+    nap = napping(device)
+
+    @jit(device)
+    def total(parts=1, laps=0, skipped=0):
+        @T.prim_func
+        def main(x: T.Tensor((12,), "float32"), sums: T.Tensor((parts,), "float32"), out: T.Tensor((1,), "float32")):
+            with T.Kernel(1, threads=1):
+                nap(laps)
+                running = T.alloc_local((1,), "float32")
+                running[0] = 0
+                for part in T.serial(parts - skipped):
+                    sums[part] = 0
+                    for i in T.serial(12 // parts):
+                        sums[part] += x[part * (12 // parts) + i]
+                    running[0] += sums[part]
+                out[0] = running[0]
+
+        return main
+
+    return total

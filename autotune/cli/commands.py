@@ -66,7 +66,7 @@ def _report(options: ReportOptions) -> int:
 
 @command(app, "record", context_settings={"allow_interspersed_args": False})  # later flags are the program's
 def _record(options: RecordOptions) -> int:
-    """Run a program, and write the workloads that it calls to a manifest. Nothing is built."""
+    """Run a program with its models patched, and write the workloads that it calls to a manifest."""
     from ..commands.record.command import record_command
 
     return record_command(options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from ..backends.request import Request
 from ..core.device import Device
 from ..core.workload import Workload
 from ..definition.op import Op
+from ..runtime.misses import Counter
 from ..store.binaries import Binary
 from ..store.proofs import Sizes
 from ..workers.prover import RUN_SECONDS, prover
@@ -38,7 +39,7 @@ def tune_call(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return tune_call(op, args, kwargs)
 
 
-def counter(recordings: Sequence[str], op: Op, workload: Workload, kind: str) -> Callable[[], None]:
+def counter(recordings: Sequence[str], op: Op, workload: Workload, kind: str) -> Counter:
     from .record import counting
 
     return counting.counter(recordings, op, workload, kind)

@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BeforeValidator, Field, ValidationError
 
 from ..core.errors import ArgumentError
-from ..manifest.options import Count, TuningKeys, TuningOptions
+from ..manifest.options import Count, Seconds, TuningKeys, TuningOptions
 from ..manifest.validation import Model, cause
 
 Given = TypeVar("Given", bound="Options")
@@ -155,12 +155,20 @@ class ImportOptions(ExportOptions):
 
 class RecordOptions(Options):
     command: Annotated[Texts, Flag()] = Field(description="The program and its arguments, after `--`.")
-    output: Annotated[File, Flag(("--output", "-o"))] = Field(description="The manifest to write.")
+    output: Annotated[File, Flag(("--output", "-o"))] = Field(
+        default=Path("workloads.yaml"), description="The manifest to write."
+    )
+    steps: Count | None = Field(default=None, description="Stop the program after this many steps.")
+    patch: bool = Field(default=True, description="Patch the program's models, unless it calls `patch` itself.")
+    profile: bool = Field(default=True, description="Measure the share of a step's time that the ops cover.")
+    tune: bool = Field(default=False, description="Then tune the manifest.")
+    time_limit: Seconds | None = Field(default=None, description="Seconds for that tuning. It implies --tune.")
 
 
 class ScriptOptions(Options):
     command: Annotated[Texts, Flag()] = Field(description="The program and its arguments, after `--`.")
     cache_dir: File | None = Field(default=None, description="The cache folder.")
+    patch: bool = Field(default=False, description="Also patch the program's models, unless it calls `patch` itself.")
     trials: Count | None = Field(default=None, description="The most configs to try for a call. By default 64.")
     force: bool = Field(default=False, description=TuningOptions.model_fields["force"].description)
 

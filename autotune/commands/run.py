@@ -16,4 +16,6 @@ def run_script(options: ScriptOptions) -> int:
         "TILELANG_AUTO_TUNING_DISABLE_CACHE": options.force and 1,
     }
     environment = {**os.environ, **{name: str(value) for name, value in chosen.items() if value}}
+    if options.patch:
+        environment = hooks.finding_models(True, environment)
     return process.run(options.command, hooks.after_import("tilelang", "autotune:patch_tilelang", environment))

@@ -9,7 +9,7 @@ import contextlib
 import operator
 import pkgutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -100,6 +100,7 @@ is_func_wrapped = _find("torch._C:_functorch.is_functorch_wrapped_tensor", _is_w
 is_batched_gradient = _find("torch._C:_functorch.is_legacy_batchedtensor", _has_no_storage)
 is_func_transforming = _find("torch._C:_are_functorch_transforms_active", lambda: False)  # PyTorch then raises
 saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: None)
+graph_task_id = _find("torch._C:_current_graph_task_id", lambda: 0)  # -1 outside a backward pass
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd", None)  # with None, compiled graphs get PyTorch's ops
 
 
@@ -154,3 +155,16 @@ knows_layers = (
 knows_module_calls = _has_all(
     Module(), "Module", f"{_HOOKS} _compiled_call_impl _wrapped_call_impl _call_impl"
 ) and _has_all(torch.nn.modules.module, "module", " ".join(f"_global{name}" for name in _HOOKS.split()))
+
+
+# Dynamo. It is imported late, so these names are looked up late.
+def before_each_compile(callback: Callable[[], None], never_compiled: Callable[..., Any]) -> None:
+    """Dynamo's own list of callbacks is emptied by `torch.compiler.reset`. `never_compiled` is left to Python."""
+    _find("torch._dynamo.eval_frame:skip_code", lambda code: None)(never_compiled.__code__)
+    if run := _find("torch._dynamo.callback:callback_handler.run_start_callbacks", None):
+
+        def run_ours_too(reason: Any) -> None:
+            callback()
+            run(reason)
+
+        run.__self__.run_start_callbacks = run_ours_too

@@ -11,6 +11,7 @@ from torch.nn import Module
 from ..core.errors import ArgumentError
 from . import declarations, forward
 from .classes import swap_layer
+from .listeners import announce
 from .report import Declined, Report
 
 Model = TypeVar("Model", bound=Module)
@@ -29,6 +30,7 @@ def patch(
     `only` is a class of layer, or several; layers of other classes are left as they are.
     `verbose`, which defaults to `fuse`, prints to stderr what was done and what was left.
     """
+    announce()
     if not isinstance(model, Module):
         raise ArgumentError(f"patch needs a torch.nn.Module, not {type(model).__name__}")
     classes = tuple(only) if isinstance(only, list | tuple) else (only,)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -295,9 +295,9 @@ class Dispatcher:
         return Plan("torch", *torch_launches(self.op, workload))
 
 
-def _counted(count: Callable[[], None], launch: Launch, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
-    count()
-    return launch(*arguments)
+def _counted(count: misses.Counter, launch: Launch, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
+    with count():
+        return launch(*arguments)
 
 
 def _zeros(specs: Any, *arguments: Any) -> tuple[torch.Tensor | None, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,6 +13,8 @@ from ..core.workload import Workload
 from ..definition.op import Op
 from ..store.binaries import Binary
 from ..store.proofs import Sizes
+
+Counter = Callable[[], AbstractContextManager[None]]
 
 
 class MissHandler(Protocol):
@@ -27,8 +30,8 @@ class MissHandler(Protocol):
     def tune_call(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """`my_op.tune`."""
 
-    def counter(self, recordings: Sequence[str], op: Op, workload: Workload, kind: str) -> Callable[[], None]:
-        """What to call on each call of the workload, to count it in the recordings that are under way."""
+    def counter(self, recordings: Sequence[str], op: Op, workload: Workload, kind: str) -> Counter:
+        """Its context goes around each call of the workload, to count it in the recordings that are under way."""
 
 
 def handler() -> MissHandler:

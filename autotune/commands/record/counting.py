@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -13,6 +14,9 @@ from ...core.workload import Workload
 from ...definition.op import Op
 from ...manifest.shortening import shortest_row
 from ...runtime.dispatch import forget_plans
+from ...runtime.misses import Counter
+from ..script import models
+from . import profiling
 from .imports import imports_of
 from .journal import Journal, RecordedWorkload
 
@@ -20,7 +24,7 @@ _recorded: dict[Hashable, RecordedWorkload] = {}
 _journals: dict[str, Journal] = {}
 
 
-def counter(folders: Sequence[str], op: Op, workload: Workload, kind: str) -> Callable[[], None]:
+def counter(folders: Sequence[str], op: Op, workload: Workload, kind: str) -> Counter:
     # Dynamic sizes are no part of the key, but the row should have the size that is called most.
     identity = (op, workload.key, kind, torch.get_num_threads(), *workload.tensors.values())
     if identity not in _recorded:
@@ -34,12 +38,12 @@ def _describe(op: Op, workload: Workload, kind: str) -> RecordedWorkload:
         row = shortest_row(op, workload)
         row = row if "devices" in op.names else {**row, "devices": [kind]}
         same_as = None if "also" in op.names else op.plainest(workload).key
-        return recorded(row, imports_of(op), "calls" not in op.names, same_as=same_as)
+        return recorded(row, imports_of(op), "calls" not in op.names, None, same_as, models.patched_by())
     except AutotuneError as error:
         return recorded({}, [], problem=str(error))
 
 
-def _count(folders: Sequence[str], recorded: RecordedWorkload) -> None:
+def _count(folders: Sequence[str], recorded: RecordedWorkload) -> AbstractContextManager[None]:
     for folder in folders:
         try:
             (_journals.get(folder) or _journals.setdefault(folder, Journal(folder))).count(recorded)
@@ -47,6 +51,7 @@ def _count(folders: Sequence[str], recorded: RecordedWorkload) -> None:
             forget_plans()
         except OSError as error:  # a full disk must not stop the training
             warn_once(f"calls are missing from the recording: cannot write to {folder}: {error.strerror}")
+    return profiling.marking(recorded.op, recorded.kind)
 
 
 def close_journals() -> None:

@@ -31,6 +31,7 @@ class RecordedWorkload:
     takes_calls: bool = True  # false if the op has an argument of that name
     problem: str | None = None  # why it cannot be tuned from a manifest
     same_as: str | None = None  # the key of the plainest workload that is equal to it
+    patched_by: str | None = None  # "command" or "script", if either had patched a model of its process
 
 
 class Journal:

@@ -14,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...core.environment import RECORDINGS
@@ -21,11 +22,25 @@ from ...core.errors import AutotuneError
 from .document import Document
 from .journal import RecordedWorkload, read_journals
 from .output import Output
+from .share import describe_shares
+
+
+@dataclass
+class Summary:
+    """It is filled in when the recording ends."""
+
+    advises: bool = True  # whether to say then how to tune it
+    tunings: list[list[str]] = field(default_factory=list)  # the arguments of each `autotune` command that does so
+    has_patched: bool = False  # a model, where the script did not
+
+    def advise(self) -> None:
+        for arguments in self.tunings:
+            say(f"to tune them: autotune {shlex.join(arguments)}")
 
 
 @contextmanager
-def recording(path: str | os.PathLike[str], warn: Callable[[str], None]) -> Iterator[None]:
-    output, owner = Output.checked(path), os.getpid()
+def recording(path: str | os.PathLike[str], warn: Callable[[str], None], advises: bool = True) -> Iterator[Summary]:
+    output, owner, summary = Output.checked(path), os.getpid(), Summary(advises)
     folder, outer = Path(tempfile.mkdtemp(prefix="autotune-recording-")), os.environ.get(RECORDINGS)
     watchdog = subprocess.Popen(
         [sys.executable, "-m", __name__, folder, output.path, output.header, output.found],
@@ -36,13 +51,13 @@ def recording(path: str | os.PathLike[str], warn: Callable[[str], None]) -> Iter
     )
     os.environ[RECORDINGS] = os.pathsep.join(filter(None, [outer, str(folder)]))
     try:
-        yield
+        yield summary
     finally:
         os.environ.pop(RECORDINGS, None)
         os.environ.update({RECORDINGS: outer} if outer else {})
         if os.getpid() == owner:  # a forked child may leave the block too
             try:
-                _finish(folder, output, warn)
+                _finish(folder, output, warn, summary)
             except OSError as error:
                 _dismiss(watchdog)
                 raise AutotuneError(f"cannot write the recording to {output.path}: {error.strerror}") from None
@@ -54,7 +69,7 @@ def _dismiss(watchdog: subprocess.Popen[bytes]) -> None:
     watchdog.communicate()
 
 
-def _finish(folder: Path, output: Output, warn: Callable[[str], None]) -> None:
+def _finish(folder: Path, output: Output, warn: Callable[[str], None], summary: Summary) -> None:
     counted = list(read_journals(folder))
     usable = [(recorded, calls) for recorded, calls in counted if not recorded.problem]
     if usable:
@@ -62,33 +77,35 @@ def _finish(folder: Path, output: Output, warn: Callable[[str], None]) -> None:
         try:
             kept = output.write(document)
         except OSError:
-            _say(f"the recording follows, since it cannot be written:\n{document.text(output.header)}")
+            say(f"the recording follows, since it cannot be written:\n{document.text(output.header)}")
             shutil.rmtree(folder, ignore_errors=True)
             raise
         rows = [row for rows in document.rows.values() for row in rows]
-        _say(
-            f"recorded {len(rows)} workload(s) and {sum(row.get('calls', 1) for row in rows)} call(s) in {output.path}"
-        )
+        say(f"recorded {len(rows)} workload(s) and {sum(row.get('calls', 1) for row in rows)} call(s) in {output.path}")
         if kept:
-            _say(f"the earlier {output.path.name} is kept as {kept.name}")
-        for flags in sorted({_flags(recorded) for recorded, _ in usable}):
-            _say(f"to tune them: autotune tune {shlex.quote(str(output.path))}{flags}")
+            say(f"the earlier {output.path.name} is kept as {kept.name}")
+        for line in describe_shares(folder):
+            say(line)
+        summary.has_patched = {recorded.patched_by for recorded, _ in usable} - {None} == {"command"}
+        summary.tunings = [["tune", str(output.path), *flags] for flags in sorted({_flags(each) for each, _ in usable})]
+        if summary.advises:
+            summary.advise()
     shutil.rmtree(folder, ignore_errors=True)
     for op, problem in sorted({(recorded.op, recorded.problem) for recorded, _ in counted if recorded.problem}):
         warn(f"{op} is left out of the recording: {problem}")
     if not counted:
         warn(
             f"no op of autotune was called, so {output.path.name} was not written; "
-            "to run a model's layers on the ops, use `model = autotune.patch(model)`"
+            "a model's layers run on the ops after `model = autotune.patch(model)`"
         )
 
 
-def _flags(recorded: RecordedWorkload) -> str:
+def _flags(recorded: RecordedWorkload) -> tuple[str, ...]:
     """A CPU winner is for one thread count, and launchers such as torchrun change it."""
-    return f" --device cpu --threads {recorded.threads}" if recorded.kind == "cpu" else ""
+    return ("--device", "cpu", "--threads", str(recorded.threads)) if recorded.kind == "cpu" else ()
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     with suppress(OSError):  # the terminal may be gone
         print(message, file=sys.stderr)
 
@@ -98,7 +115,7 @@ def _watch(folder: str, path: str, header: str, found: str) -> None:
         signal.signal(number, signal.SIG_IGN)
     sys.stdin.buffer.read()  # returns when the parent and its forks are gone
     if os.path.isdir(folder):
-        _finish(Path(folder), Output(Path(path), header, found), lambda message: _say(f"warning: {message}"))
+        _finish(Path(folder), Output(Path(path), header, found), lambda message: say(f"warning: {message}"), Summary())
 
 
 if __name__ == "__main__":

@@ -19,3 +19,9 @@ def after_import(library: str, function: str, environment: Mapping[str, str] = o
     hooks = [*environment.get(_HOOKS, "").split(), f"{library}={function}"]
     path = [_STARTUP, *filter(None, [environment.get("PYTHONPATH")])]
     return {**environment, _HOOKS: " ".join(dict.fromkeys(hooks)), "PYTHONPATH": os.pathsep.join(path)}
+
+
+def finding_models(patch: bool, environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """`environment`, for processes that are to use `models.py`, and with `patch` to patch every model."""
+    found = after_import("torch._dynamo", f"{__package__}.models:watch_compiles", environment)
+    return after_import("torch", f"{__package__}.models:patch_models", found) if patch else found

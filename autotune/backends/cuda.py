@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import headers
+from . import headers, resources
 from .compilers import host_compiler, nvcc, tilelang_folder
 
 if TYPE_CHECKING:
@@ -51,9 +51,11 @@ def compile(kernels: Sequence[Lowered], library: Path) -> tuple[list[str], list[
     for name, function in list(hosts.functions.items()):  # a library can have only one main function
         hosts[name] = function.without_attr("tirx.is_entry_func")
     rule = library.with_suffix(".d")
-    with first.passes("-MD", "-MF", str(rule)):
+    with first.passes("-MD", "-MF", str(rule)), resources.assembler_log() as log:
         module = host_codegen(hosts, first.context)
         device_code = device_codegen(merged([kernel.device_module for kernel in kernels]), first.context)
+    for kernel in kernels:
+        kernel.descriptor["launches"] = resources.of_launches(kernel.device_module, "\n".join(log))
     module.import_module(device_code)
     module.export_library(str(library), fpack_imports=_embed_device_code)
     header, *functions = re.split(r'(?=^extern "C" __global__)', device_code.inspect_source(), flags=re.MULTILINE)

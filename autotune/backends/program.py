@@ -11,7 +11,10 @@ from . import headers
 FLAGS = "tl.device_compile_flags"
 
 Descriptor = dict[str, Any]
-"""How to call a binary: its `symbol`, and for each of its `params` the `slot` that fills it, its dtype and shape."""
+"""How to call a binary: its `symbol`, and for each of its `params` the `slot` that fills it, its dtype and shape.
+
+One for a card also has `launches`: what each of its device functions takes of the card, as resources.py describes.
+"""
 
 
 @dataclass(eq=False)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import locale
 import logging
 import os
 import re
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import tilelang
 
@@ -18,6 +21,9 @@ _NOT_THE_SOURCE = re.compile(
     r"signal terminated|died due to signal|Killed|Terminated|Interrupt|Hangup|No space left|quota exceeded|"
     r"out of memory|allocate memory|memory exhausted|temporarily unavailable|Input/output error|Too many open files"
 )
+# A source's folder is new for each build, and would make equal messages differ.
+_TEMPORARY_SOURCE = re.compile(r"/\S*/(?=(?:kernels\.(?:cpp|o)|tvm_kernels\.cu)\b)")
+_LIBRARIES = tuple(f"{folder}/" for folder in (Path(tilelang.__file__).parent, Path(__file__).parents[1]))
 _one_at_a_time = threading.RLock()  # what is set for TileLang holds for the whole process
 os.register_at_fork(after_in_child=lambda: globals().update(_one_at_a_time=threading.RLock()))
 
@@ -62,4 +68,19 @@ def _concise(error: Exception, compiling: bool) -> BuildError:
     was_stopped = not lines or "exited with status" in output or _NOT_THE_SOURCE.search(text)
     if compiling and (was_stopped or isinstance(error, OSError)):
         return MachineError(f"the compiler was stopped: {text or 'it gave no reason'}")
-    return BuildError(text if isinstance(error, BuildError) else f"{type(error).__name__}: {text}")
+    concise = BuildError(text if isinstance(error, BuildError) else f"{type(error).__name__}: {text}")
+    whole = _TEMPORARY_SOURCE.sub("", output.strip())
+    parts = [whole] * (whole != text) + ([] if compiling else _places(error))
+    concise.detail = getattr(error, "detail", "") or "\n".join(parts)
+    return concise
+
+
+def _places(error: Exception) -> list[str]:
+    """The lines of the template and its helpers through which the error came."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [each for each in frames if each.line and each.filename.endswith(".py") and not _is_library(each.filename)]
+    return [f'  File "{each.filename}", line {each.lineno}, in {each.name}\n    {each.line}' for each in own]
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or file == contextlib.__file__

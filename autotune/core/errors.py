@@ -9,6 +9,8 @@ from collections.abc import Iterable
 class AutotuneError(Exception):
     """The base of autotune's exceptions."""
 
+    detail = ""  # what its message is a summary of, such as a compiler's output
+
 
 class DefinitionError(AutotuneError):
     """An op or a template is declared wrongly."""
@@ -56,6 +58,10 @@ class GridBarrierError(BuildError, UnsupportedError):
 
 class AutotuneWarning(UserWarning):
     """Something was worked around: a damaged cache file, a missing compiler, a busy card."""
+
+
+def whole_message(error: BaseException) -> str:
+    return f"{str(error).strip()}\n{error.detail if isinstance(error, AutotuneError) else ''}".strip()
 
 
 _SHORTAGE = re.compile(

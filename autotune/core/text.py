@@ -20,6 +20,11 @@ def _is_control(character: str) -> bool:
     return reorders or unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
 
 
+def headline(message: str) -> str:
+    """A failure's first line names the fault, and the others give the details."""
+    return message.strip().partition("\n")[0]
+
+
 def number(value: float | None, suffix: str = "") -> str:
     """At least three significant digits, but no more than four decimals."""
     if value is None:

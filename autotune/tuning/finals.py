@@ -12,6 +12,7 @@ from typing import Any
 from ..checking.agreement import MATCHES
 from ..core.errors import warn_once
 from ..core.space import Config, config_key
+from ..core.text import headline
 from ..core.versions import all_versions
 from ..definition.tolerance import tolerances
 from ..manifest.rows import as_row
@@ -118,7 +119,7 @@ def no_winner(study: Study) -> TuningResult:
     if not failed:
         return study.result("failed", reason="no config of its space is valid for this workload")
     status, count = Counter(trial.status for trial in failed).most_common(1)[0]
-    message, _ = Counter(trial.message for trial in failed if trial.status == status).most_common(1)[0]
+    message, _ = Counter(headline(trial.message) for trial in failed if trial.status == status).most_common(1)[0]
     return study.result("failed", reason=f"all {len(failed)} configs failed, {count} with {status}: {message}")
 
 
@@ -160,6 +161,7 @@ def _describe_finalist(candidate: Candidate, summary: Summary) -> dict[str, Any]
         "built_with": binary.built_with,
         **({"sizes": candidate.sizes} if candidate.sizes else {}),
         "grid_barrier": bool(binary.descriptor.get("grid_barrier")),
+        **({"launches": launches} if (launches := binary.descriptor.get("launches")) else {}),
     }
 
 

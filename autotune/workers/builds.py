@@ -19,6 +19,7 @@ from typing import NamedTuple
 from ..backends import BACKENDS, callbacks
 from ..backends.request import Request
 from ..core.errors import CompilerMissingError
+from ..core.text import headline
 from ..definition import registry
 from ..manifest.options import TuningOptions
 from ..store.binaries import Binary
@@ -241,7 +242,7 @@ def build_all(
 
 def first_failure(requests: Iterable[Request], outcomes: dict[Hashable, Outcome]) -> str | None:
     failures = (each for request in requests if isinstance(each := outcomes.get(request.name), BuildFailure))
-    return next((failure.message for failure in failures), None)
+    return next((headline(failure.message) for failure in failures), None)
 
 
 def fatal_among(pool: WorkerPool, calls: Sequence[Callable[[], object]], timeout: float) -> dict[int, str]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...core.text import describe_config
+from ...core.text import describe_config, headline
 from ...definition.op import STRATEGY
 from ...store.files import parse_json, report_unusable
 from ...store.trials import Trial, by_config
@@ -67,7 +67,7 @@ def failures(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     causes: dict[str, dict[str, list[str]]] = {}
     for trial in trials:
         if trial.status != "ok":
-            configs = causes.setdefault(trial.status, {}).setdefault(trial.message[:_LONGEST_MESSAGE], [])
+            configs = causes.setdefault(trial.status, {}).setdefault(headline(trial.message)[:_LONGEST_MESSAGE], [])
             configs.append(describe_config(trial.config))
     found: list[dict[str, Any]] = [
         {"cause": cause, "count": sum(map(len, messages.values())), "messages": list(messages.items())}

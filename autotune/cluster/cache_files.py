@@ -25,7 +25,7 @@ def history_of(target: Target) -> CacheFiles:
         for _, winner in target.winners.nearest(target.workload, target.device)[: MAX_PRIORS + 1]:
             place = winner.device["name"], target.workload.op, winner.key
             paths += [
-                target.winners.folders[0].joinpath(*place).with_suffix(".json"),
+                target.winners.folder.joinpath(*place).with_suffix(".json"),
                 TrialLog(cache_dir, *place).path,
             ]
     return _packed(cache_dir, paths)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from ..core.errors import ArgumentError, suggest
@@ -10,11 +11,21 @@ from .op import Op
 
 _built_in: dict[str, Op] = {}
 _ops: dict[str, Op] = {}  # the user's own
+_winner_folders: dict[str, list[Path]] = {}  # by op. Two libraries may use one name, and both keep their winners.
 
 
 def register(op: Op) -> None:
     """A later definition replaces an earlier one, as when a file is imported again."""
     (_built_in if is_built_in(op) else _ops)[op.name] = op
+    if op.winners and op.winners not in _winner_folders.setdefault(op.name, []):
+        _winner_folders[op.name].append(op.winners)
+
+
+def winner_folders(name: str | None = None) -> list[Path]:
+    """What the ops of this name, or all ops, have declared as `winners`."""
+    if name is not None:
+        return list(_winner_folders.get(name, ()))
+    return list(dict.fromkeys(folder for folders in _winner_folders.values() for folder in folders))
 
 
 def is_built_in(op: Op) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, ParamSpec
 
 import torch
@@ -19,6 +21,21 @@ from ..definition.template import Template
 from .entry import make_entry, renew_entry
 
 P = ParamSpec("P")
+
+
+def _beside_caller(folder: str | os.PathLike[str] | None) -> Path | None:
+    """A library's folder must be found from any working directory."""
+    if folder is None:
+        return None
+    if not isinstance(folder, str | os.PathLike):
+        raise DefinitionError(f"winners= takes the path of a folder, not {folder!r}")
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "autotune":
+        frame = frame.f_back
+    path = Path(frame.f_globals.get("__file__") or "").parent.joinpath(folder).resolve()
+    if path.is_file():
+        raise DefinitionError(f"winners= takes a folder, and {path} is a file")
+    return path
 
 
 @with_options
@@ -171,6 +188,13 @@ def op(
     variant: Annotated[
         str | None,
         Option("Text that tells apart ops of one name that compute different things. It is part of every key."),
+    ] = None,
+    winners: Annotated[
+        str | os.PathLike[str] | None,
+        Option(
+            "A folder of winners that are shipped with the op. A relative path starts at the file that gives it.",
+            _beside_caller,
+        ),
     ] = None,
 ) -> Callable[[Callable[P, Any]], OpFunction[P]]:
     """Make an op of a PyTorch function, which becomes its signature and its reference.

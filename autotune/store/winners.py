@@ -18,6 +18,7 @@ from ..core import environment
 from ..core.device import Device, kind_of
 from ..core.space import Config, config_key
 from ..core.workload import Workload, digest, distance
+from ..definition import registry
 from ..definition.families import BUILT_IN
 from .files import Lock, parse_json, report_unusable, write_atomically, write_json
 from .index import Index, outline
@@ -103,7 +104,7 @@ class Winner:
 
 
 def shipped_folder() -> Path:
-    """If shipped winners are turned off, a path that holds nothing."""
+    """Of the built-in ops. If their winners are turned off, a path that holds nothing."""
     return _installed_folder() if environment.switch("AUTOTUNE_SHIPPED_WINNERS") else Path(os.devnull)
 
 
@@ -113,19 +114,28 @@ def _installed_folder() -> Path:
 
 
 class Winners:
-    """Reads the user's cache and then the shipped one; writes only the user's."""
+    """Reads the user's cache and then the shipped winners; writes only the user's."""
 
     def __init__(self, cache_dir: Path) -> None:
         self.cache_dir = cache_dir
-        self.folders = (cache_dir / "winners", shipped_folder())
+        self.folder = cache_dir / "winners"
+
+    def shipped_folders(self, op: str | None = None) -> list[Path]:
+        """Ours, and those that libraries have declared for this op or for any."""
+        return [shipped_folder(), *(each for each in registry.winner_folders(op) if each != self.folder)]
+
+    def shipped_for(self, path: Path) -> list[Path]:
+        """The shipped winners of the workload and device that a file is named after."""
+        paths = (first_of(folder.joinpath(*path.parts[-3:])) for folder in self.shipped_folders(path.parent.name))
+        return list(filter(os.path.exists, paths))
 
     def path(self, workload: Workload, device: Device) -> Path:
-        return self.folders[0] / device.name / workload.op / f"{workload.key}.json"
+        return self.folder / device.name / workload.op / f"{workload.key}.json"
 
     def find(self, workload: Workload, device: Device) -> Iterator[Winner]:
         """There may be several, of ops that share a name."""
         own = self.path(workload, device)
-        for path in [*siblings(own), self.folders[1].joinpath(*own.parts[-3:])]:
+        for path in [*siblings(own), *self.shipped_for(own)]:
             if winner := self._usable(path):
                 yield winner
 
@@ -135,7 +145,8 @@ class Winners:
         """The op's closest winners on devices of this kind, with their distances, the closest first."""
         described = workload.to_json()
         found = []
-        for folder, limit in zip(self.folders, (math.inf, shipped_within), strict=True):
+        for folder in (self.folder, *self.shipped_folders(workload.op)):
+            limit = math.inf if folder == self.folder else shipped_within
             with suppress(OSError):
                 places = sorted(folder.glob(f"*/{workload.op}"))
                 for place in (each for each in places if kind_of(each.parent.name) == device.kind):
@@ -156,8 +167,8 @@ class Winners:
     def _usable(self, path: Path) -> Winner | None:
         """A shipped winner cannot be removed, so a copy among the user's rejected ones rules it out."""
         winner = _read(path)
-        if winner and not path.is_relative_to(self.folders[0]):
-            own = self.folders[0].joinpath(*path.parts[-3:])
+        if winner and not path.is_relative_to(self.folder):
+            own = self.folder.joinpath(*path.parts[-3:])
             with suppress(OSError):  # at the first name that is free
                 if any(name.read_bytes() == path.read_bytes() for name in _rejected_names(own)):
                     return None
@@ -178,7 +189,7 @@ class Winners:
         return replace(winner, path=path)
 
     def is_own(self, winner: Winner) -> bool:
-        return winner.path is not None and winner.path.is_relative_to(self.folders[0])
+        return winner.path is not None and winner.path.is_relative_to(self.folder)
 
     def set_aside(self, path: Path) -> Path:
         os.replace(path, rejected := free_rejected_name(path))
@@ -187,9 +198,10 @@ class Winners:
     def reject(self, winner: Winner) -> Path:
         """It is served no more, be it the user's or a shipped one. Gives the file in which it is kept."""
         assert winner.path is not None
-        own, shipped = (first_of(folder.joinpath(*winner.path.parts[-3:])) for folder in self.folders)
-        if (other := self._usable(shipped)) and other.config == winner.config:
-            write_atomically(free_rejected_name(own), shipped.read_bytes())
+        own = first_of(self.folder.joinpath(*winner.path.parts[-3:]))
+        for shipped in self.shipped_for(own):
+            if (other := self._usable(shipped)) and other.config == winner.config:
+                write_atomically(free_rejected_name(own), shipped.read_bytes())
         return (
             self.set_aside(winner.path) if self.is_own(winner) and winner.path.exists() else next(_rejected_names(own))
         )

@@ -93,7 +93,8 @@ class Run:
 
     def _stored_keys(self, model: str, op: str) -> set[str]:
         if (model, op) not in self._stored:
-            places = (folder / model / op for folder in Winners(self.cache_dir).folders)
+            winners = Winners(self.cache_dir)
+            places = (folder / model / op for folder in (winners.folder, *winners.shipped_folders(op)))
             self._stored[model, op] = {first_of(path).stem for place in places for path in place.glob("*.json")}
         return self._stored[model, op]
 

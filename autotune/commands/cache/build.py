@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 
-from ...core.device import OLDEST_CAPABILITY, choose
+from ...core.architectures import capability_of
+from ...core.device import choose
 from ...core.errors import ArgumentError
 from ...manifest.options import TuningOptions
 from ...runtime import native, settings
@@ -33,7 +33,7 @@ def build(options: BuildOptions, pool: WorkerPool) -> CacheOutcome:
             continue
         if kernels is None or stored.status != "current":
             reports.append(Report.of(stored, "failed" if stored.template_fails else "skipped", stored.reason))
-        elif (target := _target(kernels)) is None:
+        elif (target := buildable(kernels)) is None:
             reports.append(Report.of(stored, "skipped", "it is for another processor; build it there"))
         else:
             served.add(place)
@@ -56,7 +56,7 @@ def build(options: BuildOptions, pool: WorkerPool) -> CacheOutcome:
     return CacheOutcome(reports, ("failed",), interrupted)
 
 
-def _target(kernels: WinnerKernels) -> WinnerKernels | None:
+def buildable(kernels: WinnerKernels) -> WinnerKernels | None:
     """CPU kernels are built with -march=native, so one must never be stored under another instruction set's key."""
     if kernels.device.kind == "cuda":
         return kernels
@@ -67,20 +67,10 @@ def _for_archs(winners: Sequence[Stored], archs: Sequence[str]) -> list[Stored]:
     """A winner holds for the card that it was timed on, so an architecture selects winners and retargets none."""
     cards = {each: str(each.winner.device["arch"]) for each in winners if each.winner}
     cards = {each: arch for each, arch in cards.items() if arch.startswith("sm_")}
-    wanted = {_capability(arch): arch for arch in archs}
+    wanted = {capability_of(arch): arch for arch in archs}
     for capability, arch in wanted.items():
-        if capability not in map(_capability, cards.values()):
+        if capability not in map(capability_of, cards.values()):
             known = ", ".join(sorted(set(cards.values())))
             others = f"the selected winners are for {known}" if known else "no selected winner is for a card"
             raise ArgumentError(f"no winner is for {arch}: {others}; tune on such a card, and import its winners")
-    return [each for each, arch in cards.items() if _capability(arch) in wanted]
-
-
-def _capability(arch: str) -> tuple[int, int]:
-    """`sm_90`, `sm_90a`, `90` and `9.0` all name one kind of card."""
-    match = re.fullmatch(r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)[af]?", arch.lower())
-    if match is None:
-        raise ArgumentError(f"unknown architecture {arch!r}; name a card's, such as sm_80 or sm_90a")
-    if (capability := (int(match[1]), int(match[2]))) < OLDEST_CAPABILITY:
-        raise ArgumentError(f"{arch} is too old: the CUDA back end needs sm_80 or later")
-    return capability
+    return [each for each, arch in cards.items() if capability_of(arch) in wanted]

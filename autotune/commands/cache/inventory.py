@@ -12,11 +12,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
 from ...backends.request import Request
+from ...core.architectures import cards_here
 from ...core.device import Device, choose
-from ...core.errors import ArgumentError, MachineError, ManifestError, UnsupportedError, warn_once
+from ...core.errors import ArgumentError, MachineError, ManifestError, warn_once
 from ...core.space import Config
 from ...core.versions import version_of
 from ...core.workload import Workload
@@ -89,25 +88,23 @@ class WinnerKernels:
         return next((replace(self, device=each) for each in _local(self.device) if each.name == self.device.name), None)
 
 
-def _local(like: Device) -> Iterator[Device]:
-    if like.kind == "cpu":
-        yield choose("cpu", like.units)
-        return
-    for index in range(torch.cuda.device_count()):
-        try:
-            yield choose(f"cuda:{index}")
-        except UnsupportedError:
-            continue
+def _local(like: Device) -> list[Device]:
+    return [choose("cpu", like.units)] if like.kind == "cpu" else cards_here()
 
 
 def stored_winners(cache_dir: Path, selection: Selection, shipped: bool = True) -> list[Stored]:
     """A stale winner is left out if its workload has been tuned again."""
-    (own, others), binaries = Winners(cache_dir).folders, Binaries(cache_dir)
-    faults = fatal_to_inspect(paths := selection.files(own, "*.json"), binaries)
+    winners, binaries = Winners(cache_dir), Binaries(cache_dir)
+    paths, others = selection.files(winners.folder, "*.json"), []
+    for folder in winners.shipped_folders() if shipped else ():
+        others += [
+            path for path in selection.files(folder, "*.json") if folder in winners.shipped_folders(path.parent.name)
+        ]
+    faults = fatal_to_inspect([*paths, *others], binaries)
     found = [inspect(path, binaries, fault=faults.get(path)) for path in paths]
     renewed = {first_of(each.path) for each in found if each.status == "current"}
     found = [each for each in found if each.status != "stale" or first_of(each.path) not in renewed]
-    return found + [inspect(path, binaries, shipped=True) for path in selection.files(others, "*.json") if shipped]
+    return found + [inspect(path, binaries, shipped=True, fault=faults.get(path)) for path in others]
 
 
 def fatal_to_inspect(paths: Sequence[Path], binaries: Binaries) -> dict[Path, str]:

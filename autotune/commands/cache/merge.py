@@ -17,12 +17,13 @@ def merge_winner(theirs: Stored, cache_dir: Path) -> Report:
     if theirs.winner is None:
         return Report.of(theirs, "skipped" if theirs.status == "later" else "failed", theirs.reason)
     winners, binaries = Winners(cache_dir), Binaries(cache_dir)
-    own, shipped = (first_of(folder.joinpath(*theirs.path.parts[-3:])) for folder in winners.folders)
+    own = first_of(winners.folder.joinpath(*theirs.path.parts[-3:]))
     with workload_lock(cache_dir, own):
         rejected = (inspect(path, binaries).winner for path in own.parent.glob(f"{own.stem}*.rejected"))
         if any(each and _is_same_kernel(each, theirs.winner) for each in rejected):
             return Report.of(theirs, "skipped", "its config has failed a check here")
-        found = [inspect(path, binaries, path == shipped) for path in (*siblings(own), shipped) if path.exists()]
+        found = [inspect(path, binaries) for path in siblings(own) if path.exists()]
+        found += [inspect(path, binaries, shipped=True) for path in winners.shipped_for(own)]
         rivals = [ours for ours in found if _are_rivals(ours, theirs)]
         for ours in rivals:
             if reason := _reason_to_keep(ours, theirs):

@@ -18,7 +18,7 @@ from ...store.binaries import Binaries
 from ...store.files import LaterFormatError, Lock, parse_json, require_writable
 from ...store.programs import installed_sources
 from ...store.trials import UNTRACED, Trial, TrialLog, code_of
-from ...store.winners import SHORT, Winner, Winners, first_of, siblings
+from ...store.winners import SHORT, Winner, Winners, siblings
 from ..options import PruneOptions
 from .binary_files import LIBRARY_NAME, BinaryFile, binaries_in, needed_by
 from .inventory import Stored, device_of, fatal_to_inspect, inspect, stored_winners, workload_lock, workload_of
@@ -84,9 +84,9 @@ class _Pruning:
             return "stale trials" if self._holds_only_stale_trials(path) else None
         stored = self._inspect(path)
         if path.suffix == ".rejected":
-            shipped = first_of(Winners(self.cache_dir).folders[1].joinpath(*path.parts[-3:]))
+            shipped = Winners(self.cache_dir).shipped_for(path)
             # One that names a shipped winner is the only record that this winner is wrong here.
-            return None if stored.status in ("later", "unknown") or shipped.exists() else "a rejected winner"
+            return None if stored.status in ("later", "unknown") or shipped else "a rejected winner"
         return f"a {stored.status} winner" if stored.status == "damaged" or _is_outdated(stored) else None
 
     def _inspect(self, path: Path) -> Stored:
@@ -103,7 +103,7 @@ class _Pruning:
     def _holds_only_stale_trials(self, path: Path) -> bool:
         """A log does not say whose it is, so it goes only if its winners do, and if they account for all of it."""
         place = path.parts[-3], path.parent.name, path.stem
-        stored = [self._inspect(each) for each in siblings(Winners(self.cache_dir).folders[0].joinpath(*place))]
+        stored = [self._inspect(each) for each in siblings(Winners(self.cache_dir).folder.joinpath(*place))]
         if not stored or not all(map(_is_outdated, stored)) or any(map(_is_later, path.read_bytes().splitlines())):
             return False
         winners = [each.winner for each in stored if each.winner]

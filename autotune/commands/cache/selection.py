@@ -41,7 +41,8 @@ class Selection:
 
     @classmethod
     def in_cache(cls, folder: Path, ops: Sequence[str], device: str | None) -> Selection:
-        return cls.checked(ops, device, [*Winners(folder).folders, folder / "trials"])
+        winners = Winners(folder)
+        return cls.checked(ops, device, [winners.folder, *winners.shipped_folders(), folder / "trials"])
 
     def covers_op(self, op: str | None) -> bool:
         return not self.ops or op in self.ops

@@ -49,6 +49,12 @@ is_jit_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
 is_fx_tracing = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing", lambda: not torch.compiler.is_compiling())
 
 
+def constant_when_traced(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo. If it is not heeded, a graph breaks."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def _read_export_flag() -> bool:
     """Dynamo 2.11 takes the public function to be True in any compiled code."""
     return torch.compiler._is_exporting_flag

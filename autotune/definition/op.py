@@ -36,6 +36,7 @@ class OpFunction(Protocol[P]):
     tuning: Callable[P, Any]  # the same op, which tunes a workload that has no winner whatever `on_miss` says
     nowait: Callable[P, Any]  # the same op, for layers: PyTorch serves while its kernel is built in the background
     tune: Callable[..., Any]  # tunes a call on its own tensors
+    with_config: Callable[..., Callable[P, Any]]  # from knobs, the same op with that config
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -231,10 +231,12 @@ class Dispatcher:
 
         def call(*arguments: Any) -> tuple[Any]:
             counts["torch"] -= 1  # the new function counts this call
-            function = getattr(self.op.function, self.variant, self.op.function)
-            return (function(**dict(zip(self.op.names, arguments, strict=True))),)
+            return (self._function()(**dict(zip(self.op.names, arguments, strict=True))),)
 
         return Plan("torch", call, call)
+
+    def _function(self) -> Callable[..., Any]:
+        return getattr(self.op.function, self.variant, self.op.function)
 
     def _first_that_works(self, workload: Workload, device: Device, failures: list[AutotuneError]) -> Plan | None:
         """None for PyTorch."""

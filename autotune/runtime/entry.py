@@ -22,12 +22,18 @@ from .autocast import call_with_casts
 from .autograd import differentiable, passes
 from .dispatch import Dispatcher
 from .native.calls import NativeCalls
+from .pinned import PinnedDispatcher, configurer
 from .selection import Choice
 
 
-def make_entry(op: Op, variant: str = "", plain: Dispatcher | None = None) -> Any:
-    """With a `variant`, the function's attribute of that name. `plain` is then the function's own dispatcher."""
-    dispatcher = Dispatcher(op, variant, plain)
+def make_entry(
+    op: Op, variant: str = "", plain: Dispatcher | None = None, pinned: PinnedDispatcher | None = None
+) -> Any:
+    """With a `variant`, the function's attribute of that name. `plain` is then the function's own dispatcher.
+
+    With `pinned`, a function that `.with_config` gives.
+    """
+    dispatcher = pinned or Dispatcher(op, variant, plain)
     namespace: dict[str, Any] = {
         "_route": op.route,
         "_variant_of": partial(variants.of_route, variant),
@@ -58,7 +64,7 @@ def make_entry(op: Op, variant: str = "", plain: Dispatcher | None = None) -> An
         "_grad_enabled": torch.is_grad_enabled,
         "_differentiable": differentiable(op, False, variant == "nowait"),
     }
-    function, find_plan = codegen.op_function(op, bool(variant), namespace)
+    function, find_plan = codegen.op_function(op, bool(variant or pinned), namespace)
     native = namespace["_native"] = NativeCalls(op, find_plan, partial(passes, op, False, variant == "nowait"))
 
     def run(operator: str, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
@@ -72,10 +78,13 @@ def make_entry(op: Op, variant: str = "", plain: Dispatcher | None = None) -> An
     if not variant:
         library.register(op, run)
     namespace["_call_traced"] = partial(tracing.call_traced, op, library.caller(op), find_plan)
+    if pinned:
+        namespace.update(pinned.overrides(op))
     entry: Any = update_wrapper(function, op.reference)
     entry.definition, entry.dispatcher, entry.__signature__ = op, dispatcher, op.signature
     entry.__name__, entry.native, entry.tune = op.name, native, calls.tuner(op)
-    if not variant:
+    if not (variant or pinned):
+        entry.with_config = configurer(op, make_entry)
         entry.tuning, entry.nowait = make_entry(op, "tuning"), make_entry(op, "nowait", dispatcher)
     return entry
 
@@ -98,6 +107,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choic
     except TypeError as error:
         raise ArgumentError(f"{op.name}: {error}") from None
     bound.apply_defaults()
+    if isinstance(pinned := getattr(function, "dispatcher", None), PinnedDispatcher):
+        return pinned.explain_call(bound.arguments)
     if op.route is not None and (routed := call_by_name(op.route, bound.arguments)) is not None:
         if hasattr(routed[0], "definition"):
             return explain(routed[0], **routed[1])

@@ -46,7 +46,7 @@ def fits(winner: Winner, config: Config, op: Op, workload: Workload, device: Dev
     flaws = [
         f"its knob {name} cannot be {config[name]!r}"
         for name in knobs
-        if name in config and not _is_like(config[name], knobs[name])
+        if name in config and not is_like(config[name], knobs[name])
     ]
     if winner.finalist(config) is None:  # no tuner wrote it
         flaws += [f"it has no knob {name}" for name in knobs if name not in config]
@@ -64,7 +64,7 @@ def fits(winner: Winner, config: Config, op: Op, workload: Workload, device: Dev
     return False
 
 
-def _is_like(value: object, declared: Sequence[object]) -> bool:
+def is_like(value: object, declared: Sequence[object]) -> bool:
     """A manifest may add values to a knob, but only of the types that it has."""
     kinds = set(map(type, declared))
     return type(value) in kinds or (type(value) is int and float in kinds)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .definition.template import Template
     from .dropin.decorator import tuned
     from .dropin.patch import patch_tilelang
+    from .manifest.imports import load_op
     from .patching.declarations import Fusion, Layer, Step, register_fusion, register_layer
     from .patching.patch import patch
     from .runtime.decorator import op
@@ -56,6 +57,7 @@ __all__ = [
     "configure",
     "explain",
     "fuse",
+    "load_op",
     "nn",
     "op",
     "ops",
@@ -85,6 +87,7 @@ _HOMES = {
     "allowed_types": "definition.annotations",
     "configure": "runtime.settings",
     "explain": "runtime.entry",
+    "load_op": "manifest.imports",
     "op": "runtime.decorator",
     "patch": "patching.patch",
     "patch_tilelang": "dropin.patch",

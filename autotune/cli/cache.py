@@ -73,7 +73,7 @@ def _prune(options: PruneOptions, as_json: bool) -> int:
 
 @command(app, "export")
 def _export(options: ExportOptions, as_json: bool) -> int:
-    """Write the winners, their trials and their binaries to one archive."""
+    """Write the winners, their trials and their binaries to an archive; or winners for a library to ship."""
     with _working(options):
         from ..commands.cache.transfer import export_cache
 

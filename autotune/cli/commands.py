@@ -8,7 +8,16 @@ import time
 
 import typer
 
-from ..commands.options import BenchOptions, OpsOptions, RecordOptions, ReportOptions, ScriptOptions, TuneOptions
+from ..commands.options import (
+    BenchOptions,
+    CheckOptions,
+    OpsOptions,
+    RecordOptions,
+    ReportOptions,
+    ScriptOptions,
+    ShowOptions,
+    TuneOptions,
+)
 from . import cache
 from .common import exit_status, working
 from .flags import command
@@ -28,11 +37,38 @@ def _tune(options: TuneOptions, as_json: bool) -> int:
     started = time.monotonic()
     with working(options) as pool:
         from ..commands.tune import run_tune
+        from .next_steps import next_steps
         from .tuning_table import print_json, print_tables
 
         outcome = run_tune(options, pool, started)
     (print_json if as_json else print_tables)(outcome.results, outcome.models)
+    for line in next_steps(outcome.results, options):
+        print(line, file=sys.stderr if as_json else sys.stdout)
     return exit_status(any(each.status == "failed" for each in outcome.results), outcome.interrupted)
+
+
+@command(app, "check")
+def _check(options: CheckOptions, as_json: bool) -> int:
+    """Build every valid config, and check it if its device is here. Nothing is timed."""
+    with working(options) as pool:
+        from ..commands.check import check
+        from .kernel_tables import print_checked, print_json
+
+        outcome = check(options, pool)
+    (print_json if as_json else print_checked)(outcome.results)
+    return exit_status(any(each.status == "failed" for each in outcome.results), outcome.interrupted)
+
+
+@command(app, "show")
+def _show(options: ShowOptions, as_json: bool) -> int:
+    """Show each workload's winner, finalists and failures. It needs no card."""
+    with working(options) as pool:
+        from ..commands.show import show
+        from .kernel_tables import print_json, print_shown
+
+        workloads = show(options, pool)
+    (print_json if as_json else print_shown)(workloads)
+    return 0
 
 
 @command(app, "bench")

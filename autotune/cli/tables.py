@@ -47,4 +47,5 @@ def _columns(rows: Rows) -> list[str]:
 
 
 def _is_numeric(column: str) -> bool:
-    return column.endswith("µs") or column in ("trials", "speed-up")
+    counts = ("trials", "speed-up", "blocks", "threads", "configs", "failed", "spilling")
+    return column.endswith(("µs", " B", "registers")) or column in counts

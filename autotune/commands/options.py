@@ -111,16 +111,38 @@ class BenchOptions(RunOptions):
     )
 
 
+class CheckOptions(RunOptions):
+    archs: Annotated[Texts, Flag(("--arch",))] = Field(
+        default=[], description="Build for such a card, as in sm_90a, which need not be here; may be repeated."
+    )
+    timeout: Seconds | None = Field(default=None, description=TuningKeys.model_fields["timeout"].description)
+    build_timeout: Seconds | None = Field(
+        default=None, description=TuningKeys.model_fields["build_timeout"].description
+    )
+    jobs: Count | None = Field(default=None, description=TuningKeys.model_fields["jobs"].description)
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        return {"timeout": self.timeout, "build_timeout": self.build_timeout, "jobs": self.jobs}
+
+
 class CacheOptions(_Importing, _InCache):
     device: str | None = Field(
         default=None, description="Only cpu, cuda, cuda:N, or devices with this in their name, as in h100."
     )
 
 
-class ReportOptions(CacheOptions, ManifestOptions):
+class StoredOptions(CacheOptions, ManifestOptions):
     manifests: Annotated[Files, Flag()] = Field(
         default=[], description="Only their workloads. By default the whole cache."
     )
+
+
+class ShowOptions(StoredOptions):
+    source: bool = Field(default=False, description="Also the winner's generated code. It is built if need be.")
+
+
+class ReportOptions(StoredOptions):
     output: Annotated[File, Flag(("--output", "-o"))] = Field(
         default=Path("report.html"), description="The file to write."
     )
@@ -146,10 +168,17 @@ class PruneOptions(CacheOptions):
 
 
 class ExportOptions(CacheOptions):
+    archive: Annotated[File | None, Flag()] = Field(default=None, description="A .tar.gz file.")
+    winners: Annotated[File | None, Flag(("--winners",), "FOLDER")] = Field(
+        default=None, description="Write only the winners, to the folder that an op names as `winners`."
+    )
+    python: Annotated[File | None, Flag(("--python",), "FILE")] = Field(
+        default=None, description="Write a plain module that picks a config by sizes."
+    )
+
+
+class ImportOptions(CacheOptions):
     archive: Annotated[File, Flag()] = Field(description="A .tar.gz file.")
-
-
-class ImportOptions(ExportOptions):
     binaries: bool = Field(default=False, description="Take its binaries too. Loading one runs its code.")
 
 

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from ..checking import switches
 from ..core.errors import ArgumentError
 from ..definition import registry
-from ..definition.op import Op
+from ..definition.op import Op, OpFunction
 from .origin import import_file, import_from_script
 
 _before_imports: dict[str, Any] = {}  # the switches that some file has changed
@@ -47,6 +47,16 @@ def import_ops(name: str, folder: Path) -> None:
         place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         hint = "; move the op to a file of its own, and import that" if part and frames else ""
         raise ArgumentError(f"importing {name} failed{place}: {type(error).__name__}: {error}{hint}") from None
+
+
+def load_op(name: str, *imports: str) -> OpFunction[...]:
+    """The op of this name, once the files or modules have been run as a manifest's `imports` are.
+
+    With no `imports`, it is a built-in op, backward ones included, or one that this process has defined.
+    """
+    for each in imports:
+        import_ops(each, Path())
+    return registry.find(name).function
 
 
 def switches_for(op: Op) -> dict[str, Any]:

@@ -57,7 +57,9 @@ def python_names():
                     yield from parameters(f"{name}.__call__", value.__call__)
     yield from (f"autotune.watching.{name}" for name in autotune.watching.__all__)
     yield from (
-        f"autotune.op().{name}" for name in ("tune", "tuning", "nowait", "definition") if hasattr(autotune.ops.mm, name)
+        f"autotune.op().{name}"
+        for name in ("tune", "tuning", "with_config", "nowait", "definition")
+        if hasattr(autotune.ops.mm, name)
     )
     spec = autotune.TensorSpec((1,), "float32")
     yield from (f"autotune.TensorSpec.{name}" for name in SPEC_ATTRIBUTES if hasattr(spec, name))
@@ -97,6 +99,8 @@ def json_keys(folder):
     commands = {
         "tune": [manifest, "--dry-run", "--device", "cpu"],
         "bench": [manifest, "--dry-run", "--device", "cpu"],
+        "check": [manifest, "--dry-run", "--device", "cpu"],
+        "show": ["--op", "batch_norm"],
         "cache list": [],
         "cache prune": ["--all", "--op", "batch_norm", "--dry-run"],
         "cache export": [folder / "all.tar.gz"],

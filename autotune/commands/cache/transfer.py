@@ -12,16 +12,28 @@ from ...store.files import require_writable, write_atomically
 from ..options import ExportOptions, ImportOptions
 from .archive import pack, unpack
 from .binary_files import binaries_in, needed_by
-from .inventory import stored_winners
+from .inventory import Stored, stored_winners
 from .merge import merge_trials, merge_winner
 from .reports import CacheOutcome, Report
 from .selection import Selection, open_folder, opened
+from .shipping import export_folder, export_module
 
 
 def export_cache(options: ExportOptions) -> CacheOutcome:
-    """Shipped winners are left out, since every installation has them. Their binaries are not."""
+    if [options.archive, options.winners, options.python].count(None) != 2:
+        raise ArgumentError("name one thing to write: a .tar.gz file, --winners FOLDER or --python FILE")
     cache_dir, selection = opened(options)
     winners = stored_winners(cache_dir, selection)
+    if options.archive:
+        return _export_archive(winners, options.archive, cache_dir, selection)
+    if options.winners:
+        return CacheOutcome(export_folder(winners, options.winners, cache_dir))
+    assert options.python is not None
+    return CacheOutcome(export_module(winners, options.python, options))
+
+
+def _export_archive(winners: list[Stored], archive: Path, cache_dir: Path, selection: Selection) -> CacheOutcome:
+    """Shipped winners are left out, since every installation has them. Their binaries are not."""
     own = [each for each in winners if not each.shipped]
     readable = [each.path for each in own if each.status != "damaged"]
     logs = selection.files(cache_dir / "trials", "*.jsonl")
@@ -38,7 +50,7 @@ def export_cache(options: ExportOptions) -> CacheOutcome:
     if not files:
         raise ArgumentError(f"there is nothing to export: no winner or trial in {cache_dir} matches the selection")
     trials = sum(len(log.read_bytes().splitlines()) for log in logs)
-    pack(cache_dir, files, options.archive)
+    pack(cache_dir, files, archive)
     reports = [
         Report.of(each, "skipped", each.reason) if each.status == "damaged" else Report.of(each, "exported")
         for each in own

@@ -1,0 +1,95 @@
+"""A config's failure as `show` and `check` report it, with a line of Python that repeats it."""
+
+from __future__ import annotations
+
+import keyword
+import unicodedata
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+
+from ..core.device import Device
+from ..core.errors import DefinitionError
+from ..core.literals import literal
+from ..core.space import Config
+from ..core.workload import FULL_ALIGNMENT, TensorSpec, Workload
+from ..definition import registry
+from ..definition.modes import MODES
+from ..definition.op import Op
+from .record.imports import imports_of
+
+# For each mode, the statements that turn it off and on. There is none where a new process has it so.
+SWITCHES = {
+    "tf32": ("", "torch.backends.cuda.matmul.fp32_precision = 'tf32'"),
+    "conv_tf32": ("torch.backends.cudnn.conv.fp32_precision = 'ieee'", ""),
+    "deterministic": ("", "torch.use_deterministic_algorithms(True)"),
+    "cudnn_deterministic": ("", "torch.backends.cudnn.deterministic = True"),
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    config: Config
+    cause: str  # a trial's status
+    message: str
+    repeat: str | None  # None if no other process could get hold of the op
+
+
+def repeating_line(op: Op, workload: Workload, device: Device, config: Config) -> str | None:
+    """It needs nothing before it. Its tensors' values do not matter, since the check makes its own."""
+    try:
+        sources = [] if registry.is_built_in(op) else imports_of(op)
+    except DefinitionError:
+        return None
+    function = f"autotune.load_op({', '.join(map(literal, [op.name, *sources]))})"
+    knobs = _keywords({name: literal(value) for name, value in config.items()})
+    arguments = _keywords({name: _argument(workload[name], device) for name in op.names})
+    call = f"{function}.with_config({knobs})({arguments})"
+    return "; ".join(["import torch, autotune", *_settings(op, workload, device), call])
+
+
+def _settings(op: Op, workload: Workload, device: Device) -> Iterator[str]:
+    if device.kind == "cpu":
+        yield f"torch.set_num_threads({int(device.units)})"
+    dtypes = {spec.dtype for spec in workload.present.values()}
+    for name in op.modes:
+        matters = not MODES[name].dtypes or not dtypes.isdisjoint(MODES[name].dtypes)
+        if matters and (statement := SWITCHES[name][bool(workload.statics[name])]):
+            yield statement
+
+
+def _keywords(sources: Mapping[str, str]) -> str:
+    """A knob's name may be any text."""
+    if all(map(_is_keyword_argument, sources)):
+        return ", ".join(f"{name}={source}" for name, source in sources.items())
+    return "**{" + ", ".join(f"{literal(name)}: {source}" for name, source in sources.items()) + "}"
+
+
+def _is_keyword_argument(name: str) -> bool:
+    return name.isidentifier() and not keyword.iskeyword(name) and unicodedata.is_normalized("NFKC", name)
+
+
+def _argument(value: Any, device: Device) -> str:
+    if isinstance(value, TensorSpec):
+        return _tensor(value, device)
+    if isinstance(value, tuple):
+        return f"({', '.join(_argument(item, device) for item in value)}{',' * (len(value) == 1)})"
+    if isinstance(value, Enum):
+        return literal(value.value if isinstance(value, int | float | str) else value.name)
+    return str(value) if isinstance(value, torch.dtype) else literal(value)
+
+
+def _tensor(spec: TensorSpec, device: Device) -> str:
+    """Integers are zeros, since they may be indices."""
+    is_random = spec.torch_dtype.is_floating_point and spec.itemsize > 1
+    factory = f"torch.{'randn' if is_random else 'zeros'}"
+    options = f"dtype={spec.torch_dtype}, device={literal(device.kind)}"
+    if spec == spec.packed():
+        return f"{factory}({literal(spec.shape)}, {options})"
+    offset = spec.align % FULL_ALIGNMENT // spec.itemsize
+    last = sum(max(size - 1, 0) * stride for size, stride in zip(spec.shape, spec.element_strides, strict=True))
+    view = f"as_strided({literal(spec.shape)}, {literal(spec.element_strides)}, {offset})"
+    return f"{factory}({offset + last + 1}, {options}).{view}"

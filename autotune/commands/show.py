@@ -1,0 +1,195 @@
+"""`autotune show`: what the cache holds about each workload's search. It runs no kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..backends.request import Request
+from ..backends.resources import peaks
+from ..core.architectures import card_called
+from ..core.device import Device, choose, kind_of
+from ..core.errors import ArgumentError, AutotuneError
+from ..core.space import Config, config_key
+from ..core.workload import Workload
+from ..definition import registry
+from ..definition.op import Op
+from ..manifest.entries import Entry
+from ..manifest.options import TuningOptions
+from ..store.binaries import Binaries, Binary
+from ..store.files import require_writable
+from ..store.trials import NO_PROGRAM, UNTRACED, Trial, TrialLog, by_config
+from ..store.validity import fits
+from ..workers.builds import BuildFailure, Outcome, build_all
+from ..workers.pool import WorkerPool
+from .cache.build import buildable
+from .cache.inventory import WinnerKernels, device_of, workload_of
+from .cache.selection import Selection
+from .common import cache_folder, import_all, read_manifests
+from .failures import Failure, repeating_line
+from .options import ShowOptions
+from .report.history import read_trials
+from .report.records import Record, gather
+
+
+@dataclass
+class Shown:
+    """`status` is its winner's, as in `cache list`; or with no winner, `failed` or `untuned`."""
+
+    op: str
+    id: str
+    device: str
+    key: str | None
+    status: str = "untuned"
+    reason: str | None = None
+    shipped: bool = False
+    config: Config | None = None
+    time_us: float | None = None
+    torch_us: float | None = None
+    default_us: float | None = None
+    tuned_at: str | None = None
+    trials: int = 0
+    finalists: list[dict[str, Any]] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    outdated_failures: int = 0  # of programs that the template no longer gives
+    source: str | None = None
+
+
+def show(options: ShowOptions, pool: WorkerPool) -> list[Shown]:
+    if options.tags and not options.manifests:
+        raise ArgumentError("--tag needs a manifest, since the cache holds no tags")
+    folder = cache_folder(options.cache_dir)
+    import_all(options.imports)
+    entries = read_manifests(options, choose("cpu"))[0] if options.manifests else None
+    ops = {entry.op.name for entry in entries} if entries else options.ops
+    sections = gather(folder, Selection.in_cache(folder, [*ops], options.device), entries, None, options.match)
+    records = [(section.name, record) for section in sections for record in section.records]
+    if not records:
+        raise ArgumentError(
+            f"{folder} holds no winner or trial of the selected workloads; run `autotune tune`, "
+            "or name another folder with --cache-dir"
+        )
+    built: dict[Hashable, Outcome] = {}
+    if options.source and (unbuilt := [each for _, record in records for each in _unbuilt(record)]):
+        require_writable(folder)
+        build_all(pool, unbuilt, folder, built, TuningOptions())
+    by_key, binaries = {entry.workload.key: entry for entry in entries or ()}, Binaries(folder)
+    found = []
+    for device, record in records:
+        found.append(shown := Shown(record.op, record.id, device, record.key))
+        _add_winner(shown, record, options.source)
+        if record.log:
+            _add_trials(shown, record.log, record, _subject(record, device, by_key.get(record.key or "")), binaries)
+        if options.source and shown.source is None and shown.config is not None:
+            shown.reason = shown.reason or _why_no_source(record, built)
+    return found
+
+
+def _kernels(record: Record) -> WinnerKernels | None:
+    kernels = record.stored and record.stored.kernels
+    return buildable(kernels) if kernels else None
+
+
+def _unbuilt(record: Record) -> Iterator[Request]:
+    """The winner; and on a card the finalists whose resources were not recorded."""
+    if (kernels := _kernels(record)) and record.stored and (winner := record.stored.winner):
+        unknown = [each["config"] for each in winner.finalists if "launches" not in each]
+        for config in [winner.config, *(unknown if kernels.device.kind == "cuda" else ())]:
+            is_usable = fits(winner, config, kernels.op, kernels.workload, kernels.device)
+            if is_usable and not _binary(kernels, config):
+                yield kernels.request(config)
+
+
+def _binary(kernels: WinnerKernels | None, config: Config) -> Binary | None:
+    with suppress(AutotuneError):  # the template may no longer take a finalist's config
+        return kernels.binary(config) if kernels else None
+    return None
+
+
+def _why_no_source(record: Record, built: dict[Hashable, Outcome]) -> str:
+    kernels = _kernels(record)
+    outcome = kernels and built.get(kernels.request(kernels.configs[0]).name)
+    cause = outcome.message if isinstance(outcome, BuildFailure) else "it is for another processor"
+    return f"its source is not in the cache, and cannot be built: {cause}"
+
+
+def _add_winner(shown: Shown, record: Record, with_source: bool) -> None:
+    if record.stored is None or (winner := record.stored.winner) is None:
+        return
+    shown.status, shown.reason, shown.shipped = record.stored.status, record.stored.reason, record.stored.shipped
+    shown.config, shown.tuned_at, shown.trials = winner.config, winner.tuned_at, winner.search.get("trials", 0)
+    shown.time_us, shown.torch_us, shown.default_us = winner.time_us, winner.torch_us, winner.default_us
+    kernels = _kernels(record)
+    for finalist in winner.finalists:
+        launches = finalist.get("launches", [])
+        if not launches and kernels and kernels.device.kind == "cuda":
+            is_usable = fits(winner, finalist["config"], kernels.op, kernels.workload, kernels.device)
+            binary = _binary(kernels, finalist["config"]) if is_usable else None
+            launches = binary.descriptor.get("launches", []) if binary else []
+        times = {name: finalist.get(name) for name in ("config", "time_us", "interval_us")}
+        shown.finalists.append({**times, **peaks(launches), "launches": launches})
+    if with_source and (binary := _binary(kernels, winner.config)):
+        shown.source = binary.source
+
+
+Subject = tuple[Op, Workload, Device]
+
+
+def _subject(record: Record, name: str, entry: Entry | None) -> Subject | None:
+    """A log does not describe its workload or its device. A manifest, a winner or this machine may."""
+    winner = record.stored and record.stored.winner
+    device = device_of(winner) if winner else _local_device(name)
+    if entry:
+        return (entry.op, entry.workload, device) if device else None
+    if winner and device and record.stored and record.stored.status != "unknown":
+        with suppress(AutotuneError):
+            return (op := registry.find(record.op)), workload_of(winner, op), device
+    return None
+
+
+def _local_device(name: str) -> Device | None:
+    if kind_of(name) == "cuda":
+        return card_called(name)
+    threads = name.rpartition("-")[2].removesuffix("t")
+    return choose("cpu", int(threads)) if threads.isdecimal() else None
+
+
+def _add_trials(shown: Shown, log: Path, record: Record, subject: Subject | None, binaries: Binaries) -> None:
+    if subject:
+        logged = TrialLog(binaries.cache_dir, shown.device, record.op, log.stem).read()
+        trials = _of_todays_programs(logged, subject, binaries)
+        failed = {config_key(each.config) for each in logged if each.status != "ok"}
+        shown.outdated_failures = len(failed - by_config(trials).keys())
+    else:
+        is_current = record.stored and record.stored.status != "stale"
+        trials = read_trials(log, record.stored.winner if record.stored and is_current else None)
+    shown.trials = max(shown.trials, len(trials))
+    shown.failures = [
+        Failure(trial.config, trial.status, trial.message, repeating_line(*subject, trial.config) if subject else None)
+        for trial in trials
+        if trial.status != "ok"
+    ]
+    if shown.config is None and shown.failures and len(shown.failures) == len(trials):
+        shown.status = "failed"
+
+
+def _of_todays_programs(logged: Sequence[Trial], subject: Subject, binaries: Binaries) -> list[Trial]:
+    """The last trial of each config. Only configs that have ever failed are traced, and none whose trace was fatal."""
+    op, workload, device = subject
+    last, failed = by_config(logged), {config_key(each.config) for each in logged if each.status != "ok"}
+
+    def holds(trial: Trial) -> bool:
+        key = config_key(trial.config)
+        if key not in failed or last[key].program in (None, UNTRACED):
+            return trial is last[key]
+        try:
+            if not op.accepts(trial.config, workload, device, was_tuned=True):
+                return False
+            return binaries.programs.of(Request.of(op, workload, trial.config, device)).program == trial.program
+        except Exception:  # from the template or the op's callbacks
+            return trial.program == NO_PROGRAM
+
+    return list(by_config(filter(holds, logged)).values())

@@ -113,7 +113,8 @@ def _make(request: Request) -> tuple[Any, Any, Mapping[str, Any]]:
             made = call_by_name(made, inputs)
     if not isinstance(made, tvm.tirx.PrimFunc):
         raise DefinitionError(f"the template {template.name} must return a prim_func or a jit kernel, not {made!r}")
-    for what, offered, taken in ("knob", knobs, asked | _parameter_names(template.params)), ("param", params, asked):
+    readers = {name for each in (template.params, *template.packs.values()) for name in _parameter_names(each)}
+    for what, offered, taken in ("knob", knobs, asked | readers), ("param", params, asked):
         if "**" not in taken and (unused := sorted(offered.keys() - taken)):
             raise DefinitionError(
                 f"the template {template.name} takes no {what} {unused[0]!r}; {suggest(unused[0], taken)}"
@@ -166,6 +167,7 @@ def _trace(kernel: JITImpl, inputs: Mapping[str, Any], request: Request) -> Any:
     scalars = {name for name, declared in run_time.items() if isinstance(declared, tvm.tirx.Var)}
     scalars -= {name for name in scalars if run_time[name].dtype == "handle"}  # tensors annotated in the body
     specs = request.template.laid_out(request.workload, {**request.workload.tensors, **request.outputs})
+    specs |= _packed_specs(request)
     slots = _match(list(run_time), scalars, (), request)
     arguments = {name: specs[slot].empty("meta") for name, slot in zip(run_time, slots, strict=True) if slot in specs}
     for name, parameter in kernel.signature.parameters.items():
@@ -178,6 +180,13 @@ def _trace(kernel: JITImpl, inputs: Mapping[str, Any], request: Request) -> Any:
                 f"the kernel {request.template.name} needs {name!r}: make it a knob, or give it through params="
             )
     return kernel.get_tir(**arguments)
+
+
+def _packed_specs(request: Request) -> dict[str, TensorSpec]:
+    workload, offered = request.workload, {**request.op.facts(request.workload), "device": request.device}
+    offered |= request.knobs | {name: spec.empty("meta") for name, spec in workload.present.items()}
+    packs = {name: pack for name, pack in request.template.packs.items() if name in workload.present}
+    return {name: TensorSpec.of(call_by_name(pack, offered)).packed() for name, pack in packs.items()}
 
 
 def _match(

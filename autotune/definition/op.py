@@ -99,6 +99,8 @@ class Op:
             ("scalars", self.scalars, self.names),
             ("mutates", self.mutates, self.tensor_names),
             ("mutates", filter(None, self.mutates.values()), self.names),
+            ("constants", self.constants, self.tensor_names),
+            *(("packs", each.packs, self.tensor_names) for each in self.templates),
             ("dynamic", self.dynamic, self.tensor_names),
             ("autocast", [self.autocast], ("reference", "keep", "lower", "float32")),
             ("hidden", self.hidden, self.output_names),
@@ -109,6 +111,8 @@ class Op:
             for name in names:
                 if name not in known:
                     raise DefinitionError(f"{self.name}: {option} names {name!r}; {suggest(name, known)}")
+        if clash := set(self.mutates) & {*self.constants, *(name for each in self.templates for name in each.packs)}:
+            raise DefinitionError(f"{self.name}: it mutates {clash.pop()}, which so can be neither packed nor constant")
         if clash := set(self.output_names) & set(self.names):
             raise DefinitionError(f"{self.name}: {clash.pop()!r} names both an argument and an output")
         for kind in ("cuda", "cpu"):

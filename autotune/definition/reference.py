@@ -35,6 +35,8 @@ def reference_hash(op: Op, workload: Workload) -> str:
     others = _code([dict(op.inputs), *(check_options(template.tilelang_tuned()) for template in op.templates)], set())
     if op.compare is not None or not op.has_reference:
         others = [others, _code(op.compare, set()), op.has_reference, op.needs_majority]
+    if packs := [dict(template.packs) for template in op.templates if template.packs]:  # no program shows these
+        others.append(_code(packs, set()))
     if (calls := calls_hash(op, workload)) is None:
         return _BY_CODE + digest([_CHECK, _code(op.reference, set()), others])
     return digest([_CHECK, calls, others])

@@ -93,6 +93,13 @@ class Template:
             "the contiguous one, such as `x.channels_last()`."
         ),
     ] = None
+    packs: Annotated[
+        Mapping[str, Callable[..., Any]],
+        Option(
+            "Arguments that the kernel takes in a form which depends on a knob: by name, a callback that gives that "
+            "form from real tensors."
+        ),
+    ] = field(default_factory=dict)
     generic: Annotated[
         Callable[..., Mapping[str, Any]] | None,
         Option(
@@ -121,6 +128,8 @@ class Template:
         self._own_configs: dict[Hashable, Any] = {}  # asking a factory for them may trace it
         if self.raises and self.device != "cpu":
             raise DefinitionError("raises= would wait for the card: set device='cpu', and assert on CUDA")
+        if not isinstance(self.packs, Mapping) or not all(map(callable, self.packs.values())):
+            raise DefinitionError('packs= gives a callback for each argument, as in {"w": lambda w, block: ...}')
         self.scratch, self.zeroed = (*self.scratch, *self.raises), (*self.zeroed, *self.raises)
         if isinstance(self.kernel, str):
             if ":" not in self.kernel:

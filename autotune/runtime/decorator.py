@@ -58,6 +58,14 @@ def op(
             lambda given: given if isinstance(given, Mapping) else dict.fromkeys(as_names(given)),
         ),
     ] = (),
+    constants: Annotated[
+        Sequence[str],
+        Option(
+            "Tensors, such as weights, that change only by in-place operations which PyTorch counts, if at all. What "
+            "a template's `packs` make of them is kept between calls.",
+            as_names,
+        ),
+    ] = (),
     modes: Annotated[
         Sequence[str],
         Option(

@@ -16,6 +16,7 @@ from ..core import torch_private
 from ..core.workload import TensorSpec
 from .codegen import Call, Constant, IfElse, Source, Statement, unrolled
 from .kernels import Kernel
+from .packing import with_packing
 from .steps import Copy, Flag, New, Number, View, steps_of
 
 Launch = Callable[..., tuple[torch.Tensor | None, ...]]
@@ -48,7 +49,9 @@ def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = 
     launch = unrolled("launch", op.name, op.names, statements, results)
     if device.kind == "cuda" and torch.cuda.device_count() > 1:
         launch = partial(_on_card, device.index, launch)
-    vars(launch)["steps"] = steps
+    if steps.packed:  # which takes Python, so the native path gets no steps
+        launch = with_packing(launch, request, steps.packed, allocator)
+    vars(launch)["steps"] = None if steps.packed else steps
     return launch
 
 

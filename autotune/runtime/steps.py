@@ -71,6 +71,7 @@ class Steps:
     before: list[New | Copy] = field(default_factory=list)
     passed: list[Number | Flag | View] = field(default_factory=list)
     after: list[New | Copy] = field(default_factory=list)
+    packed: dict[str, TensorSpec] = field(default_factory=dict)  # the arguments that must come in another form
 
 
 def steps_of(request: Request, kernel: Kernel) -> Steps:
@@ -81,7 +82,8 @@ def steps_of(request: Request, kernel: Kernel) -> Steps:
     for param in params:
         if "shape" in param and param["slot"] in request.sizes:
             specs[param["slot"]] = TensorSpec(request.sizes[param["slot"]], param["dtype"])
-    sizes = dynamic_sizes(params, specs)
+    sizes = dynamic_sizes([param for param in params if param["slot"] not in template.packs], specs)
+    sizes = workload.dynamic_sizes | sizes if template.packs else sizes
     results = tuple(name if name in outputs else None for name in request.outputs)
     steps = Steps(kernel.function, request.device, tuple(request.op.mutated(workload)), results)
 
@@ -98,6 +100,8 @@ def steps_of(request: Request, kernel: Kernel) -> Steps:
                 raise DefinitionError(f"the template {template.name} must declare {slot} with one element")
             steps.passed.append(Flag(slot, template.raises[slot]))
             continue
+        if slot in template.packs:
+            specs[slot] = given[slot] = steps.packed[slot] = TensorSpec(shape, param["dtype"])
         spec = specs.setdefault(slot, TensorSpec(shape, param["dtype"]))
         # Where the kernel takes another layout than the caller's, it works on a buffer, which is copied in or out.
         buffer = slot if spec == given.get(slot) else f"_{slot}_buffer"
@@ -111,7 +115,7 @@ def steps_of(request: Request, kernel: Kernel) -> Steps:
                 steps.after.append(Copy(slot, buffer))
         strides = tuple(evaluate_size(stride, sizes) for stride in param["strides"]) or None
         declared = TensorSpec(shape, param["dtype"], strides)
-        if not _can_view(spec, declared):  # CPU kernels check nothing
+        if not can_view(spec, declared):  # CPU kernels check nothing
             raise MismatchError(
                 f"the template {template.name} declares {slot} as {declared.to_json()}, not {spec.to_json()}"
             )
@@ -148,7 +152,7 @@ def evaluate_size(size: Any, sizes: Mapping[str, int]) -> int:
     return sizes[size] if isinstance(size, str) else size
 
 
-def _can_view(spec: TensorSpec, declared: TensorSpec) -> bool:
+def can_view(spec: TensorSpec, declared: TensorSpec) -> bool:
     # An unsigned parameter takes the bits of a float of its size: TileLang's C target has no bfloat16.
     same_bits = declared.dtype == f"uint{8 * spec.itemsize}" and spec.torch_dtype.is_floating_point
     reshaped = declared.ndim != spec.ndim and declared.numel == spec.numel and not (declared.strides or spec.strides)

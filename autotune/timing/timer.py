@@ -8,7 +8,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -39,9 +39,11 @@ class Stopwatch:
         footprint: int,
         device: Device,
         is_given: bool = False,
+        has_constants: bool = False,
     ) -> None:
         """A user's own values may be valid for one call only, as lengths are that the call adds to."""
         self.device, self._is_single_use = device, is_given and bool(mutated)
+        self._has_constants = has_constants
         count = min(max(_ROTATION_BYTES // max(footprint, 1), 1), _MOST_SETS) if device.kind == "cuda" else 1
         sets = [
             {**values, **{name: each.tensor for name, each in copies(workload.present, values, device.torch).items()}}
@@ -95,10 +97,16 @@ class Stopwatch:
     def _graph_sampler(self, call: Call) -> Sampler:
         """A graph of calls, each on its own tensors, takes the host out of the time and resolves a 2 µs kernel."""
         self.run(call)
+        for arguments in self.sets[1:] if self._has_constants else ():  # or packing them would be captured too
+            call(*arguments)
         graph = _capture(lambda: [call(*arguments) for arguments in self.sets])  # held, so no output is reused
         self.restore()
         graph.replay()
-        return lambda: self._time_cold(graph.replay) / len(self.sets)
+        return partial(self._time_graph, graph, call)
+
+    def _time_graph(self, graph: torch.cuda.CUDAGraph, call: Call) -> float:
+        """`call` is held, since it may own tensors that the graph reads."""
+        return self._time_cold(graph.replay) / len(self.sets)
 
     def stream_sampler(self, call: Call) -> Sampler:
         """One call on an idle card, with a constant overhead of a few microseconds. It need not be capturable."""

@@ -31,7 +31,9 @@ class Evaluator(Checker):
         self.cases = list(self.make_cases(self.recipes[: self._kept]))
         mutated = self.op.mutated(self.workload)
         timed, is_given = self.cases[0].values, task.tensors is not None
-        self.stopwatch = Stopwatch(self.workload, timed, mutated, self.footprint, self.device, is_given)
+        self.stopwatch = Stopwatch(
+            self.workload, timed, mutated, self.footprint, self.device, is_given, bool(self.op.constants)
+        )
         self.size = self.footprint * (2 * len(self.cases) + len(self.stopwatch.sets))
         self._load_libraries()
         self._passed: set[tuple[Path, str]] = set()  # binaries that have met the kept cases

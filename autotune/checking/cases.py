@@ -294,7 +294,8 @@ def _reference_copies(
     op: Op, workload: Workload, values: Mapping[str, Any], floats: torch.dtype | None
 ) -> dict[str, torch.Tensor]:
     """An update to one shows in those that share its memory. They can be widened only if they have one dtype."""
-    tensors, shared = {name: values[name] for name in workload.present}, {}
+    tensors = {name: values[name] for name in workload.present}
+    shared: dict[str, torch.Tensor] = {}
     dtypes = {name: floats if floats and each.is_floating_point() else each.dtype for name, each in tensors.items()}
     for group in (each for each in aliases_of(tensors) if each.keys() & op.mutated(workload)):
         if len({tensors[name].dtype for name in group}) > 1:

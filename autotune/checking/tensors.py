@@ -94,7 +94,7 @@ def aliases_of(tensors: Mapping[str, torch.Tensor]) -> Aliases:
 def allocate(
     specs: Mapping[str, TensorSpec], aliases: Aliases, device: torch.device, poison: int | None = None
 ) -> dict[str, Allocation]:
-    shared = {}
+    shared: dict[str, Allocation] = {}
     for group in aliases:
         size = max(offset + _span(specs[name]) for name, offset in group.items())
         block = Allocation(TensorSpec((size,), "uint8"), device, poison)

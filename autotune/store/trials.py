@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ VERDICTS = ("wrong", "error", "crash")
 NO_PROGRAM, UNTRACED = "none", "unknown"
 """In place of a program: the template raised; or it hung or crashed, and so must not be traced outside a worker."""
 _GIVEN = "tensors:"
+_ELEMENT = re.compile(r"(element \d+) is \S+, not \S+")
+_OWN_WORDS = re.compile(r"(\w failed[\w -]*: )(.*)", re.DOTALL)  # of a user's function that compares results
 
 
 def code_of(program: str, inputs: str | None) -> str:
@@ -57,6 +60,13 @@ class Trial:
         """The `name_of_given` of the tensors that it ran on, unless those were generated."""
         inputs = self.code.rpartition("/")[2]
         return inputs if inputs.startswith(_GIVEN) else None
+
+    def without_values(self) -> Trial:
+        """The elements of a result that its message quotes may be the user's data."""
+        if not self.given or self.built_with is None:
+            return self
+        message = _OWN_WORDS.sub(lambda found: found[1] + re.sub(r"\d[\d.e+-]*", "#", found[2]), self.message)
+        return replace(self, message=_ELEMENT.sub(r"the first is \1", message))
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -97,7 +107,7 @@ class TrialLog:
 
     def append(self, trial: Trial) -> None:
         if trial.status != "machine":  # that says nothing about a config, and would hide what is known of it
-            append_line(self.path, json.dumps(trial.to_json()).encode())
+            append_line(self.path, json.dumps(trial.without_values().to_json()).encode())
 
     def merge(self, theirs: Iterable[Trial]) -> int:
         """Append what this log lacks, and give the number of trials added."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,8 +23,6 @@ from ..store.winners import Winner
 
 if TYPE_CHECKING:
     from .sending import SentTask
-
-_QUOTED_VALUES = re.compile(r"(element \d+) is \S+, not \S+")
 
 
 @dataclass(frozen=True)
@@ -94,6 +91,4 @@ class Task:
     ) -> Trial:
         """`tried` is the config's binary, or its program if it came to none."""
         program, built_with = (tried.program, tried.built_with) if isinstance(tried, Binary) else (tried, None)
-        if self.tensors:  # it is stored, and a result's elements are the user's data too
-            message = _QUOTED_VALUES.sub(r"the first is \1", message)
         return Trial(config, status, time_us, message, code_of(program, self.timed_on), self.check, built_with)

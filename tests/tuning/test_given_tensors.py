@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -48,7 +49,8 @@ def test_the_values_decide_the_winner_and_are_not_searched_twice(cache, monkeypa
     assert (first.status, first.config, first.trials_run) == ("tuned", {"way": "by_length"}, 3)
     assert outcomes(first) == {"by_length": "ok", "fixed": "ok", "positive_only": "wrong"}
     again = segment_sums.tune(*segments(SHORT), progress=False)
-    assert (again.status, again.trials_run, again.time_us, again.trials) == ("cached", 0, first.time_us, first.trials)
+    assert (again.status, again.trials_run, again.time_us) == ("cached", 0, first.time_us)
+    assert outcomes(again) == outcomes(first)
 
     other = segment_sums.tune(*segments(LONG), progress=False)
     assert (other.status, other.config) == ("tuned", {"way": "fixed"})
@@ -97,6 +99,9 @@ def test_aliased_and_updated_arguments_are_copied_as_they_are_for_every_run(cach
     assert torch.equal(torch.get_rng_state(), random_state)
     (message,) = {trial["message"] for trial in logged_trials(cache)} - {""}
     assert message.endswith("6 of 12 elements; the first is element 4")
+    (failure,) = (trial for trial in result.trials if trial.message)
+    assert failure.message.endswith("element 4 is 1235.5, not 1237.5")
+    assert replace(failure, message="compare failed: 1.5e3 > 2").without_values().message == "compare failed: # > #"
 
 
 def test_rows_are_tuned_and_benchmarked_on_the_tensors_that_they_name(tmp_path, cache):

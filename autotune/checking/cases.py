@@ -13,7 +13,7 @@ import torch
 from ..core.device import Device
 from ..core.errors import ArgumentError, DefinitionError, is_shortage, suggest
 from ..core.space import Config
-from ..core.workload import TensorSpec, Workload
+from ..core.workload import TensorSpec, Workload, range_around
 from ..definition.calling import call_by_name
 from ..definition.op import Op, as_results
 from . import integers
@@ -28,6 +28,10 @@ _RESIZINGS: dict[str, Callable[[str, int], int]] = {
     "larger": lambda _, size: size + 3,
     "doubled": lambda _, size: 2 * size + 1,
     "smaller": lambda _, size: size // 2 | 1,
+}
+_ENDS: dict[str, Callable[[str, int], int]] = {
+    "least": lambda _, size: range_around(size)[0],
+    "greatest": lambda _, size: range_around(size)[1],
 }
 
 
@@ -153,11 +157,13 @@ def at_other_sizes(op: Op, workload: Workload) -> dict[str, Workload]:
     found, names = {}, list(workload.dynamic_sizes)
     # Each also grows alone, or a first call that is square would be checked only on squares.
     alone = {f"{name}-doubled": partial(_doubled_if, name) for name in names if len(names) > 1}
-    for name, resize in (_RESIZINGS | alone).items() if names else ():
+    ends = _ENDS if workload.is_ranged else {}
+    for name, resize in (_RESIZINGS | alone | ends).items() if names else ():
         with suppress(ArgumentError):  # the op may have its own rule for these sizes
             resized = op.workload(op.facts(workload.resized(resize)))
             pairs = zip(resized.present.values(), workload.present.values(), strict=True)
-            if not any(overlaps(new) and not overlaps(old) for new, old in pairs):  # a view keeps its strides
+            is_valid = not any(overlaps(new) and not overlaps(old) for new, old in pairs)  # a view keeps its strides
+            if is_valid and all(resized.dynamic_sizes != each.dynamic_sizes for each in (workload, *found.values())):
                 found[name] = resized
     return found
 

@@ -15,6 +15,9 @@ import torch
 FULL_ALIGNMENT = 16
 """Bytes in the widest load. Addresses aligned to this or more are all alike."""
 
+SHARED_DIGITS = 18
+"""Of a key. The keys of a workload's size ranges differ from its own only after these."""
+
 
 def dtype_name(dtype: torch.dtype | str) -> str:
     return str(dtype).removeprefix("torch.")
@@ -28,6 +31,27 @@ def digest(value: Any) -> str:
     """A name for a JSON value that is the same in every process."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=_as_json)
     return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def key_of(described: Mapping[str, Any]) -> str:
+    """Of a workload that is given as JSON."""
+    whole = digest({name: value for name, value in described.items() if name != "ranges"})
+    return whole[:SHARED_DIGITS] + digest(described["ranges"])[SHARED_DIGITS:] if "ranges" in described else whole
+
+
+def range_around(size: int) -> tuple[int, int]:
+    """The least and the greatest of the sizes that are tuned as one. Each range ends at a power of two.
+
+    >>> range_around(100)
+    (65, 128)
+    """
+    greatest = 1 << max(size - 1, 0).bit_length()
+    return greatest // 2 + 1, greatest
+
+
+def doublings_apart(a: Mapping[str, int], b: Mapping[str, int]) -> float:
+    """Between the ranges of two sets of dynamic sizes."""
+    return sum(abs(math.log2(range_around(a[name])[1] / range_around(b[name])[1])) for name in a.keys() & b.keys())
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -144,6 +168,7 @@ class Workload:
     scalars: Mapping[str, Any] = field(default_factory=dict, compare=False)
     dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     variant: str | None = None
+    is_ranged: bool = False  # it stands only for dynamic sizes like its own, as it does while it is tuned
 
     def __getitem__(self, name: str) -> Any:
         return {**self.tensors, **self.statics, **self.scalars}[name]
@@ -157,6 +182,16 @@ class Workload:
         axes = ((spec, self.dynamic.get(name, {})) for name, spec in self.present.items())
         return {symbol: spec.shape[axis] for spec, symbols in axes for axis, symbol in symbols.items()}
 
+    @property
+    def ranges(self) -> dict[str, tuple[int, int]]:
+        return {name: range_around(size) for name, size in self.dynamic_sizes.items()}
+
+    def ranged(self) -> Workload:
+        return replace(self, is_ranged=True) if self.dynamic_sizes else self
+
+    def for_any_size(self) -> Workload:
+        return replace(self, is_ranged=False) if self.is_ranged else self
+
     def resized(self, size_of: Any) -> Workload:
         """This workload with each dynamic dimension set to `size_of(name, size)`."""
         tensors = dict(self.tensors)
@@ -165,7 +200,7 @@ class Workload:
                 shape = [size_of(axes[axis], size) if axis in axes else size for axis, size in enumerate(spec.shape)]
                 tensors[name] = resized = TensorSpec(tuple(shape), spec.dtype, None, spec.align)
                 object.__setattr__(resized, "strides", spec.strides)  # they cannot be normalised against symbols
-        return replace(self, tensors=tensors)
+        return replace(self, tensors=tensors, is_ranged=False)
 
     def symbolic(self) -> Workload:
         """What keys and templates see: no run-time scalars, and names in place of dynamic sizes."""
@@ -179,17 +214,20 @@ class Workload:
     def to_json(self) -> dict[str, Any]:
         tensors = (self.symbolic() if self.dynamic else self).present
         described = {"op": self.op, "tensors": tensors, "statics": self.statics}
-        return json.loads(json.dumps(described | ({"variant": self.variant} if self.variant else {}), default=_as_json))
+        optional = {"variant": self.variant, "ranges": self.is_ranged and self.ranges}
+        described |= {name: value for name, value in optional.items() if value}
+        return json.loads(json.dumps(described, default=_as_json))
 
     @cached_property
     def key(self) -> str:
-        return digest(self.to_json())
+        return key_of(self.to_json())
 
 
 def distance(a: Mapping[str, Any], b: Mapping[str, Any]) -> float:
     """How unlike two workloads of one op are, given as JSON: a doubled dimension or another dtype counts about 1."""
     total = 2.0 * sum(a["statics"].get(name) != b["statics"].get(name) for name in {*a["statics"], *b["statics"]})
     total += 0.25 * len(a["tensors"].keys() ^ b["tensors"].keys())
+    total += doublings_apart(*({name: ends[1] for name, ends in each.get("ranges", {}).items()} for each in (a, b)))
     pairs = [(spec, b["tensors"][name]) for name, spec in a["tensors"].items() if name in b["tensors"]]
     # Tensors count by their size, so that a bias does not weigh as much as the activations.
     weights = [math.prod(_sizes(x)) + math.prod(_sizes(y)) for x, y in pairs]

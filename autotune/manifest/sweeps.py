@@ -38,7 +38,21 @@ def _passes(direction: Any) -> int:
 
 def _values(sweep: Section, key: str) -> list[Any]:
     """`(8, 64)` is one shape, but two values of anything else."""
-    return as_list(sweep[key]) if key.endswith((*SIZES, "label")) else as_words(sweep[key])
+    if key.endswith((*SIZES, "label")):
+        return as_list(sweep[key])
+    return [each for value in as_words(sweep[key]) for each in _sizes_within(value) or [value]]
+
+
+def _ends(value: Any) -> tuple[int, int] | None:
+    found = isinstance(value, Bare) and re.fullmatch(r"(\d{1,18}) *\.\. *(\d{1,18})", value)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _sizes_within(value: Any) -> list[Bare]:
+    """`100..600` stands for the greatest size of each range that it meets: 128, 256, 512 and 600."""
+    least, greatest = _ends(value) or (1, 0)
+    powers = (1 << exponent for exponent in range(greatest.bit_length()))
+    return [Bare(size) for size in sorted({*powers, greatest}) if least <= size <= greatest]
 
 
 def split_sizes(value: Any) -> list[Any]:
@@ -81,6 +95,8 @@ def _check(row: Section, sweep: Any) -> None:
             mistakes.add(sweep.error(key, f"sweeps do not nest; give {key} a list of values"))
         elif not _values(sweep, key):
             mistakes.add(sweep.error(key, f"the sweep of {key} has no values; list some, or remove it"))
+        elif backwards := next(filter(_ends, _values(sweep, key)), None):
+            mistakes.add(sweep.error(key, f"the range {backwards} has no sizes; write the least first"))
         elif row.get(key) is not None and key not in row.inherited:
             mistakes.add(sweep.error(key, f"{key} is both swept and set on line {row.lines[key]}; remove one"))
     mistakes.raise_any()

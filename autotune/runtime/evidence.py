@@ -109,8 +109,11 @@ class Evidence:
 
     def _refutation(self, request: Request, binary: Binary | None) -> str | None:
         workload, program = request.workload, self.binaries.programs.of(request).program
-        logged = TrialLog(self.cache_dir, request.device.name, workload.op, workload.key).read()
-        trials = [each for each in logged if (each.config, each.program) == (request.config, program)]
+        keys = dict.fromkeys([workload.key, workload.ranged().key])
+        logs = (TrialLog(self.cache_dir, request.device.name, workload.op, key) for key in keys)
+        trials = [
+            each for log in logs for each in log.read() if (each.config, each.program) == (request.config, program)
+        ]
         verdicts = self._proofs(request, binary).read() if binary else []
         if not (trials or verdicts):
             return None

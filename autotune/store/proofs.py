@@ -44,7 +44,8 @@ class Proofs:
     """Those of one binary on one workload, against one reference."""
 
     def __init__(self, cache_dir: Path, request: Request, binary: Binary, reference: str) -> None:
-        name = digest([request.device.name, request.workload.key, request.sizes, binary.built_with, reference])
+        workload = request.workload.for_any_size()
+        name = digest([request.device.name, workload.key, request.sizes, binary.built_with, reference])
         self._request, self._binary, self._reference = request, binary, reference
         self.path = cache_dir / "proofs" / binary.descriptor["key"] / f"{name}.jsonl"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,7 +12,7 @@ from ..core.device import Device
 from ..core.errors import AutotuneError
 from ..core.space import Config
 from ..core.versions import version_of
-from ..core.workload import Workload
+from ..core.workload import Workload, doublings_apart, range_around
 from ..definition.families import BUILT_IN
 from ..definition.op import Op
 from .files import parse_json, report_unusable
@@ -32,8 +32,20 @@ def is_foreign(winner: Winner, op: Op) -> bool:
 
 
 def ranked(winners: Winners, op: Op, workload: Workload, device: Device) -> list[Winner]:
+    """Those that may serve a call: of its own range of sizes, and then of the nearest, the greater sizes first."""
+    if not (sizes := workload.dynamic_sizes):
+        return by_owner(winners, op, winners.find(workload, device))
+    found = by_owner(winners, op, winners.in_all_ranges(workload, device))
+    return sorted(found, key=lambda each: (doublings_apart(each.sizes, sizes), _is_below(each.sizes, sizes)))
+
+
+def _is_below(timed: Mapping[str, int], sizes: Mapping[str, int]) -> bool:
+    return any(range_around(size)[1] < sizes.get(name, 0) for name, size in timed.items())
+
+
+def by_owner(winners: Winners, op: Op, found: Iterable[Winner]) -> list[Winner]:
     """The op's own winners, then those of its namesakes, which may have its program, then a shipped one."""
-    return sorted(winners.find(workload, device), key=lambda each: (not winners.is_own(each), each.origin != op.origin))
+    return sorted(found, key=lambda each: (not winners.is_own(each), each.origin != op.origin))
 
 
 def fits(winner: Winner, config: Config, op: Op, workload: Workload, device: Device) -> bool:
@@ -42,7 +54,7 @@ def fits(winner: Winner, config: Config, op: Op, workload: Workload, device: Dev
     if template is None or template.generic or not template.serves(workload, device):
         return False
     knobs = template.branch(workload, device, {}, {}).knobs
-    was_tuned = winner.key == workload.key
+    was_tuned = winner.is_of(workload)
     flaws = [
         f"its knob {name} cannot be {config[name]!r}"
         for name in knobs

@@ -17,7 +17,7 @@ from typing import Any
 from ..core import environment
 from ..core.device import Device, kind_of
 from ..core.space import Config, config_key
-from ..core.workload import Workload, digest, distance
+from ..core.workload import SHARED_DIGITS, Workload, distance, doublings_apart, key_of
 from ..definition import registry
 from ..definition.families import BUILT_IN
 from .files import Lock, parse_json, report_unusable, write_atomically, write_json
@@ -100,7 +100,21 @@ class Winner:
 
     @property
     def key(self) -> str:
-        return digest(self.workload)
+        return key_of(self.workload)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The dynamic sizes at which it was timed."""
+        found = {}
+        for name, spec in self.workload["tensors"].items():
+            if isinstance(shape := self.row.get(f"{name}_shape"), list):
+                pairs = zip(spec["shape"], shape, strict=False)
+                found |= {symbol: size for symbol, size in pairs if isinstance(symbol, str) and type(size) is int}
+        return found
+
+    def is_of(self, workload: Workload) -> bool:
+        """At whatever dynamic sizes."""
+        return self.key[:SHARED_DIGITS] == workload.key[:SHARED_DIGITS]
 
 
 def shipped_folder() -> Path:
@@ -134,7 +148,23 @@ class Winners:
 
     def find(self, workload: Workload, device: Device) -> Iterator[Winner]:
         """There may be several, of ops that share a name."""
+        return self._find(self.path(workload, device))
+
+    def in_all_ranges(self, workload: Workload, device: Device) -> list[Winner]:
+        """Those of the workload at any dynamic sizes."""
         own = self.path(workload, device)
+        places = (folder.joinpath(*own.parts[-3:-1]) for folder in (self.folder, *self.shipped_folders(workload.op)))
+        names = {first_of(path).name for place in places for path in place.glob(f"{own.name[:SHARED_DIGITS]}*.json")}
+        return [winner for name in sorted(names) for winner in self._find(own.with_name(name))]
+
+    def stored_as(self, workload: Workload, device: Device) -> Workload:
+        """What tuning it stores a winner for. A winner whose key has no ranges is that of the ones it was timed in."""
+        if workload.is_ranged or not (sizes := workload.dynamic_sizes):
+            return workload
+        is_taken = any(not doublings_apart(each.sizes, sizes) for each in self.find(workload, device))
+        return workload if is_taken else workload.ranged()
+
+    def _find(self, own: Path) -> Iterator[Winner]:
         for path in [*siblings(own), *self.shipped_for(own)]:
             if winner := self._usable(path):
                 yield winner
@@ -143,7 +173,7 @@ class Winners:
         self, workload: Workload, device: Device, shipped_within: float = math.inf
     ) -> list[tuple[float, Winner]]:
         """The op's closest winners on devices of this kind, with their distances, the closest first."""
-        described = workload.to_json()
+        described = workload.ranged().to_json()
         found = []
         for folder in (self.folder, *self.shipped_folders(workload.op)):
             limit = math.inf if folder == self.folder else shipped_within

@@ -28,10 +28,11 @@ from .study import Study
 from .target import Target
 
 _FINALISTS = 5
+_AS_GOOD = 1.03  # then a range of sizes takes its neighbour's config, and the two share a binary
 
 
 def finalists(study: Study) -> list[Config]:
-    """The fastest few, the fastest with no grid barrier, the default and the stored winner; none that failed."""
+    """The fastest few, the fastest with no grid barrier, the default, and stored winners; none that failed."""
     target = study.target
     timed = sorted((each for each in study.trials.values() if each.time_us), key=lambda each: each.time_us or 0)
     passed = [trial.config for trial in timed]
@@ -40,6 +41,8 @@ def finalists(study: Study) -> list[Config]:
     configs += [config for config in passed if config == target.default]
     if study.incumbent:
         configs.append(study.incumbent.config)
+    if not study.was_finished:
+        configs += target.neighbours()
     if (winner := study.unconfirmed) and not _stays(target, winner) and (other := winner.runner_up):
         configs += [other] * fits(winner, other, target.op, target.workload, target.device)
     return list({config_key(config): config for config in configs if not study.failure_of(config)}.values())
@@ -66,6 +69,9 @@ def store_winner(study: Study, candidates: Sequence[Candidate], timed: Timed, ou
         (candidates[index], timed.kernels[index]) for index in sorted(range(len(regret)), key=regret.__getitem__)
     ]
     best, summary = next((pair for pair in ranking if _may_win(target, pair[0].config)), ranking[0])
+    neighbours = target.neighbours()
+    shared = (pair for pair in ranking if pair[0].config in neighbours and _may_win(target, pair[0].config))
+    best, summary = next((pair for pair in shared if pair[1].time_us <= _AS_GOOD * summary.time_us), (best, summary))
     for other, defended in ranking:
         if incumbent and other.config == incumbent.config and defended.interval_us[0] <= summary.interval_us[1]:
             best, summary = other, defended  # a challenger must be clearly faster

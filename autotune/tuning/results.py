@@ -38,10 +38,12 @@ class TuningResult(Result):
     """`device` is the name that the winner is stored under. A run over several models of card has a result for each.
 
     `check` says that the winner "matches the reference", or with none that it "agrees with the other configs".
+    `sizes` are the dynamic sizes at which the winner was timed.
     """
 
     device: str = ""
     check: str | None = None
+    sizes: dict[str, int] | None = None
 
 
 @dataclass(repr=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -54,39 +54,42 @@ class Run:
         self.results: list[TuningResult] = []
         self._entries: dict[Key, tuple[Entry, Device]] = {}  # equal workloads are tuned once
         self._places: dict[Key, list[int]] = {}
+        self._latest: dict[Key, TuningResult] = {}
         self._studies: dict[Key, Study] = {}
         self._equals: dict[str, list[Key]] = {}  # those that one search serves
         self._is_large = len(entries) > LARGE_RUN
         self._stored: dict[tuple[str, str], set[str]] = {}
         self._calls: Counter[str] = Counter()
         self._given: dict[str, Entry] = {}  # the first of each workload that has the user's tensors
+        self._sizes = [entry.workload.dynamic_sizes for entry in entries for _ in self.models]
         for entry in entries:
             if devices[0].kind in entry.devices:
                 if entry.tensors:
-                    self._given.setdefault(entry.workload.key, entry)
-                self._calls[entry.workload.key] += entry.calls
+                    self._given.setdefault(entry.workload.ranged().key, entry)
+                self._calls[entry.workload.ranged().key] += entry.calls
         for entry in entries:
             for device in self.models:
-                self.results.append(_guarded(self._plan, entry, device))
+                self.results.append(_at(self._sizes[len(self.results)], _guarded(self._plan, entry, device)))
 
     def _plan(self, entry: Entry, device: Device) -> TuningResult:
         if reason := reason_to_skip(entry, device):
             return TuningResult(entry.op.name, entry.id, "skipped", reason=reason, device=device.name)
-        key = device.name, entry.workload.key
-        if (given := self._given.get(entry.workload.key)) and given.tensors:
+        if (given := self._given.get(entry.workload.ranged().key)) and given.tensors:
             if entry.tensors and entry.tensors.digest != given.tensors.digest:
                 reason = f"a workload has one winner, and this one is tuned on the other tensors of {given.id}"
                 return TuningResult(entry.op.name, entry.id, "skipped", reason=reason, device=device.name)
             entry = replace(given, id=entry.id)
-        search = _search_of(entry, device)
+        if entry.workload.dynamic:
+            entry = replace(entry, workload=Winners(self.cache_dir).stored_as(entry.workload, device))
+        key, search = (device.name, entry.workload.key), _search_of(entry, device)
         if key in self._entries:
-            result = replace(self.results[self._places[key][0]], id=entry.id)
+            result = replace(self._latest[key], id=entry.id)
         elif self._is_large and entry.workload.key not in self._stored_keys(device.name, entry.workload.op):
             result = TuningResult(entry.op.name, entry.id, "planned", device=device.name)
         else:
             result = self._open(entry, device)
         if key not in self._entries:
-            self._entries[key] = entry, device
+            self._entries[key], self._latest[key] = (entry, device), result
             self._equals.setdefault(search, []).append(key)
         self._places.setdefault(key, []).append(len(self.results))
         return result
@@ -99,7 +102,7 @@ class Run:
         return self._stored[model, op]
 
     def _open(self, entry: Entry, device: Device) -> TuningResult:
-        entry = replace(entry, calls=self._calls[entry.workload.key])
+        entry = replace(entry, calls=self._calls[entry.workload.ranged().key])
         study = Study(Target(entry, device, self.cache_dir, self.options.model_copy(update=entry.tuning)))
         result = study.cached() or replace(study.result("planned"), config=study.target.default)
         self._studies[study.target.key] = study
@@ -160,7 +163,7 @@ class Run:
     def _share_search(self, equals: Sequence[Study]) -> None:
         """The first is searched. All have the calls of all, so that a time limit keeps them together."""
         leader, *followers = equals
-        calls = sum(self._calls[study.target.workload.key] for study in equals)
+        calls = sum(self._calls[study.target.workload.ranged().key] for study in equals)
         for study in equals:
             study.target.entry = replace(study.target.entry, calls=calls)
         for study in followers:
@@ -188,14 +191,15 @@ class Run:
         return reopened
 
     def _result_of(self, study: Study) -> TuningResult:
-        return self.results[self._places[study.target.key][0]]
+        return self._latest[study.target.key]
 
     def _record(self, key: Key, result: TuningResult) -> None:
         first, *others = self._places[key]
-        self.results[first] = result
+        self._latest[key], self.results[first] = result, _at(self._sizes[first], result)
         for place in others:
             status = "cached" if result.status == "tuned" else result.status
-            self.results[place] = replace(result, id=self.results[place].id, status=status, trials_run=0, failures={})
+            repeated = replace(result, id=self.results[place].id, status=status, trials_run=0, failures={})
+            self.results[place] = _at(self._sizes[place], repeated)
 
     def export_studies(self, path: Path) -> None:
         """Write each workload's study to an SQLite file, for optuna-dashboard."""
@@ -204,8 +208,17 @@ class Run:
             export_study(study.target.space, study.observations(), f"sqlite:///{path.absolute()}", name)
 
 
+def _at(sizes: Mapping[str, int], result: TuningResult) -> TuningResult:
+    """For a row with these dynamic sizes. Its winner's times are not its own if they were taken at others."""
+    if result.sizes in (None, sizes):
+        return result
+    timed = ", ".join(f"{name}={size}" for name, size in (result.sizes or {}).items())
+    reason = f"its range of sizes has one winner, which was timed at {timed}; `autotune bench` times this row"
+    return replace(result, time_us=None, interval_us=None, torch_us=None, default_us=None, reason=reason)
+
+
 def _search_of(entry: Entry, device: Device) -> str:
-    if entry.op.same_as is None or entry.tensors:
+    if entry.op.same_as is None or entry.tensors or entry.workload.dynamic:
         return f"{device.name} {entry.workload.key}"
     return digest([device.name, entry.op.plainest(entry.workload).key, entry.overrides, entry.inputs, entry.tuning])
 

@@ -141,5 +141,6 @@ class Study:
         if winner is not None:
             result.config, result.time_us, result.interval_us = winner.config, winner.time_us, winner.interval_us
             result.torch_us, result.default_us = winner.torch_us, winner.default_us
+            result.sizes = winner.sizes or None
             result.check = winner.check
         return result

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..core.device import Device
 from ..core.errors import AutotuneError
 from ..core.space import Config, config_key
-from ..core.workload import digest
+from ..core.workload import digest, doublings_apart
 from ..definition.tolerance import tightened, tolerances
 from ..manifest.entries import Entry
 from ..manifest.options import TuningOptions
@@ -16,7 +16,7 @@ from ..store.binaries import Binaries, Binary
 from ..store.files import Lock
 from ..store.proofs import Proofs
 from ..store.trials import NO_PROGRAM
-from ..store.validity import is_foreign, ranked, staleness
+from ..store.validity import by_owner, is_foreign, staleness
 from ..store.winners import Winner, Winners
 from ..workers.task import Task
 
@@ -75,7 +75,14 @@ class Target:
         return self.winners.lock(self.workload, self.device)
 
     def stored_winners(self) -> list[Winner]:
-        return ranked(self.winners, self.op, self.workload, self.device)
+        return by_owner(self.winners, self.op, self.winners.find(self.workload, self.device))
+
+    def neighbours(self) -> list[Config]:
+        """The winners of the ranges of sizes beside its own."""
+        sizes = self.workload.dynamic_sizes
+        others = self.winners.in_all_ranges(self.workload, self.device) if sizes else []
+        beside = (each for each in others if doublings_apart(each.sizes, sizes) == 1 and self.includes(each.config))
+        return [each.config for each in beside if self.is_current(each)]
 
     def is_current(self, winner: Winner) -> bool:
         return not staleness(winner, self.task.request(winner.config), self.binaries.programs)

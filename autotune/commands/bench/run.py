@@ -69,7 +69,8 @@ class Bench:
         return Document(self.device, all_versions(), self.ceilings, self.results)
 
     def _plan(self, entry: Entry) -> BenchResult:
-        result = BenchResult(entry.op.name, entry.id, "planned", key=entry.workload.key)
+        key = Winners(self.cache_dir).stored_as(entry.workload, self.device).key
+        result = BenchResult(entry.op.name, entry.id, "planned", key=key)
         with _failing(result):
             if reason := reason_to_skip(entry, self.device):
                 result.status, result.reason = "skipped", reason

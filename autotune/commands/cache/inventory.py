@@ -171,7 +171,8 @@ def device_of(winner: Winner) -> Device:
 
 
 def workload_of(winner: Winner, op: Op) -> Workload:
-    if (workload := next((each for each in workloads_of(op, winner.row) if each.key == winner.key), None)) is None:
+    forms = (form for each in workloads_of(op, winner.row) for form in (each, each.ranged()))
+    if (workload := next((each for each in forms if each.key == winner.key), None)) is None:
         raise ArgumentError("its row now gives another workload")
     return workload
 
@@ -180,7 +181,8 @@ def name_of(winner: Winner) -> str:
     """For people, and not always unique: the first tensor, and the flags that are on."""
     first = next(iter(winner.workload["tensors"].values()))
     flags = [name for name, value in winner.workload["statics"].items() if value is True]
-    shape = "x".join(map(str, first["shape"])) or "scalar"
+    sizes = winner.sizes if "ranges" in winner.workload else {}
+    shape = "x".join(str(sizes.get(size, size)) for size in first["shape"]) or "scalar"
     return "-".join([shape, first["dtype"], *["strided"] * ("strides" in first), *flags])
 
 

@@ -25,7 +25,7 @@ _journals: dict[str, Journal] = {}
 
 
 def counter(folders: Sequence[str], op: Op, workload: Workload, kind: str) -> Counter:
-    # Dynamic sizes are no part of the key, but the row should have the size that is called most.
+    # A row stands for a range of dynamic sizes, but it should have the size that is called most.
     identity = (op, workload.key, kind, torch.get_num_threads(), *workload.tensors.values())
     if identity not in _recorded:
         _recorded[identity] = _describe(op, workload, kind)
@@ -33,11 +33,11 @@ def counter(folders: Sequence[str], op: Op, workload: Workload, kind: str) -> Co
 
 
 def _describe(op: Op, workload: Workload, kind: str) -> RecordedWorkload:
-    recorded = partial(RecordedWorkload, op.name, workload.key, kind, torch.get_num_threads())
+    recorded = partial(RecordedWorkload, op.name, workload.ranged().key, kind, torch.get_num_threads())
     try:
         row = shortest_row(op, workload)
         row = row if "devices" in op.names else {**row, "devices": [kind]}
-        same_as = None if "also" in op.names else op.plainest(workload).key
+        same_as = None if "also" in op.names else op.plainest(workload).ranged().key
         return recorded(row, imports_of(op), "calls" not in op.names, None, same_as, models.patched_by())
     except AutotuneError as error:
         return recorded({}, [], problem=str(error))

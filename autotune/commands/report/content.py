@@ -87,7 +87,7 @@ def _traffic(winner: Winner | None, row: BenchResult | None) -> tuple[float, flo
         return row.sol_gbps * row.time_us * 1e3, (row.tflops or 0) * row.time_us * 1e6
     if winner and (op := registry.names().get(winner.workload["op"])):
         try:
-            return op.traffic(next(each for each in workloads_of(op, winner.row) if each.key == winner.key))[:2]
+            return op.traffic(next(each for each in workloads_of(op, winner.row) if winner.is_of(each)))[:2]
         except Exception:  # the op no longer takes this workload, which the winner's status says
             return 0, 0
     return 0, 0

@@ -104,7 +104,8 @@ def _by_size(record: Record) -> tuple[str, int, str]:
 def _listed(entries: Sequence[Entry], known: dict[str, Record], kind: str) -> Iterable[Record]:
     for entry in entries:
         if kind in entry.devices:
-            key = entry.workload.key
+            key = entry.workload.ranged().key
+            key = entry.workload.key if key not in known and entry.workload.key in known else key
             yield replace(known[key], id=entry.id) if key in known else Record(entry.op.name, entry.id, key)
 
 

@@ -76,7 +76,8 @@ def show(options: ShowOptions, pool: WorkerPool) -> list[Shown]:
     if options.source and (unbuilt := [each for _, record in records for each in _unbuilt(record)]):
         require_writable(folder)
         build_all(pool, unbuilt, folder, built, TuningOptions())
-    by_key, binaries = {entry.workload.key: entry for entry in entries or ()}, Binaries(folder)
+    by_key = {form.key: entry for entry in entries or () for form in (entry.workload, entry.workload.ranged())}
+    binaries = Binaries(folder)
     found = []
     for device, record in records:
         found.append(shown := Shown(record.op, record.id, device, record.key))

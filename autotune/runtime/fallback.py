@@ -11,7 +11,7 @@ import torch
 from ..core import torch_private
 from ..core.workload import TensorSpec, Workload
 from ..definition.op import Op, as_results
-from .codegen import Call, Source, unrolled
+from .codegen import Call, IfElse, Source, unrolled
 from .launch import Launch
 
 
@@ -42,7 +42,10 @@ def torch_launches(op: Op, workload: Workload) -> tuple[Launch, Launch]:
 def _direct_call(op: Op) -> Launch:
     """Unrolled, so that a call which PyTorch serves costs little more than PyTorch's own."""
     call = Call(op.baseline or op.reference, keywords={name: Source(name) for name in op.names})
-    return unrolled("call_torch", op.name, op.names, [], Call(as_results, [call]))
+    launch = unrolled("call_torch", op.name, op.names, [], Call(as_results, [call]))
+    only = IfElse([Call(isinstance, [Source("_out"), torch.Tensor])], Source("_out"), Source("_out and _out[0]"))
+    vars(launch)["unwrapped"] = unrolled("call_torch", op.name, op.names, [("_out", call)], only)  # saves two frames
+    return launch
 
 
 def obstacle_in(tensor: torch.Tensor) -> str | None:

@@ -1,12 +1,13 @@
 """A dynamic dimension has a winner for each range of sizes."""
 
 import json
+import runpy
 
 import pytest
 import tilelang.language as T
 import torch
 import yaml
-from helpers import entries, served_by, tune, workload_of
+from helpers import cli, entries, served_by, tune, workload_of
 from torch import Tensor
 from torch.testing import assert_close
 
@@ -74,6 +75,11 @@ def test_one_row_tunes_each_range_and_every_size_gets_the_nearest_winner(cache, 
             assert_close(out, torch.arange(size) * 2.0)
             assert served == {"exact": 1}
     assert [(each.status, each.trials_run) for each in tune(manifest)] == [("cached", 0)] * 4
+
+    assert cli("cache", "export", "--python", tmp_path / "chosen.py", "--cache-dir", cache).returncode == 0
+    exported = runpy.run_path(str(tmp_path / "chosen.py"))["config"]
+    for size in (9, 16, 17, 32, 33, 64, 65, 200):
+        assert exported("ranged_double", x=[size])["suits"] == suits_at(size)
 
     same_range, *_ = tune(manifest_of(tmp_path, "{x_shape: [50]}"))
     assert (same_range.status, same_range.config, same_range.time_us) == ("cached", {"suits": "large"}, None)

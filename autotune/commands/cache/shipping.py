@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 from ...core.errors import ArgumentError, warn_once
 from ...core.literals import literal
+from ...core.workload import SHARED_DIGITS, range_around
 from ...definition import registry
 from ...store.files import FORMAT, write_atomically
 from ...store.winners import Winner, first_of, shipped_folder
@@ -58,7 +59,8 @@ def export_module(winners: Sequence[Stored], path: Path, options: ExportOptions)
     chosen, reports = _fit_to_ship(wanted)
     by_op: dict[str, list[str]] = {}
     for _, winner in sorted(chosen.items()):
-        fields = "".join(f"            {literal(name)}: {literal(value)},\n" for name, value in _entry(winner).items())
+        entry = _entry(winner, chosen.values())
+        fields = "".join(f"            {literal(name)}: {literal(value)},\n" for name, value in entry.items())
         by_op.setdefault(winner.workload["op"], []).append(f"        {{\n{fields}        }},\n")
     table = "".join(f"    {literal(op)}: [\n{''.join(entries)}    ],\n" for op, entries in by_op.items())
     _write(path, code.replace(f"{_TABLE}{{}}", f"{_TABLE}{{\n{table}}}"))
@@ -71,21 +73,28 @@ def _is_replaceable(path: Path) -> bool:
     return not first or _SIGNATURE in first
 
 
-def _entry(winner: Winner) -> dict[str, Any]:
+def _ranges(winner: Winner, others: Iterable[Winner]) -> dict[str, list[int]]:
+    """The dynamic sizes that it was checked on, less those that have another winner."""
+    checked = (winner.finalist(winner.config) or {}).get("sizes", {})
+    ranges = {name: [*checked.get(name, (size, size))] for name, size in winner.sizes.items()}
+    for other in others if ranges else ():
+        if (other.key[:SHARED_DIGITS], other.device) == (winner.key[:SHARED_DIGITS], winner.device):
+            for name, size in other.sizes.items():
+                (least, greatest), ends = range_around(size), ranges[name]
+                ends[0] = max(ends[0], greatest + 1) if greatest < winner.sizes[name] else ends[0]
+                ends[1] = min(ends[1], least - 1) if least > winner.sizes[name] else ends[1]
+    return ranges
+
+
+def _entry(winner: Winner, others: Iterable[Winner]) -> dict[str, Any]:
     row, tensors, statics = winner.row, winner.workload["tensors"], winner.workload["statics"]
     absent = [name.removesuffix("_shape") for name in row if name.endswith("_shape") and row[name] is None]
     absent = [name for name in absent if f"{name}_shape" not in statics]
-    tuned_on = {
-        size: [concrete, concrete]
-        for name, spec in tensors.items()
-        for size, concrete in zip(spec["shape"], row[f"{name}_shape"], strict=True)
-        if isinstance(size, str)
-    }
     described = {f"{name}_{key}" for name in (*tensors, *absent) for key in ("shape", "dtype", "strides", "align")}
     return {
         "device": {name: winner.device[name] for name in ("name", "kind", "model", "arch")},
         "tensors": tensors | dict.fromkeys(absent),
-        "ranges": tuned_on | (winner.finalist(winner.config) or {}).get("sizes", {}),
+        "ranges": _ranges(winner, others),
         "statics": statics,
         "scalars": sorted(row.keys() - described - statics.keys() - {"inputs"}),
         "config": winner.config,

@@ -28,6 +28,7 @@ class NativeCalls:
     def __init__(self, op: Op, find_plan: Callable[..., Plan], passes: Callable[[], Passes]) -> None:
         self.op, self.find_plan, self.passes = op, find_plan, cache(passes)
         self.plans: Any = None
+        self._results = len(op.public_names)  # its function's; an op that turns out to have more gets a new one
         self._served: set[str] = set()
         extension.add_user(self)
 
@@ -58,7 +59,7 @@ class NativeCalls:
         if not plan.is_settled:
             return None
         if plan.through_torch is not None:
-            return native.Plan.for_torch(native.Held(_returning(plan.through_torch, len(op.public_names))))
+            return native.Plan.for_torch(native.Held(_returning(plan.through_torch, self._results)))
         cast = plan.casts and plan.casts(*arguments) if casting else arguments
         if plan.steps is None or cast is None:
             return native.Plan.for_python()
@@ -79,7 +80,7 @@ class NativeCalls:
 def _returning(function: Callable[..., tuple[Any, ...]], count: int) -> Callable[..., Any]:
     """The public results, as the op returns them."""
     if count == 1:
-        return lambda *arguments: function(*arguments)[0]
+        return getattr(function, "unwrapped", lambda *arguments: function(*arguments)[0])
     return lambda *arguments: tuple(function(*arguments)[:count]) or None
 
 

@@ -103,10 +103,10 @@ def test_a_compiled_function_counts_its_runs_and_not_its_tracing(output):
     assert calls_by_shape(output) == {(4, 2): 3}
 
 
-def test_a_dynamic_size_is_one_row_at_its_commonest_size_with_its_file_beside_it(output):
+def test_a_range_of_sizes_is_one_row_at_its_commonest_size_with_its_file_beside_it(output):
     import_ops("toy_ops.py", SUPPORT)
     with autotune.record(output):
-        for rows in (3, 7, 7, 5):
+        for rows in (6, 7, 7, 5):
             registry.find("row_sums").function(torch.ones(rows, 8), halved=True)
     assert yaml.safe_load(output.read_text()) == {
         "imports": [os.path.relpath(SUPPORT / "toy_ops.py", output.parent)],

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from .dropin.decorator import tuned
     from .dropin.patch import patch_tilelang
     from .manifest.imports import load_op
-    from .patching.declarations import Fusion, Layer, Step, register_fusion, register_layer
-    from .patching.patch import patch
+    from .patching.declarations import Fusion, Layer, Step, register_function, register_fusion, register_layer
+    from .patching.patch import patch, unpatch
     from .runtime.decorator import op
     from .runtime.dispatch import stats
     from .runtime.entry import explain
@@ -64,11 +64,13 @@ __all__ = [
     "patch",
     "patch_tilelang",
     "record",
+    "register_function",
     "register_fusion",
     "register_layer",
     "stats",
     "tune",
     "tuned",
+    "unpatch",
     "watching",
 ]
 
@@ -92,11 +94,13 @@ _HOMES = {
     "patch": "patching.patch",
     "patch_tilelang": "dropin.patch",
     "record": "commands.record.api",
+    "register_function": "patching.declarations",
     "register_fusion": "patching.declarations",
     "register_layer": "patching.declarations",
     "stats": "runtime.dispatch",
     "tune": "commands.tune",
     "tuned": "dropin.decorator",
+    "unpatch": "patching.patch",
 }
 
 

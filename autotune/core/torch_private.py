@@ -47,6 +47,9 @@ FakeTensorMode = _find("torch._subclasses.fake_tensor:FakeTensorMode", contextli
 # Tracers.
 is_jit_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
 is_fx_tracing = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing", lambda: not torch.compiler.is_compiling())
+dynamo_callback = _find(
+    "torch._C:_dynamo.eval_frame.get_eval_frame_callback", lambda: True
+)  # it would trace a new frame
 
 
 def constant_when_traced(function: Any) -> Any:

@@ -6,6 +6,7 @@ import dis
 import inspect
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType, FrameType
 
 from .report import Declined
@@ -33,7 +34,6 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 def check(code: CodeType) -> None:
     if code.co_flags & inspect.CO_GENERATOR:
         raise Declined(f"{code.co_name} is a generator")
-    after_none = False
     for each in _instructions(code):
         if each.opname in _REASONS:
             raise Declined(f"{code.co_name} {_REASONS[each.opname]}")
@@ -41,14 +41,43 @@ def check(code: CodeType) -> None:
             raise Declined(f"{code.co_name} assigns a nonlocal")
         if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval.startswith("__"):
             raise Declined(f"{code.co_name} reads {each.argval}")
-        if each.opname == "IS_OP" and (not after_none or each.is_jump_target):
-            raise Declined(f"{code.co_name} compares objects with `is`")
-        after_none = each.opname == "LOAD_CONST" and each.argval is None
+    if _compares_identities(code):
+        raise Declined(f"{code.co_name} compares objects with `is`")
+
+
+def _compares_identities(code: CodeType) -> bool:
+    """With anything but None."""
+    return any(
+        each.opname == "IS_OP" and (each.is_jump_target or (last.opname, last.argval) != ("LOAD_CONST", None))
+        for last, each in pairwise(_instructions(code))
+    )
 
 
 @lru_cache(maxsize=1024)
 def tests_for_none(code: CodeType) -> bool:
     return any(each.opname == "IS_OP" or each.opname.endswith("_NONE") for each in _instructions(code))
+
+
+@lru_cache(maxsize=1024)
+def needs_own_globals(code: CodeType) -> bool:
+    """Whether it would notice a stand-in for its globals, or for one of their values."""
+    return any(
+        each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_BUILD_CLASS")
+        or (each.opname == "LOAD_GLOBAL" and each.argval in ("globals", "eval", "exec", "id", "type"))
+        for each in _instructions(code)
+    ) or _compares_identities(code)
+
+
+@lru_cache(maxsize=1024)
+def dotted_names(code: CodeType) -> frozenset[tuple[str, ...]]:
+    """As `("torch", "nn", "functional", "linear")`. The first is empty unless it is a global or a nonlocal."""
+    names: list[list[str]] = [[]]
+    for each in _instructions(code):
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            names[-1].append(each.argval)
+        else:
+            names.append([each.argval if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF") else ""])
+    return frozenset(tuple(name) for name in names if any(name))
 
 
 def unpacked_count(frame: FrameType) -> int | None:

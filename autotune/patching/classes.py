@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,33 +13,54 @@ from torch.nn.utils import parametrize
 
 from ..core import torch_private
 from . import declarations
-from .metaclass import ReplacementMeta
+from .functions import redirected_methods
+from .metaclass import ReplacementMeta, original_of
 from .report import Declined
 
 
 def swap_layer(module: Module, theirs: type[Module], ours: type[Module]) -> None:
-    if not torch_private.knows_layers:
-        raise Declined("this version of PyTorch builds its layers in another way")
-    if "forward" in vars(module):
-        raise Declined("its forward was replaced on the instance")
-    if type(module).forward not in (theirs.forward, ours.forward):
-        raise Declined("its class has its own forward")
-    if isinstance(module, LazyModuleMixin):
-        raise Declined("it is lazy, and its first call will change its class")
+    """For a module that has the forward of `theirs`."""
+    check_changeable(module, torch_private.knows_layers)
     if isinstance(module, ours):
         return
     original: Any = parametrize.type_before_parametrizations(module)
     swapped = ours if original is theirs else _tuned_subclass(original)
-    if parametrize.is_parametrized(module):
-        # Removing a parametrization expects its generated class on top, and copies of the module share the old one.
-        swapped = type(type(module).__name__, (swapped,), dict(vars(type(module))))
-    module.__class__ = swapped
+    module.__class__ = _with_base(type(module), swapped) if parametrize.is_parametrized(module) else swapped
+
+
+def check_changeable(module: Module, knows_version: bool) -> None:
+    if not knows_version:
+        raise Declined("this version of PyTorch builds its modules in another way")
+    if "forward" in vars(module):
+        raise Declined("its forward was replaced on the instance")
+    if isinstance(module, LazyModuleMixin):
+        raise Declined("it is lazy, and its first call will change its class")
+
+
+def _with_base(generated: type, *bases: type) -> type[Module]:
+    """Removing a parametrization expects its generated class on top, and copies of the module share the old one."""
+    return type(generated.__name__, bases, {**vars(generated), "_is_generated": True})
+
+
+def unpatched(kind: Any, keeps_layers: bool = False) -> type[Module]:
+    """The class that a module had before `patch`, under whatever classes PyTorch has since generated on top."""
+    if "_derived_from" in vars(kind):
+        return unpatched(kind._derived_from, keeps_layers)
+    if "_is_generated" in vars(kind) and isinstance(kind, ReplacementMeta):
+        bases = [unpatched(base, keeps_layers) for base in kind.__bases__]
+        return kind if all(map(operator.is_, bases, kind.__bases__)) else _with_base(kind, *bases)
+    return kind if keeps_layers else original_of(kind)
+
+
+def layer_mixins(original: type[Module]) -> tuple[type[Module], ...]:
+    """Our layer, if the class derives from the one that it replaces. It goes between the two."""
+    ours = next((ours for theirs, ours in declarations.layers().items() if issubclass(original, theirs)), None)
+    return () if ours is None or issubclass(original, ours) else (ours,)
 
 
 @cache
 def _tuned_subclass(original: Any) -> type[Module]:
-    ours = next(ours for theirs, ours in declarations.layers().items() if issubclass(original, theirs))
-    return derive(original, _new_tuned, mixins=(ours,))
+    return derive(original, (_new_tuned, (original,)), layer_mixins(original), **redirected_methods(original))
 
 
 def _new_tuned(original: Any) -> Module:
@@ -47,19 +69,19 @@ def _new_tuned(original: Any) -> Module:
 
 
 def derive(
-    original: type[Module], new: Callable[[type[Module]], Module], mixins: tuple[type, ...] = (), **members: Any
+    original: type[Module], new: tuple[Callable[..., Module], Any], mixins: tuple[type, ...] = (), **members: Any
 ) -> type[Module]:
-    """An equal subclass of the same name. Pickle cannot find it by that, so it is told to call `new(original)`."""
+    """An equal subclass of the same name. Pickle cannot find it by that, so it gets `new`: a function and arguments."""
     if original.__reduce_ex__ is not object.__reduce_ex__ or original.__reduce__ is not object.__reduce__:
         raise Declined("its class has its own way of pickling")
 
     def reduce(self: Module, protocol: int) -> Any:
         default = object.__reduce_ex__(self, 2)
-        return (new, (original,), *default[2:]) if type(self) is derived else default
+        return (*new, *default[2:]) if type(self) is derived else default
 
     members |= {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     try:
-        members["__reduce_ex__"] = reduce
+        members |= {"__reduce_ex__": reduce, "_derived_from": original}
         theirs: Any = type(original)
         derived = _metaclass(theirs)(original.__name__, (original, *mixins), members, replaces=original)
     except TypeError as error:

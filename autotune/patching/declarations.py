@@ -1,10 +1,13 @@
-"""How an op family declares its layers, and what it can fuse."""
+"""How an op family declares its layers, the functions that its ops stand for, and what it can fuse."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache, wraps
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch.nn import Module
@@ -68,9 +71,12 @@ class Fusion:
 
     `run` and `accepts` take the layer, its input, and the other operand of each binary step. Where `accepts` gives
     False, that call runs the layer and the steps as they were written.
+
+    `layers` may instead hold functions that were given to `register_function`. All of the op's arguments then take the
+    place of the layer and its input.
     """
 
-    layers: tuple[type[Module], ...]
+    layers: tuple[Any, ...]
     steps: tuple[Step, ...]
     run: Callable[..., torch.Tensor]
     accepts: Callable[..., bool] | None = None
@@ -80,8 +86,12 @@ class Fusion:
         return " + ".join(step.name for step in self.steps)
 
 
+constructed: WeakValueDictionary[int, Module] = WeakValueDictionary()
+"""By identity, the layers that a user built from our classes, and that `unpatch` so leaves alone."""
+
 _layers: dict[type[Module], type[Module]] = {}
 _fusions: list[Fusion] = []
+_functions: dict[int, tuple[Callable[..., Any], Any]] = {}  # by identity: not all that a forward reads can be hashed
 
 
 def register_layer(layer: Registered) -> Registered:
@@ -92,30 +102,73 @@ def register_layer(layer: Registered) -> Registered:
     ours: Any = layer
     if not issubclass(layer, original):
         raise DefinitionError(f"{layer.__name__} replaces {original.__name__}, so it must derive from it")
-    if ours.__init__ is not original.__init__:
+    if inspect.unwrap(ours.__init__) is not inspect.unwrap(original.__init__):
         raise DefinitionError(f"{layer.__name__} can have no __init__: patch only changes an existing module's class")
     if ours.forward is original.forward:
         raise DefinitionError(f"{layer.__name__} needs a tuned_forward")
     adapt_pytorch()
+    _note_constructions(ours)
     # The built-in layers are imported late, and must not displace a user's.
     if original not in _layers or layer.__module__.partition(".")[0] != BUILT_IN:
         _layers[original] = ours
+        layers.cache_clear()
     return layer
+
+
+def _note_constructions(layer: Any) -> None:
+    @wraps(layer.__init__)
+    def initialise(self: Module, /, *args: Any, **kwargs: Any) -> None:
+        super(layer, self).__init__(*args, **kwargs)
+        constructed[id(self)] = self
+
+    layer.__init__ = initialise
+
+
+def register_function(function: Callable[..., Any], op: Any) -> None:
+    """Have `patch` put `op` in place of `function`, in any forward that calls it.
+
+    The op must take the function's arguments by the same names, and return a new tensor.
+    """
+    if not callable(function) or isinstance(function, type):
+        raise DefinitionError(f"register_function takes a function, such as F.linear, and then an op; not {function!r}")
+    if not hasattr(op, "definition"):
+        raise DefinitionError(f"register_function needs an op from @autotune.op, not {op!r}")
+    if id(function) not in _functions or op.__module__.partition(".")[0] != BUILT_IN:
+        _functions[id(function)] = (function, op.nowait)
 
 
 def register_fusion(fusion: Fusion) -> None:
     """Have `patch(model, fuse=True)` look for this fusion."""
     if not isinstance(fusion, Fusion):
         raise DefinitionError(f"register_fusion takes an autotune.Fusion, not {fusion!r}")
-    if not fusion.steps or not fusion.layers or not all(isinstance(each, ReplacementMeta) for each in fusion.layers):
-        raise DefinitionError("a Fusion needs one or more steps, and layers that derive from autotune.Layer")
+    if not all(isinstance(each, type) or stand_in(each) for each in fusion.layers):
+        import_layers()  # it may be a function that a built-in op stands for
+    are_layers = all(isinstance(each, ReplacementMeta) for each in fusion.layers)
+    if not fusion.steps or not fusion.layers or not (are_layers or all(map(stand_in, fusion.layers))):
+        raise DefinitionError(
+            "a Fusion needs one or more steps, and layers that derive from autotune.Layer, or registered functions"
+        )
     _fusions.append(fusion)
 
 
+@cache
 def layers() -> dict[type[Module], type[Module]]:
     """Each layer that is replaced, and its replacement. A subclass comes before its bases."""
     import_layers()
     return dict(sorted(_layers.items(), key=lambda pair: -len(pair[0].__mro__)))
+
+
+def is_part_of_layer(kind: type) -> bool:
+    """A registered layer, or a base of ours that it has."""
+    return isinstance(kind, ReplacementMeta) and any(
+        kind is each for ours in layers().values() for each in ours.__mro__
+    )
+
+
+def stand_in(function: Any) -> Any:
+    """The op that was registered for it, or None."""
+    found = _functions.get(id(function))
+    return found and found[1]
 
 
 def fusions() -> tuple[Fusion, ...]:

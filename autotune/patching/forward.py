@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
@@ -14,112 +16,179 @@ from ..core import torch_private
 from ..core.errors import warn_once
 from ..runtime.codegen import GUARD_FAILED
 from ..runtime.watching import is_watched
-from . import matching
-from .classes import derive
-from .lowering import Variant, lower
+from . import declarations, functions, matching
+from .classes import check_changeable, derive, layer_mixins
+from .lowering import Variant, lower, serves_functions
 from .matching import Match
 from .metaclass import disguised
-from .module_tracer import is_fused, trace_forward
+from .module_tracer import is_generated, is_plain, trace_forward
 from .report import Declined
 from .trace import Trace
 
 MAX_VARIANTS = 16
+_LIKELY_RANKS = (4, 3, 2, 5)
 
 
-def fuse(module: Module) -> tuple[list[Match], dict[Module, str]]:
-    """Gives what its forward now fuses, and the reasons for layers that it calls and does not."""
-    if not torch_private.knows_module_calls:
-        raise Declined("this version of PyTorch calls its modules in another way")
-    if "forward" in vars(module):
-        raise Declined("its forward was replaced on the instance")
+class Reach(NamedTuple):
+    """What a generated forward does that the module's own does not."""
+
+    fuses: bool
+    swaps: bool  # ops take the place of the registered functions that it calls
+
+
+@dataclass
+class Findings:
+    """What a module's forward does in its usual calls."""
+
+    swaps: bool = False
+    matches: list[Match] = field(default_factory=list)
+    reasons: dict[Module, str] = field(default_factory=dict)  # for layers that it calls and does not fuse
+    is_fusable: bool = False  # it calls a function with which a fusion begins
+    declined: str | None = None  # why it cannot be traced
+
+
+def replace_forward(module: Module, reach: Reach, classes: dict[Hashable, type[Module]]) -> Findings:
+    """Only if that gains anything. Modules that trace alike share one of `classes`, and so what torch.compile makes."""
+    check_changeable(module, torch_private.knows_module_calls)
     if isinstance(module, torch.jit.ScriptModule) or parametrize.is_parametrized(module):
         raise Declined("it is scripted or parametrized")
-    # Hooks come and go, so they decide what runs now, but not whether the module gets a fused forward.
-    unhooked = (trace for trace in _usual_traces(module, assume_no_hooks=True) if not trace.declined)
-    worthwhile = any(not match.lies_within_one_child for trace in unhooked for match in matching.find(trace)[0])
-    if worthwhile and not is_fused(type(module).forward):
-        module.__class__ = _fused_class(type(module))
-    traces = _usual_traces(module)
-    found = {trace: matching.find(trace) for trace in traces if not trace.declined}
-    if not found:
-        raise Declined(traces[0].declined)
-    reasons = {layer: reason for _, reasons in found.values() for layer, reason in reasons.items()}
-    forward: Any = type(module).forward
-    if not is_fused(forward):
-        return [], reasons
-    # torch.compile cannot make a trace, so the likely ones are made ahead.
-    forward.variants[:] = [lower(trace, matches, forward.original) for trace, (matches, _) in found.items()]
-    return [match for matches, _ in found.values() for match in matches], reasons
+    original: Any = type(module)
+    if was_replaced := is_generated(original.forward):
+        reach = Reach(*map(max, reach, original.forward.reach))
+        original = original.forward.original
+    # Hooks come and go, so they decide what runs now, but not whether the module gets a forward.
+    traces = _usual_traces(module, reach, assume_no_hooks=True)
+    if reach.swaps and not any(map(serves_functions, traces)) and not _can_redirect(original):
+        reach = Reach(reach.fuses, swaps=False)
+    found = _findings(module, traces, reach)
+    if not (was_replaced or reach.swaps or any(not match.lies_within_one_child for match in found.matches)):
+        found.matches.clear()
+        return found
+    key = (id(original), reach, *traces[0].guards)
+    is_new = key not in classes
+    if is_new:
+        classes[key] = _generated_class(original, reach)
+    module.__class__ = classes[key]
+    if is_new:
+        _trace_ahead(module)
+    return found if all(map(is_plain, module.modules())) else _findings(module, _usual_traces(module, reach), reach)
 
 
-def _usual_traces(module: Module, **assumptions: Any) -> list[Trace]:
+def _can_redirect(kind: type[Module]) -> bool:
+    is_redirected = functions.redirected(kind.forward) is not kind.forward
+    return is_redirected or bool(layer_mixins(kind) or functions.redirected_methods(kind))
+
+
+def _findings(module: Module, traces: list[Trace], reach: Reach) -> Findings:
+    found = Findings(reach.swaps, declined=traces[0].declined if all(trace.declined for trace in traces) else None)
+    for trace in traces if reach.fuses else ():
+        matches, reasons = ([], {}) if trace.declined else matching.find(trace)
+        found.matches += matches
+        found.reasons |= reasons
+        own = (node for node in trace.graph.nodes if matching.op_of(node) and node.meta["owner"] is module)
+        found.is_fusable |= any(matching.begins(node, fusion) for node in own for fusion in declarations.fusions())
+    return found
+
+
+def _usual_traces(module: Module, reach: Reach, **assumptions: Any) -> list[Trace]:
     """With a tensor for each required argument: as the module is now, and in both modes if they matter."""
     required = [
         parameter
         for parameter in inspect.signature(module.forward).parameters.values()
         if parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
     ]
-    tensor = torch.empty(0)
-    args = tuple(tensor for parameter in required if parameter.kind is not parameter.KEYWORD_ONLY)
-    kwargs = {parameter.name: tensor for parameter in required if parameter.kind is parameter.KEYWORD_ONLY}
-    traces = [trace_forward(module, args, kwargs, **assumptions)]
+    for rank in _LIKELY_RANKS:
+        tensor = torch.empty((2,) * rank, device="cpu")
+        args = tuple(tensor for parameter in required if parameter.kind is not parameter.KEYWORD_ONLY)
+        kwargs = {parameter.name: tensor for parameter in required if parameter.kind is parameter.KEYWORD_ONLY}
+        traces = [trace_forward(module, args, kwargs, swaps=reach.swaps, **assumptions)]
+        if not (traces[0].declined and traces[0].read_sizes):
+            break
     if any(".training is " in guard for guard in traces[0].guards):
-        traces += [trace_forward(module, args, kwargs, assume_training=mode, **assumptions) for mode in (True, False)]
+        for mode in (True, False):
+            if any(each.training is not mode for each in module.modules()):
+                traces.append(
+                    trace_forward(module, args, kwargs, swaps=reach.swaps, assume_training=mode, **assumptions)
+                )
     return list({tuple(trace.guards): trace for trace in traces}.values())
 
 
-def _variant(trace: Trace, original: type[Module]) -> Variant:
-    return lower(trace, [] if trace.declined else matching.find(trace)[0], original)
+def _trace_ahead(module: Module) -> None:
+    """torch.compile cannot make a trace, so the likely ones are made before it needs them."""
+    forward: Any = type(module).forward
+    traces = _usual_traces(module, forward.reach)
+    forward.variants.extend(_variant(trace, forward.original, forward.reach) for trace in traces if not trace.declined)
 
 
-def _fused_class(original: type[Module]) -> type[Module]:
+def _variant(trace: Trace, original: type[Module], reach: Reach) -> Variant:
+    return lower(trace, matching.find(trace)[0] if reach.fuses and not trace.declined else [], original, reach.swaps)
+
+
+def _generated_class(original: type[Module], reach: Reach) -> type[Module]:
     """The forward is the class's and not the instance's, so that a copy or a replica runs on its own `self`."""
     variants: list[Variant] = []
     run = _run  # the forward gets other globals
 
     def template(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        return run(self, args, kwargs, original, variants)
+        return run(self, args, kwargs, original, reach, variants)
 
     def restore(self: Module, state: Any) -> None:
         original.__setstate__(self, state)
-        variants.extend(_variant(trace, original) for trace in _usual_traces(self) if not trace.declined)
+        if not variants and is_generated(type(self).forward):
+            _trace_ahead(self)
 
     forward = disguised(template, original.forward)
-    forward.fused, forward.original, forward.variants = forward, original, variants
-    return derive(original, _new_fused, forward=forward, __setstate__=restore)
+    forward.generated, forward.original, forward.reach, forward.variants = forward, original, reach, variants
+    mixins, methods = (layer_mixins(original), functions.redirected_methods(original)) if reach.swaps else ((), {})
+    return derive(original, (_new_fused, (original, *reach)), mixins, **methods, forward=forward, __setstate__=restore)
 
 
-def _new_fused(original: type[Module]) -> Module:
+def _new_fused(original: type[Module], fuses: bool = True, swaps: bool = False) -> Module:
     """Pickles name this function."""
-    return object.__new__(_fused_class(original))
+    declarations.layers()  # in a new process, the families have yet to register anything
+    return object.__new__(_generated_class(original, Reach(fuses, swaps)))
 
 
 def _run(
-    module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], original: type[Module], variants: list[Variant]
+    module: Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    original: type[Module],
+    reach: Reach,
+    variants: list[Variant],
 ) -> Any:
-    if (
+    if not (
         hooks._global_forward_hooks
         or hooks._global_forward_pre_hooks
         or hooks._global_backward_hooks
         or hooks._global_backward_pre_hooks
         or is_watched(False)
     ):
-        return original.forward(module, *args, **kwargs)
-    for variant in variants:
-        result = variant(module, args, kwargs)
-        if result is not GUARD_FAILED:
-            return result
+        for variant in variants:
+            result = variant(module, args, kwargs)
+            if result is not GUARD_FAILED:
+                return result
+        if not torch.compiler.is_compiling() and _trace_again(module, args, kwargs, variants):
+            result = variants[-1](module, args, kwargs)
+            if result is not GUARD_FAILED:
+                return result
+    if reach.swaps:
+        return functions.run_method(original, "forward", module, args, kwargs)
+    return original.forward(module, *args, **kwargs)
+
+
+def _trace_again(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], variants: list[Variant]) -> bool:
     # A trace starts at the class's forward, which is no longer this one if the class was wrapped or subclassed.
     forward: Any = type(module).forward
-    if not torch.compiler.is_compiling() and is_fused(forward) and forward.variants is variants:
-        if len(variants) < MAX_VARIANTS:
-            variant = _variant(trace_forward(module, args, kwargs), original)
-            variants.append(variant)
-            if (result := variant(module, args, kwargs)) is not GUARD_FAILED:
-                return result
-        else:
+    if not is_generated(forward) or forward.variants is not variants:
+        return False
+    if len(variants) >= MAX_VARIANTS:
+        if forward.reach.fuses:
             warn_once(
-                f"the forward of {original.__name__} has run with {MAX_VARIANTS} different settings of its "
+                f"the forward of {forward.original.__name__} has run with {MAX_VARIANTS} different settings of its "
                 "attributes and arguments; with any further one, it runs unfused"
             )
-    return original.forward(module, *args, **kwargs)
+        return False
+    trace = trace_forward(module, args, kwargs, swaps=forward.reach.swaps)
+    variants.append(_variant(trace, forward.original, forward.reach))
+    return True

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch.fx.immutable_collections import immutable_list
 
-from . import bytecode
+from . import bytecode, declarations, metadata
 from .proxies import BUILTINS, ClassProxy, FunctionProxy, Incomparable
 from .report import Declined
-from .trace import AFTER_OPAQUE, CONSTANT_TYPES, Trace
+from .trace import AFTER_OPAQUE, CONSTANT_TYPES, TensorProxy, Trace
 
 _NAMESPACES = (torch, torch.jit, torch.nn, torch.nn.functional, torch.fft, torch.linalg, torch.special, math)
 _FACTORIES = "arange empty eye full linspace ones rand randint randn randperm tensor zeros"
-_PURE_BUILTINS = "abs all any bool dict enumerate float int iter len list max min next range reversed sum tuple zip"
+_PURE_BUILTINS = "all any bool dict enumerate iter list next range reversed str sum tuple zip"
 
 
 @cache
@@ -38,21 +38,25 @@ def wrap(trace: Trace, value: Any, source: str, label: str = "an argument") -> A
     """What the forward gets in place of `value`, which the expression `source` gives at run time."""
     kind = type(value)
     if isinstance(value, torch.Tensor):
-        trace.guard(f"isinstance({source}, {trace.name_of(torch.Tensor)})", recheck=False)
-        return trace.record("get_attr", source)
+        return trace.record_tensor(value, source)
     if isinstance(value, torch.nn.Module):
-        return trace.wrap_module(trace, value, source)
+        return trace.wrap_object(trace, value, source)
     if value is None or kind is bool:
         trace.guard(f"{source} is {value}")
         return value
     if kind in CONSTANT_TYPES:
-        trace.guard(f"type({source}) is {trace.name_of(kind)} and {source} == {trace.name_of(value)}")
+        is_literal = kind in (int, str) or (kind is float and math.isfinite(value))
+        written = repr(value) if is_literal else trace.name_of(value)
+        trace.guard(f"type(found := {source}) is {trace.name_of(kind)} and found == {written}")
         return value
     if kind in (tuple, list):
+        source = trace.bind(source, kind)
         trace.guard(f"type({source}) is {kind.__name__} and len({source}) == {len(value)}")
         items = [wrap(trace, item, f"{source}[{index}]", label) for index, item in enumerate(value)]
         return tuple(items) if kind is tuple else immutable_list(items)
     proxy = _code_proxy(trace, value)
+    if proxy is None and not callable(value) and not isinstance(value, ModuleType):
+        return trace.wrap_object(trace, value, source)
     if proxy is None:
         trace.guard(f"type({source}) is {trace.name_of(kind)}")
         raise Declined(f"it uses {label}, which tracing cannot follow")
@@ -61,19 +65,26 @@ def wrap(trace: Trace, value: Any, source: str, label: str = "an argument") -> A
 
 
 def _code_proxy(trace: Trace, value: Any) -> Any:
-    if id(value) in _tensor_functions():
+    if value is torch._assert:
+        return FunctionProxy(trace.record_assertion)
+    if id(value) in _tensor_functions() or declarations.stand_in(value):
         return FunctionProxy(trace.record, "call_function", value)
     if any(value is namespace for namespace in _NAMESPACES):
         return _LibraryProxy(trace, value)
     if value is torch.jit.is_scripting or value is torch.jit.is_tracing:
         return FunctionProxy(lambda: False)  # a fused forward runs in neither
     if inspect.isbuiltin(value) and value.__self__ is math:
-        return value
+        return FunctionProxy(_calculate, trace, value)
     if isinstance(value, FunctionType) and not (value.__module__ or "").startswith("torch."):
         return FunctionProxy(inline, trace, value)
-    if value is torch.Tensor or (isinstance(value, type) and issubclass(value, torch.nn.Module)):
-        return ClassProxy(value)
-    return None
+    return ClassProxy(value) if isinstance(value, type) else None
+
+
+def _calculate(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Python would insist on a real number from a proxy, so such a call is recorded."""
+    if not kwargs and any(type(each) is TensorProxy for each in args):
+        return trace.record("call_function", function, *args)
+    return function(*args, **kwargs)
 
 
 class _LibraryProxy(Incomparable):
@@ -103,6 +114,9 @@ class _Globals(dict[str, Any]):
             return _wrap_variable(self.trace, value, source, name)
         if name in _PURE_BUILTINS.split():
             return getattr(builtins, name)
+        if (function := getattr(builtins, name, None)) in metadata.ARITHMETIC:
+            call = FunctionProxy(_calculate, self.trace, function)
+            return ClassProxy(function, call) if isinstance(function, type) else call
         if name in BUILTINS:
             return BUILTINS[name]
         raise Declined(f"it uses {name}, which tracing cannot follow")
@@ -131,7 +145,10 @@ def inline(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: 
     defaults = tuple(map(default, function.__defaults__ or ()))
     copy = FunctionType(code, _Globals(trace, function), None, defaults, closure)
     copy.__kwdefaults__ = {key: default(value) for key, value in (function.__kwdefaults__ or {}).items()}
+    formatted = len(trace.formatted)
     result = copy(*args, **kwargs)
+    if len(trace.formatted) != formatted:
+        raise Declined("it makes text that depends on a tensor")
     if trace.opaque_calls and bytecode.tests_for_none(code):
         raise Declined("it tests for None, and calls a module that has hooks or cannot be traced")
     return result

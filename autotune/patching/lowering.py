@@ -9,25 +9,36 @@ from torch.fx import Node, map_arg
 from torch.nn import Module
 
 from ..core.errors import UnsupportedError
-from ..runtime.codegen import Call, IfElse, Source, Statement, unrolled
-from .matching import Match
+from ..runtime.codegen import Call, IfElse, Namespace, Source, Statement, unrolled
+from .functions import attempt, call_op, run_method
+from .matching import Match, op_of
 from .trace import Trace, rechecked
 
 Variant = Callable[[Module, tuple[Any, ...], dict[str, Any]], Any]
 """A function of `(self, args, kwargs)`. It gives `GUARD_FAILED`, having done nothing, unless its trace holds."""
 
 
-def lower(trace: Trace, matches: list[Match], original: type[Module]) -> Variant:
-    if matches:
+def lower(trace: Trace, matches: list[Match], original: type[Module], swaps: bool) -> Variant:
+    if matches or serves_functions(trace):
+        for node in reversed(trace.graph.nodes):
+            if not node.users and "known" in node.meta:  # it only led to a guard
+                trace.graph.erase_node(node)
         *nodes, output = trace.graph.nodes
-        statements, result = [*_statements(nodes, output, matches)], _operands(output.args[0], {})
+        statements, result = [*_statements(nodes, output, matches, trace.namespace)], _operands(output.args[0], {})
+    elif swaps:
+        statements, result = [], Call(run_method, [original, "forward", *map(Source, ("self", "args", "kwargs"))])
     else:
         statements, result = [], Source(f"{trace.name_of(original)}.forward(self, *args, **kwargs)")
     parameters = ("self", "args", "kwargs")
     return unrolled("fused_forward", original.__name__, parameters, statements, result, trace.guards, trace.namespace)
 
 
-def _statements(nodes: list[Node], output: Node, matches: list[Match]) -> Iterator[Statement]:
+def serves_functions(trace: Trace) -> bool:
+    """Whether it has calls for ops, and nothing can break its guards in the middle."""
+    return not (trace.declined or trace.opaque_calls) and any(map(op_of, trace.graph.nodes))
+
+
+def _statements(nodes: list[Node], output: Node, matches: list[Match], namespace: Namespace) -> Iterator[Statement]:
     sites = {match.site: match for match in matches}
     moved = {node for match in matches for node in match.nodes}
     groups = {
@@ -43,7 +54,7 @@ def _statements(nodes: list[Node], output: Node, matches: list[Match]) -> Iterat
         if node.target is not rechecked:
             freed.setdefault(site, []).append((node.name, None))
     for site in groups:
-        yield from _fused(sites[site]) if site in sites else _unfused(site)
+        yield from _fused(sites[site], namespace) if site in sites else _unfused(site)
         yield from freed.get(site, ())
 
 
@@ -56,14 +67,15 @@ def _unfused(node: Node) -> Iterator[Statement]:
         yield None, IfElse([Source(str(node.args[0]))], None, Call(_refuse_change, [Source("self")]))
 
 
-def _fused(match: Match) -> Iterator[Statement]:
+def _fused(match: Match, namespace: Namespace) -> Iterator[Statement]:
     """The fusion's call where its conditions hold, and otherwise the calls that it stands for."""
     rechecks = _rechecks_around(match)
     yield from ((None, Source(code)) for code, kind in rechecks if kind == "binding")  # later steps have moved up here
-    arguments = [Source(str(match.nodes[0].target)), *_operands([match.input, *match.operands], {})]
+    leading = match.call.args if match.call else (Source(str(match.nodes[0].target)), match.input)
+    arguments, keywords = _operands(([*leading, *match.operands], match.call.kwargs if match.call else {}), {})
     conditions: list[Any] = [Source(code) for code, kind in rechecks if kind == "fusion"]
     conditions += map(Source, match.conditions)
-    conditions += [Call(match.fusion.accepts, arguments)] if match.fusion.accepts else []
+    conditions += [Call(match.fusion.accepts, arguments, keywords)] if match.fusion.accepts else []
     conditions += [Source(f"{operand.name}.stride() == {match.input.name}.stride()") for operand in match.leading]
     unfused: dict[Node, Any] = {}
     for node in match.nodes:
@@ -71,7 +83,12 @@ def _fused(match: Match) -> Iterator[Statement]:
         if gate := match.gates.get(node):  # its operand is read twice, and must be computed once
             function = Source(str(gate.target)) if gate.op == "call_module" else gate.target
             unfused[node] = Call(_times_gate, [unfused[gate.all_input_nodes[0]], function])
-    call, last = Call(match.fusion.run, arguments), match.nodes[-1]
+    last = match.nodes[-1]
+    call: Call | Source = Call(match.fusion.run, arguments)
+    if match.call:
+        attempted = namespace.write(Call(attempt, [match.fusion.run, *arguments], keywords))
+        conditions.append(Source(f"({last.name} := {attempted}) is not None"))
+        call = Source(last.name)
     yield last.name, IfElse(conditions, call, unfused[last]) if conditions else call
 
 
@@ -93,8 +110,12 @@ def _rechecks_around(match: Match) -> list[Any]:
 def _expression(node: Node, inlined: Mapping[Node, Any]) -> Source | Call:
     if node.op == "get_attr":
         return Source(str(node.target))
-    function = Source(str(node.target)) if node.op == "call_module" else node.target
-    return Call(function, _operands(node.args, inlined), _operands(node.kwargs, inlined))
+    arguments, keywords = _operands(node.args, inlined), _operands(node.kwargs, inlined)
+    if op := op_of(node):
+        return Call(call_op, [op, node.target, *arguments], keywords)
+    if "forward" in node.meta:
+        return Call(node.meta["forward"], [Source(str(node.target)), *arguments], keywords)
+    return Call(Source(str(node.target)) if node.op == "call_module" else node.target, arguments, keywords)
 
 
 def _operands(value: Any, inlined: Mapping[Node, Any]) -> Any:

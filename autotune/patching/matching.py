@@ -13,8 +13,9 @@ from torch.fx import Node
 
 from . import declarations
 from .declarations import Fusion, Step
+from .metadata import Known
 from .report import Declined
-from .trace import IN_PLACE_OPERATORS, Trace, rechecked
+from .trace import Trace, writes_in_place
 
 _RETURN_NEW_TENSORS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 _MULTIPLY = Step("product", (operator.mul, operator.imul, torch.mul, "mul", "mul_"), binary=True)
@@ -23,9 +24,10 @@ _MULTIPLY = Step("product", (operator.mul, operator.imul, torch.mul, "mul", "mul
 @dataclass
 class Match:
     fusion: Fusion
-    nodes: list[Node]  # the layer, then each step
+    nodes: list[Node]  # the layer or the function, then each step
     input: Node
     site: Node  # where the fused call goes: the first point at which all its operands exist
+    call: inspect.BoundArguments | None = None  # a function's, with the defaults of its op
     operands: list[Node] = field(default_factory=list)
     leading: list[Node] = field(default_factory=list)  # operands written first, whose layout the result would take
     conditions: list[str] = field(default_factory=list)  # that the steps' layers still have their options
@@ -33,12 +35,28 @@ class Match:
 
     @property
     def layer(self) -> nn.Module:
-        return self.nodes[0].meta["module"]
+        return layer_of(self.nodes[0])
 
     @property
     def lies_within_one_child(self) -> bool:
         calls = {node.meta["inlined_call"] for node in self.nodes}
         return len(calls) == 1 and None not in calls
+
+
+def layer_of(node: Node) -> nn.Module:
+    """The module that it calls, or else the one whose forward it is in."""
+    return node.meta.get("module", node.meta["owner"])
+
+
+def op_of(node: Node) -> Any:
+    """The op that takes the place of its function, if any."""
+    return node.meta.get("swaps") and declarations.stand_in(node.target)
+
+
+def begins(node: Node, fusion: Fusion) -> bool:
+    if node.op == "call_module":
+        return isinstance(fusion.layers[0], type) and isinstance(node.meta["module"], fusion.layers)
+    return node.target in fusion.layers and bool(op_of(node))
 
 
 def find(trace: Trace) -> tuple[list[Match], dict[nn.Module, str]]:
@@ -48,13 +66,13 @@ def find(trace: Trace) -> tuple[list[Match], dict[nn.Module, str]]:
     taken: set[Node] = set()
     longest_first = sorted(declarations.fusions(), key=lambda fusion: -len(fusion.steps))
     for node in trace.graph.nodes:
-        for fusion in longest_first:
-            if not isinstance(node.meta.get("module"), fusion.layers):
+        for fusion in longest_first if node.op == "call_module" or op_of(node) else ():
+            if not begins(node, fusion):
                 continue
             try:
                 match = _match(trace, node, fusion, taken)
             except Declined as reason:
-                reasons[node.meta["module"]] = str(reason)
+                reasons[layer_of(node)] = str(reason)
                 continue
             if match:
                 matches.append(match)
@@ -64,12 +82,13 @@ def find(trace: Trace) -> tuple[list[Match], dict[nn.Module, str]]:
 
 
 def _match(trace: Trace, layer: Node, fusion: Fusion, taken: set[Node]) -> Match | None:
-    if layer.meta["opaque"]:
+    if layer.meta.get("opaque"):
         raise Declined(layer.meta["opaque"])
-    inputs = [*layer.args, *layer.kwargs.values()]
+    call = None if layer.op == "call_module" else _bound(layer)
+    inputs = call.args[:1] if call else [*layer.args, *layer.kwargs.values()]
     if len(inputs) != 1 or not isinstance(inputs[0], Node):
         return None
-    match = Match(fusion, [layer], inputs[0], site=layer)
+    match = Match(fusion, [layer], inputs[0], site=layer, call=call)
     for index, step in enumerate(fusion.steps):
         value = match.nodes[-1]
         user = min((user for user in value.users if _spells(user, step)), default=None)
@@ -82,14 +101,21 @@ def _match(trace: Trace, layer: Node, fusion: Fusion, taken: set[Node]) -> Match
         if user in taken:
             raise Declined(f"the {step.name} after it is fused into another layer")
         (_extend_by_gate if step.gate else _extend)(trace, match, user, step)
-    if match.layer in trace.modules_read:
-        raise Declined("the forward also uses its parameters or buffers")
     node = layer
     while node is not match.nodes[-1]:
         node = node.next
         if node not in match.nodes:
             _check_crossing(trace, match, node)
     return match
+
+
+def _bound(node: Node) -> inspect.BoundArguments:
+    try:
+        call = inspect.signature(op_of(node)).bind(*node.args, **node.kwargs)
+    except TypeError:
+        raise Declined("its op does not take the arguments that it is given") from None
+    call.apply_defaults()
+    return call
 
 
 def _operands(node: Node) -> list[Any]:
@@ -173,48 +199,65 @@ def _default_options(layer: type[nn.Module]) -> dict[str, Any]:
 
 
 def _is_new_tensor(node: Any) -> bool:
-    fusable = tuple(layer for fusion in declarations.fusions() for layer in fusion.layers)
-    known = isinstance(node, Node) and isinstance(node.meta.get("module"), (*_RETURN_NEW_TENSORS, *fusable))
-    return known and not node.meta["opaque"]
+    if not isinstance(node, Node) or node.meta.get("opaque"):
+        return False
+    is_fusable = any(begins(node, fusion) for fusion in declarations.fusions())
+    return is_fusable or isinstance(node.meta.get("module"), _RETURN_NEW_TENSORS) or bool(op_of(node))
 
 
 def _writes_in_place(trace: Trace, node: Node) -> bool:
-    if node.op == "call_module":
-        in_place = bool(getattr(node.meta["module"], "inplace", False))
-        if hasattr(node.meta["module"], "inplace"):
-            trace.guard(f"{'' if in_place else 'not '}{node.target}.inplace", recheck=False)
-        return in_place
-    if node.op == "get_attr" or node.target is rechecked:
-        return False
-    if node.target in (*IN_PLACE_OPERATORS, operator.setitem) or "out" in node.kwargs:
-        return True
-    positional = dict(zip(_parameter_names(node.target), node.args, strict=False))
-    if inspect.isfunction(node.target) and {**positional, **node.kwargs}.get("inplace"):
-        return True
-    return str(getattr(node.target, "__name__", node.target)).endswith("_")
+    if node.op != "call_module":
+        return writes_in_place(node)
+    in_place = bool(getattr(node.meta["module"], "inplace", False))
+    if hasattr(node.meta["module"], "inplace"):
+        trace.guard(f"{'' if in_place else 'not '}{node.target}.inplace", recheck=False)
+    return in_place
 
 
 def _check_crossing(trace: Trace, match: Match, node: Node) -> None:
     """The layer moves down to the site and later steps move up to it, across `node`."""
     if node.meta.get("opaque"):
         raise Declined("a module that has hooks or cannot be traced runs in the middle of the pattern")
-    if node > match.site:
+    if node > match.site or node.op == "get_attr" or not node.all_input_nodes:
         return
+    start = match.nodes[0]
     if _writes_in_place(trace, node):
         target = node.args[0] if node.args and "out" not in node.kwargs else None
-        if not (isinstance(target, Node) and _is_new_tensor(target) and target > match.nodes[0]):
+        is_later = isinstance(target, Node) and _is_new_tensor(target) and target > start
+        is_state = getattr(target, "op", "") == "get_attr" and _is_new_tensor(match.input)  # such as a count of batches
+        if not (is_later or is_state):
             raise Declined("an in-place operation in the middle of the pattern might change its input")
-    if node.op == "call_module" and node.meta["module"]._buffers:
-        shared = share_buffers(match.layer, node.meta["module"])
-        condition = f"{trace.name_of(share_buffers)}({match.nodes[0].target}, {node.target})"
-        trace.guard(condition if shared else f"not {condition}", recheck=False)
+    if any(each.op != "get_attr" for each in start.all_input_nodes if each is not match.input):
+        raise Declined("its parameters are computed, and other calls come in the middle of the pattern")
+    ours, theirs = _state(start, match.input), _state(node)
+    # A view of its state may have been taken at any earlier point.
+    read = (each for each in trace.graph.find_nodes(op="get_attr") if each.users.keys() - {start})
+    if share([each.meta["known"].example for each in read if "known" in each.meta], ours.example):
+        raise Declined("the forward also uses its parameters or buffers")
+    if theirs.example:
+        shared = share(ours.example, theirs.example)
+        trace.guard(f"{'' if shared else 'not '}{trace.name_of(share)}({ours.source}, {theirs.source})", recheck=False)
         if shared:
             raise Declined("its buffers are updated again in the middle of the pattern")
 
 
-def share_buffers(first: nn.Module, second: nn.Module) -> bool:
-    for buffer in first._buffers.values():
-        for other in second._buffers.values():
-            if buffer is not None and buffer is other:
+def _state(node: Node, input: Node | None = None) -> Known:
+    """The tensors that it uses and that outlive the forward. Only a layer's buffers can change in its own call."""
+    if node.op == "call_module":
+        stores = ("_buffers", "_parameters") if input else ("_buffers",)
+        tensors = [each for store in stores for each in getattr(node.meta["module"], store).values()]
+        return Known("[" + ", ".join(f"*{node.target}.{store}.values()" for store in stores) + "]", tensors)
+    held = [
+        each.meta["known"]
+        for each in node.all_input_nodes
+        if each.op == "get_attr" and each is not input and "known" in each.meta
+    ]
+    return Known("[" + ", ".join(each.source for each in held) + "]", [each.example for each in held])
+
+
+def share(first: list[Any], second: list[Any]) -> bool:
+    for tensor in first:
+        for other in second:
+            if tensor is other and tensor is not None:
                 return True
     return False

@@ -21,6 +21,8 @@ class ReplacementMeta(ABCMeta):
             members = {**members, "_replaces": original_of(replaces)}
             if members["__module__"] != replaces.__module__:
                 members["__module__"] = _ModuleName(members["__module__"])
+        if "__module__" not in members:  # a call of `type` made it, and no class statement
+            members = {**members, "_is_generated": True}
         return super().__new__(cls, name, bases, members, **options)
 
     def __eq__(cls, other: object) -> bool:

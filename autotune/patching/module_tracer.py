@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from types import FunctionType
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from . import declarations
-from .function_tracer import inline, wrap
-from .proxies import FunctionProxy, ModuleProxy
+from .function_tracer import wrap
+from .object_tracer import TracedObject
+from .proxies import ObjectProxy
 from .report import Declined
 from .trace import AFTER_OPAQUE, Trace
 
-_MISSING = object()
 _SEQUENCES = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
 
 
-def trace_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], **assumptions: Any) -> Trace:
+def trace_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Trace:
     """If the result is `declined`, its guards say for which calls that holds."""
-    trace = Trace(_wrap_module, **assumptions)
-    trace.guard(f"len(args) == {len(args)} and tuple(kwargs) == {tuple(kwargs)!r}")
+    trace = Trace(_wrap_object, module, **options)
+    trace.guard(f"len(args) == {len(args)} and " + (f"tuple(kwargs) == {tuple(kwargs)!r}" if kwargs else "not kwargs"))
     try:
         positional = [wrap(trace, value, f"args[{index}]") for index, value in enumerate(args)]
         named = {name: wrap(trace, value, f"kwargs[{name!r}]") for name, value in kwargs.items()}
@@ -35,8 +32,9 @@ def trace_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
     return trace
 
 
-def _wrap_module(trace: Trace, module: nn.Module, source: str) -> ModuleProxy:
-    return ModuleProxy(TracedModule(trace, module, trace.bind(source), may_be_another=trace.opaque_calls > 0))
+def _wrap_object(trace: Trace, value: Any, source: str) -> ObjectProxy:
+    traced, kind = (TracedModule, nn.Module) if isinstance(value, nn.Module) else (TracedObject, type(value))
+    return ObjectProxy(traced(trace, value, trace.bind(source, kind), may_be_another=trace.opaque_calls > 0))
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -51,9 +49,15 @@ def is_plain(module: nn.Module) -> bool:
     )
 
 
-def is_fused(forward: Any) -> bool:
-    """A mere flag would be copied onto a decorator's wrapper by `functools.wraps`."""
-    return getattr(forward, "fused", None) is forward
+def is_generated(method: Any) -> bool:
+    """Whether `patch` made it. A mere flag would be copied onto a decorator's wrapper by `functools.wraps`."""
+    return getattr(method, "generated", None) is method
+
+
+def swaps_functions(kind: type[nn.Module]) -> bool:
+    """Whether `patch` has put ops in place of the functions that this class's forward calls."""
+    forward: Any = kind.forward
+    return is_generated(forward) and forward.reach.swaps
 
 
 def _is_leaf(module: nn.Module) -> bool:
@@ -65,53 +69,21 @@ def _is_leaf(module: nn.Module) -> bool:
     return built_in or any(kind.forward is ours.forward for ours in declarations.layers().values())
 
 
-@dataclass
-class TracedModule:
-    """A real module, and the variable that holds it at run time."""
+class TracedModule(TracedObject):
+    target: nn.Module
 
-    trace: Trace
-    module: nn.Module
-    variable: str
-    may_be_another: bool = False  # an opaque call came before it was looked up
-
-    def guard_class(self, recheck: bool = True) -> None:
-        if recheck and self.may_be_another:
-            raise Declined(f"it looks into a submodule {AFTER_OPAQUE}")
-        self.trace.guard(f"type({self.variable}) is {self.trace.name_of(type(self.module))}", recheck)
-
-    def method(self, name: str, after: type | None = None) -> Callable[..., Any]:
-        """`after` is the first argument of `super`. A fused forward is passed over for the one that it wraps."""
-        self.guard_class()
-        classes = type(self.module).__mro__
-        if after:  # by identity: a fused class equals its base
-            classes = classes[[each is after for each in classes].index(True) + 1 :]
-        for owner in classes:
-            if name in vars(owner) and not is_fused(vars(owner)[name]):
-                for each in (classes[0], owner):
-                    if hasattr(each, name):
-                        found = self.trace.name_of(getattr(each, name))
-                        self.trace.guard(f"{self.trace.name_of(each)}.{name} is {found}", recheck=False)
-                bound = () if isinstance(vars(owner)[name], staticmethod) else (ModuleProxy(self),)
-                return FunctionProxy(inline, self.trace, getattr(owner, name), *bound)
-        raise TypeError(f"{type(self.module).__name__} has no {name}")
+    def passes_over(self, owner: type, name: str) -> bool:
+        """A generated method stands for the one that it wraps, and a layer's for PyTorch's, whose calls are swapped."""
+        return is_generated(vars(owner)[name]) or (self.trace.swaps and declarations.is_part_of_layer(owner))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.method("forward")(*args, **kwargs)
 
-    def attribute(self, name: str) -> Any:
-        trace, module, variable = self.trace, self.module, self.variable
+    def value(self, name: str) -> Any:
+        trace, module, variable = self.trace, self.target, self.variable
         kind = type(module)
-        self.guard_class()
         if kind.__getattr__ is not nn.Module.__getattr__ or kind.__getattribute__ is not object.__getattribute__:
             raise Declined(f"{kind.__name__} has its own attribute lookup")
-        declared = inspect.getattr_static(kind, name, None)
-        if isinstance(declared, property) and isinstance(declared.fget, FunctionType):
-            return inline(trace, declared.fget, ModuleProxy(self))
-        if isinstance(declared, FunctionType | staticmethod) and name not in vars(module):
-            trace.guard(f"{name!r} not in {variable}.__dict__")
-            return self.method(name)
-        if hasattr(declared, "__get__") and name not in vars(module):
-            raise Declined(f"it uses the descriptor {name}")
         if name == "_modules":
             return self.children()
         if name == "training" and trace.opaque_calls:
@@ -121,68 +93,70 @@ class TracedModule:
         if name == "training":
             training = module.training if trace.assume_training is None else trace.assume_training
             return wrap(trace, training, f"{variable}.training")
-        if name in module._modules and name not in vars(module) and not hasattr(kind, name):
+        if name in vars(module) or hasattr(kind, name):
+            return super().value(name)
+        if name in module._modules:
             return self.child(name)
-        value = getattr(module, name, _MISSING)
-        source = f"getattr({variable}, {name!r}, {trace.name_of(_MISSING)})"
-        if value is _MISSING and not trace.opaque_calls:
-            trace.guard(f"not hasattr({variable}, {name!r})")
-            raise AttributeError(f"{kind.__name__} has no attribute {name!r}")
-        if isinstance(value, Tensor):
-            trace.modules_read.add(module)
-        if trace.opaque_calls and module._parameters.get(name) is None:
-            raise Declined(f"it reads the attribute {name} {AFTER_OPAQUE}")
-        return wrap(trace, value, source, f"the attribute {name}")
+        if trace.opaque_calls and module._parameters.get(name) is not None:  # a hook may have moved it
+            return wrap(trace, module._parameters[name], f"getattr({variable}, {name!r}, None)")
+        for store in ("_parameters", "_buffers"):  # `Module.__getattr__` takes ten times as long
+            if name in getattr(module, store) and not trace.opaque_calls:
+                trace.guard(f"{name!r} not in {variable}.__dict__")
+                return wrap(trace, getattr(module, store)[name], f"{variable}.{store}.get({name!r}, 0)")
+        return super().value(name)
 
     def child(self, name: str) -> Any:
-        if self.module._modules[name] is None:
+        if self.target._modules[name] is None:
             self.trace.guard(f"{name!r} in {self.variable}._modules")
-        return wrap(self.trace, self.module._modules[name], f"{self.variable}._modules.get({name!r})")
+        return wrap(self.trace, self.target._modules[name], f"{self.variable}._modules.get({name!r})")
 
     def children(self) -> Mapping[str, Any]:
         if self.trace.opaque_calls:
             raise Declined(f"it lists submodules {AFTER_OPAQUE}")
-        self.trace.guard(f"tuple({self.variable}._modules) == {tuple(self.module._modules)!r}")
+        self.trace.guard(f"tuple({self.variable}._modules) == {tuple(self.target._modules)!r}")
         return _Children(self)
 
     def item(self, key: Any) -> Any:
-        if getattr(type(self.module), "__getitem__", None) not in _SEQUENCES:
+        if getattr(type(self.target), "__getitem__", None) not in _SEQUENCES:
             return self.method("__getitem__")(key)
         self.guard_class()
         return tuple(self.children().values())[key]
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A leaf is one node. Anything else is traced through if it can be, and is otherwise an opaque call."""
-        trace, kind = self.trace, type(self.module)
+        trace, kind = self.trace, type(self.target)
         plain = f"{trace.name_of(is_plain)}({self.variable})"
-        if not (is_plain(self.module) or trace.assume_no_hooks):
+        if not (is_plain(self.target) or trace.assume_no_hooks):
             trace.guard(f"not {plain}", recheck=False)  # so that the module is traced again when its hooks are gone
             return self._record(args, kwargs, opaque="it has hooks, or a forward of its own")
         if trace.opaque_calls:
             return self._call_late(args, kwargs, plain)
-        outer = trace.inlined_call
+        outer = trace.inlined_call, trace.owner, trace.swaps
         try:
             with trace.undone_on_error():
                 if _has_own_call(kind):
                     raise Declined("its class has its own __call__")
                 self.guard_class()
                 trace.guard(plain)
-                if _is_leaf(self.module):
+                if _is_leaf(self.target):
                     trace.guard(f"{trace.name_of(kind)}.forward is {trace.name_of(kind.forward)}", recheck=False)
-                    return self._record(args, kwargs)
-                trace.inlined_call = outer or object()
+                    value = self._record(args, kwargs)
+                    value.node.meta["forward"] = kind.forward  # all that `Module.__call__` would do
+                    return value
+                trace.inlined_call = trace.inlined_call or object()
+                trace.owner, trace.swaps = self.target, swaps_functions(kind)
                 return self.forward(*args, **kwargs)
         except Exception:
-            trace.inlined_call = outer
+            trace.inlined_call, trace.owner, trace.swaps = outer
             self.guard_class(recheck=False)
             return self._record(args, kwargs, opaque="it runs code that cannot be traced")
         finally:
-            trace.inlined_call = outer
+            trace.inlined_call, trace.owner, trace.swaps = outer
 
     def _call_late(self, args: tuple[Any, ...], kwargs: dict[str, Any], plain: str) -> Any:
         """An opaque call may have replaced this module or given it a hook, so it is called and not traced through."""
-        trace, kind = self.trace, type(self.module)
-        if not _is_leaf(self.module) or _has_own_call(kind):
+        trace, kind = self.trace, type(self.target)
+        if not _is_leaf(self.target) or _has_own_call(kind):
             self.guard_class(recheck=False)
             return self._record(args, kwargs, opaque=f"it runs {AFTER_OPAQUE}")
         trace.guard_fusion(f"type({self.variable}) is {trace.name_of(kind)}")
@@ -194,7 +168,7 @@ class TracedModule:
         if opaque and _holds_mutable((args, tuple(kwargs.values()))):
             raise Declined("it passes a list or a dict to a module that might change it")
         value = self.trace.record("call_module", self.variable, *args, **kwargs)
-        value.node.meta.update(module=self.module, opaque=opaque)
+        value.node.meta.update(module=self.target, opaque=opaque)
         self.trace.opaque_calls += opaque is not None
         return value
 
@@ -209,10 +183,10 @@ class _Children(Mapping[str, Any]):
         return self.__parent.child(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.__parent.module._modules)
+        return iter(self.__parent.target._modules)
 
     def __len__(self) -> int:
-        return len(self.__parent.module._modules)
+        return len(self.__parent.target._modules)
 
 
 def _has_own_call(kind: type[nn.Module]) -> bool:

@@ -1,16 +1,18 @@
-"""`autotune.patch`."""
+"""`autotune.patch` and `autotune.unpatch`."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cache
 from typing import TypeVar
 
 from torch.nn import Module
+from torch.nn.utils import parametrize
 
 from ..core.errors import ArgumentError
-from . import declarations, forward
-from .classes import swap_layer
+from . import declarations, forward, functions
+from .classes import swap_layer, unpatched
 from .listeners import announce
 from .report import Declined, Report
 
@@ -26,6 +28,7 @@ def patch(
 ) -> Model:
     """Swaps every supported layer of `model` for its `autotune.nn` version, in place, and returns `model`.
 
+    A module whose own forward calls a function that an op stands for, such as `F.linear`, counts as a layer.
     With `fuse`, a layer and the operations after it become one kernel, wherever that provably changes nothing.
     `only` is a class of layer, or several; layers of other classes are left as they are.
     `verbose`, which defaults to `fuse`, prints to stderr what was done and what was left.
@@ -36,47 +39,90 @@ def patch(
     classes = tuple(only) if isinstance(only, list | tuple) else (only,)
     if not all(isinstance(each, type) and issubclass(each, Module) for each in classes):
         raise ArgumentError(f"only must be a class of layer, such as torch.nn.BatchNorm2d, or several; not {only!r}")
+    declarations.layers()  # the families register their functions too
     report = Report({module: name for name, module in model.named_modules()})
-    for module in report.names:
-        if isinstance(module, classes):
-            _swap(module, report)
-    if fuse:
-        _fuse(model, report)
+    selected = [module for module in report.names if isinstance(module, classes)]
+    callers = {module for module in selected if not _swap(module, report)} & _callers(selected)
+    _replace_forwards(model, callers, fuse, report)
     if fuse if verbose is None else verbose:
         print(report, file=sys.stderr)
     return model
 
 
-def _swap(module: Module, report: Report) -> None:
+def unpatch(model: Model) -> Model:
+    """The reverse of `patch`: gives every module of `model` the class that it had before, in place."""
+    announce()
+    if not isinstance(model, Module):
+        raise ArgumentError(f"unpatch needs a torch.nn.Module, not {type(model).__name__}")
+    for module in model.modules():
+        kind = unpatched(type(module), keeps_layers=id(module) in declarations.constructed)
+        if kind is not type(module):  # a wrapper, such as torch.compile's, may pass an assignment on
+            module.__class__ = kind
+    return model
+
+
+def _swap(module: Module, report: Report) -> bool:
+    """False unless it is a layer with the forward that it came with."""
     for theirs, ours in declarations.layers().items():
         if isinstance(module, theirs):
+            if type(module).forward not in (theirs.forward, ours.forward):
+                report.not_swapped[module] = "its class has its own forward"
+                return False
             try:
                 swap_layer(module, theirs, ours)
             except Declined as reason:
                 report.not_swapped[module] = str(reason)
             else:
                 report.swapped.append(module)
-            return
+            return True
+    return False
 
 
-def _fuse(model: Module, report: Report) -> None:
-    starts = tuple(layer for fusion in declarations.fusions() for layer in fusion.layers)
-    fusable = {layer for layer in report.swapped if isinstance(layer, starts)}
-    reasons: dict[Module, str] = {}
+def _callers(modules: list[Module]) -> set[Module]:
+    """Those whose own code may call a registered function. PyTorch's are left to its tools, which know their code."""
+    calls_any = cache(functions.class_calls_any)
+    own_classes = {module: unpatched(parametrize.type_before_parametrizations(module)) for module in modules}
+    return {
+        module
+        for module, kind in own_classes.items()
+        if not functions.is_library_code(kind.forward)
+        and (calls_any(kind) or any(map(declarations.stand_in, vars(module).values())))
+    }
+
+
+def _replace_forwards(model: Module, callers: set[Module], fuse: bool, report: Report) -> None:
+    starts = tuple(each for fusion in declarations.fusions() for each in fusion.layers if isinstance(each, type))
+    layers = {layer for layer in report.swapped if fuse and isinstance(layer, starts)}
+    fusable, reasons = set(layers), dict[Module, str]()
+    classes: dict[Hashable, type[Module]] = {}
     # Children come first, since a parent's guards name their classes.
     for module in _children_first(model, set()):
-        if module in fusable or type(module).forward is Module.forward or fusable.isdisjoint(module.modules()):
+        if module in layers or type(module).forward is Module.forward:
+            continue
+        if module not in callers and fusable.isdisjoint(module.modules()):
             continue
         try:
-            matches, declined = forward.fuse(module)
+            found = forward.replace_forward(module, forward.Reach(fuse, module in callers), classes)
         except Declined as reason:
-            report.not_traced[module] = str(reason)
-            for child in fusable.intersection(module.children()):
+            found = forward.Findings(declined=str(reason))
+        if found.swaps:
+            report.swapped.append(module)
+            report.not_swapped.pop(module, None)
+        elif module in callers:
+            report.not_swapped[module] = found.declined or "it calls a module that has hooks or cannot be traced"
+        if found.is_fusable:
+            fusable.add(module)
+        if found.declined:
+            report.not_traced[module] = found.declined
+            for child in fusable.intersection([module, *module.children()]):
                 reasons.setdefault(child, "the module that holds it was not traced")
-        else:
-            report.fused |= {match.layer: match.fusion.name for match in matches}
-            reasons = declined | reasons
-    for layer in fusable.difference(report.fused):
+        report.fused |= {match.layer: match.fusion.name for match in found.matches}
+        reasons = found.reasons | reasons
+    left = fusable.difference(report.fused)
+    report.not_traced = {
+        module: why for module, why in report.not_traced.items() if not left.isdisjoint(module.modules())
+    }
+    for layer in left:
         report.not_fused[layer] = reasons.get(layer, "nothing that can be fused follows it")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -12,8 +13,8 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
-from ..runtime.codegen import Namespace
-from . import bytecode
+from ..runtime.codegen import Call, Namespace, Source
+from . import bytecode, metadata
 from .report import Declined
 
 CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.memory_format)
@@ -24,6 +25,7 @@ IN_PLACE_OPERATORS = tuple(
 # None of these is ever None, which a proxy could not stand for.
 _TENSOR_ATTRIBUTES = ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad", "data", "T", "mT")
 AFTER_OPAQUE = "after calling a module that has hooks or cannot be traced"
+_MARK = "\0"
 
 
 class Trace(fx.proxy.GraphAppendingTracer):
@@ -35,20 +37,25 @@ class Trace(fx.proxy.GraphAppendingTracer):
 
     def __init__(
         self,
-        wrap_module: Callable[[Trace, torch.nn.Module, str], Any],
+        wrap_object: Callable[[Trace, Any, str], Any],
+        root: torch.nn.Module,
+        swaps: bool,
         assume_training: bool | None = None,
         assume_no_hooks: bool = False,
     ) -> None:
         super().__init__(fx.Graph())
-        self.wrap_module = wrap_module  # gives the proxy for a module, which an expression finds at run time
+        self.wrap_object = wrap_object  # gives the proxy for a module or a config that an expression finds at run time
+        self.owner, self.swaps = root, swaps  # whose forward is running, and whether ops stand in for its functions
         self.assume_training, self.assume_no_hooks = assume_training, assume_no_hooks
         self.guards: dict[str, None] = {}
         self.namespace = Namespace()
         self.name_of = self.namespace.name_of
         self.opaque_calls = 0
         self.inlined_call: object = None  # identifies the call of a direct child that is being traced through
-        self.modules_read: set[torch.nn.Module] = set()  # those whose tensors the forward uses directly
         self.declined: str | None = None
+        self.sizes_hold = True  # no call so far can have reshaped an argument
+        self.read_sizes = False  # of an argument, so that a call with others may take another path
+        self.formatted: list[TensorProxy] = []  # put into text, which no assertion has taken as its message yet
         self._variables: dict[tuple[str, int], str] = {}
 
     def guard(self, condition: str, recheck: bool = True) -> None:
@@ -63,18 +70,37 @@ class Trace(fx.proxy.GraphAppendingTracer):
         if self.opaque_calls:
             self.graph.create_node("call_function", rechecked, (condition, "fusion"))
 
-    def bind(self, source: str) -> str:
-        """A variable for a module, which is looked up again after an opaque call."""
-        variable = self._variables.setdefault((source, self.opaque_calls), f"module_{len(self._variables)}")
-        self.guards[f"isinstance({variable} := {source}, {self.name_of(torch.nn.Module)})"] = None
+    def bind(self, source: str, kind: type) -> str:
+        """A variable for an object, which is looked up again after an opaque call."""
+        variable = self._variables.setdefault((source, self.opaque_calls), f"held_{len(self._variables)}")
+        self.guards[f"isinstance({variable} := {source}, {self.name_of(kind)})"] = None
         if self.opaque_calls:
             self.graph.create_node("call_function", rechecked, (f"{variable} = {source}", "binding"))
         return variable
 
     def record(self, kind: str, target: Any, /, *args: Any, **kwargs: Any) -> TensorProxy:
         node = self.graph.create_node(kind, target, self.create_arg(args), self.create_arg(kwargs), name="value")
-        node.meta["inlined_call"] = self.inlined_call
+        node.meta.update(inlined_call=self.inlined_call, owner=self.owner, swaps=self.swaps)
+        if self.sizes_hold and not self.opaque_calls and (found := metadata.infer(node, self.namespace)):
+            node.meta["known"], self.read_sizes = found, True
+        elif writes_in_place(node) and target not in IN_PLACE_OPERATORS:
+            self.sizes_hold = False  # as after `x.unsqueeze_(0)`
         return TensorProxy(node, self)
+
+    def record_tensor(self, tensor: torch.Tensor, source: str) -> TensorProxy:
+        """An argument, a parameter or any other tensor that exists before the call."""
+        variable = self.bind(source, torch.Tensor)
+        proxy = self.record("get_attr", variable)
+        proxy.node.meta["known"] = metadata.Known(variable, tensor)
+        return proxy
+
+    def record_assertion(self, condition: Any, message: str) -> None:
+        """`torch._assert`. Its message may hold proxies, since nothing depends on it until the assertion fails."""
+        parts: list[Any] = message.split(_MARK)
+        places = [int(place) for place in parts[1::2]]
+        parts[1::2] = [self.formatted[place] for place in places]
+        del self.formatted[len(self.formatted) - len(set(places)) :]
+        self.record("call_function", check, condition, *parts)
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> TensorProxy:
         return self.record(kind, target, *args, **kwargs)
@@ -95,6 +121,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
         nodes, guards, opaque_calls = len(self.graph.nodes), len(self.guards), self.opaque_calls
+        formatted = len(self.formatted)
         try:
             yield
         except Exception:
@@ -103,11 +130,30 @@ class Trace(fx.proxy.GraphAppendingTracer):
             while len(self.guards) > guards:
                 self.guards.popitem()
             self.opaque_calls = opaque_calls
+            del self.formatted[formatted:]
             raise
 
 
 def rechecked(source: str, kind: str) -> None:
     """The target of a node that tests a guard again, or binds a variable again."""
+
+
+def writes_in_place(node: fx.Node) -> bool:
+    """For a call of a function or a method."""
+    if node.op not in ("call_function", "call_method") or node.target is rechecked or metadata.known(node):
+        return False
+    if node.target in (*IN_PLACE_OPERATORS, operator.setitem) or "out" in node.kwargs:
+        return True
+    if inspect.isfunction(node.target):
+        positional = dict(zip(node.target.__code__.co_varnames, node.args, strict=False))
+        if {**positional, **node.kwargs}.get("inplace"):
+            return True
+    return str(getattr(node.target, "__name__", node.target)).endswith("_")
+
+
+def check(condition: Any, *message: Any) -> None:
+    if type(condition) is not bool or not condition:
+        torch._assert(condition, "".join([f"{part}" for part in message]))
 
 
 def unpack(values: Any, count: int) -> tuple[Any, ...]:
@@ -131,15 +177,40 @@ class TensorProxy(fx.Proxy):
 
     def __iter__(self) -> Iterator[TensorProxy]:
         count = bytecode.unpacked_count(sys._getframe(1))
-        if count is None:
-            self._refuse()
-        items = self.tracer.record("call_function", unpack, self, count)
+        if count is None or metadata.known(self.node):
+            count, items = self.decide(len), self
+        else:
+            items = self.tracer.record("call_function", unpack, self, count)
         return iter([self.tracer.record("call_function", operator.getitem, items, index) for index in range(count)])
+
+    def decide(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The function's real result for this value, under a guard."""
+        trace = self.tracer
+        found = self.node.meta["known"] if function is isinstance else metadata.known(self.node) or self._refuse()
+        result = function(found.example, *arguments)
+        test = trace.namespace.write(Call(function, [Source(found.source), *arguments]))
+        trace.guard(test if result is True else f"not {test}" if result is False else f"{test} == {result}", False)
+        return result
+
+    def __bool__(self) -> bool:
+        return self.decide(bool)
+
+    def __len__(self) -> int:
+        return self.decide(len)
+
+    def __index__(self) -> int:
+        return self.decide(operator.index)
+
+    def __format__(self, style: str) -> str:
+        if style:
+            self._refuse()
+        self.tracer.formatted.append(self)
+        return f"{_MARK}{len(self.tracer.formatted) - 1}{_MARK}"
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise Declined(f"its control flow depends on {self.node.meta.get('label', 'a tensor')}")
 
-    __bool__ = __len__ = __index__ = __int__ = __float__ = __hash__ = __contains__ = __call__ = __repr__ = _refuse
+    __int__ = __float__ = __hash__ = __contains__ = __call__ = __repr__ = _refuse
 
 
 def _recording(function: Callable[..., Any]) -> Callable[..., TensorProxy]:

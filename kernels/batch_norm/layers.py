@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune import Fusion, Layer, Step, register_fusion, register_layer
+from autotune import Fusion, Layer, Step, register_function, register_fusion, register_layer
 from autotune.watching import is_traced, is_watched
 
 from ..pieces.modules import torch_forward
@@ -86,7 +86,7 @@ def _run_with_activation(name: str, layer: torch.nn.Module, input: Tensor, resid
     return batch_norm_activation.nowait(input, mean, variance, weight, bias, training, momentum, eps, name, residual)
 
 
-def _adds_elementwise(layer: torch.nn.Module, input: Tensor, residual: Tensor) -> bool:
+def _adds_elementwise(layer: torch.nn.Module | None, input: Tensor, residual: Tensor) -> bool:
     """The kernel neither broadcasts nor promotes."""
     return (
         type(residual) is type(input)
@@ -106,3 +106,24 @@ def _register(activation: Step, run: Callable[..., Tensor]) -> None:
 _register(RELU, _run_with_relu)
 for _step in OTHER_ACTIVATIONS:
     _register(_step, partial(_run_with_activation, _step.name))
+
+
+# The same, for a forward that calls `F.batch_norm` itself. These get its eight arguments, and then any residual.
+
+
+def _call_with(name: str, *arguments: Any) -> Tensor:
+    residual = arguments[8] if len(arguments) > 8 else None
+    if name == "relu":
+        return batch_norm_relu.nowait(*arguments[:8], residual)
+    return batch_norm_activation.nowait(*arguments[:8], name, residual)
+
+
+def _call_adds_elementwise(input: Tensor, *arguments: Any) -> bool:
+    return _adds_elementwise(None, input, arguments[-1])
+
+
+register_function(torch.nn.functional.batch_norm, batch_norm)
+for _step in (RELU, *OTHER_ACTIVATIONS):
+    _functions, _call = (torch.nn.functional.batch_norm,), partial(_call_with, _step.name)
+    register_fusion(Fusion(_functions, (_step,), _call))
+    register_fusion(Fusion(_functions, (ADD, _step), _call, accepts=_call_adds_elementwise))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from autotune import Layer, register_layer
+from autotune import Layer, register_function, register_layer
 from autotune.watching import is_fx_tracing, is_watched
 
 from ..pieces.modules import weight_and_bias
@@ -13,13 +13,18 @@ from .definition import conv2d
 
 __all__ = ["Conv2d"]
 
+register_function(torch.nn.functional.conv2d, conv2d)
+
 
 @register_layer
 class Conv2d(Layer, torch.nn.Conv2d, replaces=torch.nn.Conv2d):
     """`torch.nn.Conv2d`, on tuned kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips this block only in this spelling
+        if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
+            if type(self) is Conv2d and self.padding_mode == "zeros" and not is_watched(False):  # the short way
+                weight, bias = weight_and_bias(self)
+                return conv2d.nowait(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
             if not is_fx_tracing():  # which follows parameters only as attributes
                 weight, bias = weight_and_bias(self)
                 return self._conv_forward(input, weight, bias)

@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 from torch.ao.nn import qat
 
-from autotune import Layer, register_layer
+from autotune import Layer, register_function, register_layer
 from autotune.watching import is_watched
 
-from ..pieces.modules import torch_forward
+from ..pieces.modules import torch_forward, weight_of
 from . import indices
 from .definition import embedding, embedding_bag, qat_embedding, qat_embedding_bag
 from .observing import table_of
 
 __all__ = ["Embedding", "EmbeddingBag", "QATEmbedding", "QATEmbeddingBag"]
+
+register_function(torch.nn.functional.embedding, embedding)
+register_function(torch.nn.functional.embedding_bag, embedding_bag)
 
 
 def _serve(layer: Any, function: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
@@ -33,7 +36,7 @@ def _has_no_shape(input: object) -> bool:
 
 def _look_up(layer: torch.nn.Embedding, input: Tensor, table: Tensor | None = None) -> Tensor:
     options = (layer.padding_idx, layer.max_norm, layer.norm_type, layer.scale_grad_by_freq, layer.sparse)
-    return embedding.nowait(input, layer.weight if table is None else table, *options)
+    return embedding.nowait(input, weight_of(layer) if table is None else table, *options)
 
 
 def _pool(
@@ -45,7 +48,7 @@ def _pool(
 ) -> Tensor:
     return embedding_bag.nowait(
         input,
-        layer.weight if table is None else table,
+        weight_of(layer) if table is None else table,
         offsets,
         layer.max_norm,
         layer.norm_type,

@@ -3,13 +3,17 @@
 import torch
 from torch import Tensor
 
-from autotune import Layer, register_layer
+from autotune import Layer, register_function, register_layer
 from autotune.watching import is_watched
 
 from ..pieces.modules import weight_and_bias
-from .definition import linear
+from .definition import addmm, linear, mm
 
 __all__ = ["Linear"]
+
+register_function(torch.nn.functional.linear, linear)
+register_function(torch.addmm, addmm)
+register_function(torch.mm, mm)
 
 
 @register_layer

@@ -14,6 +14,12 @@ def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
         return layer.weight, layer.bias  # type: ignore[return-value]
 
 
+def weight_of(layer: nn.Module) -> Tensor:
+    """The same, for a layer that has no bias."""
+    weight = layer._parameters.get("weight")
+    return layer.weight if weight is None else weight  # type: ignore[return-value]
+
+
 def torch_forward(layer: type[nn.Module]) -> Callable[..., Tensor]:
     """To be stored as `_torch_forward`: TorchScript cannot compile `super()`, and goes by a function's own name."""
     forward = layer.forward

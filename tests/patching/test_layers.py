@@ -71,7 +71,7 @@ def test_state_dicts_load_both_ways():
 def test_other_forwards_are_left_alone(capsys):
     class Doubling(nn.BatchNorm2d):
         def forward(self, input):
-            return 2 * super().forward(input)
+            return 2 * input
 
     replaced = nn.BatchNorm2d(4)
     replaced.forward = lambda input: input

@@ -44,6 +44,19 @@ autotune.register_fusion(Fusion((TunedSine,), (LEAKY,), noting("leaky", F.leaky_
 autotune.register_fusion(Fusion((TunedSine,), (MUL,), noting("mul", torch.mul), accepts=same_shape))
 
 
+def sine(x, factor=2.0):
+    return torch.sin(x) * factor
+
+
+def sine_and_leaky(x, factor):
+    fused.append("function")
+    return F.leaky_relu(scaled_sine(x, factor))
+
+
+autotune.register_function(sine, scaled_sine)
+autotune.register_fusion(Fusion((sine,), (LEAKY,), sine_and_leaky))
+
+
 @pytest.fixture
 def x():
     return torch.randn(8, 16)
@@ -93,6 +106,8 @@ def fusions_in(model, patched, x):
         (lambda self, x: F.leaky_relu(self.sine(x)), ["leaky"]),
         (lambda self, x: self.leaky(self.sine(x)), ["leaky"]),
         (lambda self, x: x * self.sine(x), ["mul"]),
+        (lambda self, x: self.leaky(sine(x)), ["function"]),
+        (lambda self, x: self.leaky(sine(factor=3.0, x=x)), ["function"]),
         (lambda self, x: self.sine(x).mul(x[0]), []),  # which `accepts` refuses
         (lambda self, x: F.leaky_relu(self.sine(x), 0.5), []),
         (lambda self, x: F.leaky_relu(self.sine(x), negative_slope=0.5), []),
@@ -103,6 +118,11 @@ def fusions_in(model, patched, x):
 def test_a_fusion_runs_only_where_it_is_what_was_written(forward, expected, x):
     model = net(forward, sine=Sine(), leaky=nn.LeakyReLU(), steep=nn.LeakyReLU(0.5))
     assert fusions_in(model, autotune.patch(copy.deepcopy(model), fuse=True, verbose=False), x) == expected
+
+
+def test_an_op_takes_the_place_of_the_function_that_it_was_registered_for(x):
+    model = autotune.patch(net(lambda self, x: sine(x, 3.0) + 1))
+    assert_close(served_by(lambda: model(x)), (3 * x.sin() + 1, {"default": 1}))
 
 
 def test_a_step_whose_option_changes_is_no_longer_fused(x):
@@ -126,6 +146,9 @@ def declare(*bases, **members):
         (lambda: declare(Sine, tuned_forward=print, __init__=print), "can have no __init__"),
         (lambda: declare(Sine, tuned_froward=print), "needs a tuned_forward"),
         (lambda: autotune.register_fusion(Fusion((Sine,), (LEAKY,), print)), "derive from autotune.Layer"),
+        (lambda: autotune.register_fusion(Fusion((torch.cos,), (LEAKY,), print)), "registered functions"),
+        (lambda: autotune.register_function(torch.cos, torch.sin), "needs an op"),
+        (lambda: autotune.register_function(Sine, scaled_sine), "takes a function"),
         (lambda: autotune.register_fusion(Fusion((TunedSine,), (), print)), "one or more steps"),
     ],
 )

@@ -3,9 +3,11 @@
 import copy
 import functools
 import random
-from collections import OrderedDict
+from collections import OrderedDict, namedtuple
+from types import SimpleNamespace
 
 import pytest
+import styled_models
 import torch
 import torch.nn.functional as F
 from patch_models import SHAPE, Bottleneck, check_same, net, with_patched
@@ -71,6 +73,24 @@ def reads_a_missing_output(self, x):
     return self.relu(self.bn(x)) * (2 if self.silent(x) is None else 3)
 
 
+def falls_back(self, x):
+    try:
+        x = x.view(5, -1)
+    except RuntimeError:
+        x = -x
+    return self.relu(self.bn(x))
+
+
+def sets_the_config(self, x):
+    self.config.table["calls"] = len(self.config.table)
+    return self.relu(self.bn(x))
+
+
+def reshapes_the_argument(self, x):
+    x.transpose_(2, 3).unsqueeze_(0)
+    return self.relu(self.bn(x[0])) * (2 if x.ndim == 4 else 3)
+
+
 def nothing_if_nonzero(self, x):
     return None if x.any() else x
 
@@ -81,6 +101,14 @@ def nothing_if_nonzero(self, x):
         (counts, "counts assigns an attribute"),
         (appends, "tracing raised"),
         (without_gradients, "has a `with` or `try` block"),
+        (falls_back, "has a `with` or `try` block"),
+        (sets_the_config, "tracing raised"),
+        (reshapes_the_argument, "depends on a tensor"),
+        (lambda self, x: self.relu(self.bn(x)) * (2 if x[0].ndim == 3 else 3), "depends on a tensor"),
+        (lambda self, x: self.relu(self.bn(x)) * (2 if int(x[0, 0, 0, 0]) else 3), "depends on a tensor"),
+        (lambda self, x: self.relu(self.bn(x)) * (self.config == self.config), "compares or prints"),
+        (lambda self, x: self.relu(self.bn(x)) * next(self.config.steps), "tracing raised"),
+        (lambda self, x: self.relu(self.bn(x)) * len(self.config.table.copy()), "uses dict.copy"),
         (draws, "it uses random"),
         (reuses, "before the relu is also used elsewhere"),
         (reuses_the_sum, "before the relu is also used elsewhere"),
@@ -103,6 +131,7 @@ def nothing_if_nonzero(self, x):
 def test_what_is_declined_runs_as_written(forward, reason, capsys):
     clears = net(lambda self, x: x.zero_() if x.any() else x)
     model = net(forward, calls=0, history=[], function=F.relu, silent=net(nothing_if_nonzero), clears=clears)
+    model.config = SimpleNamespace(table={}, steps=iter(range(9)))
     patched = autotune.patch(copy.deepcopy(model), fuse=True)
     assert reason in capsys.readouterr().err
     assert (patched.calls, patched.history) == (0, [])
@@ -136,6 +165,45 @@ def test_attributes_globals_and_closures_are_read_on_every_call(monkeypatch):
     assert check_same(model, patched) == {"relu": 1}
     monkeypatch.setattr(type(model), "forward", lambda self, x: -x)
     assert check_same(model, patched) == {}
+
+
+def test_a_config_is_read_on_every_call():
+    model, patched = with_patched(styled_models.Configured())
+    changes = [
+        lambda owner: None,
+        lambda owner: setattr(owner.config, "pads", False),
+        lambda owner: owner.config.scales.update(out=3),
+        lambda owner: owner.config.scales.update(out=3.5),
+        lambda owner: setattr(owner, "config", SimpleNamespace(tf_padding=True, gain=5)),
+        lambda owner: setattr(owner, "config", namedtuple("Settings", "tf_padding gain")(False, 7)),
+    ]
+    for change in changes:
+        for each in (model, patched):
+            change(each)
+        assert check_same(model, patched) == {"relu": 1}
+
+
+def test_a_branch_on_a_size_is_guarded_by_its_outcome_and_not_by_the_size():
+    model, patched = with_patched(styled_models.Configured())
+    for height in range(4, 24):
+        assert check_same(model, patched, torch.randn(2, 4, height, 6)) == {"relu": 1}
+
+
+def test_loops_and_branches_on_an_arguments_sizes_and_type():
+    def forward(self, x):
+        for _ in range(x.size(0)):
+            x = self.relu(self.bn(x))
+        return x
+
+    def outer(self, x):
+        scale = 2 if isinstance(x, nn.Parameter) else 3 if x.dtype == torch.float32 else 4
+        return self.relu(self.bn(x.float())).view(*x.shape[:2], -1) * scale * len(x)
+
+    model, patched = with_patched(net(forward))
+    assert [check_same(model, patched, torch.randn(count, 4, 6, 6)) for count in (1, 3)] == [{"relu": 1}, {"relu": 3}]
+    model, patched = with_patched(net(outer))
+    for x in (torch.randn(SHAPE), nn.Parameter(torch.randn(SHAPE)), torch.randn(3, 4, 2, 2).double()):
+        assert check_same(model, patched, x) == {"relu": 1}
 
 
 @pytest.mark.parametrize("subclass", [False, True])

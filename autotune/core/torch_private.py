@@ -9,7 +9,8 @@ import contextlib
 import operator
 import pkgutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -65,6 +66,46 @@ def _read_export_flag() -> bool:
 
 _has_export_flag = _find("torch.compiler:_is_exporting_flag", None) is not None
 is_exporting = _read_export_flag if _has_export_flag else torch.compiler.is_exporting
+
+
+# torch.compile. Where its tracer cannot be asked, graphs hold our operators.
+compile_context = _find("torch._guards:CompileContext.try_get", lambda: None)  # None unless a graph is being compiled
+can_ask_dynamo = (Path(torch.__file__).parent / "_dynamo" / "comptime.py").exists()  # importing it takes seconds
+_asked = ""
+
+
+def ask_while_tracing(function: Callable[[Any, Any], str], subject: Callable[..., Any], values: Sequence[Any]) -> str:
+    """For code that Dynamo reads: `function(subject, values)` runs once, then and there, and gives a constant.
+
+    It gets the tracer's fake tensors and symbols. `assume_constant_result` alone would run the graph to get real ones.
+    """
+    from torch._dynamo.comptime import comptime
+
+    comptime(_ask)
+    return _autotune_answer()
+
+
+def _ask(context: Any) -> None:
+    def fake(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [fake(each) for each in value]
+        return value.node.meta["example_value"] if isinstance(value, torch.fx.Proxy) else value
+
+    global _asked
+    function, subject = (context.get_local(name).as_python_constant() for name in ("function", "subject"))
+    _asked = function(subject, fake(context.get_local("values").as_proxy()))
+
+
+def _autotune_answer() -> str:
+    """Dynamo keeps each result as a global of the compiled function, under this name."""
+    return _asked
+
+
+vars(_autotune_answer)["_dynamo_marked_constant"] = True  # `assume_constant_result`, which would import Dynamo
+
+
+def is_compiled(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
 
 
 # Autocast.

@@ -169,6 +169,7 @@ class Workload:
     dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     variant: str | None = None
     is_ranged: bool = False  # it stands only for dynamic sizes like its own, as it does while it is tuned
+    requires_grad: frozenset[str] = field(default=frozenset(), compare=False)  # the gradients that the call records
 
     def __getitem__(self, name: str) -> Any:
         return {**self.tensors, **self.statics, **self.scalars}[name]

@@ -15,8 +15,8 @@ from ..core.space import Config
 from ..core.workload import Workload
 from ..core.yamlvalues import Mistakes, Section
 from ..definition.op import Op
+from ..runtime.gradients import backward_workloads
 from . import ids, sweeps
-from .gradients import backward_workloads
 from .rows import Call, Row, read_row, rejected
 from .sources import LARGE_RUN
 from .tensor_files import TensorFile

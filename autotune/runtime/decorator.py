@@ -161,6 +161,14 @@ def op(
             "the `nearest` policy then leaves a miss to PyTorch."
         ),
     ] = False,
+    torch_if_compiled: Annotated[
+        bool | Callable[..., bool],
+        Option(
+            "Whether the code that `torch.compile` makes of the PyTorch function is likely to be faster, or a callback "
+            "that tells, which may also name `device` and `tuned`. With `allow_torch`, a graph then holds "
+            "PyTorch's ops."
+        ),
+    ] = False,
     backward: Annotated[
         Callable[..., Mapping[str, torch.Tensor | None]] | None,
         Option(

@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,7 @@ _HINT = "`autotune record` and `autotune tune` give each its own"
 
 counts = {"exact": 0, "nearest": 0, "default": 0, "torch": 0}
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+after_forgetting: list[Callable[[], None]] = []  # for others who keep decisions
 
 
 def stats() -> dict[str, int]:
@@ -62,6 +63,8 @@ def forget_plans() -> None:
         dispatcher.plans.clear()
         dispatcher.evidence.clear()
     extension.forget()
+    for callback in after_forgetting:
+        callback()
 
 
 @dataclass(slots=True)
@@ -157,7 +160,8 @@ class Dispatcher:
             name: TensorSpec(tensor.shape, tensor.dtype) if obstacle else TensorSpec.of(tensor, tensor.data_ptr())  # type: ignore[arg-type]
             for name, tensor in tensors.items()
         }
-        workload = op.workload({**values, **specs})
+        needs = (name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled())
+        workload = replace(op.workload({**values, **specs}), requires_grad=frozenset(needs))
         devices = {tensor.device for tensor in tensors.values()}
         if len(devices) != 1:
             places = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())

@@ -5,7 +5,7 @@ Its body is the text `_OP_FUNCTION` in codegen.py. This file gives that text the
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..definition.calling import call_by_name
 from ..definition.modes import MODES
 from ..definition.op import Op
 from ..definition.registry import definition_of
-from . import calls, codegen, dispatch, library, settings, tracing, variants, watching
+from . import calls, codegen, compiling, dispatch, library, settings, tracing, variants, watching
 from .autocast import call_with_casts
 from .autograd import differentiable, passes
 from .dispatch import Dispatcher
@@ -100,7 +100,14 @@ def renew_entry(op: Op) -> None:
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
-    """What would serve `function(*args, **kwargs)`: its `.source`, `.config` and `.reason`. Nothing is built or run."""
+    """What would serve `function(*args, **kwargs)`: its `.source`, `.config` and `.reason`. Nothing is built or run.
+
+    For what a compiled graph would hold, pass `torch.compile(function)`.
+    """
+    return _explain(function, torch_private.is_compiled(function), args, kwargs)
+
+
+def _explain(function: Callable[..., Any], is_compiled: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> Choice:
     op = definition_of(function)
     try:
         bound = op.signature.bind(*args, **kwargs)
@@ -111,12 +118,14 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choic
         return pinned.explain_call(bound.arguments)
     if op.route is not None and (routed := call_by_name(op.route, bound.arguments)) is not None:
         if hasattr(routed[0], "definition"):
-            return explain(routed[0], **routed[1])
+            return _explain(routed[0], is_compiled, (), routed[1])
         # Any other function wraps this op, and is given the arguments with which it will call it.
         bound.arguments.update(routed[1])
     arguments = [bound.arguments[name] for name in op.names]
     if settings.current().allow_torch and watching.has_watcher():
         return Choice("torch", None, "a function mode or a dispatch mode is active, and must see PyTorch's own ops")
+    if is_compiled and (reason := compiling.reason_for_torch(op, arguments)):
+        return Choice("torch", None, f"the graph holds PyTorch's own ops: {reason}")
     dispatcher: Dispatcher = function.dispatcher  # type: ignore[attr-defined]
     if op.autocast != "keep" and torch_private.is_any_autocast_enabled():
         return call_with_casts(op, lambda *cast: dispatcher.explain(cast), *arguments)

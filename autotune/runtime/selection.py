@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from ..backends.request import Request
 from ..core.device import Device
-from ..core.errors import NotTunedError, UnsupportedError
+from ..core.errors import AutotuneError, NotTunedError, UnsupportedError
 from ..core.space import Config, config_key
 from ..core.workload import Workload
 from ..definition.calling import evaluate
 from ..definition.op import Op
 from ..definition.tolerance import tightened, tolerances
+from ..store.programs import Programs
 from ..store.validity import fits, ranked, staleness
 from ..store.winners import Winner, Winners
+from .costs import Comparison, with_backward
 from .evidence import Evidence
+from .gradients import backward_workloads
 from .settings import Settings
 
 # Two doublings. A far shape's winner can be half as fast as the default, and a user did not choose the shipped shapes.
@@ -93,16 +97,11 @@ def _candidates(
     if not op.serving(workload, device):
         yield torch_or_raise(settings, f"no {device.kind} template covers {summarise(workload)}")
     winners, miss = Winners(settings.cache_dir), f"{summarise(workload)} has no winner on {device.name}"
+    programs = evidence.binaries.programs
     for winner in ranked(winners, op, workload, device):
-        config, doubt = _allowed(winner, settings), "was checked with a looser tolerance"
-        if config is None:
-            doubt = "has a grid barrier, and no runner-up"
-        elif stale := staleness(winner, Request.of(op, workload, config, device), evidence.binaries.programs):
-            doubt = f"is only a hint, since {stale}"
-        elif winner.program is None or not tightened(tolerances(op, workload), winner.tolerances):
-            yield _exact(winner, settings)
-            doubt = "cannot serve"
-        miss = f"the winner of {summarise(workload)} {doubt}"
+        if not (doubt := _doubt(winner, op, workload, device, settings, programs)):
+            yield _exact(winner, op, workload, device, settings, programs)
+        miss = f"the winner of {summarise(workload)} {doubt or 'cannot serve'}"
     if on_miss == "tune":
         return
     if on_miss == "error":
@@ -120,6 +119,19 @@ def _candidates(
         yield Choice("default", default, f"{miss}; this is the template's default")
     for config in islice(op.space(workload, device), _OTHERS):
         yield Choice("default", config, f"{miss}; this is the next config of its space")
+
+
+def _doubt(
+    winner: Winner, op: Op, workload: Workload, device: Device, settings: Settings, programs: Programs
+) -> str | None:
+    """What keeps it from serving as the workload's own."""
+    if (config := _allowed(winner, settings)) is None:
+        return "has a grid barrier, and no runner-up"
+    if stale := staleness(winner, Request.of(op, workload, config, device), programs):
+        return f"is only a hint, since {stale}"
+    if winner.program is not None and tightened(tolerances(op, workload), winner.tolerances):
+        return "was checked with a looser tolerance"
+    return None
 
 
 def _nearest(
@@ -150,14 +162,34 @@ def _past_limit(op: Op, workload: Workload, device: Device, settings: Settings, 
     return Choice("default", generic, f"{refusal}, so this is its kernel for any shape")
 
 
-def _exact(winner: Winner, settings: Settings) -> Choice:
-    config = _allowed(winner, settings)
-    time_us, rank = winner.time_us, ""
-    if config != winner.config:
-        time_us = next(each["time_us"] for each in winner.finalists if each["config"] == config)
-        rank = ", the runner-up, since grid barriers are off"
-    if settings.allow_torch and winner.torch_us is not None and winner.torch_us < time_us:
-        return Choice(
-            "torch", config, f"PyTorch measured {winner.torch_us:.2f} µs, and the best config {time_us:.2f} µs"
-        )
-    return Choice("exact", config, f"tuned on {winner.tuned_at}: {time_us:.2f} µs{rank}", winner=winner)
+def _exact(
+    winner: Winner, op: Op, workload: Workload, device: Device, settings: Settings, programs: Programs
+) -> Choice:
+    config = _allowed(winner, settings) or {}
+    if settings.allow_torch and (comparison := Comparison.of(winner, config, device.kind)):
+        passes = ""
+        if backward := [_expected(*each, device, settings, programs) for each in backward_calls(op, workload)]:
+            in_python = not (op.pure_backward and settings.allow_native)
+            comparison, passes = with_backward(comparison, backward, device.kind, in_python), "with the backward pass, "
+        if loss := comparison.loss():
+            return Choice("torch", config, passes + loss)
+    rank = "" if config == winner.config else ", the runner-up, since grid barriers are off"
+    return Choice("exact", config, f"tuned on {winner.tuned_at}: {winner.time_of(config):.2f} µs{rank}", winner=winner)
+
+
+def backward_calls(op: Op, workload: Workload) -> list[tuple[Op, Workload]]:
+    """The calls of ops that this call's backward pass will make, as far as that can be told."""
+    if workload.requires_grad:
+        with suppress(AutotuneError):
+            return backward_workloads(op, workload, workload.requires_grad)
+    return []
+
+
+def _expected(op: Op, workload: Workload, device: Device, settings: Settings, programs: Programs) -> Comparison | bool:
+    """A backward op's times; or, if it has none, whether PyTorch will serve it."""
+    for winner in ranked(Winners(settings.cache_dir), op, workload, device):
+        if not _doubt(winner, op, workload, device, settings, programs):
+            return Comparison.of(winner, _allowed(winner, settings) or {}, device.kind) or False
+    if settings.on_miss == "torch" or not op.serving(workload, device):
+        return True
+    return settings.on_miss == "nearest" and _loses_untuned(op, workload, device)

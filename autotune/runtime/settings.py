@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from ..core import environment, home
 from ..core.errors import ArgumentError, suggest
 
 MISS_POLICIES = ("nearest", "default", "tune", "torch", "error")
+_numbers = itertools.count()
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +25,7 @@ class Settings:
     allow_torch: bool
     allow_grid_barriers: bool = True
     allow_native: bool = True
+    label: str = field(default_factory=lambda: f"settings{next(_numbers)}_")  # for Dynamo, which guards on text
 
 
 class _State:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -12,8 +12,9 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..core import torch_private
 from ..core.errors import UnsupportedError
+from ..definition.families import BUILT_IN
 from ..definition.op import Op, as_results
-from . import dispatch, library, settings, watching
+from . import compiling, dispatch, library, settings, watching
 from .autocast import call_with_casts
 from .autograd import Results, differentiable
 
@@ -23,6 +24,8 @@ def call_traced(
 ) -> Results | None:
     """The public outputs, or None if the call turns out to be an ordinary one. Dynamo must be able to read it."""
     shown = _what_to_show([value for name, value in zip(op.names, arguments, strict=True) if name in op.tensor_names])
+    if shown == "operator" and _is_for_compiler():
+        return _call_compiled(op, call_operator, *arguments)
     if shown == "operator":
         return call_operator(*arguments)
     if shown == "torch to a tracer":
@@ -49,6 +52,42 @@ def _what_to_show(tensors: list[Any]) -> Literal["operator", "torch to a tracer"
     else:
         return None
     return "torch to a tracer" if needs_torch or torch_private.below_autograd is None else "operator"
+
+
+def _is_for_compiler() -> bool:
+    """Whether torch.compile is tracing. An exported program is run elsewhere, with other winners."""
+    if is_dynamo_compiling():
+        return torch_private.can_ask_dynamo and not torch_private.is_exporting()
+    if torch_private.compile_context() is None or torch_private.is_exporting():
+        return False
+    return not any(getattr(mode, "wants_operators", False) for mode in torch_private.dispatch_modes())
+
+
+def _call_compiled(op: Op, call_operator: Callable[..., Results], *arguments: Any) -> Results:
+    if not is_dynamo_compiling():  # a backward pass, which AOTAutograd traces
+        is_torch = compiling.reason_for_torch(op, arguments) is not None
+        return _through_torch(op, *arguments) if is_torch else call_operator(*arguments)
+    name = torch_private.ask_while_tracing(_decide, op.function, arguments)
+    # Dynamo guards on what it reads, so other settings or another answer get another graph.
+    name = settings.state.active.label + name  # type: ignore[union-attr]
+    answer = getattr(compiling.answers, name)
+    if answer == compiling.TORCH:
+        if op.origin == BUILT_IN:
+            return op.run_torch(dict(zip(op.names, arguments, strict=True)))
+        return _call_unread(name, *arguments)
+    if answer != compiling.OPERATOR:
+        compiling.note(next(each for each in arguments if isinstance(each, Tensor)), answer)
+    return call_operator(*arguments)
+
+
+def _decide(function: Callable[..., Any], arguments: Sequence[Any]) -> str:
+    torch.compiler.allow_in_graph(_call_unread)  # not sooner, since this imports Dynamo
+    return compiling.decide(function, arguments)
+
+
+def _call_unread(name: str, *arguments: Any) -> Results:
+    """AOTAutograd traces this by running it. Dynamo would break the graph at Python that a reference is free to use."""
+    return _through_torch(compiling.op_of(name), *arguments)
 
 
 def _is_for_onnx() -> bool:

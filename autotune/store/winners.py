@@ -53,6 +53,7 @@ class Winner:
     versions: dict[str, str | None]
     tuned_at: str
     origin: str | None = None  # of its op
+    torch_host_us: float | None = None  # how long PyTorch's call keeps the host busy; each finalist has its `host_us`
     path: Path | None = field(default=None, compare=False)
 
     @classmethod
@@ -72,6 +73,9 @@ class Winner:
 
     def finalist(self, config: Config) -> dict[str, Any] | None:
         return next((each for each in self.finalists if config_key(each["config"]) == config_key(config)), None)
+
+    def time_of(self, config: Config) -> float:
+        return self.time_us if config == self.config else (self.finalist(config) or {})["time_us"]
 
     @property
     def program(self) -> str | None:

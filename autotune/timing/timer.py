@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import math
+import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +26,7 @@ Sampler = Callable[[], float]
 _ROTATION_BYTES = 512 << 20
 _MOST_SETS = 64
 _CPU_SAMPLE_SECONDS = 2e-3
+_HOST_CALLS = 20
 _LEAD_CYCLES = 1_000_000  # about half a millisecond
 
 
@@ -134,20 +136,28 @@ class Stopwatch:
         end.synchronize()
         return 1e3 * start.elapsed_time(end)
 
-    def host_time(self, call: Call) -> float:
-        """Microseconds that a CUDA call keeps the host busy. Runs are short, so that the launch queue never fills."""
-        arguments, runs = self.sets[0], []
-        for _ in range(15):
+    def host_sampler(self, call: Call) -> Sampler:
+        """How long a CUDA call keeps the host busy. Runs are short, so that the launch queue never fills."""
+        arguments = self.sets[0]
+
+        def sample() -> float:
+            self.restore()
             torch.cuda.synchronize()
             if self._is_single_use:
-                runs.append(self._each_restored(call, 20))
-                continue
-            start = time.perf_counter()
-            for _ in range(20):
-                call(*arguments)
-            runs.append((time.perf_counter() - start) / 20)
-        torch.cuda.synchronize()
-        return 1e6 * sorted(runs)[len(runs) // 2]
+                seconds = self._each_restored(call, _HOST_CALLS)
+            else:
+                start = time.perf_counter()
+                for _ in range(_HOST_CALLS):
+                    call(*arguments)
+                seconds = (time.perf_counter() - start) / _HOST_CALLS
+            torch.cuda.synchronize()
+            return 1e6 * seconds
+
+        return sample
+
+    def host_time(self, call: Call) -> float:
+        sample = self.host_sampler(call)
+        return statistics.median(sample() for _ in range(15))
 
 
 def waits_for_device(call: Callable[[], Any]) -> bool:

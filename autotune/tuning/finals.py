@@ -89,13 +89,17 @@ def store_winner(study: Study, candidates: Sequence[Candidate], timed: Timed, ou
         spread=summary.spread,
         torch_us=timed.baselines["eager"].time_us if timed.baselines else None,
         default_us=next((each.time_us for other, each in ranking if other.config == target.default), None),
-        finalists=[_describe_finalist(*pair) for pair in ranking],
+        finalists=[
+            _describe_finalist(candidate, times, timed.host_us.get(config_key(candidate.config)))
+            for candidate, times in ranking
+        ],
         tolerances={name: list(each) for name, each in tolerances(target.op, workload).items()},
         reference_hash=target.task.reference,
         search=_describe_search(study, out_of_time) | {"check": timed.checks.get(candidates.index(best), MATCHES)},
         versions=all_versions(),
         tuned_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         origin=target.op.origin,
+        torch_host_us=timed.host_us.get("eager"),
     )
     target.save(winner, incumbent)
     if study.doubt:
@@ -158,7 +162,7 @@ def _is_absent_by_chance(study: Study, winner: Winner) -> bool:
     return failure is not None and failure.status in PASSING_FAULTS and is_comparable
 
 
-def _describe_finalist(candidate: Candidate, summary: Summary) -> dict[str, Any]:
+def _describe_finalist(candidate: Candidate, summary: Summary, host_us: float | None) -> dict[str, Any]:
     binary = candidate.binary
     return {
         "config": candidate.config,
@@ -168,6 +172,7 @@ def _describe_finalist(candidate: Candidate, summary: Summary) -> dict[str, Any]
         **({"sizes": candidate.sizes} if candidate.sizes else {}),
         "grid_barrier": bool(binary.descriptor.get("grid_barrier")),
         **({"launches": launches} if (launches := binary.descriptor.get("launches")) else {}),
+        **({} if host_us is None else {"host_us": host_us}),
     }
 
 

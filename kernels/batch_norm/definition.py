@@ -26,6 +26,12 @@ from . import arguments, backward, checking, cpu, cuda, reference
 from .activations import ACTIVATIONS
 from .problem import cost, like_activations
 
+
+def _loses_to_compiler(workload: autotune.Workload, tuned: bool) -> bool:
+    """The compiler fuses a plain batch norm with what follows it, and so saves a pass over the activations."""
+    return not tuned or workload.op == "batch_norm"
+
+
 # What all the ops have in common; docs/writing-an-op.md explains each option.
 _op = partial(
     autotune.op,
@@ -35,6 +41,7 @@ _op = partial(
     autocast="keep",
     tolerance=checking.tolerance,
     reference_dtype=torch.float64,
+    torch_if_compiled=_loses_to_compiler,
     cost=cost,
 )
 _RESULTS = {"out": lambda input: like_activations(input), "mean": arguments.statistic, "rstd": arguments.statistic}

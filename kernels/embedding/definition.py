@@ -83,7 +83,8 @@ def _route_lookups(
     return partial(_unflattened, embedding), {"shape": input.shape, "input": indices.flattened(input), **given}
 
 
-@autotune.op(*templates("lookup"), **_LOOKUP, backward=backward.lookups, route=_route_lookups)
+# The compiler fuses a lookup into whatever reads it.
+@autotune.op(*templates("lookup"), **_LOOKUP, torch_if_compiled=True, backward=backward.lookups, route=_route_lookups)
 def embedding(
     input: Tensor,
     weight: Tensor,

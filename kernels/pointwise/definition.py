@@ -56,6 +56,7 @@ def _pointwise_op(formula_of: FormulaOf, **options: Any) -> Callable[[Callable[.
         tolerance=partial(reference.tolerance_of_result, formula_of),
         reference_dtype=torch.float32,
         cost=partial(arguments.cost, formula_of),
+        torch_if_compiled=True,
         **options,
     )
 
@@ -77,6 +78,7 @@ def _gradient_formula(workload: Workload) -> Formula:
     reference_dtype=torch.float32,
     inputs={"typical": reference.typical_saved, "awkward": reference.awkward_saved},
     baseline=reference.torch_unary_backward,
+    torch_if_compiled=True,
     cost=partial(arguments.cost, _gradient_formula),
 )
 def unary_backward(grad_out: Tensor, saved: Tensor | None, function: str) -> Tensor:
@@ -183,6 +185,7 @@ def _sum_backward(grad_out: Tensor, scale: float, shapes: Shapes) -> Gradients:
     reference_dtype=torch.float64,
     inputs={"typical": lambda: {}, "scaled": lambda: {"scale": -0.5}},
     baseline=reference.torch_sum,
+    torch_if_compiled=True,
     backward=_sum_backward,
     cost=lambda input, shape: (input.nbytes + TensorSpec(shape, input.dtype).nbytes, input.numel),
 )

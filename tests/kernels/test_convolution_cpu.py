@@ -8,8 +8,8 @@ from helpers import request_for
 
 from autotune import ops
 from autotune.core.device import choose
-from autotune.manifest.gradients import backward_workloads
 from autotune.manifest.rows import workloads_of
+from autotune.runtime.gradients import backward_workloads
 from autotune.store.binaries import Binaries
 
 

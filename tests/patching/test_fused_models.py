@@ -139,7 +139,7 @@ def test_compiling_the_whole_graph(device, compile_first):
     torch.testing.assert_close(compiled(x), model(x), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.usefixtures("without_builds")
+@pytest.mark.usefixtures("with_operators")
 def test_compiling_a_sequential():
     model, patched = with_patched(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()))
     graphs = []

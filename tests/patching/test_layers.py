@@ -168,7 +168,7 @@ def test_a_layer_with_a_hook_is_traced_before_or_after_it_is_patched(register):
     torch.testing.assert_close(served_by(lambda: traced(x)), (model(x), {"torch": 1}))
 
 
-@pytest.mark.usefixtures("without_builds")
+@pytest.mark.usefixtures("with_operators")
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("name", ["linear", "convolution"])
 @pytest.mark.parametrize(

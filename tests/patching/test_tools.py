@@ -190,6 +190,7 @@ def compiled_with_graphs(function):
     return torch.compile(function, backend=backend, fullgraph=True), graphs
 
 
+@pytest.mark.usefixtures("with_operators")
 @pytest.mark.parametrize("ambient", [torch.enable_grad, lambda: torch.device("cpu")], ids=["plain", "device"])
 def test_a_compiled_model_calls_the_ops(ambient):
     def forward(self, x):

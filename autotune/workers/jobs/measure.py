@@ -12,6 +12,8 @@ import torch
 from ...checking.check import WrongResultError
 from ...checking.existing import KernelChecks
 from ...core.errors import AutotuneError, MachineError
+from ...core.space import config_key
+from ...runtime.fallback import torch_launches
 from ...runtime.kernels import is_refusal
 from ...store.binaries import Binaries
 from ...store.proofs import Proofs, Verdict
@@ -26,6 +28,8 @@ from ..reporter import Reporter, UnsoundError, classify
 from ..sending import SentTask
 from ..task import Candidate, Task
 from . import vote
+
+_HIDES_HOST_US = 300  # behind a kernel this long, no call keeps the card waiting
 
 _evaluators: dict[str, Evaluator] = {}  # they stay between jobs, since searches take turns
 
@@ -75,8 +79,28 @@ def time_finalists(
             lone = (own.stopwatch.lone_sampler(own.launch(each)) for own, each in pairs)
             alone = trials.time_in_turns(dict(enumerate(lone)))
         baselines = {name: each for name, each in times.items() if isinstance(name, str)}
-        report.send(Timed([times[index] for index in range(count)], list(alone.values()), baselines, checks=checks))
+        host_us = _host_times(trials, times) if baselines and evaluator.device.kind == "cuda" else {}
+        kernels = [times[index] for index in range(count)]
+        report.send(Timed(kernels, list(alone.values()), baselines, host_us, checks=checks))
         forget(sent)
+
+
+def _host_times(trials: Trials, times: Mapping[int | str, Summary]) -> dict[str, float]:
+    """By each finalist's config, and `eager` for PyTorch as it would serve."""
+    candidates = trials.candidates
+
+    def sampler(key: int | str) -> timer.Sampler:
+        if isinstance(key, str):
+            own = trials.evaluator
+            return own.stopwatch.host_sampler(torch_launches(own.op, own.workload)[1])
+        own = trials.evaluator_of(candidates[key])
+        return own.stopwatch.host_sampler(own.launch(candidates[key]))
+
+    samplers = {key: sampler(key) for key, each in times.items() if each.time_us < _HIDES_HOST_US}
+    return {
+        key if isinstance(key, str) else config_key(candidates[key].config): round(each.time_us, 2)
+        for key, each in trials.time_in_turns(samplers).items()
+    }
 
 
 class Trials:

@@ -118,6 +118,7 @@ class _Fused:
             zeros_if_empty=True,
             reference_dtype=torch.float32,
             cost=partial(cost, formula_of),
+            torch_if_compiled=True,
             variant=self.traced.variant,
             **options,
         )(reference)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection
 from typing import Any
 
@@ -13,7 +14,9 @@ from ..core.errors import ArgumentError, suggest
 from ..core.workload import FULL_ALIGNMENT, TensorSpec, Workload
 from ..definition.calling import call_by_name, parameters_of
 from ..definition.op import Op
-from ..runtime import library
+from . import library
+
+_listening = threading.RLock()  # entering a dispatch mode saves and restores globals of PyTorch's
 
 
 def backward_workloads(op: Op, forward: Workload, requires_grad: Collection[str] | None) -> list[tuple[Op, Workload]]:
@@ -34,7 +37,7 @@ def backward_workloads(op: Op, forward: Workload, requires_grad: Collection[str]
         "needs": needs,
     }
     try:
-        with torch.no_grad(), torch_private.without_autocast(), _Listener(forward) as listener:
+        with _listening, torch.no_grad(), torch_private.without_autocast(), _Listener(forward) as listener:
             gradients = call_by_name(op.backward, offered)
     except Exception as error:  # the op's own code
         raise ArgumentError(

@@ -91,7 +91,7 @@ def _compile(program: Program, group: Sequence[Lowered], library: Path) -> list[
         "callbacks": callbacks.identity(kind, lambda: program),
     }
     hiding = headers.hiding(others, program.include_folders)
-    shared = {**facts, "built_with": digest(facts), "toolchain": others, "hiding": hiding}
+    shared = {**facts, "built_with": digest(facts), "arch": program.device.arch, "toolchain": others, "hiding": hiding}
     return [{**kernel.descriptor, **shared, "source": text} for kernel, text in zip(group, sources, strict=True)]
 
 

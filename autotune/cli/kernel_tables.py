@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from ..checking.agreement import MATCHES
 from ..commands.check import Checked
 from ..commands.failures import Failure
 from ..commands.show import Shown
@@ -36,7 +37,12 @@ def print_shown(workloads: Sequence[Shown]) -> None:
             _print_winner(shown)
         _print_failures(shown.failures)
         if any(each.repeat is None for each in shown.failures):
-            print("  Name the workload's manifest, or the op's file with --import, for lines that repeat these.")
+            print(
+                "  To repeat one, call .with_config(...) on the op or the tuned function. This command can write that"
+            )
+            print(
+                "  line for one that a manifest or --import names, or that has a winner and is at a file's top level."
+            )
         if shown.outdated_failures:
             print(f"  {shown.outdated_failures} config(s) failed before the template was changed; tune it again.")
         if shown.source is not None:
@@ -47,7 +53,9 @@ def print_shown(workloads: Sequence[Shown]) -> None:
 def _print_winner(shown: Shown) -> None:
     times = {"": shown.time_us, "PyTorch ": shown.torch_us, "the default config ": shown.default_us}
     listed = ", ".join(f"{name}{number(time, ' µs')}" for name, time in times.items() if time)
-    _print_indented(f"winner: {_config(shown.config)}\n{listed}; {shown.trials} trials, on {shown.tuned_at}", 2)
+    _print_indented(
+        f"winner: {_config(shown.config)}, which {shown.check}\n{listed}; {shown.trials} trials, on {shown.tuned_at}", 2
+    )
     rows = [
         {"finalist": _config(each["config"]), "µs": number(each["time_us"]), **_resource_cells(each)}
         for each in shown.finalists
@@ -90,6 +98,8 @@ def print_checked(results: Sequence[Checked]) -> None:
             print()
     print(*padded([_checked_cells(result) for result in results]), "", sep="\n")
     for result in results:
+        for check in sorted({each["check"] for each in result.configs} - {None, MATCHES}):
+            print(f"{result.op} {printable(result.id)} has no reference: a config that passed {check}")
         if result.reason:
             _print_indented(f"{result.op} {printable(result.id)} {result.status}: {result.reason}", 0)
     counts = Counter(each["status"] for result in results for each in result.configs)

@@ -26,6 +26,7 @@ from ..store.files import require_writable
 from ..tuning.progress import Progress
 from ..tuning.results import Result
 from ..tuning.run import reason_to_skip
+from ..tuning.target import Target
 from ..workers.builds import BATCH, Outcome, build_all
 from ..workers.events import Lost, Tried
 from ..workers.jobs.check import check as check_job
@@ -133,7 +134,9 @@ class _Space:
             return
         if not self.configs:
             result.status, result.reason = "failed", "no config of its space is valid for this workload"
-        result.configs = [{"config": each, "status": "planned", **peaks([]), "launches": []} for each in self.configs]
+        result.configs = [
+            {"config": each, "status": "planned", "check": None, **peaks([]), "launches": []} for each in self.configs
+        ]
 
     def _valid_configs(self) -> list[Config]:
         op, workload, overrides = self.entry.op, self.entry.workload, self.entry.overrides
@@ -171,12 +174,14 @@ class _Space:
 
     def _check(self, binaries: dict[int, Binary], pool: WorkerPool) -> str | None:
         """Gives the cause if the workload itself cannot be checked."""
-        sent = SentTask.of(self.task, switches_for(self.task.op))
+        task = Target(self.entry, self.device, self.task.cache_dir, self.options).task  # with the row's own tensors
+        sent = SentTask.of(task, switches_for(task.op))
+        together = _CHECKED_TOGETHER if task.op.has_reference else None  # else they are each other's check
         left: dict[int, Candidate] = {
-            index: self.task.candidate(self.configs[index], binary) for index, binary in binaries.items()
+            index: task.candidate(self.configs[index], binary) for index, binary in binaries.items()
         }
         was_crowded = False
-        while chosen := list(islice(left, _CHECKED_TOGETHER)):
+        while chosen := list(islice(left, together)):
             job = partial(check_job, sent=sent, candidates=[left[index] for index in chosen])
             for event in pool.run(pool.runner(self.device), job):
                 match event:
@@ -193,8 +198,10 @@ class _Space:
         return None
 
     def _judge(self, index: int, status: str, message: str) -> None:
-        self.result.configs[index]["status"] = "passed" if status == "ok" else "failed"
-        if status != "ok":
+        if status == "ok":
+            self.result.configs[index].update(status="passed", check=message)
+        else:
+            self.result.configs[index].update(status="failed")
             config = self.configs[index]
             line = repeating_line(self.entry.op, self.entry.workload, self.device, config)
             self.result.failures.append(Failure(config, status, message, line))

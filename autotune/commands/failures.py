@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import keyword
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from ..core.workload import FULL_ALIGNMENT, TensorSpec, Workload
 from ..definition import registry
 from ..definition.modes import MODES
 from ..definition.op import Op
+from ..store.winners import Winner
 from .record.imports import imports_of
 
 # For each mode, the statements that turn it off and on. There is none where a new process has it so.
@@ -44,11 +46,43 @@ def repeating_line(op: Op, workload: Workload, device: Device, config: Config) -
         sources = [] if registry.is_built_in(op) else imports_of(op)
     except DefinitionError:
         return None
-    function = f"autotune.load_op({', '.join(map(literal, [op.name, *sources]))})"
-    knobs = _keywords({name: literal(value) for name, value in config.items()})
     arguments = _keywords({name: _argument(workload[name], device) for name in op.names})
-    call = f"{function}.with_config({knobs})({arguments})"
-    return "; ".join(["import torch, autotune", *_settings(op, workload, device), call])
+    return _line(_settings(op, workload, device), [op.name, *sources], config, arguments)
+
+
+def repeating_drop_in_line(winner: Winner, device: Device, config: Config) -> str | None:
+    """For a function that TileLang's decorator has tuned. The call is read from a file, so it is written as data."""
+    call = winner.search.get("call") or {}
+    try:
+        file, name, module = Path(winner.origin or ""), call["function"], call["module"]
+        sources = [f"{file.parents[_depth(file, module)]}/", f"{module}:{name}"] if module else [f"{file}:{name}"]
+        arguments = _keywords({name: _argument(_value(each), device) for name, each in call["arguments"].items()})
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return None
+    settings = [f"torch.set_num_threads({int(device.units)})"] * (device.kind == "cpu")
+    return _line([*settings, "autotune.patch_tilelang()"], [name, *sources], config, arguments)
+
+
+def _depth(file: Path, module: str) -> int:
+    return module.count(".") + (file.stem == "__init__")
+
+
+def _value(described: Any) -> Any:
+    match described:
+        case {"tensor": spec}:
+            strides = spec.get("strides")
+            return TensorSpec(tuple(map(int, spec["shape"])), spec["dtype"], strides and tuple(map(int, strides)))
+        case {"dtype": name} if isinstance(dtype := getattr(torch, name), torch.dtype):
+            return dtype
+        case list():
+            return tuple(map(_value, described))
+    return described
+
+
+def _line(settings: Iterable[str], loaded: Sequence[str], config: Config, arguments: str) -> str:
+    knobs = _keywords({name: literal(value) for name, value in config.items()})
+    call = f"autotune.load_op({', '.join(map(literal, loaded))}).with_config({knobs})({arguments})"
+    return "; ".join(["import torch, autotune", *settings, call])
 
 
 def _settings(op: Op, workload: Workload, device: Device) -> Iterator[str]:

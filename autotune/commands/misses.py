@@ -15,6 +15,7 @@ from ..store.binaries import Binary
 from ..store.proofs import Sizes
 from ..workers.prover import RUN_SECONDS, prover
 from ..workers.task import Task
+from ..workers.witnesses import with_witnesses
 
 
 def prepare_check(device: Device) -> None:
@@ -23,6 +24,7 @@ def prepare_check(device: Device) -> None:
 
 def check(request: Request, binary: Binary, cache_dir: Path) -> tuple[str, str, Sizes]:
     task = Task.of(request.op, request.workload, request.device, cache_dir, None, RUN_SECONDS)
+    task = with_witnesses(task, builds=True)
     candidate = task.candidate(request.config, binary)
     return *prover.check(task, candidate), candidate.sizes
 

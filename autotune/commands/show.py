@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,15 @@ from ..store.binaries import Binaries, Binary
 from ..store.files import require_writable
 from ..store.trials import NO_PROGRAM, UNTRACED, Trial, TrialLog, by_config
 from ..store.validity import fits
+from ..store.winners import Winner
 from ..workers.builds import BuildFailure, Outcome, build_all
 from ..workers.pool import WorkerPool
+from .cache.binary_files import BinaryFile, binaries_in
 from .cache.build import buildable
-from .cache.inventory import WinnerKernels, device_of, workload_of
+from .cache.inventory import WinnerKernels, device_of, is_of_our_tilelang, workload_of
 from .cache.selection import Selection
 from .common import cache_folder, import_all, read_manifests
-from .failures import Failure, repeating_line
+from .failures import Failure, repeating_drop_in_line, repeating_line
 from .options import ShowOptions
 from .report.history import read_trials
 from .report.records import Record, gather
@@ -51,6 +54,7 @@ class Shown:
     torch_us: float | None = None
     default_us: float | None = None
     tuned_at: str | None = None
+    check: str | None = None  # what is known of the winner's results
     trials: int = 0
     finalists: list[dict[str, Any]] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
@@ -78,10 +82,10 @@ def show(options: ShowOptions, pool: WorkerPool) -> list[Shown]:
         build_all(pool, unbuilt, folder, built, TuningOptions())
     by_key = {form.key: entry for entry in entries or () for form in (entry.workload, entry.workload.ranged())}
     binaries = Binaries(folder)
-    found = []
+    found, stored_binaries = [], cache(partial(binaries_in, folder))
     for device, record in records:
         found.append(shown := Shown(record.op, record.id, device, record.key))
-        _add_winner(shown, record, options.source)
+        _add_winner(shown, record, options.source, stored_binaries)
         if record.log:
             _add_trials(shown, record.log, record, _subject(record, device, by_key.get(record.key or "")), binaries)
         if options.source and shown.source is None and shown.config is not None:
@@ -112,18 +116,24 @@ def _binary(kernels: WinnerKernels | None, config: Config) -> Binary | None:
 
 def _why_no_source(record: Record, built: dict[Hashable, Outcome]) -> str:
     kernels = _kernels(record)
+    if kernels is None and record.stored and record.stored.reason:
+        return f"its source is not in the cache, and {record.stored.reason}"
     outcome = kernels and built.get(kernels.request(kernels.configs[0]).name)
     cause = outcome.message if isinstance(outcome, BuildFailure) else "it is for another processor"
     return f"its source is not in the cache, and cannot be built: {cause}"
 
 
-def _add_winner(shown: Shown, record: Record, with_source: bool) -> None:
+def _add_winner(
+    shown: Shown, record: Record, with_source: bool, stored_binaries: Callable[[], list[BinaryFile]]
+) -> None:
     if record.stored is None or (winner := record.stored.winner) is None:
         return
     shown.status, shown.reason, shown.shipped = record.stored.status, record.stored.reason, record.stored.shipped
+    if winner.is_drop_in and is_of_our_tilelang(winner):
+        shown.status, shown.reason = "current", None
     shown.config, shown.tuned_at, shown.trials = winner.config, winner.tuned_at, winner.search.get("trials", 0)
     shown.time_us, shown.torch_us, shown.default_us = winner.time_us, winner.torch_us, winner.default_us
-    kernels = _kernels(record)
+    shown.check, kernels = winner.check, _kernels(record)
     for finalist in winner.finalists:
         launches = finalist.get("launches", [])
         if not launches and kernels and kernels.device.kind == "cuda":
@@ -132,8 +142,15 @@ def _add_winner(shown: Shown, record: Record, with_source: bool) -> None:
             launches = binary.descriptor.get("launches", []) if binary else []
         times = {name: finalist.get(name) for name in ("config", "time_us", "interval_us")}
         shown.finalists.append({**times, **peaks(launches), "launches": launches})
-    if with_source and (binary := _binary(kernels, winner.config)):
+    if with_source and (binary := _binary(kernels, winner.config) or _binary_that_won(winner, stored_binaries())):
         shown.source = binary.source
+
+
+def _binary_that_won(winner: Winner, files: Sequence[BinaryFile]) -> Binary | None:
+    """Without its op, or with an edited one, there is no key to look it up by."""
+    wanted = {"op": winner.workload["op"], "program": winner.program, "arch": winner.device["arch"]}
+    binaries = (file.binary for file in files if file.binary)
+    return next((each for each in binaries if wanted.items() <= each.descriptor.items()), None)
 
 
 Subject = tuple[Op, Workload, Device]
@@ -159,20 +176,23 @@ def _local_device(name: str) -> Device | None:
 
 
 def _add_trials(shown: Shown, log: Path, record: Record, subject: Subject | None, binaries: Binaries) -> None:
+    winner = record.stored.winner if record.stored else None
     if subject:
         logged = TrialLog(binaries.cache_dir, shown.device, record.op, log.stem).read()
         trials = _of_todays_programs(logged, subject, binaries)
         failed = {config_key(each.config) for each in logged if each.status != "ok"}
         shown.outdated_failures = len(failed - by_config(trials).keys())
     else:
-        is_current = record.stored and record.stored.status != "stale"
-        trials = read_trials(log, record.stored.winner if record.stored and is_current else None)
+        trials = read_trials(log, None if shown.status == "stale" else winner)
     shown.trials = max(shown.trials, len(trials))
-    shown.failures = [
-        Failure(trial.config, trial.status, trial.message, repeating_line(*subject, trial.config) if subject else None)
-        for trial in trials
-        if trial.status != "ok"
-    ]
+
+    def line(config: Config) -> str | None:
+        if subject:
+            return repeating_line(*subject, config)
+        return repeating_drop_in_line(winner, device_of(winner), config) if winner else None
+
+    failed_trials = (trial for trial in trials if trial.status != "ok")
+    shown.failures = [Failure(each.config, each.status, each.message, line(each.config)) for each in failed_trials]
     if shown.config is None and shown.failures and len(shown.failures) == len(trials):
         shown.status = "failed"
 

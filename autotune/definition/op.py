@@ -47,10 +47,11 @@ class Op:
     name: str
     inputs: Mapping[str, Callable[..., Any]]  # an existing kernel's `supply_prog` may fill it later
     function: OpFunction[...]  # what users call; `autotune.op` sets it
-    # An op that stands for a call of `tilelang.autotune` sets these three.
+    # An op that stands for a call of `tilelang.autotune` sets these four.
     cases: Collection[str] | None = None  # the only ones that it is checked on
     expect: Callable[[dict[str, Any]], dict[str, torch.Tensor]] | None = None  # gives the results in any shapes
     needs_majority = True  # to have a winner with no reference
+    call: Mapping[str, Any] | None = None  # how to make it again, which its winner keeps
 
     if TYPE_CHECKING:
 

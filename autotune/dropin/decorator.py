@@ -21,6 +21,7 @@ from ..core.space import Config
 from ..definition.existing import TILELANG_DEFAULT
 from . import arguments, budget
 from .kernel import TunedKernel
+from .one_config import describe_call, kernel_with
 from .problem import Inputs, KernelCall, compile_args
 from .serving import kernel_for
 
@@ -92,6 +93,9 @@ class TunedFunction(AutoTuneImpl):
         self._warm: dict[Hashable, Served] = {}
         self._served: dict[Hashable, Served] = {}
         self._lock = threading.RLock()
+        self._pinned: dict[str, TunedFunction] = {}  # what `with_config` has given
+        self._knobs: Mapping[str, Any] = {}  # in one of those, with the function that it came from
+        self._unpinned: TunedFunction | None = None
 
     @classmethod
     def like(cls, theirs: AutoTuneImpl) -> TunedFunction:
@@ -101,6 +105,13 @@ class TunedFunction(AutoTuneImpl):
         budget.options_for(self.timeout, trials, 1)  # which checks it
         self.trials = trials
         return self
+
+    def with_config(self, /, **knobs: Any) -> TunedFunction:
+        """This function with these knobs, and the winner's others. The config is checked, and raises if it fails."""
+        if (pinned := self._pinned.get(key := repr(knobs))) is None:
+            pinned = self._pinned[key] = TunedFunction.like(self).limited_to(self.trials)
+            pinned._knobs, pinned._unpinned = {**self._knobs, **knobs}, self._unpinned or self
+        return pinned
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         wants_kernel = kwargs.pop("__return_kernel", False) if kwargs else False
@@ -170,6 +181,8 @@ class TunedFunction(AutoTuneImpl):
         jit, configs = self.jit_impl, self._configs(args, kwargs)
         knobs = {name for config in configs for name in config} - {arguments.PASS_CONFIGS}
         if fixed := (given.keys() & knobs) - self._ignored:
+            if self._unpinned:
+                raise ArgumentError(f"give the knob {min(fixed)} to with_config, and not to the call as well")
             lacking = (self._parameters.get(name) for name in knobs - given.keys())
             if not any(each and each.default is each.empty for each in lacking):
                 return jit.compile(*args, **kwargs)  # its caller has chosen the config, and nothing is tuned
@@ -184,6 +197,10 @@ class TunedFunction(AutoTuneImpl):
         call = KernelCall(self._function, trace, configs, statics, compiling, self, device)
 
         options = budget.options_for(self.timeout, self.trials, len(configs))
+        if self._unpinned:
+            tuned: Any = self._unpinned.compile(*args, **kwargs)
+            return kernel_with(call, self._knobs, tuned, self._inputs(given, tensors), options)
+        call.described = describe_call(self._function, jit, given)
         family = self._key_of(given, self._ignored), device
         kernel = kernel_for(call, self._inputs(given, tensors), options, self._tuner_cache.get(family))
         self._tuner_cache.setdefault(family, kernel)

@@ -36,6 +36,8 @@ Plan = Callable[[Sequence[Any]], Any]
 class TunedKernel(JITKernel):
     """`latency` and `ref_latency` are in milliseconds, as in TileLang. `check` says how the winner was checked."""
 
+    is_pinned = False  # by `with_config`, so that no finalist may take its place
+
     def __init__(
         self,
         call: KernelCall,
@@ -141,7 +143,9 @@ class TunedKernel(JITKernel):
                 return config, kernel
         finalists = (each["config"] for each in self.winner.finalists if each["config"] != self.winner.config)
         panel, failures = [self.winner.config, *finalists][:PANEL], []
-        for place, config in enumerate(panel):  # the winner may be the one that is wrong at this size
+        for place, config in enumerate(
+            panel[: 1 if self.is_pinned else None]
+        ):  # the winner may be the one that is wrong at this size
             try:
                 order = panel[place:] + panel[:place]
                 binary = proved(self.call, problem, inputs, order, self._cache_dir, self._options)

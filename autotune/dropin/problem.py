@@ -92,6 +92,7 @@ class KernelCall:
         # The search starts from the function's own defaults, if they are among the configs.
         usual = {name: plain(each.default) for name, each in inspect.signature(function).parameters.items()}
         self._usual = next((each for each in self.configs if all(usual.get(k) == v for k, v in each.items())), None)
+        self.described: Mapping[str, Any] = {}  # for the lines that repeat its failures
         self._checks = code_hash(profile.ref_prog, profile.manual_check_prog)
         self.has_reference = profile.ref_prog is not None and not profile.skip_check
 
@@ -100,6 +101,18 @@ class KernelCall:
 
     def original(self, config: Config) -> Config:
         return dict(self._originals[self.index_of(config)])
+
+    def admit(self, knobs: Mapping[str, Any], base: Config) -> Config:
+        """The config with these knobs, and the others of `base`. A listed one, even as stored, is taken whole."""
+        if knobs and (key := config_key({name: plain(value) for name, value in knobs.items()})) in self._places:
+            listed = self.configs[self._places[key]]
+            if all(value in (listed[name], self.original(listed)[name]) for name, value in knobs.items()):
+                return listed
+        self._originals.append(self.original(base) | dict(knobs))
+        self.configs.append(config := stored_forms(self._originals)[-1])
+        for places, name in ((self._places, config), (self._by_knobs, _knobs(config))):
+            places.setdefault(config_key(name), len(self.configs) - 1)
+        return config
 
     def prim_func(self, config: Config) -> Any:
         with tilelang_at_work(), BACKENDS[self.device.kind].context(self.device).target:
@@ -216,7 +229,7 @@ class KernelCall:
         kinds = dict.fromkeys(tensors, torch.Tensor) | {name: type(each) for name, each in shapes.scalars.items()}
         options = normalised(declare_op, options) | {"compare": self._comparison()}
         op = Op(_described(self.name, kinds, self._checks), [template], ("", 0), options)
-        op.origin, op.needs_majority = self.origin, not profile.skip_check
+        op.origin, op.needs_majority, op.call = self.origin, not profile.skip_check, self.described
         op.expect = reference and partial(judging.expect, reference, signature.outputs, signature.written)
         return op
 

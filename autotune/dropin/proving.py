@@ -17,7 +17,7 @@ from ..manifest.options import TuningOptions
 from ..store.binaries import Binaries, Binary
 from ..store.proofs import Proofs, Verdict
 from ..store.winners import Winner
-from ..workers.builds import Outcome, build_all, first_failure
+from ..workers.builds import BuildFailure, Outcome, build_all
 from ..workers.prover import prover
 from ..workers.task import Task
 from .problem import Inputs, KernelCall, Problem
@@ -88,6 +88,6 @@ def _built(requests: Sequence[Request], binaries: Binaries, options: TuningOptio
     if missing := [request for request in requests if request.name not in outcomes]:
         with workers() as pool:
             build_all(pool, missing, binaries.cache_dir, outcomes, options)
-    if cause := first_failure(requests[:1], outcomes):
-        raise BuildError(cause)
+    if isinstance(first := outcomes[requests[0].name], BuildFailure):
+        raise BuildError(first.message)
     return [each if isinstance(each := outcomes[request.name], Binary) else None for request in requests]

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,7 +23,7 @@ _before_imports: dict[str, Any] = {}  # the switches that some file has changed
 _left_by_file: WeakKeyDictionary[Op, dict[str, Any]] = WeakKeyDictionary()
 
 
-def import_ops(name: str, folder: Path) -> None:
+def import_ops(name: str, folder: Path) -> ModuleType | None:
     """`name` is a file or a module, either with `:op` to run only what defines that op, or a folder to import from."""
     source, _, part = name.rpartition(":")
     if not source or not part.isidentifier():
@@ -30,18 +31,17 @@ def import_ops(name: str, folder: Path) -> None:
     is_path = source.endswith(".py") or "/" in source
     if is_path and (folder / source).is_dir():
         _add_to_path(folder / source)
-        return
+        return None
     if is_path and not (folder / source).is_file():
         raise ArgumentError(f"there is no {'folder' if source.endswith('/') else 'file'} {folder / source} to import")
     try:
         with _noting_switches():
             if is_path and part:
-                import_from_script(folder / source, part)
-            elif is_path:
-                import_file(folder / source)
-            else:
-                _add_to_path(folder)
-                _import_module(source, part)
+                return import_from_script(folder / source, part)
+            if is_path:
+                return import_file(folder / source)
+            _add_to_path(folder)
+            return _import_module(source, part)
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(source).stem in frame.filename]
         place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
@@ -52,10 +52,12 @@ def import_ops(name: str, folder: Path) -> None:
 def load_op(name: str, *imports: str) -> OpFunction[...]:
     """The op of this name, once the files or modules have been run as a manifest's `imports` are.
 
-    With no `imports`, it is a built-in op, backward ones included, or one that this process has defined.
+    With no `imports`, it is a built-in op, backward ones included, or one that this process has defined. It may
+    also be a function of theirs with `@autotune.tuned`.
     """
-    for each in imports:
-        import_ops(each, Path())
+    for module in [import_ops(each, Path()) for each in imports]:
+        if hasattr(found := getattr(module, name, None), "jit_impl") and hasattr(found, "with_config"):
+            return found  # type: ignore[return-value]
     return registry.find(name).function
 
 
@@ -84,10 +86,9 @@ def _add_to_path(folder: Path) -> None:
         sys.path.append(str(folder.resolve()))
 
 
-def _import_module(module: str, part: str) -> None:
+def _import_module(module: str, part: str) -> ModuleType:
     if not part:
-        importlib.import_module(module)
-    elif (spec := importlib.util.find_spec(module)) and spec.origin:
-        import_from_script(Path(spec.origin), part, spec.parent or "")
-    else:
-        raise ModuleNotFoundError(f"No module named {module!r}")
+        return importlib.import_module(module)
+    if (spec := importlib.util.find_spec(module)) and spec.origin:
+        return import_from_script(Path(spec.origin), part, spec.parent or "")
+    raise ModuleNotFoundError(f"No module named {module!r}")

@@ -31,7 +31,7 @@ def import_file(path: Path) -> ModuleType:
     return _execute(name, path, ast.parse(path.read_bytes(), str(path)), "")
 
 
-def import_from_script(path: Path, place: str | int, package: str = "") -> None:
+def import_from_script(path: Path, place: str | int, package: str = "") -> ModuleType:
     """Run only what defines an op of a script. `place` is the op's name there, or its line."""
     path = path.resolve()
     script = Script(path.read_bytes(), str(path))
@@ -40,7 +40,7 @@ def import_from_script(path: Path, place: str | int, package: str = "") -> None:
         raise DefinitionError(f"{path.name} does not define {place} at its top level")
     arguments, sys.argv = sys.argv, [str(path)]  # a script that parses its flags must not see ours
     try:
-        _execute(_SCRIPT_PREFIX + digest([str(path), line]), path, script.needed_for(line), package)
+        return _execute(_SCRIPT_PREFIX + digest([str(path), line]), path, script.needed_for(line), package)
     finally:
         sys.argv = arguments
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.space import Config, config_key
+from ..core.text import headline
 from ..core.versions import version_of
 from ..core.workload import digest
 from .files import FORMAT, append_line, checked, report_unusable
@@ -66,6 +67,7 @@ class Trial:
         if not self.given or self.built_with is None:
             return self
         message = _OWN_WORDS.sub(lambda found: found[1] + re.sub(r"\d[\d.e+-]*", "#", found[2]), self.message)
+        message = message if self.status == "wrong" else headline(message)  # an error's details may hold anything
         return replace(self, message=_ELEMENT.sub(r"the first is \1", message))
 
     def to_json(self) -> dict[str, Any]:

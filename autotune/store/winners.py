@@ -87,6 +87,11 @@ class Winner:
         return str(self.search.get("check", "matches the reference"))
 
     @property
+    def is_drop_in(self) -> bool:
+        """Whether a call of TileLang's tuner made it. Its workload's key then holds its program."""
+        return "call" in self.search
+
+    @property
     def given(self) -> str | None:
         """The `name_of_given` of the tensors that it was tuned on, unless those were generated."""
         return self.search.get("given")

@@ -187,6 +187,10 @@ def _describe_search(study: Study, out_of_time: bool) -> dict[str, Any]:
         "sampler": options.sampler,
         "seed": options.seed,
     }
-    covered = {"scope": study.target.scope, "programs": " ".join(sorted(set(map(short_program, trials))))}
+    covered: dict[str, Any] = {
+        "scope": study.target.scope,
+        "programs": " ".join(sorted(set(map(short_program, trials)))),
+    }
     covered |= {"given": study.target.task.timed_on or ""} if study.target.task.tensors else {}
+    covered |= {} if study.target.op.call is None else {"call": study.target.op.call}
     return (study.incumbent.search if study.was_finished and study.incumbent else search) | covered

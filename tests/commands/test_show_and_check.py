@@ -1,6 +1,7 @@
 """`autotune show`, `autotune check`, and what a failed tuning run says."""
 
 import os
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -60,7 +61,7 @@ def test_show_has_the_winner_its_source_and_each_whole_failure(tuned):
     assert 'my ops.py", line 13, in marked_kernel' in found["raises"]["message"]
 
     lines = [line.strip() for line in run("show", *tuned).out.splitlines()]
-    assert "winner: block=4 mark=1 fault=none" in lines
+    assert "winner: block=4 mark=1 fault=none, which matches the reference" in lines
     for failure in found.values():
         assert {failure["repeat"], *map(str.strip, failure["message"].splitlines())} <= set(lines)
 
@@ -148,6 +149,58 @@ def test_check_judges_every_config_and_stores_no_search(tuned, tmp_path, device)
     assert (logged_trials(cache), (cache / "winners").exists()) == ([], False)
     text = run("check", manifest_of(tmp_path, "none"), "--device", device, "--cache-dir", cache).out
     assert text.splitlines()[-1] == "configs: 1 passed"
+
+
+def test_with_no_reference_check_takes_a_vote(tuned, tmp_path):
+    cache = shutil.copytree(tuned[2] / "binaries", tmp_path / "cache" / "binaries").parent
+    source = (SUPPORT / "marked_op.py").read_text().replace('winners="marked_winners"', "has_reference=False")
+    (tmp_path / "voting.py").write_text(
+        source.replace('3 if fault == "wrong"', "3 if mark == 2").replace('"mark": [1, 2]', '"mark": [1]')
+    )
+    manifest = manifest_of(tmp_path, "none", source=tmp_path / "voting.py", mark=[2, 1, 3])
+    (checked,) = run("check", manifest, "--device", "cpu", "--cache-dir", cache, "--json", status=1).workloads
+    assert [each["check"] for each in checked["configs"]] == [None, *["agrees with the other configs"] * 2]
+
+
+SCRIPT = """
+import tilelang, torch
+import tilelang.language as T
+
+CONFIGS = [{"fault": "wrong"}, {"fault": "none"}]
+
+@tilelang.autotune(configs=CONFIGS, ref_prog=lambda x, factor: x * factor)
+@tilelang.jit(target="c")
+def add(x, factor: T.float32, dtype, fault="none", unused=0):
+    n = T.const("n")
+    x: T.Tensor((n,), dtype)
+    y = T.empty((n,), "float32")
+    with T.Kernel(1, threads=1):
+        for i in T.serial(n):
+            y[i] = x[i] * factor + {"wrong": 1, "none": 0, "slightly": 2**-10}[fault]
+    return y
+
+RESULT = add(torch.ones(8), 2.0, torch.float32)
+"""
+
+
+def test_a_drop_ins_winner_is_shown_steered_and_exported_with_no_manifest(tmp_path, cache):
+    """It has the name of a built-in op."""
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    with autotune.patch_tilelang():
+        add, x = runpy.run_path(str(script))["add"], torch.ones(8)
+        (shown,) = run("show", "--op", "add", "--source", "--json").workloads
+        assert (shown["status"], shown["reason"], shown["config"]) == ("current", None, {"fault": "none"})
+        assert "factor" in shown["source"]
+        (failure,) = shown["failures"]
+        with pytest.raises(autotune.BuildError, match=r"'wrong'.* did not pass its check: differs from the reference"):
+            exec(failure["repeat"], {})
+    assert add.with_config(fault="slightly")(x, 2.0, torch.float32)[0] == 2 + 2**-10
+    assert add(x, 2.0, torch.float32)[0] == 2
+    with pytest.raises(autotune.ArgumentError, match="no knob 'fualt'; did you mean 'fault'"):
+        add.with_config(fualt="none")(x, 2.0, torch.float32)
+    run("cache", "export", "--python", tmp_path / "winners.py")
+    pick = runpy.run_path(str(tmp_path / "winners.py"))["config"]
+    assert pick("add", x=x, factor=3.0, dtype=torch.float32) == {"fault": "none"}
 
 
 @pytest.mark.parametrize(

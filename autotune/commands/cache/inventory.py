@@ -135,6 +135,8 @@ def inspect(path: Path, binaries: Binaries | None = None, shipped: bool = False,
         return Stored(path, shipped, "damaged", str(error))
     except (LookupError, TypeError, AttributeError, StopIteration):
         return Stored(path, shipped, "damaged", "a part of it is missing or wrong")
+    if winner.is_drop_in:  # whatever op has its name
+        return Stored(path, shipped, "unknown", "only the program that tuned it can trace its kernel", winner)
     op = registry.names().get(place[1])
     if op is None or op.name != place[1]:
         return Stored(path, shipped, "unknown", f"{place[1]} is not built in; name its file with --import", winner)

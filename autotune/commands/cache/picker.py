@@ -70,8 +70,8 @@ def _distance(entry: dict[str, Any], arguments: dict[str, Any], may_differ: bool
     """In doublings of sizes. It is infinite if anything else differs."""
     total = 0.0
     for name, value in arguments.items():
-        if name in entry["statics"] and entry["statics"][name] != (given := _plain(value)):
-            if type(given) is not int or type(tuned := entry["statics"][name]) is not int:
+        if name in entry["statics"] and (tuned := _plain(entry["statics"][name])) != (given := _plain(value)):
+            if type(given) is not int or type(tuned) is not int:
                 return math.inf
             total += _doublings(given, tuned, tuned)  # a kernel may be told its sizes as numbers
         elif name in entry["tensors"]:
@@ -127,4 +127,4 @@ def _only_config(op: str, entries: list[dict[str, Any]], arguments: dict[str, An
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
-    return value if value is None or isinstance(value, int | float | str) else str(value)
+    return value if value is None or isinstance(value, int | float) else str(value).removeprefix("torch.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
@@ -11,10 +11,10 @@ from typing import Any
 
 from ...core.errors import ArgumentError, warn_once
 from ...core.literals import literal
-from ...core.workload import SHARED_DIGITS, range_around
+from ...core.workload import SHARED_DIGITS, digest, range_around
 from ...definition import registry
 from ...store.files import FORMAT, write_atomically
-from ...store.winners import Winner, first_of, shipped_folder
+from ...store.winners import Winner, shipped_folder
 from ..options import ExportOptions
 from .inventory import Stored, is_of_our_tilelang
 from .reports import Report
@@ -28,23 +28,33 @@ def export_folder(winners: Sequence[Stored], folder: Path, cache_dir: Path) -> l
     folder = folder.resolve()
     if folder.is_relative_to(cache_dir.resolve() / "winners") or (folder.exists() and not folder.is_dir()):
         raise ArgumentError(f"{folder} is a file or a part of the cache; name a folder in your library")
-    own = [each for each in winners if not each.shipped]
+    own = [each for each in winners if not (each.shipped or (each.winner and each.winner.is_drop_in))]
     if folder in registry.winner_folders():
         own = [each for each in own if folder in registry.winner_folders(each.path.parent.name)]
     elif any(each.status == "current" for each in own):
         warn_once(f"no imported op has winners={str(folder)!r}, so none will find the winners there")
-    chosen, reports = _fit_to_ship(own)
-    for path, winner in chosen.items():
+    chosen, reports = _fit_to_ship(own, lambda winner: str(_place(winner)))
+    for winner in chosen:
+        if winner.kept != "none":
+            warn_once(
+                f"{winner.workload['op']} was checked on your own values, which its users lack. With another compiler "
+                "than yours, they can check and use its winners only if it has an inputs= generator"
+            )
         document = json.dumps({"format": FORMAT, **_portable(winner).to_json()}, indent=2) + "\n"
-        _write(folder / path, document)
+        _write(folder / _place(winner), document)
     left = [each for each in winners if each.shipped and each.path.is_relative_to(folder) and each.status != "current"]
-    left = [each for each in left if each.path.relative_to(folder) not in chosen]
+    left = [each for each in left if each.path.relative_to(folder) not in map(_place, chosen)]
     return reports + [Report.of(each, each.status, f"{each.reason}, or delete {each.path}") for each in left]
 
 
+def _place(winner: Winner) -> Path:
+    return Path(winner.device["name"], winner.workload["op"], f"{winner.key}.json")
+
+
 def _portable(winner: Winner) -> Winner:
-    """Without the author's paths; and without proofs, since each user's binary is built elsewhere."""
-    finalists = [{name: each[name] for name in each if name != "built_with"} for each in winner.finalists]
+    """Without the author's paths; and without proofs, if users can check the binaries that they build."""
+    dropped = ["built_with"] * (winner.kept == "none")
+    finalists = [{name: each[name] for name in each if name not in dropped} for each in winner.finalists]
     return replace(winner, finalists=finalists, origin=None)
 
 
@@ -56,15 +66,20 @@ def export_module(winners: Sequence[Stored], path: Path, options: ExportOptions)
     if path.exists() and not (path.is_file() and _is_replaceable(path)):
         raise ArgumentError(f"{path} exists and is no exported module; name another file")
     wanted = [each for each in winners if options.ops or not each.path.is_relative_to(shipped_folder())]
-    chosen, reports = _fit_to_ship(wanted)
+    chosen, reports = _fit_to_ship(wanted, _as_picked)
     by_op: dict[str, list[str]] = {}
-    for _, winner in sorted(chosen.items()):
-        entry = _entry(winner, chosen.values())
+    for winner in sorted(chosen, key=_place):
+        entry = _entry(winner, chosen)
         fields = "".join(f"            {literal(name)}: {literal(value)},\n" for name, value in entry.items())
         by_op.setdefault(winner.workload["op"], []).append(f"        {{\n{fields}        }},\n")
     table = "".join(f"    {literal(op)}: [\n{''.join(entries)}    ],\n" for op, entries in by_op.items())
     _write(path, code.replace(f"{_TABLE}{{}}", f"{_TABLE}{{\n{table}}}"))
     return reports
+
+
+def _as_picked(winner: Winner) -> str:
+    """The module cannot tell an op's variants apart, nor a drop-in's kernel from what it was before an edit."""
+    return digest([winner.device["name"], winner.workload | {"variant": None}])
 
 
 def _is_replaceable(path: Path) -> bool:
@@ -102,28 +117,27 @@ def _entry(winner: Winner, others: Iterable[Winner]) -> dict[str, Any]:
     }
 
 
-def _fit_to_ship(winners: Sequence[Stored]) -> tuple[dict[Path, Winner], list[Report]]:
-    """One for each workload and device, by its path in a folder of winners. The user's own come first, as in a call."""
-    chosen: dict[Path, Winner] = {}
+def _fit_to_ship(winners: Sequence[Stored], name_of: Callable[[Winner], str]) -> tuple[list[Winner], list[Report]]:
+    """One of each name. The user's own come first, as in a call, and then the latest."""
+    chosen: dict[str, Winner] = {}
     reports = []
     latest_first = sorted(winners, key=lambda each: each.winner.tuned_at if each.winner else "", reverse=True)
     for stored in sorted(latest_first, key=lambda each: (each.status != "current", each.shipped)):
-        place, winner = Path(*first_of(stored.path).parts[-3:]), stored.winner
+        winner, is_drop_in = stored.winner, bool(stored.winner and stored.winner.is_drop_in)
         is_unjudged = stored.status == "unknown" and stored.path.parent.name not in registry.names()
-        if winner is None or not (stored.status == "current" or is_unjudged):
+        if winner is None or not (stored.status == "current" or is_unjudged or is_drop_in):
             reports.append(Report.of(stored, "skipped", stored.reason))
         elif not is_of_our_tilelang(winner):
             reports.append(Report.of(stored, "skipped", "it was tuned with another version of TileLang"))
-        elif place not in chosen:
-            chosen[place] = winner
-            doubt = "its op was not imported, so it may be stale" if is_unjudged else None
+        elif chosen.setdefault(name_of(winner), winner) is winner:
+            doubt = "its op was not imported, so it may be stale" if is_unjudged and not is_drop_in else None
             reports.append(Report.of(stored, "exported", doubt))
         elif not stored.shipped:
-            reports.append(Report.of(stored, "skipped", "a later winner has its name; choose with --import"))
+            reports.append(Report.of(stored, "skipped", "a later winner is for the same arguments"))
     if not chosen:
         cause = f"; {reports[0].op} {reports[0].id}: {reports[0].reason}" if reports else ""
         raise ArgumentError(f"there is nothing to export: no current winner matches the selection{cause}")
-    return chosen, reports
+    return [*chosen.values()], reports
 
 
 def _write(path: Path, text: str) -> None:

@@ -11,7 +11,8 @@ import pytest
 import torch
 from helpers import A100, H100, SUPPORT, python, workload_of
 from in_process import run
-from small_kernels import mapped
+from marked_op import block_and_mark
+from small_kernels import mapped, request_of
 from stored_winners import store_winner
 from toy_ops import row_sums
 
@@ -92,6 +93,20 @@ def test_a_shipped_winner_is_an_ordinary_one(library, cache):
     assert autotune.explain(marked, x).source == "default"
     store(cache, marked, TUNED | {"mark": 1}, x)
     assert autotune.explain(marked, x).config["mark"] == 1
+
+
+def test_with_no_reference_a_shipped_winner_must_agree_with_its_finalists(library, cache, monkeypatch):
+    source = (library / "ops.py").read_text().replace("    winners=", "    has_reference=False,\n    winners=")
+    (library / "ops.py").write_text(source)
+    marked, author = autotune.load_op("marked", str(library / "ops.py")), library.parents[1] / "author"
+    programs = {mark: request_of(marked, TUNED | {"mark": mark}, shape=(64,)).program.key for mark in (2, 1)}
+    finalists = [{"config": TUNED | {"mark": mark}, "program": key, "time_us": 9} for mark, key in programs.items()]
+    shutil.rmtree(author)
+    store(author, marked, TUNED, torch.ones(64), finalists=finalists)
+    export(library, "--winners", library / "marked_winners")
+    monkeypatch.setattr("autotune.commands.misses.tune", lambda *_: pytest.fail("it searched"))
+    assert block_and_mark(autotune.load_op("marked")) == (8, 2)
+    assert len([*cache.glob("binaries/*.json")]) == 2
 
 
 def test_a_namesake_neither_hides_nor_takes_a_librarys_winners(library, cache):

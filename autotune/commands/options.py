@@ -190,6 +190,7 @@ class RecordOptions(Options):
     steps: Count | None = Field(default=None, description="Stop the program after this many steps.")
     patch: bool = Field(default=True, description="Patch the program's models, unless it calls `patch` itself.")
     profile: bool = Field(default=True, description="Measure the share of a step's time that the ops cover.")
+    tensors: bool = Field(default=False, description="Also save the tensors of each workload's first call, to tune on.")
     tune: bool = Field(default=False, description="Then tune the manifest.")
     time_limit: Seconds | None = Field(default=None, description="Seconds for that tuning. It implies --tune.")
 

@@ -302,7 +302,7 @@ class Dispatcher:
 
 
 def _counted(count: misses.Counter, launch: Launch, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
-    with count():
+    with count(arguments):
         return launch(*arguments)
 
 

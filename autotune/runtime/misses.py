@@ -14,7 +14,7 @@ from ..definition.op import Op
 from ..store.binaries import Binary
 from ..store.proofs import Sizes
 
-Counter = Callable[[], AbstractContextManager[None]]
+Counter = Callable[[Sequence[Any]], AbstractContextManager[None]]
 
 
 class MissHandler(Protocol):

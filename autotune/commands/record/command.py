@@ -22,7 +22,10 @@ def record_command(options: RecordOptions) -> int:
     with (
         process.signals_held() as mask,  # until the manifest is written
         recording(
-            options.output, lambda message: warn_once(message) if started else None, advises=not tunes
+            options.output,
+            lambda message: warn_once(message) if started else None,
+            advises=not tunes,
+            keeps_tensors=options.tensors,
         ) as summary,
     ):
         child = process.spawn(options.command, environment_for(options), mask)

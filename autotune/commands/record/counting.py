@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -19,6 +20,8 @@ from ..script import models
 from . import profiling
 from .imports import imports_of
 from .journal import Journal, RecordedWorkload
+from .tensor_folder import tensors_folder
+from .tensor_saving import with_tensors
 
 _recorded: dict[Hashable, RecordedWorkload] = {}
 _journals: dict[str, Journal] = {}
@@ -29,7 +32,9 @@ def counter(folders: Sequence[str], op: Op, workload: Workload, kind: str) -> Co
     identity = (op, workload.key, kind, torch.get_num_threads(), *workload.tensors.values())
     if identity not in _recorded:
         _recorded[identity] = _describe(op, workload, kind)
-    return partial(_count, folders, _recorded[identity])
+    describe = partial(_describe, op, kind=kind)
+    savers = {each: partial(with_tensors, each, op, workload, describe) for each in folders if tensors_folder(each)}
+    return partial(_count, folders, _recorded[identity], savers)
 
 
 def _describe(op: Op, workload: Workload, kind: str) -> RecordedWorkload:
@@ -43,15 +48,18 @@ def _describe(op: Op, workload: Workload, kind: str) -> RecordedWorkload:
         return recorded({}, [], problem=str(error))
 
 
-def _count(folders: Sequence[str], recorded: RecordedWorkload) -> AbstractContextManager[None]:
+def _count(
+    folders: Sequence[str], plain: RecordedWorkload, savers: Mapping[str, Callable[..., Any]], arguments: Sequence[Any]
+) -> AbstractContextManager[None]:
     for folder in folders:
+        recorded = (folder in savers and savers[folder](arguments)) or plain
         try:
             (_journals.get(folder) or _journals.setdefault(folder, Journal(folder))).count(recorded)
         except (FileNotFoundError, ValueError):  # the recording has ended, so kernels may serve again
             forget_plans()
         except OSError as error:  # a full disk must not stop the training
             warn_once(f"calls are missing from the recording: cannot write to {folder}: {error.strerror}")
-    return profiling.marking(recorded.op, recorded.kind)
+    return profiling.marking(plain.op, plain.kind)
 
 
 def close_journals() -> None:

@@ -72,10 +72,13 @@ class Document:
         self._add_imports(imports)
         for op, row in rows:
             ours = self.rows.setdefault(op, [])
-            same = next((each for each in ours if {**each, "calls": 0} == {**row, "calls": 0}), None)
+            same = next((each for each in ours if _as_compared(each) == _as_compared(row)), None)
             if same is None:
                 ours.append(row)
-            elif "calls" in same:
+                continue
+            if "tensors" in row:  # one rank's file is enough, and ours is then deleted
+                same["tensors"] = row["tensors"]
+            if "calls" in same:
                 same["calls"] += row.get("calls", 1)
 
     def text(self, header: str) -> str:
@@ -87,9 +90,17 @@ class Document:
         return "\n".join(lines) + "\n"
 
 
+def _as_compared(row: dict[str, Any]) -> dict[str, Any]:
+    return row | {"calls": 0} | ({"tensors": None} if _names_tensors(row) else {})
+
+
+def _names_tensors(row: dict[str, Any]) -> bool:
+    return str(row.get("tensors")).endswith(".safetensors")
+
+
 def _commonest(group: list[tuple[RecordedWorkload, int]]) -> tuple[RecordedWorkload, dict[str, Any]]:
     spellings: Counter[str] = Counter()
-    for recorded, calls in group:
+    for recorded, calls in [each for each in group if _names_tensors(each[0].row)] or group:
         spellings[json.dumps(recorded.row)] += calls
     return group[0][0], json.loads(spellings.most_common(1)[0][0])
 

@@ -23,6 +23,7 @@ from .document import Document
 from .journal import RecordedWorkload, read_journals
 from .output import Output
 from .share import describe_shares
+from .tensor_folder import ask_for_tensors, keep_only
 
 
 @dataclass
@@ -39,9 +40,13 @@ class Summary:
 
 
 @contextmanager
-def recording(path: str | os.PathLike[str], warn: Callable[[str], None], advises: bool = True) -> Iterator[Summary]:
+def recording(
+    path: str | os.PathLike[str], warn: Callable[[str], None], advises: bool = True, keeps_tensors: bool = False
+) -> Iterator[Summary]:
     output, owner, summary = Output.checked(path), os.getpid(), Summary(advises)
     folder, outer = Path(tempfile.mkdtemp(prefix="autotune-recording-")), os.environ.get(RECORDINGS)
+    if keeps_tensors:
+        ask_for_tensors(folder, output.path)
     watchdog = subprocess.Popen(
         [sys.executable, "-m", __name__, folder, output.path, output.header, output.found],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
@@ -77,11 +82,15 @@ def _finish(folder: Path, output: Output, warn: Callable[[str], None], summary: 
         try:
             kept = output.write(document)
         except OSError:
+            keep_only(folder, [row for rows in document.rows.values() for row in rows])
             say(f"the recording follows, since it cannot be written:\n{document.text(output.header)}")
             shutil.rmtree(folder, ignore_errors=True)
             raise
         rows = [row for rows in document.rows.values() for row in rows]
         say(f"recorded {len(rows)} workload(s) and {sum(row.get('calls', 1) for row in rows)} call(s) in {output.path}")
+        if files := keep_only(folder, rows):
+            size = sum(file.stat().st_size for file in files)
+            say(f"the tensors of {len(files)} call(s) are in {files[0].parent}, which takes {size / 1e6:,.1f} MB")
         if kept:
             say(f"the earlier {output.path.name} is kept as {kept.name}")
         for line in describe_shares(folder):
@@ -90,6 +99,8 @@ def _finish(folder: Path, output: Output, warn: Callable[[str], None], summary: 
         summary.tunings = [["tune", str(output.path), *flags] for flags in sorted({_flags(each) for each, _ in usable})]
         if summary.advises:
             summary.advise()
+    else:
+        keep_only(folder, [])
     shutil.rmtree(folder, ignore_errors=True)
     for op, problem in sorted({(recorded.op, recorded.problem) for recorded, _ in counted if recorded.problem}):
         warn(f"{op} is left out of the recording: {problem}")

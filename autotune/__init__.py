@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from .patching.declarations import Fusion, Layer, Step, register_function, register_fusion, register_layer
     from .patching.patch import patch, unpatch
     from .runtime.decorator import op
-    from .runtime.dispatch import stats
+    from .runtime.dispatch import stats, wait
     from .runtime.entry import explain
     from .runtime.settings import configure
 
@@ -71,6 +71,7 @@ __all__ = [
     "tune",
     "tuned",
     "unpatch",
+    "wait",
     "watching",
 ]
 
@@ -101,6 +102,7 @@ _HOMES = {
     "tune": "commands.tune",
     "tuned": "dropin.decorator",
     "unpatch": "patching.patch",
+    "wait": "runtime.dispatch",
 }
 
 

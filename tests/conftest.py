@@ -8,14 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 from kept_rewrites import keep_rewrites
-from kept_workers import WarmPool, kept_pool
+from kept_workers import WarmBackgroundPool, WarmPool, kept_pool
 
 import autotune
 from autotune.core import errors
 from autotune.definition.modes import MODES
-from autotune.runtime import dispatch, native
+from autotune.runtime import dispatch, native, variants
 from autotune.runtime.evidence import Evidence
 from autotune.store.files import Lock
+from autotune.workers import background
 from autotune.workers.prover import prover
 
 os.environ["AUTOTUNE_SHIPPED_WINNERS"] = "0"  # or an H100 would find most of the tests' workloads tuned already
@@ -28,6 +29,7 @@ STARTUP = Path(__file__).parent / "support" / "startup"
 def pytest_configure():
     """Speeds up this process and those that it starts, pytest-xdist's workers among them."""
     keep_rewrites()
+    background.LowPriorityPool = WarmBackgroundPool
     prover._pool = WarmPool(builds=False, outlives_thread=True)
     if str(STARTUP) not in sys.path:
         sys.path.insert(0, str(STARTUP))  # autotune's workers are given this process's path
@@ -86,6 +88,7 @@ def shared_workers(tmp_path_factory):
 def kernels_only(shared_cache):
     """PyTorch never stands in for a kernel unless a test asks for that."""
     errors._warned.clear()
+    variants.has_compiled_nowait.clear()
     for dispatcher in dispatch._dispatchers:  # so that no test depends on how many builds others have made
         dispatcher.build_limits.clear()
         dispatcher.evidence.clear()

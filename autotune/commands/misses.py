@@ -10,9 +10,11 @@ from ..backends.request import Request
 from ..core.device import Device
 from ..core.workload import Workload
 from ..definition.op import Op
+from ..runtime.background import Job
 from ..runtime.misses import Counter
 from ..store.binaries import Binary
 from ..store.proofs import Sizes
+from ..workers.background import background
 from ..workers.prover import RUN_SECONDS, prover
 from ..workers.task import Task
 from ..workers.witnesses import with_witnesses
@@ -27,6 +29,14 @@ def check(request: Request, binary: Binary, cache_dir: Path) -> tuple[str, str, 
     task = with_witnesses(task, builds=True)
     candidate = task.candidate(request.config, binary)
     return *prover.check(task, candidate), candidate.sizes
+
+
+def prepare(job: Job) -> None:
+    background.prepare(job)
+
+
+def resume() -> None:
+    background.resume()
 
 
 def tune(op: Op, workload: Workload, device: Device, cache_dir: Path) -> None:

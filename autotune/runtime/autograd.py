@@ -39,7 +39,8 @@ def differentiable(op: Op, with_hidden: bool, nowait: bool = False) -> Callable[
 def passes(op: Op, with_hidden: bool, nowait: bool) -> Passes:
     kept = _what_to_keep(op, op.output_names if with_hidden else op.public_names)
     namespace = {
-        variants.NOWAIT: nowait,  # a miss of a backward op looks for it in the frames that have led to the call
+        # A miss of a backward op looks for it in the frames that have led to the call.
+        variants.NOWAIT: variants.OPERATOR if with_hidden else nowait,
         "_callback": partial(_call_slowly, op) if kept.passed is None else op.backward,
         "_refuse_mutation": partial(_refuse_mutation, op),
         "_missing": partial(_missing, op),

@@ -32,18 +32,28 @@ from ..core.errors import (
 from ..core.workload import TensorSpec, Workload
 from ..definition.calling import call_by_name
 from ..definition.op import Op
-from . import kernels, misses, settings
+from ..store.programs import UntracedError
+from ..store.validity import ranked
+from ..store.winners import Winners
+from . import kernels, misses, native, settings, stand_in, variants
 from .autocast import Casts, call_with_casts, casts_itself, repeat_casts
+from .background import jobs
 from .build_limit import BuildLimit
 from .evidence import Evidence
 from .fallback import obstacle_in, torch_launches
 from .launch import Launch, make_launch
 from .native import extension
+from .notices import waiting_for
 from .selection import Choice, choices, summarise, torch_or_raise
+from .settings import Settings
+from .stand_in import StandIn
 from .steps import Steps
 
 MOST_PLANS = 4096
 """Per op. Plans are small, but a dynamic dimension can make one per size without end."""
+
+MOST_JOBS = 256
+"""Past the limit on builds each new shape still needs a check, and shapes may come faster than those are done."""
 
 _HINT = "`autotune record` and `autotune tune` give each its own"
 
@@ -52,9 +62,27 @@ _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 after_forgetting: list[Callable[[], None]] = []  # for others who keep decisions
 
 
-def stats() -> dict[str, int]:
-    """The calls so far, by what served them: `exact`, `nearest`, `default` or `torch`."""
-    return {source: count + counts[source] for source, count in extension.counts().items()}
+def stats(detailed: bool = False) -> dict[str, int]:
+    """The calls so far, by what served them: `exact`, `nearest`, `default` or `torch`.
+
+    With `detailed`, `torch_while_building` tells how many of PyTorch's stood in for a kernel that was not ready, and
+    `kernels_building` how many kernels are being built or checked in the background now.
+    """
+    details = {**stand_in.counts, "kernels_building": len(jobs.under_way())} if detailed else {}
+    return {source: count + counts[source] for source, count in extension.counts().items()} | details
+
+
+def wait() -> None:
+    """Return when the kernels that are being built in the background are serving."""
+    while (under_way := jobs.under_way()) or any(each.stand_ins for each in list(_dispatchers)):
+        if under_way:
+            with waiting_for("the kernels that are being built and checked in the background"):
+                jobs.wait_for(under_way)
+        for dispatcher in list(_dispatchers):
+            dispatcher.follow_up()
+    jobs.followed_up()
+    with waiting_for("the native call path to be built, once for this version of PyTorch"):
+        native.wait()
 
 
 def forget_plans() -> None:
@@ -75,6 +103,7 @@ class Plan:
     casts: Casts | None = None  # under autocast, gives the arguments that `launch` takes
     steps: Steps | None = None  # those of `launch`, if it is a kernel's
     is_settled: bool = True  # else it may yet be replaced, and the native path leaves it to Python
+    is_stand_in: bool = False  # for a kernel that is being built, and so for one call only
 
 
 class Dispatcher:
@@ -82,9 +111,12 @@ class Dispatcher:
         """It shares the kernels and the limit on builds of `plain`."""
         self.op, self.variant = op, variant
         self.on_miss = "tune" if variant == "tuning" else None
+        self.can_stand_in = variant != "tuning" and op.has_reference  # whether PyTorch can, for a kernel
         self.plans: dict[Hashable, Plan] = {}
         self.build_limits: defaultdict[Path, BuildLimit] = plain.build_limits if plain else defaultdict(BuildLimit)
         self.evidence: dict[Path, Evidence] = plain.evidence if plain else {}  # both are by cache folder
+        self.stand_ins: dict[Hashable, StandIn] = {}  # apart from the plans, so that a call which waits finds none
+        self._recomputed: set[str] = set()  # workloads that PyTorch has stood in for under checkpointing
         self._outputs = op.output_names
         self._handed: dict[str, Launch] = {}
         _dispatchers.add(self)
@@ -96,12 +128,12 @@ class Dispatcher:
 
     def plan(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
         """The slow path of a call. `key` is None if the arguments gave none."""
-        return self._remembered(key, self._resolve(*self._inspect(arguments)))
+        return self._remembered(key, self._plan(key, arguments))
 
     def plan_under_autocast(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
         """The plan of the cast call. It has a `through_torch` only if that can be given the arguments uncast."""
         op = self.op
-        cast, plan = call_with_casts(op, lambda *cast: (cast, self._resolve(*self._inspect(cast))), *arguments)
+        cast, plan = call_with_casts(op, lambda *cast: (cast, self._plan(key, cast)), *arguments)
         if plan.through_torch is not None and not casts_itself(op, arguments):
             plan.through_torch = None
         if plan.source != "torch" and not (op.route and call_by_name(op.route, dict(zip(op.names, cast, strict=True)))):
@@ -121,12 +153,87 @@ class Dispatcher:
 
     def _remembered(self, key: Hashable | None, plan: Plan) -> Plan:
         extension.start()
-        if isinstance(key, tuple):
+        if isinstance(key, tuple) and not plan.is_stand_in:
             key = (settings.current(), *key[1:])  # the very first call comes before the settings are read
             if len(self.plans) >= MOST_PLANS:
                 self.plans.clear()
             self.plans[key] = plan
         return plan
+
+    def _plan(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
+        active = settings.current()
+        if not (self.can_stand_in and variants.is_nowait() and stand_in.may_stand_in(active)):
+            plan = self._waited_for(*self._inspect(arguments))
+            self._replace_stand_in(key, plan)
+            return plan
+        found: Plan | StandIn | None = self.stand_ins.get(key)
+        if not (isinstance(found, StandIn) and found.is_needed):
+            found = self._without_waiting(key, *self._inspect(arguments), active)
+        if isinstance(found, Plan):
+            return found
+        if stand_in.may_be_recomputed():
+            self._recomputed.add(found.workload.key)
+        launches = found.launches(arguments, partial(_expect, found.device, active))
+        return Plan("torch", *launches, is_settled=False, is_stand_in=True)
+
+    def _waited_for(self, workload: Workload, place: Device | Choice) -> Plan:
+        plan = self._resolve(workload, place, settings.current(), waits=True)
+        assert isinstance(plan, Plan)
+        return plan
+
+    def _without_waiting(
+        self, key: Hashable | None, workload: Workload, place: Device | Choice, active: Settings
+    ) -> Plan | StandIn:
+        found = None
+        try:
+            return (found := self._resolve(workload, place, active, waits=False))
+        finally:
+            self._replace_stand_in(key, found)
+
+    def _replace_stand_in(self, key: Hashable | None, found: Plan | StandIn | None) -> None:
+        if self.stand_ins.pop(key, None) and isinstance(found, Plan):
+            extension.forget()  # it has given up on replaying any backward pass that met the stand-in
+        if isinstance(found, StandIn):
+            if len(self.stand_ins) >= MOST_PLANS:
+                self.stand_ins.clear()
+            self.stand_ins[key or found] = found
+
+    def expect(self, workload: Workload, device: Device, active: Settings) -> None:
+        """Has the kernel built that such a call will need. Whatever is wrong with it, the call will say."""
+        with suppress(AutotuneError):
+            if self.can_stand_in:
+                self._without_waiting(None, workload, device, active)
+
+    def follow_up(self) -> None:
+        """Loads the kernels whose jobs are over, and starts the next candidates of those that failed."""
+        for key, each in list(self.stand_ins.items()):
+            if not each.is_needed:
+                with suppress(AutotuneError):
+                    self._without_waiting(key, each.workload, each.device, each.active)
+
+    def explain_now(self, arguments: Sequence[Any]) -> Choice:
+        """As `explain`, which tells what serves once all builds are done."""
+        choice, active = self.explain(arguments), settings.current()
+        workload, place = self._inspect(arguments)
+        if choice.source == "torch" or choice.config is None or isinstance(place, Choice):
+            return choice
+        request, evidence = self._request(workload, place, choice), self._evidence(active)
+        job = evidence.job_of(request)
+        if job and job.is_parked and job.is_under_way:
+            cause = "its kernel's check needs more memory than this program can spare until autotune.wait() is called"
+        elif job and job.is_under_way:
+            cause = "its kernel is being built and checked in the background"
+        elif self.variant != "nowait" or job or evidence.is_ready(request, choice.winner):
+            return choice
+        else:
+            cause = "its kernel is yet to be built and checked in the background"
+        if self.variant == "nowait" and self.can_stand_in and stand_in.may_stand_in(active):
+            return Choice("torch", choice.config, f"{cause}; then: {choice.reason}")
+        if job:
+            return replace(
+                choice, reason=f"{choice.reason}; {cause}, so this call would wait, and PyTorch serves layers"
+            )
+        return choice
 
     def explain(self, arguments: Sequence[Any]) -> Choice:
         workload, place = self._inspect(arguments)
@@ -134,14 +241,14 @@ class Dispatcher:
         if isinstance(place, Choice):
             return place
         failure = None
-        for choice in self._choices_now(workload, place):
+        for choice in self._choices_now(workload, place, active, self._evidence(active)):
             if choice.source == "torch":
                 return torch_or_raise(active, str(failure)) if failure else choice
             try:
                 BACKENDS[place.kind].require_compiler()
             except CompilerMissingError as error:
                 failure = error
-                if not self._evidence().find(self._request(workload, place, choice)):
+                if not self._evidence(active).find(self._request(workload, place, choice)):
                     continue
             return choice
         if failure:
@@ -179,26 +286,27 @@ class Dispatcher:
     def _request(self, workload: Workload, device: Device, choice: Choice) -> Request:
         return Request.of(self.op, workload, choice.config or {}, device)
 
-    def _evidence(self) -> Evidence:
-        if (folder := settings.current().cache_dir) not in self.evidence:
+    def _evidence(self, active: Settings, traces: bool = True) -> Evidence:
+        if (folder := active.cache_dir) not in self.evidence:
             self.evidence[folder] = Evidence(self.op, folder)
-        return self.evidence[folder]
+        return self.evidence[folder] if traces else self.evidence[folder].without_tracing()
 
-    def _choices_now(self, workload: Workload, device: Device) -> Iterator[Choice]:
-        active = settings.current()
+    def _choices_now(
+        self, workload: Workload, device: Device, active: Settings, evidence: Evidence
+    ) -> Iterator[Choice]:
         refusal = self.build_limits[active.cache_dir].refusal(workload, device.kind)
         on_miss = self.on_miss or active.on_miss
         if not self.op.has_reference and on_miss != "error":  # only a search can show that a config is right
             on_miss = "tune"
-        return choices(self.op, workload, device, active, on_miss, refusal, self._evidence())
+        return choices(self.op, workload, device, active, on_miss, refusal, evidence)
 
-    def _choices(self, workload: Workload, device: Device) -> Iterator[Choice]:
-        yield from self._choices_now(workload, device)
-        active = settings.current()  # only `tune` leaves a call with no choice
-        misses.handler().tune(self.op, workload, device, active.cache_dir)
-        yield from choices(self.op, workload, device, active, "default", None, self._evidence())
+    def _choices(self, workload: Workload, device: Device, active: Settings, evidence: Evidence) -> Iterator[Choice]:
+        yield from self._choices_now(workload, device, active, evidence)
+        with waiting_for(f"{summarise(workload)} to be tuned"):  # only `tune` leaves a call with no choice
+            misses.handler().tune(self.op, workload, device, active.cache_dir)
+        yield from choices(self.op, workload, device, active, "default", None, self._evidence(active))
 
-    def _resolve(self, workload: Workload, place: Device | Choice) -> Plan:
+    def _resolve(self, workload: Workload, place: Device | Choice, active: Settings, waits: bool) -> Plan | StandIn:
         if self.op.counts_outputs_late:
             with suppress(AutotuneError):  # PyTorch may still serve it
                 self.op.output_specs(workload)
@@ -214,21 +322,27 @@ class Dispatcher:
             count = misses.handler().counter(recordings, self.op, workload, place.kind)
             # Not `through_torch`: the op's own backward must run, so that its workloads are seen too.
             return Plan("torch", partial(_counted, count, self._torch_plan(workload).launch))
-        failures: list[AutotuneError] = []
+        failed_jobs = self._evidence(active).failed_jobs(workload, place)
+        failures = [job.failure for job in failed_jobs if job.failure]
         try:
-            if plan := self._first_that_works(workload, place, failures):
-                return plan
+            if found := self._first_to_serve(workload, place, active, failures, waits):
+                return found
         except BuildError as error:  # from tuning on a miss
             failures.append(error)
         except (NotTunedError, UnsupportedError):
             if not failures:
                 raise
-        if failures and not (settings.current().allow_torch and self.op.has_reference):
-            self._evidence().forget_failures()  # the next call may find more memory
+        finally:
+            jobs.followed_up(failed_jobs)
+        if failures and not (active.allow_torch and self.op.has_reference):
+            self._evidence(active).forget_failures()  # the next call may find more memory
             raise failures[0]
         if failures:
             warn_once(f"PyTorch is serving calls in place of a kernel: {failures[0]}")
-        return self._torch_plan(workload)
+        plan = self._torch_plan(workload)
+        if workload.key in self._recomputed:  # a second pass may be to come, and must save what the first did
+            plan.through_torch = None
+        return plan
 
     def _plan_of_new_function(self) -> Plan:
         """The op has turned out to have several outputs, and its function has been generated again."""
@@ -242,9 +356,31 @@ class Dispatcher:
     def _function(self) -> Callable[..., Any]:
         return getattr(self.op.function, self.variant, self.op.function)
 
-    def _first_that_works(self, workload: Workload, device: Device, failures: list[AutotuneError]) -> Plan | None:
+    def _first_to_serve(
+        self, workload: Workload, device: Device, active: Settings, failures: list[AutotuneError], waits: bool
+    ) -> Plan | StandIn | None:
         """None for PyTorch."""
-        for choice in self._choices(workload, device):
+        try:
+            return self._first_that_works(workload, device, active, failures, waits, traces=waits)
+        except UntracedError as error:  # of a winner, which is stale unless it traces to the program that won
+            request = error.request
+        winners = ranked(Winners(active.cache_dir), request.op, request.workload, device)
+        winner = next((each for each in winners if each.finalist(request.config)), None)
+        owner = _dispatcher_of(request.op)  # the winner may be that of a backward op
+        if job := owner._evidence(active, traces=False).job_for(request, winner, active.allow_grid_barriers):
+            return StandIn(self.op, workload, device, active, job)
+        return self._first_that_works(workload, device, active, failures, waits, traces=True)
+
+    def _first_that_works(
+        self,
+        workload: Workload,
+        device: Device,
+        active: Settings,
+        failures: list[AutotuneError],
+        waits: bool,
+        traces: bool,
+    ) -> Plan | StandIn | None:
+        for choice in self._choices(workload, device, active, self._evidence(active, traces)):
             if choice.past_limit:
                 server = "PyTorch" if choice.source == "torch" else "a kernel for any shape"
                 warn_once(
@@ -252,28 +388,41 @@ class Dispatcher:
                 )
             if choice.source == "torch":
                 break
-            request = self._request(workload, device, choice)
+            request, evidence = self._request(workload, device, choice), self._evidence(active, traces)
             try:
-                return self._kernel_plan(request, choice)
+                return self._kernel_plan(request, choice, active, evidence, waits)
             except (BuildError, MismatchError) as error:
-                self._evidence().remember(request, error)
+                evidence.remember(request, error)
                 is_check = isinstance(error, CheckError)
                 failures.append(
                     CheckError(f"{summarise(workload)} with {choice.config}: {error}") if is_check else error
                 )
         return None
 
-    def _kernel_plan(self, request: Request, choice: Choice) -> Plan:
-        active, evidence = settings.current(), self._evidence()
+    def _kernel_plan(
+        self, request: Request, choice: Choice, active: Settings, evidence: Evidence, waits: bool
+    ) -> Plan | StandIn:
+        def launch_of(kernel: kernels.Kernel) -> Launch:
+            if kernel.descriptor.get("grid_barrier") and not active.allow_grid_barriers:
+                raise GridBarrierError(
+                    f"the config {choice.config} of {self.op.name} has a grid barrier, and those are off"
+                )
+            return make_launch(request, kernel)
+
         if choice.source != "exact" and not choice.past_limit:
             self.build_limits[active.cache_dir].spend(request.workload, request.device.kind)
-        kernel = evidence.obtain(request, choice.winner)
-        if kernel.descriptor.get("grid_barrier") and not active.allow_grid_barriers:
-            raise GridBarrierError(
-                f"the config {choice.config} of {self.op.name} has a grid barrier, and those are off"
-            )
-        launch = make_launch(request, kernel)
-        evidence.prove(request, kernel.binary, choice.winner)
+        if built := evidence.built(request):
+            kernel, launch = built, launch_of(built)
+        if not (built and evidence.is_proved(request, built.binary, choice.winner)):
+            if not waits and choice.past_limit and len(jobs.under_way()) >= MOST_JOBS:
+                return StandIn(self.op, request.workload, request.device, active, None)
+            if not waits and (job := evidence.job_for(request, choice.winner, active.allow_grid_barriers)):
+                return StandIn(self.op, request.workload, request.device, active, job)
+            with waiting_for(f"the kernel of {summarise(request.workload)} to be built and checked"):
+                evidence.wait_for_job(request)
+                kernel = evidence.built(request) or evidence.build(request, choice.winner)
+                launch = launch_of(kernel)
+                evidence.prove(request, kernel.binary, choice.winner)
 
         def first_launch(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
             plan.launch = launch
@@ -286,8 +435,8 @@ class Dispatcher:
             else:
                 plan.is_settled = True
                 return results
-            evidence.discard(request)
-            other = self._resolve(request.workload, request.device)
+            evidence.discard(request, kernel.binary)
+            other = self._waited_for(request.workload, request.device)
             plan.source, plan.launch = other.source, other.launch
             results = other.launch(*arguments)
             plan.steps, plan.is_settled = other.steps, other.is_settled
@@ -299,6 +448,15 @@ class Dispatcher:
 
     def _torch_plan(self, workload: Workload) -> Plan:
         return Plan("torch", *torch_launches(self.op, workload))
+
+
+def _dispatcher_of(op: Op) -> Dispatcher:
+    return op.function.dispatcher  # type: ignore[attr-defined]
+
+
+def _expect(device: Device, active: Settings, op: Op, workload: Workload) -> None:
+    untuning = replace(active, on_miss="error") if active.on_miss == "tune" else active  # only a call may tune
+    _dispatcher_of(op).expect(workload, device, untuning)
 
 
 def _counted(count: misses.Counter, launch: Launch, *arguments: Any) -> tuple[torch.Tensor | None, ...]:

@@ -78,6 +78,8 @@ def make_entry(
     if not variant:
         library.register(op, run)
     namespace["_call_traced"] = partial(tracing.call_traced, op, library.caller(op), find_plan)
+    if variant == "nowait":
+        namespace["_call_traced"] = partial(variants.call_traced, namespace["_call_traced"])
     if pinned:
         namespace.update(pinned.overrides(op))
     entry: Any = update_wrapper(function, op.reference)
@@ -109,6 +111,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choic
 
 def _explain(function: Callable[..., Any], is_compiled: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> Choice:
     op = definition_of(function)
+    dispatcher: Dispatcher = function.dispatcher  # type: ignore[attr-defined]
     try:
         bound = op.signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -118,7 +121,7 @@ def _explain(function: Callable[..., Any], is_compiled: bool, args: Sequence[Any
         return pinned.explain_call(bound.arguments)
     if op.route is not None and (routed := call_by_name(op.route, bound.arguments)) is not None:
         if hasattr(routed[0], "definition"):
-            return _explain(routed[0], is_compiled, (), routed[1])
+            return _explain(variants.of_route(dispatcher.variant, routed[0]), is_compiled, (), routed[1])
         # Any other function wraps this op, and is given the arguments with which it will call it.
         bound.arguments.update(routed[1])
     arguments = [bound.arguments[name] for name in op.names]
@@ -126,7 +129,6 @@ def _explain(function: Callable[..., Any], is_compiled: bool, args: Sequence[Any
         return Choice("torch", None, "a function mode or a dispatch mode is active, and must see PyTorch's own ops")
     if is_compiled and (reason := compiling.reason_for_torch(op, arguments)):
         return Choice("torch", None, f"the graph holds PyTorch's own ops: {reason}")
-    dispatcher: Dispatcher = function.dispatcher  # type: ignore[attr-defined]
     if op.autocast != "keep" and torch_private.is_any_autocast_enabled():
-        return call_with_casts(op, lambda *cast: dispatcher.explain(cast), *arguments)
-    return dispatcher.explain(arguments)
+        return call_with_casts(op, lambda *cast: dispatcher.explain_now(cast), *arguments)
+    return dispatcher.explain_now(arguments)

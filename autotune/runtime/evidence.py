@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Hashable
 from contextlib import suppress
@@ -9,17 +10,23 @@ from pathlib import Path
 
 import torch
 
+from ..backends import BACKENDS
 from ..backends.request import Request
+from ..core.device import Device
 from ..core.environment import WORKER_TEMP
 from ..core.errors import AutotuneError, CheckError, CompilerMissingError, GridBarrierError
+from ..core.workload import Workload
 from ..definition.op import Op
 from ..definition.reference import is_complete, reference_hash
 from ..definition.tolerance import tolerances
 from ..store.binaries import Binaries, Binary
-from ..store.proofs import Proofs, Verdict
+from ..store.files import Lock
+from ..store.programs import UntracedPrograms
+from ..store.proofs import Proofs, Sizes, Verdict
 from ..store.trials import VERDICTS, TrialLog, check_of, standing_failures
 from ..store.winners import Winner
 from . import kernels, misses
+from .background import Job, jobs
 
 
 class Evidence:
@@ -32,6 +39,8 @@ class Evidence:
         self._failures: dict[Hashable, str] = {}  # in this process, and perhaps in no other
         self._uncheckable: dict[Hashable, str] = {}
         self._refused: set[Hashable] = set()
+        self._jobs: dict[Hashable, Job] = {}
+        self._tracing = self  # in a view too
 
     def against(self, request: Request, winner: Winner | None = None) -> str | None:
         """Why it must not run, if that is known without building or running anything."""
@@ -50,48 +59,111 @@ class Evidence:
         kernel = self._kernels.get(request.name)
         return kernel.binary if kernel else self.binaries.find(request)
 
-    def obtain(self, request: Request, winner: Winner | None) -> kernels.Kernel:
-        """Builds the kernel if need be. It has not been proved."""
-        if request.name not in self._kernels:
-            is_built = self.binaries.programs.may_be_stored(request) and self.binaries.find(request)
-            if not (is_built or (winner and winner.program) or WORKER_TEMP in os.environ):
-                misses.handler().prepare_check(request.device)
-            self._kernels[request.name] = kernels.obtain(request, self.binaries)
-        return self._kernels[request.name]
+    def without_tracing(self) -> Evidence:
+        """A view of it, which raises `UntracedError` rather than import TileLang."""
+        view = copy.copy(self)
+        view.binaries = copy.copy(self.binaries)
+        view.binaries.programs = UntracedPrograms(self.binaries.programs, self.binaries.folder)
+        return view
+
+    def built(self, request: Request) -> kernels.Kernel | None:
+        """The kernel, if it needs no build. It may not have been proved."""
+        is_new = request.name not in self._kernels and self.binaries.programs.may_be_stored(request)
+        if is_new and (kernel := kernels.find(request, self.binaries)):
+            self._kernels[request.name] = kernel
+        return self._kernels.get(request.name)
+
+    def build(self, request: Request, winner: Winner | None) -> kernels.Kernel:
+        if not ((winner and winner.program) or WORKER_TEMP in os.environ):
+            misses.handler().prepare_check(request.device)
+        kernel = self._kernels[request.name] = kernels.obtain(request, self._tracing.binaries)
+        return kernel
+
+    def is_proved(self, request: Request, binary: Binary, winner: Winner | None) -> bool:
+        """Raises `CheckError` if it is known to be wrong."""
+        if refutation := self._refutation(request, binary):
+            raise CheckError(refutation)
+        return request.name not in self._refused and self._proofs(request, binary).prove(winner)
+
+    def is_ready(self, request: Request, winner: Winner | None) -> bool:
+        """Whether it is built and proved, as far as can be told without loading it."""
+        with suppress(AutotuneError):
+            binary = self.find(request) if self.binaries.programs.may_be_stored(request) else None
+            return binary is not None and self.is_proved(request, binary, winner)
+        return False
 
     def prove(self, request: Request, binary: Binary, winner: Winner | None) -> None:
         """Raises `CheckError` unless the binary has passed the check on this workload, now or before."""
-
-        def is_settled() -> bool:
-            if refutation := self._refutation(request, binary):
-                raise CheckError(refutation)
-            return request.name not in self._refused and self._proofs(request, binary).prove(winner)
-
-        if is_settled():
+        if self.is_proved(request, binary, winner):
             return
         if WORKER_TEMP in os.environ:  # its caller may hold the lock
             raise CheckError("it is called from within a check")
-        with kernels.saving_work(self.binaries.lock(self._proofs(request, binary).path.stem)):
-            if is_settled():  # by another process, while we waited
+        with kernels.saving_work(self.check_lock(request, binary)):
+            if self.is_proved(request, binary, winner):  # by another process, while we waited
                 return
             status, message = self._check(request, binary)
             if status == "memory" and request.device.kind == "cuda" and not torch.cuda.is_current_stream_capturing():
                 torch.cuda.empty_cache()
                 status, message = self._check(request, binary)
+        self.conclude(request, binary, status, message)
+
+    def check_lock(self, request: Request, binary: Binary) -> Lock:
+        return self.binaries.lock(self._proofs(request, binary).path.stem)
+
+    def _check(self, request: Request, binary: Binary) -> tuple[str, str]:
+        status, message, sizes = misses.handler().check(request, binary, self.cache_dir)
+        self.record(request, binary, status, message, sizes)
+        return status, message
+
+    def record(self, request: Request, binary: Binary, status: str, message: str, sizes: Sizes) -> None:
+        """Stores the outcome of a check, if another check would have the same."""
+        if status == "ok" or (status in VERDICTS and is_complete(self._reference(request))):
+            failure = None if status == "ok" else message
+            self._proofs(request, binary).add(Verdict(tolerances(self.op, request.workload), sizes, failure))
+
+    def conclude(self, request: Request, binary: Binary, status: str, message: str) -> None:
+        """Raises `CheckError` unless that is the outcome of a check that it has passed."""
         if status in ("unchecked", "memory"):
             self._uncheckable[_place(request)] = f"it cannot be checked: {message}"
             raise CheckError(self._uncheckable[_place(request)])
         if status == "machine" and kernels.is_refusal(message):
-            self.discard(request)
+            self.discard(request, binary)
         if status != "ok":
             raise CheckError(f"it failed its check: {message}")
 
-    def _check(self, request: Request, binary: Binary) -> tuple[str, str]:
-        status, message, sizes = misses.handler().check(request, binary, self.cache_dir)
-        if status == "ok" or (status in VERDICTS and is_complete(self._reference(request))):
-            failure = None if status == "ok" else message
-            self._proofs(request, binary).add(Verdict(tolerances(self.op, request.workload), sizes, failure))
-        return status, message
+    def job_of(self, request: Request) -> Job | None:
+        """The one that is under way for it, or that is over and was for these very sizes."""
+        job = self._jobs.get(_job_name(request))
+        if job is None or job.is_inherited:
+            return None
+        return job if job.is_under_way or job.request.workload.dynamic_sizes == request.workload.dynamic_sizes else None
+
+    def wait_for_job(self, request: Request) -> None:
+        """If it has one. Raises that job's failure."""
+        if (job := self.job_of(request)) and job.is_under_way:
+            jobs.wait_for([job])
+        if job and job.failure:
+            raise job.failure
+
+    def failed_jobs(self, workload: Workload, device: Device) -> list[Job]:
+        failed = [job for job in list(self._jobs.values()) if job.failure]
+        return [job for job in failed if _place(job.request) == (workload.key, device)]
+
+    def job_for(self, request: Request, winner: Winner | None, allows_grid_barriers: bool) -> Job | None:
+        """Starts one, unless one is under way. None if nothing more can be done for it in the background."""
+        if job := self.job_of(request):
+            return job if job.is_under_way else None
+        try:
+            BACKENDS[request.device.kind].require_compiler()
+        except CompilerMissingError:
+            if not os.path.isdir(self.binaries.folder):
+                raise
+            if not self.built(request):  # a trace may yet find its binary
+                return None
+        self._reference(request)  # on this thread, since it runs a user's reference and resets the random state
+        job = self._jobs[_job_name(request)] = Job(request, winner, self._tracing, allows_grid_barriers)
+        jobs.start(job)
+        return job
 
     def remember(self, request: Request, error: AutotuneError) -> None:
         if not isinstance(error, CompilerMissingError | GridBarrierError):  # these can change
@@ -100,12 +172,14 @@ class Evidence:
     def forget_failures(self) -> None:
         self._failures.clear()
         self._uncheckable.clear()
+        for name in [name for name, job in list(self._jobs.items()) if job.failure]:
+            self._jobs.pop(name, None)
 
-    def discard(self, request: Request) -> None:
+    def discard(self, request: Request, binary: Binary) -> None:
         """The driver has refused its binary. Whatever is built in its place is checked first."""
         self._refused.add(request.name)
-        if kernel := self._kernels.pop(request.name, None):
-            self.binaries.discard(kernel.binary)
+        self._kernels.pop(request.name, None)
+        self.binaries.discard(binary)
 
     def _refutation(self, request: Request, binary: Binary | None) -> str | None:
         workload, program = request.workload, self.binaries.programs.of(request).program
@@ -134,6 +208,11 @@ class Evidence:
         if request.workload.key not in self._references:
             self._references[request.workload.key] = reference_hash(self.op, request.workload)
         return self._references[request.workload.key]
+
+
+def _job_name(request: Request) -> Hashable:
+    """One check covers dynamic sizes from half to twice its own."""
+    return request.name, *(size.bit_length() for size in request.workload.dynamic_sizes.values())
 
 
 def _place(request: Request) -> Hashable:

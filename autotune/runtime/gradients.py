@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -19,15 +19,17 @@ from . import library
 _listening = threading.RLock()  # entering a dispatch mode saves and restores globals of PyTorch's
 
 
-def backward_workloads(op: Op, forward: Workload, requires_grad: Collection[str] | None) -> list[tuple[Op, Workload]]:
-    """In the order of the calls. Each output's gradient has that output's layout."""
+def backward_workloads(
+    op: Op, forward: Workload, requires_grad: Collection[str] | None, layouts: Mapping[str, TensorSpec] | None = None
+) -> list[tuple[Op, Workload]]:
+    """In the order of the calls. An output's gradient has that output's layout, unless `layouts` gives another."""
     if op.backward is None:
         raise ArgumentError(f"{op.name} declares no backward; remove direction, or give the op `backward=`")
     needs = _needs(op, forward, requires_grad)
     outputs = op.output_specs(forward)
     specs = {**forward.tensors, **outputs, **dict.fromkeys(op.mutated(forward))}
     saved = {each.name: specs[each.name] for each in parameters_of(op.backward) if each.name in specs}
-    saved |= {f"grad_{name}": outputs[name] for name in op.public_names}
+    saved |= {f"grad_{name}": (layouts or {}).get(name, outputs[name]) for name in op.public_names}
     offered = {
         "strides": {name: (spec := forward.tensors.get(name)) and spec.element_strides for name in op.names},
         **forward.statics,

@@ -64,9 +64,13 @@ def obtain(request: Request, binaries: Binaries) -> Kernel:
     """Of several processes one builds, and for a built-in kernel only that one imports TileLang."""
     if binaries.programs.may_be_stored(request) and (kernel := find(request, binaries)):
         return kernel
-    noted = binaries.programs.path(request)
-    with _building, saving_work(binaries.lock(noted.stem if noted else binaries.key(request))):
+    with _building, saving_work(build_lock(request, binaries)):
         return find(request, binaries) or load(_build(request, binaries), request.device.kind)
+
+
+def build_lock(request: Request, binaries: Binaries) -> Lock:
+    noted = binaries.programs.path(request)
+    return binaries.lock(noted.stem if noted else binaries.key(request))
 
 
 @contextmanager
@@ -89,15 +93,28 @@ def _build(request: Request, binaries: Binaries) -> Binary:
         try:
             return binaries.add(result.library, result.descriptors.values())[0]
         except OSError as error:
-            warn_once(
-                f"cannot write to {binaries.cache_dir} ({error.strerror}), so each process builds its own kernels"
-            )
+            _give_up_on(binaries, error)
         try:
-            _unwritable.add(binaries.cache_dir)
             return _spare(binaries).add(result.library, result.descriptors.values())[0]
         except OSError as error:
             raise MachineError(f"there is no room for a kernel: {error}") from None
     raise BuildError(f"building {request.config} gave no result")
+
+
+def writable(binaries: Binaries) -> Binaries:
+    """Where a worker can put what it builds."""
+    try:
+        binaries.cache_dir.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=binaries.folder if binaries.folder.is_dir() else binaries.cache_dir).close()
+    except OSError as error:
+        _give_up_on(binaries, error)
+        return _spare(binaries)
+    return binaries
+
+
+def _give_up_on(binaries: Binaries, error: OSError) -> None:
+    _unwritable.add(binaries.cache_dir)
+    warn_once(f"cannot write to {binaries.cache_dir} ({error.strerror}), so each process builds its own kernels")
 
 
 def _spare(binaries: Binaries) -> Binaries:

@@ -13,9 +13,12 @@ from ..core import torch_private
 from ..core.errors import UnsupportedError
 from ..core.workload import TensorSpec
 from ..definition.op import Op
+from . import variants
 from .autocast import call_with_casts
 from .autograd import Results, differentiable
 from .launch import Launch
+
+globals()[variants.NOWAIT] = variants.OPERATOR
 
 _library = torch.library.Library("autotune", "FRAGMENT")
 _operators: dict[Op, dict[tuple[str, ...], Any]] = {}  # for each op, by the flags that are set

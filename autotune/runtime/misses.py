@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..backends.request import Request
 from ..core.device import Device
@@ -13,6 +13,9 @@ from ..core.workload import Workload
 from ..definition.op import Op
 from ..store.binaries import Binary
 from ..store.proofs import Sizes
+
+if TYPE_CHECKING:
+    from .background import Job
 
 Counter = Callable[[Sequence[Any]], AbstractContextManager[None]]
 
@@ -23,6 +26,12 @@ class MissHandler(Protocol):
 
     def check(self, request: Request, binary: Binary, cache_dir: Path) -> tuple[str, str, Sizes]:
         """A trial's status or `unchecked`, its message, and the range of each dynamic size that was checked."""
+
+    def prepare(self, job: Job) -> None:
+        """Returns at once, and has the job done in the background."""
+
+    def resume(self) -> None:
+        """Takes up the parked jobs that are now awaited."""
 
     def tune(self, op: Op, workload: Workload, device: Device, cache_dir: Path) -> None:
         """Stores a winner, or raises `BuildError`."""

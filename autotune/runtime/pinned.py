@@ -30,6 +30,8 @@ from .autograd import Results
 from .dispatch import Dispatcher, Plan
 from .partial_configs import completed
 from .selection import Choice, summarise
+from .settings import Settings
+from .stand_in import StandIn
 
 
 class _Named:
@@ -90,6 +92,7 @@ class PinnedDispatcher(Dispatcher):
 
     def __init__(self, op: Op, knobs: Mapping[str, Any]) -> None:
         super().__init__(op)
+        self.can_stand_in = False
         self.knobs, self._name = knobs, f"{op.name}.with_config({_listed(_spelled(knobs))})"
 
     def overrides(self, twin: Op) -> dict[str, Any]:
@@ -123,20 +126,22 @@ class PinnedDispatcher(Dispatcher):
         workload, place = self._inspect(arguments)
         return self._without_kernel(place) if isinstance(place, Choice) else self._choice(workload, place)
 
-    def _resolve(self, workload: Workload, place: Device | Choice) -> Plan:
+    def _resolve(self, workload: Workload, place: Device | Choice, active: Settings, waits: bool) -> Plan | StandIn:
         self.op.output_specs(workload)  # which may show that the op has more outputs
         if self._outputs != self.op.output_names:
             return self._plan_of_new_function()
         if isinstance(place, Choice):
-            return super()._resolve(workload, self._without_kernel(place))
+            return super()._resolve(workload, self._without_kernel(place), active, waits)
         choice = self._choice(workload, place)
         try:
-            return self._kernel_plan(self._request(workload, place, choice), choice)
+            return self._kernel_plan(
+                self._request(workload, place, choice), choice, active, self._evidence(active), waits
+            )
         except BuildError as error:
             message = f"{summarise(workload)} with {choice.config}: {whole_message(error)}"
             raise type(error)(message) from error.__cause__
         finally:
-            self._evidence().forget_failures()  # the next call may find more memory
+            self._evidence(active).forget_failures()  # the next call may find more memory
 
     def _choice(self, workload: Workload, device: Device) -> Choice:
         """A stale winner counts, since whoever is editing a kernel wants its other knobs to stay as they were."""

@@ -14,7 +14,7 @@ from ..core import torch_private
 from ..core.errors import UnsupportedError
 from ..definition.families import BUILT_IN
 from ..definition.op import Op, as_results
-from . import compiling, dispatch, library, settings, watching
+from . import compiling, dispatch, library, settings, variants, watching
 from .autocast import call_with_casts
 from .autograd import Results, differentiable
 
@@ -112,7 +112,8 @@ def _call_watched(op: Op, find_plan: Callable[..., dispatch.Plan], *arguments: A
         is_empty = op.zeros_if_empty and any(isinstance(each, Tensor) and not each.numel() for each in arguments)
     if plan is None or plan.through_torch is not None:
         return _through_torch(op, *arguments)
-    return differentiable(op, False)(plan.launch if is_empty else partial(_all_outputs, op), *arguments)
+    with_gradient = differentiable(op, False, variants.is_nowait())
+    return with_gradient(plan.launch if is_empty else partial(_all_outputs, op), *arguments)
 
 
 def _all_outputs(op: Op, *arguments: Any) -> Results:

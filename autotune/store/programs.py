@@ -7,6 +7,7 @@ what it traced to is written down under those, and a later process needs no Tile
 from __future__ import annotations
 
 import importlib.util
+import os
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import cache
@@ -77,13 +78,15 @@ class Programs:
     def path(self, request: Request) -> Path | None:
         """Where a built-in kernel's program is written down."""
         template, op = request.template, request.op
-        if not template.is_built_in or template.compile_flags or (sources := installed_sources()) is None:
+        if not template.is_built_in or headers.split_flags(template.compile_flags)[0]:
+            return None
+        if (sources := installed_sources()) is None:
             return None
         facts, params = template.kernel_inputs(request.workload, request.device, request.knobs)
         inputs = {**facts, **params, "device": {**request.device.to_json(), "model": None}}
         slots = [op.names, list(request.outputs), None if op.dynamic or template.generic else request.outputs]
         options = [template.kernel, template.pass_configs, template.arguments, template.scratch, template.zeroed]
-        return self.folder / sources / f"{digest([inputs, slots, options])}.json"
+        return self.folder / sources / f"{digest([inputs, slots, options, *template.compile_flags])}.json"
 
     def _recalled(self, request: Request) -> Identity | None:
         if path := self.path(request):
@@ -103,3 +106,31 @@ class Programs:
             # A kernel's module is imported late, and may have been edited since the sources were hashed.
             if (path := self.path(request)) and _stamps() == _AT_IMPORT:
                 write_json(path, {"program": program, "checksum": digest([path.stem, program])})
+
+
+class UntracedError(Exception):
+    """Only a trace could tell this request's program."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+
+class UntracedPrograms(Programs):
+    """What `programs` knows, for a thread that has no time to trace.
+
+    Only a trace finds the binary of a user's template. So that one is traced after all, if the cache has binaries.
+    """
+
+    def __init__(self, programs: Programs, binaries: Path) -> None:
+        self.folder, self._known, self._binaries = programs.folder, programs._known, binaries
+
+    def may_be_stored(self, request: Request) -> bool:
+        return request.name in self._known or self._recalled(request) is not None or self._must_trace(request)
+
+    def _must_trace(self, request: Request) -> bool:
+        return self.path(request) is None and os.path.isdir(self._binaries)
+
+    def _traced(self, request: Request) -> Identity:
+        if not self._must_trace(request):
+            raise UntracedError(request)
+        return super()._traced(request)

@@ -102,6 +102,7 @@ def main(control: socket.socket, caller: int, preload: list[str]) -> None:
     try:
         if caller:
             _die_with_parent(signal.SIGTERM, caller)
+        os.makedirs(os.environ[WORKER_TEMP], 0o700, exist_ok=True)
         gc.disable()  # imports make no garbage
         _import_without_the_driver([*(f"{__package__}.{name}" for name in _WORKER_MODULES), *preload])
         gc.freeze()  # or each worker's collector would copy every page that it inherits

@@ -80,13 +80,17 @@ class WorkerPool:
         """For a job that cannot be sent, since it needs a template or a callback that lives in this process."""
         serve = importlib.import_module(f"{__package__}.serve")  # which needs PyTorch
         folder = next((server.folder for server in self._servers.values()), tempfile.gettempdir())
+        os.makedirs(folder, 0o700, exist_ok=True)  # its server may not have got that far
         worker = fork_caller(partial(serve.serve_in_copy, job, folder))
         self._handlers[worker] = handler
         return worker
 
-    def poll(self) -> None:
+    def wait_for_events(self, seconds: float = POLL_SECONDS) -> None:
+        wait([worker.connection for worker in self._handlers], seconds)
+
+    def poll(self, seconds: float = POLL_SECONDS) -> None:
         """Waits a moment for events, and gives each to its job's handler."""
-        wait([worker.connection for worker in self._handlers], POLL_SECONDS)
+        self.wait_for_events(seconds)
         for worker, handler in list(self._handlers.items()):
             for event in worker.events():
                 if isinstance(event, Done | Lost):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -96,7 +98,8 @@ class ForkServer:
         """Linux ends it with the thread that started it. One that `outlives_thread` ends when its socket closes."""
         self._control, theirs = _socket_pair(socket.SOCK_SEQPACKET)
         self._names = itertools.count()
-        self.folder = tempfile.mkdtemp(prefix="autotune-")
+        # The server makes it, since it could not remove one that we made just before we were killed.
+        self.folder = os.path.join(tempfile.gettempdir(), f"autotune-{uuid.uuid4().hex[:16]}")
         environment = {
             **os.environ,
             WORKER_TEMP: self.folder,
@@ -112,6 +115,10 @@ class ForkServer:
                 stdout=2,  # a template's print must not spoil --json
                 start_new_session=True,  # Ctrl-C is for the caller, which then ends its workers
             )
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     def is_running(self) -> bool:
         return self._process.poll() is None
@@ -138,6 +145,7 @@ class ForkServer:
         self._control.close()
         self._process.terminate()
         self._process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)  # if the server was killed, it has not
 
 
 def fork_caller(work: Callable[[Connection], None]) -> Worker:

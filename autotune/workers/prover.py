@@ -9,7 +9,7 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -17,7 +17,7 @@ from ..backends import BACKENDS
 from ..checking import switches
 from ..core.device import Device
 from ..core.errors import AutotuneError
-from .events import Failed, Lost
+from .events import Event, Failed, Lost
 from .jobs import prove
 from .pool import WorkerPool
 from .process import Worker
@@ -27,6 +27,16 @@ from .task import Candidate, Task
 RUN_SECONDS = 60.0
 _IDLE_SECONDS = {"cuda": 5.0, "cpu": 60.0}
 _IDLE_SERVER_SECONDS = 120.0
+
+
+def outcome_of(events: Sequence[Event]) -> tuple[str, str]:
+    """The status, as of a trial, and its message. `unchecked` says that the workload cannot be checked at all."""
+    match events[0]:
+        case Lost(status, message, suspects):
+            return status if suspects or status == "memory" else "unchecked", message
+        case Failed(_, status, message):
+            return status, message
+    return "ok", ""
 
 
 class _Prover:
@@ -44,7 +54,6 @@ class _Prover:
             self._after(_IDLE_SERVER_SECONDS, self.close)
 
     def check(self, task: Task, candidate: Candidate) -> tuple[str, str]:
-        """The status, as of a trial, and its message. `unchecked` says that the workload cannot be checked at all."""
         with self._lock:
             try:
                 sent = SentTask.of(task, switches.read(), is_timed=False)
@@ -55,12 +64,7 @@ class _Prover:
                 return "unchecked", f"{type(error).__name__}: {error}"
             finally:
                 self._after(_IDLE_SECONDS[task.device.kind], self._end_worker)
-        match events[0]:
-            case Lost(status, message, suspects):
-                return status if suspects or status == "memory" else "unchecked", message
-            case Failed(_, status, message):
-                return status, message
-        return "ok", ""
+        return outcome_of(events)
 
     def _runner(self, device: Device) -> Worker:
         if not self._pool.has_runner(device):

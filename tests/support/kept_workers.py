@@ -4,6 +4,7 @@ import atexit
 from functools import partial
 from unittest import mock
 
+from autotune.workers.background import LowPriorityPool
 from autotune.workers.pool import WorkerPool
 from autotune.workers.process import ForkServer
 
@@ -15,6 +16,10 @@ class WarmPool(WorkerPool):
         more = () if kind == "cuda" else ("torch._dynamo", "autotune.ops")  # a card's server must not touch the driver
         with mock.patch("autotune.workers.pool.ForkServer", partial(ForkServer, *more)):
             return super().server_for(kind)
+
+
+class WarmBackgroundPool(LowPriorityPool, WarmPool):
+    pass
 
 
 class KeptPool(WarmPool):

@@ -55,6 +55,8 @@ class NativeCalls:
         op, native = self.op, extension.module
         if not settings.current().allow_native:
             return native.Plan.for_python()
+        if op.counts_outputs_late:  # planning may generate its function again, which the Python path allows for
+            return None
         plan = self.find_plan(*arguments, casting)
         if not plan.is_settled:
             return None

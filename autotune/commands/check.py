@@ -23,6 +23,8 @@ from ..manifest.imports import switches_for
 from ..manifest.options import TuningOptions
 from ..store.binaries import Binary
 from ..store.files import require_writable
+from ..store.validity import ranked
+from ..store.winners import Winners
 from ..tuning.progress import Progress
 from ..tuning.results import Result
 from ..tuning.run import reason_to_skip
@@ -33,7 +35,7 @@ from ..workers.jobs.check import check as check_job
 from ..workers.pool import WorkerPool
 from ..workers.sending import SentTask
 from ..workers.task import Candidate, Task
-from .common import cache_folder, read_manifests, was_interrupted
+from .common import cache_folder, read_manifests, require_tensors, was_interrupted
 from .failures import Failure, repeating_line
 from .options import CheckOptions
 
@@ -126,6 +128,10 @@ class _Space:
                 result.status, result.reason = "skipped", reason
                 return
             self.task = Task.of(entry.op, entry.workload, device, cache_dir, entry.inputs, self.options.timeout)
+            if is_here and entry.tensors:
+                require_tensors([entry], device)
+                stored = ranked(Winners(cache_dir), entry.op, entry.workload, device)
+                self.task = self.task.on(entry.tensors, next(iter(stored), None))
             self.configs = self._valid_configs()
         except (ManifestError, _TooLargeError):  # bad input
             raise

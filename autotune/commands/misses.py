@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..backends.request import Request
+from ..checking.given import GivenTensors, Kept
 from ..core.device import Device
 from ..core.workload import Workload
 from ..definition.op import Op
@@ -24,9 +26,11 @@ def prepare_check(device: Device) -> None:
     prover.prepare(device)
 
 
-def check(request: Request, binary: Binary, cache_dir: Path) -> tuple[str, str, Sizes]:
+def check(
+    request: Request, binary: Binary, cache_dir: Path, tensors: GivenTensors | None, kept: Kept
+) -> tuple[str, str, Sizes]:
     task = Task.of(request.op, request.workload, request.device, cache_dir, None, RUN_SECONDS)
-    task = with_witnesses(task, builds=True)
+    task = with_witnesses(replace(task, tensors=tensors, kept=kept), builds=True)
     candidate = task.candidate(request.config, binary)
     return *prover.check(task, candidate), candidate.sizes
 
@@ -39,10 +43,10 @@ def resume() -> None:
     background.resume()
 
 
-def tune(op: Op, workload: Workload, device: Device, cache_dir: Path) -> None:
+def tune(op: Op, workload: Workload, device: Device, cache_dir: Path, tensors: GivenTensors | None) -> None:
     from .tune import tune_workload
 
-    tune_workload(op, workload, device, cache_dir)
+    tune_workload(op, workload, device, cache_dir, tensors)
 
 
 def tune_call(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

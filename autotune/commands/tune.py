@@ -107,13 +107,13 @@ vars(tune)["__signature__"] = inspect.signature(tune).replace(
 )
 
 
-def tune_workload(op: Op, workload: Workload, device: Device, cache_dir: Path) -> None:
-    """For a call that has missed. The workers make their own tensors, so the caller's are never touched."""
+def tune_workload(op: Op, workload: Workload, device: Device, cache_dir: Path, tensors: GivenTensors | None) -> None:
+    """For a call that has missed. The workers make tensors or copy them, so the caller's are never changed."""
     BACKENDS[device.kind].require_compiler()
-    tune_entry(entry_of(op, workload), device, cache_dir)
+    tune_entry(entry_of(op, workload, tensors), device, cache_dir)
 
 
-def entry_of(op: Op, workload: Workload, tensors: GivenTensors | None = None) -> Entry:
+def entry_of(op: Op, workload: Workload, tensors: GivenTensors | None) -> Entry:
     return Entry(op, "x".join(map(str, next(iter(workload.present.values())).shape)), workload, tensors=tensors)
 
 

@@ -35,7 +35,7 @@ from ..definition.op import Op
 from ..store.programs import UntracedError
 from ..store.validity import ranked
 from ..store.winners import Winners
-from . import kernels, misses, native, settings, stand_in, variants
+from . import call_values, kernels, misses, native, settings, stand_in, variants
 from .autocast import Casts, call_with_casts, casts_itself, repeat_casts
 from .background import jobs
 from .build_limit import BuildLimit
@@ -128,12 +128,12 @@ class Dispatcher:
 
     def plan(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
         """The slow path of a call. `key` is None if the arguments gave none."""
-        return self._remembered(key, self._plan(key, arguments))
+        return self._remembered(key, self._plan_call(key, arguments))
 
     def plan_under_autocast(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
         """The plan of the cast call. It has a `through_torch` only if that can be given the arguments uncast."""
         op = self.op
-        cast, plan = call_with_casts(op, lambda *cast: (cast, self._plan(key, cast)), *arguments)
+        cast, plan = call_with_casts(op, lambda *cast: (cast, self._plan_call(key, cast)), *arguments)
         if plan.through_torch is not None and not casts_itself(op, arguments):
             plan.through_torch = None
         if plan.source != "torch" and not (op.route and call_by_name(op.route, dict(zip(op.names, cast, strict=True)))):
@@ -159,6 +159,10 @@ class Dispatcher:
                 self.plans.clear()
             self.plans[key] = plan
         return plan
+
+    def _plan_call(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
+        with call_values.at_hand(self.op, arguments):
+            return self._plan(key, arguments)
 
     def _plan(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
         active = settings.current()
@@ -201,7 +205,7 @@ class Dispatcher:
     def expect(self, workload: Workload, device: Device, active: Settings) -> None:
         """Has the kernel built that such a call will need. Whatever is wrong with it, the call will say."""
         with suppress(AutotuneError):
-            if self.can_stand_in:
+            if self.can_stand_in and self._evidence(active).kept(workload, device) == "none":
                 self._without_waiting(None, workload, device, active)
 
     def follow_up(self) -> None:
@@ -302,8 +306,11 @@ class Dispatcher:
 
     def _choices(self, workload: Workload, device: Device, active: Settings, evidence: Evidence) -> Iterator[Choice]:
         yield from self._choices_now(workload, device, active, evidence)
-        with waiting_for(f"{summarise(workload)} to be tuned"):  # only `tune` leaves a call with no choice
-            misses.handler().tune(self.op, workload, device, active.cache_dir)
+        with (
+            waiting_for(f"{summarise(workload)} to be tuned"),  # only `tune` leaves a call with no choice
+            call_values.snapshot(self.op, workload, device, evidence.kept(workload, device)) as tensors,
+        ):
+            misses.handler().tune(self.op, workload, device, active.cache_dir, tensors)
         yield from choices(self.op, workload, device, active, "default", None, self._evidence(active))
 
     def _resolve(self, workload: Workload, place: Device | Choice, active: Settings, waits: bool) -> Plan | StandIn:
@@ -436,7 +443,8 @@ class Dispatcher:
                 plan.is_settled = True
                 return results
             evidence.discard(request, kernel.binary)
-            other = self._waited_for(request.workload, request.device)
+            with call_values.at_hand(self.op, arguments):
+                other = self._waited_for(request.workload, request.device)
             plan.source, plan.launch = other.source, other.launch
             results = other.launch(*arguments)
             plan.steps, plan.is_settled = other.steps, other.is_settled

@@ -12,6 +12,7 @@ import torch
 
 from ..backends import BACKENDS
 from ..backends.request import Request
+from ..checking.given import Kept
 from ..core.device import Device
 from ..core.environment import WORKER_TEMP
 from ..core.errors import AutotuneError, CheckError, CompilerMissingError, GridBarrierError
@@ -24,8 +25,8 @@ from ..store.files import Lock
 from ..store.programs import UntracedPrograms
 from ..store.proofs import Proofs, Sizes, Verdict
 from ..store.trials import VERDICTS, TrialLog, check_of, standing_failures
-from ..store.winners import Winner
-from . import kernels, misses
+from ..store.winners import Winner, Winners
+from . import call_values, kernels, misses
 from .background import Job, jobs
 
 
@@ -40,6 +41,7 @@ class Evidence:
         self._uncheckable: dict[Hashable, str] = {}
         self._refused: set[Hashable] = set()
         self._jobs: dict[Hashable, Job] = {}
+        self._kept: dict[Hashable, Kept] = {}
         self._tracing = self  # in a view too
 
     def against(self, request: Request, winner: Winner | None = None) -> str | None:
@@ -111,9 +113,18 @@ class Evidence:
         return self.binaries.lock(self._proofs(request, binary).path.stem)
 
     def _check(self, request: Request, binary: Binary) -> tuple[str, str]:
-        status, message, sizes = misses.handler().check(request, binary, self.cache_dir)
-        self.record(request, binary, status, message, sizes)
+        kept = self.kept(request.workload, request.device)
+        with call_values.snapshot(self.op, request.workload, request.device, kept) as tensors:
+            status, message, sizes = misses.handler().check(request, binary, self.cache_dir, tensors, kept)
+        if status == "ok" or tensors is None:  # one call's values may be invalid, and the message may quote them
+            self.record(request, binary, status, message, sizes)
         return status, message
+
+    def kept(self, workload: Workload, device: Device) -> Kept:
+        """Which tensors a check of the workload must take from a call."""
+        if (key := (workload.ranged().key, device)) not in self._kept:
+            self._kept[key] = call_values.kept_for(Winners(self.cache_dir), self.op, workload, device)
+        return self._kept[key]
 
     def record(self, request: Request, binary: Binary, status: str, message: str, sizes: Sizes) -> None:
         """Stores the outcome of a check, if another check would have the same."""
@@ -153,6 +164,8 @@ class Evidence:
         """Starts one, unless one is under way. None if nothing more can be done for it in the background."""
         if job := self.job_of(request):
             return job if job.is_under_way else None
+        if self.kept(request.workload, request.device) != "none":  # the call's values would be gone by then
+            return None
         try:
             BACKENDS[request.device.kind].require_compiler()
         except CompilerMissingError:
@@ -192,7 +205,11 @@ class Evidence:
         if not (trials or verdicts):
             return None
         allowed = tolerances(self.op, workload)
-        for trial in standing_failures(trials):
+        failures = standing_failures(trials)
+        has_failed = failures or any(each.failure for each in verdicts)
+        if has_failed and self.kept(workload, request.device) != "none":  # generated inputs tell nothing
+            failures, verdicts = [each for each in failures if each.given or each.built_with is None], []
+        for trial in failures:
             # One that has no binary took its builder down, and would do the same here.
             is_same = trial.built_with is None or (binary and trial.built_with == binary.built_with)
             if is_same and trial.check == check_of(self._reference(request), allowed):

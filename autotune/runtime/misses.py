@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..backends.request import Request
+from ..checking.given import GivenTensors, Kept
 from ..core.device import Device
 from ..core.workload import Workload
 from ..definition.op import Op
@@ -24,7 +25,9 @@ class MissHandler(Protocol):
     def prepare_check(self, device: Device) -> None:
         """Returns at once. A check is coming, once a kernel has been built."""
 
-    def check(self, request: Request, binary: Binary, cache_dir: Path) -> tuple[str, str, Sizes]:
+    def check(
+        self, request: Request, binary: Binary, cache_dir: Path, tensors: GivenTensors | None, kept: Kept
+    ) -> tuple[str, str, Sizes]:
         """A trial's status or `unchecked`, its message, and the range of each dynamic size that was checked."""
 
     def prepare(self, job: Job) -> None:
@@ -33,7 +36,7 @@ class MissHandler(Protocol):
     def resume(self) -> None:
         """Takes up the parked jobs that are now awaited."""
 
-    def tune(self, op: Op, workload: Workload, device: Device, cache_dir: Path) -> None:
+    def tune(self, op: Op, workload: Workload, device: Device, cache_dir: Path, tensors: GivenTensors | None) -> None:
         """Stores a winner, or raises `BuildError`."""
 
     def tune_call(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

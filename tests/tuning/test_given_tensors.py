@@ -1,3 +1,4 @@
+import re
 import shutil
 from dataclasses import replace
 
@@ -26,11 +27,15 @@ def binaries(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def cache(binaries):
     """The tests share their builds, and nothing else."""
-    for name in ("winners", "trials", "proofs"):
-        shutil.rmtree(binaries / name, ignore_errors=True)
-    forget_plans()
+    forget(binaries, "winners", "trials", "proofs")
     with autotune.configure(cache_dir=binaries, on_miss="nearest"):
         yield binaries
+
+
+def forget(cache, *folders):
+    for name in folders:
+        shutil.rmtree(cache / name, ignore_errors=True)
+    forget_plans()
 
 
 def outcomes(result):
@@ -148,3 +153,24 @@ def test_a_cards_tensors_are_tuned_on():
     arguments = segments(LONG, device="cuda")
     assert outcomes(segment_sums.tune(*arguments)) == {"by_length": "ok", "fixed": "ok", "positive_only": "wrong"}
     assert_served(segment_sums, *arguments)
+
+
+def test_whatever_needs_a_check_later_gets_it_on_the_values_of_the_call_at_hand(cache, monkeypatch):
+    with pytest.raises(autotune.UnsupportedError, match="differs from the reference on the typical inputs"):
+        hasty_sums(*segments(SHORT))  # generated offsets do not ascend, and these verdicts are stored
+    assert hasty_sums.tune(*segments(SHORT), progress=False).config == {"way": "short_only"}
+    (path,) = winner_files(cache)
+    path.write_text(re.sub(r'"built_with": "\w+"', '"built_with": "anothercompiler"', path.read_text()))
+    forget(cache, "trials")
+    for proof in cache.glob("proofs/*/*.jsonl"):
+        proof.write_text("".join(line for line in proof.open() if '"failure": null' not in line))
+
+    assert_served(hasty_sums, *segments(LONG), source="default")  # the winner is wrong on these
+    forget_plans()
+    assert_served(hasty_sums.nowait, *segments(SHORT))
+    assert_served(hasty_sums, *segments([0, 5, 9]), source="nearest")
+    assert_served(hasty_sums.tuning, *segments([0, 5, 60]))
+
+    forget_plans()
+    monkeypatch.setattr(prover, "check", None)
+    assert_served(hasty_sums, *segments(SHORT))

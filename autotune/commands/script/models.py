@@ -71,12 +71,13 @@ def patch_models() -> None:
 def _stand_down() -> None:
     """A script that calls `patch` has chosen its models and layers, so what we have done by then is undone."""
     global _patches, _has_stood_down
+    from ...patching.patch import unpatch
+
     with _lock:
         if _patches and not _is_patching:
             _patches, _has_stood_down = False, True
             while _originals:
-                module, original = _originals.popitem()
-                module.__class__ = original
+                unpatch(_originals.popitem()[0])
 
 
 def patched_by() -> str | None:

@@ -31,7 +31,8 @@ def counter(folders: Sequence[str], op: Op, workload: Workload, kind: str) -> Co
     # A row stands for a range of dynamic sizes, but it should have the size that is called most.
     identity = (op, workload.key, kind, torch.get_num_threads(), *workload.tensors.values())
     if identity not in _recorded:
-        _recorded[identity] = _describe(op, workload, kind)
+        with profiling.describing():
+            _recorded[identity] = _describe(op, workload, kind)
     describe = partial(_describe, op, kind=kind)
     savers = {each: partial(with_tensors, each, op, workload, describe) for each in folders if tensors_folder(each)}
     return partial(_count, folders, _recorded[identity], savers)

@@ -28,8 +28,10 @@ from .attribution import MARK, attribute
 from .share import FIRST_STEP, PART, STEP, Share
 
 _MOST_CALLS = 5000
-_MOST_SECONDS = 1.5  # of the main thread's CPU time outside our ops, where a loop can make 200,000 events a second
-_TICK_SECONDS = 0.1
+_MOST_SECONDS = 0.4  # of Python outside our ops. A loop of tiny ops makes a gigabyte of events in a second
+_MOST_CUDA_SECONDS = 5.0  # in all, since graphs and other threads launch kernels while the main thread waits
+_TICK_SECONDS = 0.002
+_UNANSWERED: set[None] = set()
 
 
 class _Profile:
@@ -42,8 +44,8 @@ class _Profile:
         if kind == "cuda":
             torch.cuda.synchronize()  # earlier work is no part of it
         self._profile.__enter__()
+        self._calls, self._busy_seconds, self._started = 0, 0.0, time.monotonic()
         self._clock = time.pthread_getcpuclockid(threading.get_ident())
-        self._calls, self._spent, self._since = 0, 0.0, time.thread_time()
         self._ended = threading.Event()
         self._timer = threading.Thread(target=self._watch, daemon=True)
         self._timer.start()
@@ -51,27 +53,38 @@ class _Profile:
     @contextmanager
     def marking(self, op: str) -> Iterator[None]:
         self._calls += 1
-        if is_main := _on_main_thread():
-            self._spent, self.depth = self._seconds_outside(), self.depth + 1
-        try:
-            with profiler.record_function(MARK + op):
-                yield
-        finally:
-            if is_main:
-                self._since, self.depth = time.thread_time(), self.depth - 1
+        with self.in_our_code(), profiler.record_function(MARK + op):
+            yield
 
-    def _seconds_outside(self) -> float:
-        return self._spent + (0 if self.depth else time.clock_gettime(self._clock) - self._since)
+    @contextmanager
+    def in_our_code(self) -> Iterator[None]:
+        is_main = _on_main_thread()
+        self.depth += is_main
+        try:
+            yield
+        finally:
+            self.depth -= is_main
 
     @property
     def is_too_long(self) -> bool:
-        return self._calls > _MOST_CALLS or self._seconds_outside() > _MOST_SECONDS
+        is_late = self.kind == "cuda" and time.monotonic() - self._started > _MOST_CUDA_SECONDS
+        return is_late or self._calls > _MOST_CALLS or self._busy_seconds > _MOST_SECONDS
 
     def _watch(self) -> None:
-        """The script may never call an op again, and only the main thread can stop its profile."""
+        """The script may never call an op again. A tick counts if it ran Python, and did not wait or stay in one op."""
+        asked = None
         while not self._ended.wait(_TICK_SECONDS):
+            if _UNANSWERED:
+                asked = None
+                continue
+            now = time.clock_gettime(self._clock)
+            if asked and not self.depth:
+                self._busy_seconds += now - asked
+            asked = now
+            _UNANSWERED.add(None)
+            _on_next_bytecode("PySet_Clear", _UNANSWERED)
             if self.is_too_long:
-                ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(_CUT))
+                _on_next_bytecode("PyObject_IsTrue", _CUT)
 
     def end(self, is_whole: bool) -> Share:
         self._profile.__exit__(None, None, None)
@@ -106,6 +119,10 @@ class _Profiler:
             self._start(kind)
         self.cut_if_too_long()
         return profile.marking(op) if (profile := self._profile) else nullcontext()
+
+    def describing(self) -> AbstractContextManager[None]:
+        """Around the work that a new workload makes for us, which is slow and has few events."""
+        return profile.in_our_code() if (profile := self._profile) else nullcontext()
 
     def _can_switch(self) -> bool:
         """A backward pass puts back the thread's profiler when it ends, and stopping one waits for the card."""
@@ -153,6 +170,11 @@ def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def _on_next_bytecode(function: str, argument: object) -> None:
+    """Has the main thread, which alone can stop its profile, call a function of Python's C API."""
+    ctypes.pythonapi.Py_AddPendingCall(getattr(ctypes.pythonapi, function), ctypes.py_object(argument))
+
+
 def _giving_way(construct: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(construct)
     def first_stop_ours(self: Any, enabled: bool = True, *args: Any, **kwargs: Any) -> None:
@@ -164,7 +186,7 @@ def _giving_way(construct: Callable[..., None]) -> Callable[..., None]:
 
 
 _profiler, _CUT = _Profiler(), _Cut()
-marking = _profiler.marking
+marking, describing = _profiler.marking, _profiler.describing
 
 
 def arm() -> None:

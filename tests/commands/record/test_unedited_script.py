@@ -108,8 +108,6 @@ def test_a_script_that_calls_patch_keeps_its_choices_and_a_profile_is_cut_short(
     done = record(
         """
         import time, autotune
-        from autotune.commands.record import profiling
-        profiling._MOST_SECONDS = 0.05
         model = nn.Sequential(*block(2), nn.Conv2d(2, 2, 1))
         model(images(2))
         give_up = time.monotonic() + 60

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import cache
 from typing import TypeVar
 
+from torch.jit import ScriptModule
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
@@ -41,7 +42,7 @@ def patch(
         raise ArgumentError(f"only must be a class of layer, such as torch.nn.BatchNorm2d, or several; not {only!r}")
     declarations.layers()  # the families register their functions too
     report = Report({module: name for name, module in model.named_modules()})
-    selected = [module for module in report.names if isinstance(module, classes)]
+    selected = [each for each in report.names if isinstance(each, classes) and not isinstance(each, ScriptModule)]
     callers = {module for module in selected if not _swap(module, report)} & _callers(selected)
     _replace_forwards(model, callers, fuse, report)
     if fuse if verbose is None else verbose:
@@ -97,7 +98,7 @@ def _replace_forwards(model: Module, callers: set[Module], fuse: bool, report: R
     classes: dict[Hashable, type[Module]] = {}
     # Children come first, since a parent's guards name their classes.
     for module in _children_first(model, set()):
-        if module in layers or type(module).forward is Module.forward:
+        if module in layers or isinstance(module, ScriptModule) or type(module).forward is Module.forward:
             continue
         if module not in callers and fusable.isdisjoint(module.modules()):
             continue

@@ -237,3 +237,13 @@ def test_distributed_tensors_are_compiled(layer, input, tmp_path):
         assert_close(*results)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_scripted_child_is_left_alone_and_its_neighbours_are_patched():
+    model = nn.Sequential(torch.jit.script(nn.Linear(2, 2)), nn.BatchNorm1d(2), nn.ReLU())
+    x = torch.randn(4, 2)
+    expected = model(x)
+    autotune.patch(model, fuse=True, verbose=False)
+    assert isinstance(model[1], autotune.nn.BatchNorm1d)
+    with autotune.configure(on_miss="torch", allow_torch=True):
+        torch.testing.assert_close(model(x), expected)

@@ -28,7 +28,7 @@ from .attribution import MARK, attribute
 from .share import FIRST_STEP, PART, STEP, Share
 
 _MOST_CALLS = 5000
-_MOST_SECONDS = 0.4  # of Python outside our ops. A loop of tiny ops makes a gigabyte of events in a second
+_MOST_SECONDS = 0.25  # of Python outside our ops. A loop of tiny ops makes a gigabyte of events in a second
 _MOST_CUDA_SECONDS = 5.0  # in all, since graphs and other threads launch kernels while the main thread waits
 _TICK_SECONDS = 0.002
 _UNANSWERED: set[None] = set()

@@ -19,6 +19,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from ...core import torch_private
 from ...core.errors import warn_once
@@ -65,7 +66,16 @@ def patch_models() -> None:
     global _patches
     _patches = True
     before_patching.append(_stand_down)
+    register_module_module_registration_hook(_on_new_child)
     _watch()
+
+
+def _on_new_child(parent: Module, name: str, child: Module | None) -> None:
+    """A fused forward runs its children's without calling them, so one that is added later is patched at once."""
+    if torch.compiler.is_dynamo_compiling() or not (_patches and child is not None and _is_plain(parent)):
+        return
+    if parent in _seen and _is_plain(child) and not _is_watched():
+        uncompiled(_meet)(child, is_called=False)
 
 
 def _stand_down() -> None:

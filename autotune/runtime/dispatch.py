@@ -20,42 +20,30 @@ from ..core.device import Device, describe
 from ..core.errors import (
     ArgumentError,
     AutotuneError,
-    BuildError,
-    CheckError,
     CompilerMissingError,
-    GridBarrierError,
-    MismatchError,
-    NotTunedError,
     UnsupportedError,
     warn_once,
 )
 from ..core.workload import TensorSpec, Workload
 from ..definition.calling import call_by_name
 from ..definition.op import Op
-from ..store.programs import UntracedError
-from ..store.validity import ranked
-from ..store.winners import Winners
 from . import call_values, kernels, misses, native, settings, stand_in, variants
 from .autocast import Casts, call_with_casts, casts_itself, repeat_casts
 from .background import jobs
 from .build_limit import BuildLimit
 from .evidence import Evidence
 from .fallback import obstacle_in, torch_launches
-from .launch import Launch, make_launch
+from .launch import Launch
 from .native import extension
 from .notices import waiting_for
-from .selection import Choice, choices, summarise, torch_or_raise
+from .resolution import Proved, Resolution
+from .selection import Choice, torch_or_raise
 from .settings import Settings
 from .stand_in import StandIn
 from .steps import Steps
 
 MOST_PLANS = 4096
 """Per op. Plans are small, but a dynamic dimension can make one per size without end."""
-
-MOST_JOBS = 256
-"""Past the limit on builds each new shape still needs a check, and shapes may come faster than those are done."""
-
-_HINT = "`autotune record` and `autotune tune` give each its own"
 
 counts = {"exact": 0, "nearest": 0, "default": 0, "torch": 0}
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
@@ -221,7 +209,7 @@ class Dispatcher:
         workload, place = self._inspect(arguments)
         if choice.source == "torch" or choice.config is None or isinstance(place, Choice):
             return choice
-        request, evidence = self._request(workload, place, choice), self._evidence(active)
+        request, evidence = Request.of(self.op, workload, choice.config, place), self._evidence(active)
         job = evidence.job_of(request)
         if job and job.is_parked and job.is_under_way:
             cause = "its kernel's check needs more memory than this program can spare until autotune.wait() is called"
@@ -244,15 +232,15 @@ class Dispatcher:
         active = settings.current()
         if isinstance(place, Choice):
             return place
-        failure = None
-        for choice in self._choices_now(workload, place, active, self._evidence(active)):
+        failure, resolution = None, self._resolution(workload, place, active)
+        for choice in resolution.choices_now(self._evidence(active)):
             if choice.source == "torch":
                 return torch_or_raise(active, str(failure)) if failure else choice
             try:
                 BACKENDS[place.kind].require_compiler()
             except CompilerMissingError as error:
                 failure = error
-                if not self._evidence(active).find(self._request(workload, place, choice)):
+                if not self._evidence(active).find(resolution.request(choice)):
                     continue
             return choice
         if failure:
@@ -287,31 +275,20 @@ class Dispatcher:
             return workload, Choice("default", None, "an input is empty, so there is nothing to compute")
         return workload, device
 
-    def _request(self, workload: Workload, device: Device, choice: Choice) -> Request:
-        return Request.of(self.op, workload, choice.config or {}, device)
-
-    def _evidence(self, active: Settings, traces: bool = True) -> Evidence:
+    def _evidence(self, active: Settings) -> Evidence:
         if (folder := active.cache_dir) not in self.evidence:
             self.evidence[folder] = Evidence(self.op, folder)
-        return self.evidence[folder] if traces else self.evidence[folder].without_tracing()
+        return self.evidence[folder]
 
-    def _choices_now(
-        self, workload: Workload, device: Device, active: Settings, evidence: Evidence
-    ) -> Iterator[Choice]:
-        refusal = self.build_limits[active.cache_dir].refusal(workload, device.kind)
+    def _resolution(self, workload: Workload, device: Device, active: Settings, waits: bool = True) -> Resolution:
+        def evidence_of(op: Op) -> Evidence:
+            return (self if op is self.op else _dispatcher_of(op))._evidence(active)
+
         on_miss = self.on_miss or active.on_miss
         if not self.op.has_reference and on_miss != "error":  # only a search can show that a config is right
             on_miss = "tune"
-        return choices(self.op, workload, device, active, on_miss, refusal, evidence)
-
-    def _choices(self, workload: Workload, device: Device, active: Settings, evidence: Evidence) -> Iterator[Choice]:
-        yield from self._choices_now(workload, device, active, evidence)
-        with (
-            waiting_for(f"{summarise(workload)} to be tuned"),  # only `tune` leaves a call with no choice
-            call_values.snapshot(self.op, workload, device, evidence.kept(workload, device)) as tensors,
-        ):
-            misses.handler().tune(self.op, workload, device, active.cache_dir, tensors)
-        yield from choices(self.op, workload, device, active, "default", None, self._evidence(active))
+        limit = self.build_limits[active.cache_dir]
+        return Resolution(self.op, workload, device, active, on_miss, limit, evidence_of, waits)
 
     def _resolve(self, workload: Workload, place: Device | Choice, active: Settings, waits: bool) -> Plan | StandIn:
         if self.op.counts_outputs_late:
@@ -329,23 +306,8 @@ class Dispatcher:
             count = misses.handler().counter(recordings, self.op, workload, place.kind)
             # Not `through_torch`: the op's own backward must run, so that its workloads are seen too.
             return Plan("torch", partial(_counted, count, self._torch_plan(workload).launch))
-        failed_jobs = self._evidence(active).failed_jobs(workload, place)
-        failures = [job.failure for job in failed_jobs if job.failure]
-        try:
-            if found := self._first_to_serve(workload, place, active, failures, waits):
-                return found
-        except BuildError as error:  # from tuning on a miss
-            failures.append(error)
-        except (NotTunedError, UnsupportedError):
-            if not failures:
-                raise
-        finally:
-            jobs.followed_up(failed_jobs)
-        if failures and not (active.allow_torch and self.op.has_reference):
-            self._evidence(active).forget_failures()  # the next call may find more memory
-            raise failures[0]
-        if failures:
-            warn_once(f"PyTorch is serving calls in place of a kernel: {failures[0]}")
+        if found := self._resolution(workload, place, active, waits).find():
+            return self._kernel_plan(found, active)
         plan = self._torch_plan(workload)
         if workload.key in self._recomputed:  # a second pass may be to come, and must save what the first did
             plan.through_torch = None
@@ -363,73 +325,10 @@ class Dispatcher:
     def _function(self) -> Callable[..., Any]:
         return getattr(self.op.function, self.variant, self.op.function)
 
-    def _first_to_serve(
-        self, workload: Workload, device: Device, active: Settings, failures: list[AutotuneError], waits: bool
-    ) -> Plan | StandIn | None:
-        """None for PyTorch."""
-        try:
-            return self._first_that_works(workload, device, active, failures, waits, traces=waits)
-        except UntracedError as error:  # of a winner, which is stale unless it traces to the program that won
-            request = error.request
-        winners = ranked(Winners(active.cache_dir), request.op, request.workload, device)
-        winner = next((each for each in winners if each.finalist(request.config)), None)
-        owner = _dispatcher_of(request.op)  # the winner may be that of a backward op
-        if job := owner._evidence(active, traces=False).job_for(request, winner, active.allow_grid_barriers):
-            return StandIn(self.op, workload, device, active, job)
-        return self._first_that_works(workload, device, active, failures, waits, traces=True)
-
-    def _first_that_works(
-        self,
-        workload: Workload,
-        device: Device,
-        active: Settings,
-        failures: list[AutotuneError],
-        waits: bool,
-        traces: bool,
-    ) -> Plan | StandIn | None:
-        for choice in self._choices(workload, device, active, self._evidence(active, traces)):
-            if choice.past_limit:
-                server = "PyTorch" if choice.source == "torch" else "a kernel for any shape"
-                warn_once(
-                    f"untuned shapes have reached their limit on builds, so {server} serves further ones; {_HINT}"
-                )
-            if choice.source == "torch":
-                break
-            request, evidence = self._request(workload, device, choice), self._evidence(active, traces)
-            try:
-                return self._kernel_plan(request, choice, active, evidence, waits)
-            except (BuildError, MismatchError) as error:
-                evidence.remember(request, error)
-                is_check = isinstance(error, CheckError)
-                failures.append(
-                    CheckError(f"{summarise(workload)} with {choice.config}: {error}") if is_check else error
-                )
-        return None
-
-    def _kernel_plan(
-        self, request: Request, choice: Choice, active: Settings, evidence: Evidence, waits: bool
-    ) -> Plan | StandIn:
-        def launch_of(kernel: kernels.Kernel) -> Launch:
-            if kernel.descriptor.get("grid_barrier") and not active.allow_grid_barriers:
-                raise GridBarrierError(
-                    f"the config {choice.config} of {self.op.name} has a grid barrier, and those are off"
-                )
-            return make_launch(request, kernel)
-
-        if choice.source != "exact" and not choice.past_limit:
-            self.build_limits[active.cache_dir].spend(request.workload, request.device.kind)
-        if built := evidence.built(request):
-            kernel, launch = built, launch_of(built)
-        if not (built and evidence.is_proved(request, built.binary, choice.winner)):
-            if not waits and choice.past_limit and len(jobs.under_way()) >= MOST_JOBS:
-                return StandIn(self.op, request.workload, request.device, active, None)
-            if not waits and (job := evidence.job_for(request, choice.winner, active.allow_grid_barriers)):
-                return StandIn(self.op, request.workload, request.device, active, job)
-            with waiting_for(f"the kernel of {summarise(request.workload)} to be built and checked"):
-                evidence.wait_for_job(request)
-                kernel = evidence.built(request) or evidence.build(request, choice.winner)
-                launch = launch_of(kernel)
-                evidence.prove(request, kernel.binary, choice.winner)
+    def _kernel_plan(self, found: Proved | StandIn, active: Settings) -> Plan | StandIn:
+        if isinstance(found, StandIn):
+            return found
+        request, binary, launch = found.request, found.binary, found.launch
 
         def first_launch(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
             plan.launch = launch
@@ -442,7 +341,7 @@ class Dispatcher:
             else:
                 plan.is_settled = True
                 return results
-            evidence.discard(request, kernel.binary)
+            self._evidence(active).discard(request, binary)
             with call_values.at_hand(self.op, arguments):
                 other = self._waited_for(request.workload, request.device)
             plan.source, plan.launch = other.source, other.launch
@@ -451,7 +350,7 @@ class Dispatcher:
             return results
 
         # Only a card's driver can still refuse the binary.
-        plan = Plan(choice.source, first_launch, steps=vars(launch)["steps"], is_settled=request.device.kind != "cuda")
+        plan = Plan(found.source, first_launch, steps=vars(launch)["steps"], is_settled=request.device.kind != "cuda")
         return plan
 
     def _torch_plan(self, workload: Workload) -> Plan:

@@ -28,6 +28,7 @@ from ..store.trials import VERDICTS, TrialLog, check_of, standing_failures
 from ..store.winners import Winner, Winners
 from . import call_values, kernels, misses
 from .background import Job, jobs
+from .settings import Settings
 
 
 class Evidence:
@@ -160,7 +161,7 @@ class Evidence:
         failed = [job for job in list(self._jobs.values()) if job.failure]
         return [job for job in failed if _place(job.request) == (workload.key, device)]
 
-    def job_for(self, request: Request, winner: Winner | None, allows_grid_barriers: bool) -> Job | None:
+    def job_for(self, request: Request, winner: Winner | None, active: Settings) -> Job | None:
         """Starts one, unless one is under way. None if nothing more can be done for it in the background."""
         if job := self.job_of(request):
             return job if job.is_under_way else None
@@ -174,7 +175,7 @@ class Evidence:
             if not self.built(request):  # a trace may yet find its binary
                 return None
         self._reference(request)  # on this thread, since it runs a user's reference and resets the random state
-        job = self._jobs[_job_name(request)] = Job(request, winner, self._tracing, allows_grid_barriers)
+        job = self._jobs[_job_name(request)] = Job(request, winner, self._tracing, active.allow_grid_barriers)
         jobs.start(job)
         return job
 

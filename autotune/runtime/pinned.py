@@ -134,9 +134,7 @@ class PinnedDispatcher(Dispatcher):
             return super()._resolve(workload, self._without_kernel(place), active, waits)
         choice = self._choice(workload, place)
         try:
-            return self._kernel_plan(
-                self._request(workload, place, choice), choice, active, self._evidence(active), waits
-            )
+            return self._kernel_plan(self._resolution(workload, place, active).attempt(choice), active)
         except BuildError as error:
             message = f"{summarise(workload)} with {choice.config}: {whole_message(error)}"
             raise type(error)(message) from error.__cause__

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import socket
 import threading
 from contextlib import contextmanager
@@ -11,13 +12,15 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import SUPPORT, python, served_by, wait_until
+from helpers import SUPPORT, entries, python, served_by, wait_until, write_manifest
 from small_kernels import doubling, mapped
+from stored_winners import store_winner
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import autotune
 from autotune import ops
+from autotune.core.device import choose
 from autotune.core.workload import TensorSpec, digest
 from autotune.runtime import build_limit, dispatch, notices
 from autotune.runtime.background import jobs
@@ -146,6 +149,27 @@ def test_pytorch_stays_if_no_config_builds_or_passes():
     with pytest.warns(autotune.AutotuneWarning, match="in place of a kernel.*not this one"):
         autotune.wait()
     assert (served_by(lambda: op.nowait(x))[1], jobs.under_way()) == ({"torch": 1}, [])
+
+
+def test_a_winner_that_came_without_binaries_is_not_traced_by_the_call(cache, tmp_path, monkeypatch):
+    (entry,) = entries(write_manifest(tmp_path, "neg", {"input_shape": [8], "dtypes": ["float32"]}))
+    device, x = choose("cpu"), torch.randn(8)
+    store_winner(cache, entry, device, entry.op.default_config(entry.workload, device), torch_us=1e3)
+    shutil.rmtree(cache / "programs")
+    monkeypatch.setattr("autotune.backends.elaborate.trace", None)
+    assert served_by(lambda: ops.neg.nowait(x))[1] == {"torch": 1}
+    autotune.wait()
+    assert served_by(lambda: ops.neg.nowait(x))[1] == {"exact": 1}
+
+
+def test_a_cache_that_cannot_be_written_still_gets_its_kernels(tmp_path):
+    (tmp_path / "file").touch()
+    op, x = doubling(in_blocks), torch.randn(8)
+    with autotune.configure(cache_dir=tmp_path / "file" / "cache"):
+        with pytest.warns(autotune.AutotuneWarning, match="cannot write"):
+            assert served_by(lambda: op.nowait(x))[1] == {"torch": 1}
+        autotune.wait()
+        assert served_by(lambda: op.nowait(x))[1] == {"default": 1}
 
 
 def test_the_limit_on_builds_holds_across_both_kinds_of_call(monkeypatch):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -59,7 +59,10 @@ class Request:
         return trace(self)
 
     def binary_key(self, program: str) -> str:
-        """Binaries of one key differ only in the headers, the compiler and the callbacks that they were built with."""
-        backend = BACKENDS[self.device.kind]
-        options = [backend.FLAGS, backend.PASS_CONFIGS, self.device.arch, build_versions()]
-        return digest([program, self.op.name, self.template.scratch, options])
+        return binary_key(program, self.op.name, self.device, self.template.scratch)
+
+
+def binary_key(program: str, op: str, device: Device, scratch: Sequence[str] = ()) -> str:
+    """Binaries of one key differ only in the headers, the compiler and the callbacks that they were built with."""
+    backend = BACKENDS[device.kind]
+    return digest([program, op, scratch, [backend.FLAGS, backend.PASS_CONFIGS, device.arch, build_versions()]])

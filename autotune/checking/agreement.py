@@ -115,10 +115,10 @@ class Poll(Generic[Voter]):
             if not any(found):
                 group.members.append(voter)
                 return
-            met.append((group, *found))
-        for group, difference, we_lack, they_lack in met:
+            met.append((group, *found, found[0] and theirs.difference(ballot, differ)))
+        for group, difference, we_lack, they_lack, their_difference in met:
             own.differences[group] = difference or we_lack or "it writes more"
-            group.differences[own] = difference or they_lack or "it writes more"
+            group.differences[own] = their_difference or difference or they_lack or "it writes more"
             if not (difference or (we_lack and they_lack)):
                 own.yields_to.append(group) if we_lack else group.yields_to.append(own)
         self._groups.append(own)

@@ -29,7 +29,7 @@ from ..workers.builds import BuildFailure, Outcome, build_all
 from ..workers.pool import WorkerPool
 from .cache.binary_files import BinaryFile, binaries_in
 from .cache.build import buildable
-from .cache.inventory import WinnerKernels, device_of, is_of_our_tilelang, workload_of
+from .cache.inventory import WinnerKernels, device_of, workload_of
 from .cache.selection import Selection
 from .common import cache_folder, import_all, read_manifests
 from .failures import Failure, repeating_drop_in_line, repeating_line
@@ -116,8 +116,8 @@ def _binary(kernels: WinnerKernels | None, config: Config) -> Binary | None:
 
 def _why_no_source(record: Record, built: dict[Hashable, Outcome]) -> str:
     kernels = _kernels(record)
-    if kernels is None and record.stored and record.stored.reason:
-        return f"its source is not in the cache, and {record.stored.reason}"
+    if kernels is None and record.stored and record.stored.why_unusable:
+        return f"its source is not in the cache, and {record.stored.why_unusable}"
     outcome = kernels and built.get(kernels.request(kernels.configs[0]).name)
     cause = outcome.message if isinstance(outcome, BuildFailure) else "it is for another processor"
     return f"its source is not in the cache, and cannot be built: {cause}"
@@ -129,8 +129,6 @@ def _add_winner(
     if record.stored is None or (winner := record.stored.winner) is None:
         return
     shown.status, shown.reason, shown.shipped = record.stored.status, record.stored.reason, record.stored.shipped
-    if winner.is_drop_in and is_of_our_tilelang(winner):
-        shown.status, shown.reason = "current", None
     shown.config, shown.tuned_at, shown.trials = winner.config, winner.tuned_at, winner.search.get("trials", 0)
     shown.time_us, shown.torch_us, shown.default_us = winner.time_us, winner.torch_us, winner.default_us
     shown.check, kernels = winner.check, _kernels(record)
@@ -162,7 +160,7 @@ def _subject(record: Record, name: str, entry: Entry | None) -> Subject | None:
     device = device_of(winner) if winner else _local_device(name)
     if entry:
         return (entry.op, entry.workload, device) if device else None
-    if winner and device and record.stored and record.stored.status != "unknown":
+    if winner and device and record.stored and record.stored.status != "unknown" and not winner.is_drop_in:
         with suppress(AutotuneError):
             return (op := registry.find(record.op)), workload_of(winner, op), device
     return None

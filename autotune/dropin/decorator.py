@@ -15,6 +15,7 @@ import torch
 from tilelang.autotuner import get_autotune_inputs
 from tilelang.autotuner.tuner import AutoTuneImpl
 from tilelang.jit import JITImpl, JITKernel
+from torch.compiler import is_dynamo_compiling
 
 from ..core.errors import ArgumentError
 from ..core.space import Config
@@ -114,6 +115,8 @@ class TunedFunction(AutoTuneImpl):
         return pinned
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # it would go on to trace the search
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         wants_kernel = kwargs.pop("__return_kernel", False) if kwargs else False
         key: Any = (args, *kwargs.items())
         if self._run_time:  # an eager function's tensors count by their shapes, and its scalars not at all

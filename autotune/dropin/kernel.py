@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from tilelang.jit import JITKernel
 from tilelang.jit.adapter import BaseKernelAdapter
+from torch.compiler import is_dynamo_compiling
 
 from ..backends import BACKENDS
 from ..backends.request import Request
@@ -19,6 +20,7 @@ from ..core.device import Device, describe
 from ..core.errors import ArgumentError, BuildError
 from ..core.space import Config
 from ..core.workload import FULL_ALIGNMENT, TensorSpec
+from ..definition.reference import reference_hash
 from ..manifest.options import TuningOptions
 from ..runtime import kernels, settings
 from ..runtime.dispatch import MOST_PLANS, counts
@@ -62,19 +64,20 @@ class TunedKernel(JITKernel):
         self._plans: dict[Hashable, Plan] = {}
         self._sizing = [signature.inputs.index(name) for name in signature.sizing_scalars]
         self.torch_function = self._run
-        self.adapter = _Adapter(
-            self, kernel_params(self.prim_func), [*map([*signature.access].index, signature.outputs)]
-        )
-        torch_us = winner.torch_us or (_time_here(call, problem) if call.profile.ref_prog else None)
+        places = [list(signature.access).index(name) for name in signature.outputs]
+        self.adapter = _Adapter(self, kernel_params(self.prim_func), places)
+        is_its_own = winner.reference_hash == reference_hash(problem.op, problem.workload)
+        torch_us = call.profile.ref_prog and ((is_its_own and winner.torch_us) or _time_here(call, problem))
         self.update_tuner_result(winner.time_us / 1e3, call.original(winner.config), torch_us and torch_us / 1e3)
 
     def __repr__(self) -> str:
         return f"<{self.call.name} with {self.config}: {self.winner.time_us:.2f} µs, and it {self.check}>"
 
     def _run(self, *inputs: Any, stream: int | None = None, skip_tensor_validation: bool = False) -> Any:
-        if (
-            stream is not None and stream >= 0 and self.call.device.kind == "cuda"
-        ):  # as some of TileLang's adapters take
+        """The options are those of TileLang's `cython` and `nvrtc` adapters."""
+        if is_dynamo_compiling():  # it would go on to trace the checks and builds
+            return torch.compiler.disable(self._run)(*inputs, stream=stream)
+        if stream is not None and stream >= 0 and self.call.device.kind == "cuda":
             with torch.cuda.stream(torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()):
                 return self._run(*inputs)
         key: list[Any] = [
@@ -143,9 +146,8 @@ class TunedKernel(JITKernel):
                 return config, kernel
         finalists = (each["config"] for each in self.winner.finalists if each["config"] != self.winner.config)
         panel, failures = [self.winner.config, *finalists][:PANEL], []
-        for place, config in enumerate(
-            panel[: 1 if self.is_pinned else None]
-        ):  # the winner may be the one that is wrong at this size
+        # The winner may be the one that is wrong at this size.
+        for place, config in enumerate(panel[: 1 if self.is_pinned else None]):
             try:
                 order = panel[place:] + panel[:place]
                 binary = proved(self.call, problem, inputs, order, self._cache_dir, self._options)

@@ -147,7 +147,8 @@ class KernelCall:
             met.add(digest(self.signature.declared))
             options = [plain(self.compiling.pass_configs), self.compiling.compile_flags, self.signature.outputs]
             # Kernels often share a name and their shapes, and differ in what a closure or a global holds.
-            self._variant = digest([self.program, self.configs, options, inputs.values is inputs.supply_prog])
+            checked = [self.has_reference, bool(self.profile.skip_check), inputs.values is inputs.supply_prog]
+            self._variant = digest([self.program, self.configs, options, checked])
             try:
                 problem = self.problem(self.signature.declared, inputs, config)
             except ShapeError as error:  # a knob may decide that shape

@@ -202,19 +202,20 @@ class LocalExecutor:
     def _start_finals(self, pipeline: _Pipeline) -> None:
         study, configs = pipeline.study, finals.finalists(pipeline.study)
         voters = finals.voters(study, configs)
-        configs += voters
+        # A voter never serves, so the binary that it was timed with will do, and it need not be traced again.
+        to_find = configs + [each for each in voters if config_key(each) not in study.target.built]
         if not configs and pipeline.out_of_time:
             pipeline.running.end("skipped", "the time limit came before any config had passed")
         elif not configs:
             if not self._start_again(pipeline, study.doubt_about_inputs(has_ended=True)):
                 pipeline.running.result = finals.no_winner(study)
-        elif unbuilt := [each for each in configs if each not in pipeline.rebuilt and not study.target.binary(each)]:
+        elif unbuilt := [each for each in to_find if each not in pipeline.rebuilt and not study.target.binary(each)]:
             pipeline.rebuilt += unbuilt
             for config in unbuilt:
                 self._build(pipeline, config)
         elif not self._pool.is_running_on(pipeline.card):
             warn_if_busy(pipeline.card, workers=1)
-            self._run(pipeline, configs, partial(measure.time_finalists, logs=True, voters=len(voters)))
+            self._run(pipeline, configs + voters, partial(measure.time_finalists, logs=True, voters=len(voters)))
 
     def candidate(self, target: Target, config: Config) -> Candidate:
         return target.task.candidate(config, target.built[config_key(config)])

@@ -45,3 +45,11 @@ def test_a_process_without_the_library_and_a_worker_are_left_alone(run):
 def test_the_script_keeps_its_path_its_sitecustomize_and_its_loaders(run):
     code = "import sys, sitecustomize, library; print(sys.path, sitecustomize.theirs, type(library.__spec__.loader))"
     assert run(code)[1:] == run(code, hooked=False)
+
+
+def test_a_script_that_hides_our_package_is_told_so(tmp_path):
+    (tmp_path / "library.py").touch()
+    (script := tmp_path / "autotune.py").write_text("import library")
+    environment = after_import("library", "autotune:patch_tilelang")
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert (done.returncode, f"{script} hides the package autotune" in done.stderr) == (1, True)

@@ -11,7 +11,10 @@ from tuned_kernels import accumulator, doubler, jit, splitter, tiler
 
 import autotune
 from autotune.commands.cache.listing import list_winners
-from autotune.commands.options import CacheOptions
+from autotune.commands.cache.prune import prune
+from autotune.commands.options import CacheOptions, PruneOptions, ShowOptions
+from autotune.commands.show import show
+from autotune.workers.pool import WorkerPool
 
 AGREES = "agrees with the other configs"
 SLOW, FAST, WRONG, SHORT = {"laps": 4}, {"laps": 1}, {"fault": "wrong"}, {"fault": "short"}
@@ -40,7 +43,6 @@ def test_the_majority_decides_and_the_winner_is_kept(device, folder, no_search, 
     printed = capfd.readouterr()
     assert (printed.out, AGREES in printed.err, "2 wrong" in printed.err) == ("", True, True)
     assert "reference" not in printed.err
-    assert kernel.config in [each.config for each in list_winners(CacheOptions(ops=["double"])).reports]
 
     strided = torch.randn(20, device=device, requires_grad=True)[1::2]
     assert torch.equal(kernel(strided), 2 * strided)
@@ -48,9 +50,20 @@ def test_the_majority_decides_and_the_winner_is_kept(device, folder, no_search, 
         with pytest.raises(autotune.ArgumentError, match=cause):
             kernel(*bad)
 
+    def listed():
+        reports = list_winners(CacheOptions(ops=["double"])).reports
+        return [(each.status, each.built) for each in reports if each.key == kernel.winner.key]
+
+    (shown,) = (each for each in show(ShowOptions(source=True), WorkerPool()) if each.key == kernel.winner.key)
+    assert (shown.config, shown.check, shown.source) == (kernel.config, AGREES, kernel.get_kernel_source())
+    assert {each.config["fault"] for each in shown.failures} >= {"wrong", "short"}
+    assert "a kernel of no winner" in [each.reason for each in prune(PruneOptions(unused=True))]
+    assert listed() == [("current", True)]
+
     no_search()
     assert double(device, configs)(10).config == kernel.config
     shutil.rmtree(folder / "binaries")
+    assert listed() == [("current", False)]
     assert_doubles(double(device, configs)(10), device)
 
 

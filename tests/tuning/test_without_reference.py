@@ -43,8 +43,15 @@ def test_with_no_reference_a_miss_tunes_and_the_majority_decides(device, cache):
 
     x = torch.randn(32, device=device)
     with autotune.configure(allow_torch=True):
+        with pytest.raises(autotune.AutotuneError, match="no winner for it to agree with"):
+            position.with_config(rule="least")(x)
         assert position(x) == x.argmax()
+        with pytest.raises(autotune.AutotuneError, match="disagrees with the other configs"):
+            position.with_config(rule="least")(x)
+        assert torch.compile(position, backend="eager", fullgraph=True)(x) == x.argmax()
         assert autotune.explain(position, x).config["rule"] != "least"
+        with autotune.record(cache / "recorded.yaml"):
+            assert position(x) == x.argmax()
         with pytest.raises(autotune.UnsupportedError, match="has no reference"):
             torch.vmap(position)(x[None])
     latest = {trial["config"]["rule"]: trial["status"] for trial in logged_trials(cache)}

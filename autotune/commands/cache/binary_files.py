@@ -61,6 +61,9 @@ def needed_by(winners: Iterable[Stored], files: Iterable[BinaryFile]) -> set[Bin
                 for config in place.configs:
                     binary = place.binary(config)
                     wanted.setdefault(place.key(config), set()).add(binary.built_with if binary else None)
+        elif stored.recorded:  # the other finalists are what it is checked against
+            for each in stored.recorded.values():
+                wanted.setdefault(each.descriptor["key"], set()).add(each.built_with)
         elif stored.status in ("unknown", "later"):
             unknown.add(stored.path.parent.name)
 

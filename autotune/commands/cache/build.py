@@ -32,7 +32,7 @@ def build(options: BuildOptions, pool: WorkerPool) -> CacheOutcome:
         if stored.shipped and (place in served or not is_wanted):
             continue
         if kernels is None or stored.status != "current":
-            reports.append(Report.of(stored, "failed" if stored.template_fails else "skipped", stored.reason))
+            reports.append(Report.of(stored, "failed" if stored.template_fails else "skipped", stored.why_unusable))
         elif (target := buildable(kernels)) is None:
             reports.append(Report.of(stored, "skipped", "it is for another processor; build it there"))
         else:

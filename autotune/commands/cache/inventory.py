@@ -6,13 +6,13 @@ import importlib
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ...backends.request import Request
+from ...backends.request import Request, binary_key
 from ...core.architectures import cards_here
 from ...core.device import Device, choose
 from ...core.errors import ArgumentError, MachineError, ManifestError, warn_once
@@ -45,6 +45,17 @@ class Stored:
     winner: Winner | None = None
     kernels: WinnerKernels | None = None  # if its program is the one that we have
     template_fails: bool = False  # perhaps only for want of a variable or a file
+    recorded: Mapping[str, Binary] = field(default_factory=dict)  # with no op: its finalists' binaries, by program
+
+    @property
+    def recorded_binary(self) -> Binary | None:
+        return self.recorded.get(self.winner.program or "") if self.winner else None
+
+    @property
+    def why_unusable(self) -> str | None:
+        """For a command that needs its op."""
+        is_drop_in = self.winner is not None and self.winner.is_drop_in
+        return self.reason or ("its script builds and checks it, when that is run" if is_drop_in else None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,8 +146,10 @@ def inspect(path: Path, binaries: Binaries | None = None, shipped: bool = False,
         return Stored(path, shipped, "damaged", str(error))
     except (LookupError, TypeError, AttributeError, StopIteration):
         return Stored(path, shipped, "damaged", "a part of it is missing or wrong")
-    if winner.is_drop_in:  # whatever op has its name
-        return Stored(path, shipped, "unknown", "only the program that tuned it can trace its kernel", winner)
+    if winner.is_drop_in and is_of_our_tilelang(winner):  # an edit to its kernel makes another workload
+        return Stored(path, shipped, "current", None, winner, recorded=_recorded(winner, device, binaries))
+    if winner.is_drop_in:
+        return Stored(path, shipped, "stale", f"it was tuned with TileLang {winner.versions.get('tilelang')}", winner)
     op = registry.names().get(place[1])
     if op is None or op.name != place[1]:
         return Stored(path, shipped, "unknown", f"{place[1]} is not built in; name its file with --import", winner)
@@ -166,6 +179,13 @@ def inspect(path: Path, binaries: Binaries | None = None, shipped: bool = False,
             path, shipped, "unknown", f"it is of another op called {op.name}; name its file with --import", winner
         )
     return Stored(path, shipped, "stale", reason, winner, template_fails=reason.startswith(FAILS))
+
+
+def _recorded(winner: Winner, device: Device, binaries: Binaries | None) -> dict[str, Binary]:
+    """The latest build of each."""
+    keys = (binary_key(str(each.get("program")), winner.workload["op"], device) for each in winner.finalists)
+    builds = (each for key in keys if binaries for each in reversed(binaries.builds(key)))
+    return {each.program: each for each in builds if each.library.exists()}
 
 
 def device_of(winner: Winner) -> Device:

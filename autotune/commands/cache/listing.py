@@ -18,4 +18,6 @@ def _listed(stored: Stored) -> Report:
         # A processor of the same name may have other instructions, and then has binaries of its own.
         kernels = (stored.kernels.device.kind == "cpu" and stored.kernels.here()) or stored.kernels
         report.built = not kernels.unbuilt()
+    elif stored.winner and stored.winner.is_drop_in:
+        report.built = stored.recorded_binary is not None
     return report

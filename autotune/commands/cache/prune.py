@@ -157,8 +157,9 @@ class _Pruning:
         elif self.options.everything:
             spare = set(selected)
         elif self.options.unused:
-            needed = needed_by(stored_winners(self.cache_dir, Selection()), selected)
-            spare = {binary for binary in selected if binary not in needed and binary.op in registry.names()}
+            needed = needed_by(winners := stored_winners(self.cache_dir, Selection()), selected)
+            known = {*registry.names(), *(each.path.parent.name for each in winners if each.recorded)}
+            spare = {binary for binary in selected if binary not in needed and binary.op in known}
         for binary in selected:
             if binary.fault or binary in spare:
                 yield (

@@ -47,7 +47,7 @@ def verify(options: CacheOptions, pool: WorkerPool) -> CacheOutcome:
             reports.append(Report.of(stored, "skipped", "this machine has no such device"))
         else:
             status = stored.status if stored.status in ("stale", "damaged") else "skipped"
-            reports.append(Report.of(stored, status, stored.reason))
+            reports.append(Report.of(stored, status, stored.why_unusable))
 
     def work() -> None:
         outcomes: dict[Hashable, Outcome] = {}

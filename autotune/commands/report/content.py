@@ -102,6 +102,7 @@ def _describe_winner(winner: Winner) -> dict[str, Any]:
         ]
         + [f"{name}={value}" for name, value in winner.workload["statics"].items()],
         "tuned_at": winner.tuned_at[:10],
+        "check": printable(winner.check),
         "stop": str(winner.search.get("stop")),
         "finalists": [
             {
@@ -119,12 +120,20 @@ def _describe_winner(winner: Winner) -> dict[str, Any]:
 def _source(record: Record) -> dict[str, str]:
     """Compressed, since it is most of the report. Or else how to get it."""
     stored = record.stored
+    if stored and stored.winner and stored.winner.is_drop_in:
+        if binary := stored.recorded_binary:
+            return _compressed(binary.source)
+        return {"no_source": "It is kept with the binary. Run the kernel's script, and make the report again."}
     if stored is None or stored.kernels is None:
         unknown = stored and stored.status == "unknown"
         remedy = "Name the op's file with `--import`" if unknown else "Its template has changed. Run `autotune tune`"
         return {"no_source": f"{remedy}, and make the report again."}
     runnable = stored.kernels
     if binary := runnable.binary(runnable.configs[0]):
-        return {"source": base64.b64encode(zlib.compress(binary.source.encode())).decode()}
+        return _compressed(binary.source)
     where = f" --arch {runnable.device.arch}`, which needs no card" if runnable.device.kind == "cuda" else "`"
     return {"no_source": f"It is kept with the binary. Run `autotune cache build{where}, and make the report again."}
+
+
+def _compressed(source: str) -> dict[str, str]:
+    return {"source": base64.b64encode(zlib.compress(source.encode())).decode()}

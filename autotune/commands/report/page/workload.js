@@ -75,7 +75,7 @@ function winnerPanel({ winner, time, interval, peers }) {
     element("h3", "Winner"),
     element("div.chips", winner.config.map(([name, value]) => element("span.chip", element("small", `${name} `), value))),
     element("p", [ours, ...others].join(" · ")),
-    element("p.muted", `Tuned on ${winner.tuned_at} for ${winner.arguments.join(", ")}`),
+    element("p.muted", `Tuned on ${winner.tuned_at} for ${winner.arguments.join(", ")}. It ${winner.check}.`),
   );
 }
 

@@ -66,8 +66,10 @@ def _call_hooks() -> None:
         module, name = hook[1].split(":")
         if "AUTOTUNE_WORKER_TEMP" in os.environ:
             continue
-        if find_spec("autotune") is None:
+        if (ours := find_spec("autotune")) is None:
             print(f"warning: autotune is not installed for {sys.executable}, which runs without it", file=sys.stderr)
+        elif ours.submodule_search_locations is None:
+            sys.exit(f"error: {ours.origin} hides the package autotune; give that file another name")
         else:
             getattr(importlib.import_module(module), name)()
 

@@ -60,12 +60,14 @@ def tests_for_none(code: CodeType) -> bool:
 
 @lru_cache(maxsize=1024)
 def needs_own_globals(code: CodeType) -> bool:
-    """Whether it would notice a stand-in for its globals, or for one of their values."""
-    return any(
-        each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_BUILD_CLASS")
-        or (each.opname == "LOAD_GLOBAL" and each.argval in ("globals", "eval", "exec", "id", "type"))
-        for each in _instructions(code)
-    ) or _compares_identities(code)
+    """Whether it could notice a stand-in for its globals or for one of their values, or could hand them on."""
+    inner = (each.co_name for each in code.co_consts if isinstance(each, CodeType))
+    return (
+        any(not name.endswith(("comp>", "<genexpr>")) for name in inner)
+        or any(each.opname in _UNOBSERVABLE["assigns a global"] for each in _instructions(code))
+        or any((name,) in dotted_names(code) for name in ("globals", "eval", "exec"))
+        or _compares_identities(code)
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -127,17 +127,13 @@ def _variant(trace: Trace, original: type[Module], reach: Reach) -> Variant:
 def _generated_class(original: type[Module], reach: Reach) -> type[Module]:
     """The forward is the class's and not the instance's, so that a copy or a replica runs on its own `self`."""
     variants: list[Variant] = []
-    run = _run  # the forward gets other globals
-
-    def template(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        return run(self, args, kwargs, original, reach, variants)
 
     def restore(self: Module, state: Any) -> None:
         original.__setstate__(self, state)
         if not variants and is_generated(type(self).forward):
             _trace_ahead(self)
 
-    forward = disguised(template, original.forward)
+    forward = disguised(_dispatcher(original, reach, variants), original.forward)
     forward.generated, forward.original, forward.reach, forward.variants = forward, original, reach, variants
     mixins, methods = (layer_mixins(original), functions.redirected_methods(original)) if reach.swaps else ((), {})
     return derive(original, (_new_fused, (original, *reach)), mixins, **methods, forward=forward, __setstate__=restore)
@@ -149,35 +145,34 @@ def _new_fused(original: type[Module], fuses: bool = True, swaps: bool = False) 
     return object.__new__(_generated_class(original, Reach(fuses, swaps)))
 
 
-def _run(
-    module: Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    original: type[Module],
-    reach: Reach,
-    variants: list[Variant],
-) -> Any:
-    if not (
-        hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
-        or is_watched(False)
-    ):
-        for variant in variants:
-            result = variant(module, args, kwargs)
-            if result is not GUARD_FAILED:
-                return result
-        if not torch.compiler.is_compiling() and _trace_again(module, args, kwargs, variants):
-            result = variants[-1](module, args, kwargs)
-            if result is not GUARD_FAILED:
-                return result
-    if reach.swaps:
-        return functions.run_method(original, "forward", module, args, kwargs)
-    return original.forward(module, *args, **kwargs)
+def _dispatcher(original: type[Module], reach: Reach, variants: list[Variant]) -> Callable[..., Any]:
+    # It gets other globals, and so reads these from its closure.
+    registry, watched, failed, on_ops, trace_again = hooks, is_watched, GUARD_FAILED, functions.on_ops, _trace_again
+
+    def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not (
+            registry._global_forward_hooks
+            or registry._global_forward_pre_hooks
+            or registry._global_backward_hooks
+            or registry._global_backward_pre_hooks
+            or watched(False)
+        ):
+            for variant in variants:
+                result = variant(self, args, kwargs)
+                if result is not failed:
+                    return result
+            if trace_again(self, args, kwargs, variants):
+                result = variants[-1](self, args, kwargs)
+                if result is not failed:
+                    return result
+        return (on_ops(original.forward) if reach.swaps else original.forward)(self, *args, **kwargs)
+
+    return forward
 
 
 def _trace_again(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], variants: list[Variant]) -> bool:
+    if torch.compiler.is_compiling():
+        return False
     # A trace starts at the class's forward, which is no longer this one if the class was wrapped or subclassed.
     forward: Any = type(module).forward
     if not is_generated(forward) or forward.variants is not variants:

@@ -132,7 +132,7 @@ def _wrap_variable(trace: Trace, value: Any, source: str, label: str) -> Any:
 def inline(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Traces through a call, by running a copy of the function whose globals, closure and defaults are wrapped."""
     if not isinstance(function, FunctionType):
-        raise Declined("its forward is not a Python function")
+        raise Declined(f"it calls {getattr(function, '__qualname__', 'something')}, which is not a Python function")
     code, name = function.__code__, trace.name_of(function)
     bytecode.check(code)
     trace.guard(f"{name}.__code__ is {trace.name_of(code)}", recheck=False)  # notebooks reload code in place

@@ -101,22 +101,19 @@ def redirected_methods(kind: type[Module]) -> dict[str, Any]:
 
 
 def _override(kind: type[Module], name: str) -> Any:
-    run = partial(run_method, kind, name)  # the method gets other globals
+    choose = on_ops  # the method gets other globals
 
     def template(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        return run(self, args, kwargs)
+        return choose(getattr(kind, name))(self, *args, **kwargs)
 
     method = disguised(template, getattr(kind, name))
     method.generated = method
     return method
 
 
-def run_method(kind: type[Module], name: str, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """As it was written, but on the ops. Dynamo can read only real globals, so it gets PyTorch's functions."""
-    method = getattr(kind, name)
-    if not (is_compiling() or dynamo_callback() or is_watched(False)):
-        method = redirected(method)
-    return method(module, *args, **kwargs)
+def on_ops(function: Any) -> Any:
+    """What to call now in its place. Dynamo can read only real globals, so it gets the function itself."""
+    return function if is_compiling() or dynamo_callback() or is_watched(False) else redirected(function)
 
 
 def redirected(function: Any) -> Any:

@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from ..core.errors import UnsupportedError
 from ..runtime.codegen import Call, IfElse, Namespace, Source, Statement, unrolled
-from .functions import attempt, call_op, run_method
+from .functions import attempt, call_op, on_ops
 from .matching import Match, op_of
 from .trace import Trace, rechecked
 
@@ -25,10 +25,10 @@ def lower(trace: Trace, matches: list[Match], original: type[Module], swaps: boo
                 trace.graph.erase_node(node)
         *nodes, output = trace.graph.nodes
         statements, result = [*_statements(nodes, output, matches, trace.namespace)], _operands(output.args[0], {})
-    elif swaps:
-        statements, result = [], Call(run_method, [original, "forward", *map(Source, ("self", "args", "kwargs"))])
     else:
-        statements, result = [], Source(f"{trace.name_of(original)}.forward(self, *args, **kwargs)")
+        forward = f"{trace.name_of(original)}.forward"
+        forward = f"{trace.name_of(on_ops)}({forward})" if swaps else forward
+        statements, result = [], Source(f"{forward}(self, *args, **kwargs)")
     parameters = ("self", "args", "kwargs")
     return unrolled("fused_forward", original.__name__, parameters, statements, result, trace.guards, trace.namespace)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FunctionType, MemberDescriptorType
@@ -45,7 +45,7 @@ class TracedObject:
             classes = classes[[each is after for each in classes].index(True) + 1 :]
         for owner in classes:
             if name in vars(owner) and not self.passes_over(owner, name):
-                if owner is dict and name in _DICT_READERS:
+                if owner is dict and name in _DICT_READERS and _reads_as_dict(type(self.target)):
                     return FunctionProxy(getattr(_Entries(self), name))
                 for each in (classes[0], owner):
                     if hasattr(each, name):
@@ -60,6 +60,8 @@ class TracedObject:
         kind = type(self.target)
         declared = next((vars(owner)[name] for owner in kind.__mro__ if name in vars(owner)), None)
         is_shadowed = name in getattr(self.target, "__dict__", ())
+        if isinstance(kind.__getattribute__, FunctionType):  # it alone knows what a name stands for
+            return self.value(name)
         if isinstance(declared, property) and isinstance(declared.fget, FunctionType):
             return inline(self.trace, declared.fget, ObjectProxy(self))
         if (inspect.isroutine(declared) and not isinstance(declared, classmethod)) and not is_shadowed:
@@ -88,6 +90,10 @@ class TracedObject:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise TypeError(f"{type(self.target).__name__} is not callable")
+
+
+def _reads_as_dict(kind: type) -> bool:
+    return kind is OrderedDict or all(getattr(kind, name) is getattr(dict, name) for name in _DICT_READERS[:3])
 
 
 class _Entries(Mapping[Any, Any]):

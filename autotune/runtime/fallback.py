@@ -11,7 +11,7 @@ import torch
 from ..core import torch_private
 from ..core.workload import TensorSpec, Workload
 from ..definition.op import Op, as_results
-from .codegen import Call, IfElse, Source, unrolled
+from .codegen import Call, IfElse, Source, Statement, unrolled
 from .launch import Launch
 
 
@@ -22,9 +22,7 @@ def torch_launches(op: Op, workload: Workload) -> tuple[Launch, Launch]:
     def run(function: Callable[[dict[str, Any]], Any], *arguments: Any) -> tuple[torch.Tensor | None, ...]:
         values = dict(zip(op.names, arguments, strict=True))
         originals = [values[name] for name in mutated]
-        # PyTorch may save these for backward; a kernel's later update must not spoil that graph.
-        plain = [name for name in mutated if not values[name].requires_grad and not obstacle_in(values[name])]
-        values.update({name: values[name].data for name in plain})
+        values.update({name: _unversioned(values[name]) for name in mutated})
         results = as_results(function(values))
         torch.autograd.graph.increment_version(originals)
         return results
@@ -34,17 +32,27 @@ def torch_launches(op: Op, workload: Workload) -> tuple[Launch, Launch]:
         results = run((lambda values: op.reference(**values)) if op.hidden else op.run_torch, *arguments)
         return tuple(map(partial(_conform, arguments), results, op.output_specs(workload).values()))
 
-    is_plain = len(op.output_names) == 1 and not mutated
-    return all_outputs, _direct_call(op) if is_plain else partial(run, op.run_torch)
+    gives_one = len(op.public_names if op.baseline else op.output_names) == 1
+    return all_outputs, _direct_call(op, tuple(mutated)) if gives_one else partial(run, op.run_torch)
+
+
+def _unversioned(tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch may save a tensor that it updates; a kernel's later update must not spoil that graph."""
+    if type(tensor) is torch.Tensor and torch_private.dual._current_level < 0:  # as `obstacle_in`, but quicker
+        is_wrapped = torch_private.is_func_wrapped(tensor) or torch_private.is_batched_gradient(tensor)
+        return tensor if is_wrapped or tensor.requires_grad else tensor.data
+    return tensor if tensor.requires_grad or obstacle_in(tensor) else tensor.data
 
 
 @cache
-def _direct_call(op: Op) -> Launch:
+def _direct_call(op: Op, mutated: tuple[str, ...]) -> Launch:
     """Unrolled, so that a call which PyTorch serves costs little more than PyTorch's own."""
-    call = Call(op.baseline or op.reference, keywords={name: Source(name) for name in op.names})
-    launch = unrolled("call_torch", op.name, op.names, [], Call(as_results, [call]))
+    arguments = {name: Call(_unversioned, [Source(name)]) if name in mutated else Source(name) for name in op.names}
+    calls: list[Statement] = [("_out", Call(op.baseline or op.reference, keywords=arguments))]
+    calls += [(None, Call(torch_private.increment_version, [tuple(map(Source, mutated))]))] if mutated else []
+    launch = unrolled("call_torch", op.name, op.names, calls, Call(as_results, [Source("_out")]))
     only = IfElse([Call(isinstance, [Source("_out"), torch.Tensor])], Source("_out"), Source("_out and _out[0]"))
-    vars(launch)["unwrapped"] = unrolled("call_torch", op.name, op.names, [("_out", call)], only)  # saves two frames
+    vars(launch)["unwrapped"] = unrolled("call_torch", op.name, op.names, calls, only)  # saves two frames
     return launch
 
 

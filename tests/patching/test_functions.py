@@ -142,6 +142,7 @@ def reads_a_global_that_a_child_changes(self, x):
         (lambda self, x: F.linear(x, x[0, 0]) * (self.function == F.linear) * (F.linear in {self.function}), 1),
         (lambda self, x: F.linear(x, x[0, 0]) * (self.function is F.linear), 0),
         (counts_in_a_global, 0),
+        (lambda self, x: F.linear(x, x[0, 0]) * len((lambda: x).__globals__), 0),
         (reads_a_global_that_a_child_changes, 1),
     ],
 )

@@ -73,6 +73,11 @@ def reads_a_missing_output(self, x):
     return self.relu(self.bn(x)) * (2 if self.silent(x) is None else 3)
 
 
+class Doubled(dict):
+    def __getitem__(self, key):
+        return 2 * super().__getitem__(key)
+
+
 def falls_back(self, x):
     try:
         x = x.view(5, -1)
@@ -109,6 +114,7 @@ def nothing_if_nonzero(self, x):
         (lambda self, x: self.relu(self.bn(x)) * (self.config == self.config), "compares or prints"),
         (lambda self, x: self.relu(self.bn(x)) * next(self.config.steps), "tracing raised"),
         (lambda self, x: self.relu(self.bn(x)) * len(self.config.table.copy()), "uses dict.copy"),
+        (lambda self, x: self.relu(self.bn(x)) * self.config.doubled.get("gain"), "not a Python function"),
         (draws, "it uses random"),
         (reuses, "before the relu is also used elsewhere"),
         (reuses_the_sum, "before the relu is also used elsewhere"),
@@ -131,7 +137,7 @@ def nothing_if_nonzero(self, x):
 def test_what_is_declined_runs_as_written(forward, reason, capsys):
     clears = net(lambda self, x: x.zero_() if x.any() else x)
     model = net(forward, calls=0, history=[], function=F.relu, silent=net(nothing_if_nonzero), clears=clears)
-    model.config = SimpleNamespace(table={}, steps=iter(range(9)))
+    model.config = SimpleNamespace(table={}, steps=iter(range(9)), doubled=Doubled(gain=2))
     patched = autotune.patch(copy.deepcopy(model), fuse=True)
     assert reason in capsys.readouterr().err
     assert (patched.calls, patched.history) == (0, [])
@@ -172,10 +178,10 @@ def test_a_config_is_read_on_every_call():
     changes = [
         lambda owner: None,
         lambda owner: setattr(owner.config, "pads", False),
-        lambda owner: owner.config.scales.update(out=3),
-        lambda owner: owner.config.scales.update(out=3.5),
-        lambda owner: setattr(owner, "config", SimpleNamespace(tf_padding=True, gain=5)),
-        lambda owner: setattr(owner, "config", namedtuple("Settings", "tf_padding gain")(False, 7)),
+        lambda owner: owner.scaling.scales.update(out=3),
+        lambda owner: owner.scaling.scales.update(out=3.5),
+        lambda owner: setattr(owner, "config", SimpleNamespace(tf_padding=True)),
+        lambda owner: setattr(owner, "scaling", namedtuple("Scaling", "gain")(7)),
     ]
     for change in changes:
         for each in (model, patched):

@@ -84,6 +84,11 @@ class Config:
     def __getattribute__(self, name):
         return super().__getattribute__({"tf_padding": "pads"}.get(name, name))
 
+
+class Scaling:
+    def __init__(self):
+        self.scales = {}
+
     @property
     def gain(self):
         return self.scales.get("out", 1) * 2
@@ -100,7 +105,8 @@ class Configured(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.config = Config(pads=True, scales={})
+        self.config = Config(pads=True)
+        self.scaling = Scaling()
         self.conv, self.norm, self.act = nn.Conv2d(4, 4, 3, stride=2), nn.BatchNorm2d(4), nn.ReLU()
 
     def forward(self, x):
@@ -109,7 +115,7 @@ class Configured(nn.Module):
         x = self.conv(x)
         if self.norm is not None:
             x = self.norm(x)
-        return self.act(x) * self.config.gain
+        return self.act(x) * self.scaling.gain
 
 
 class Untraceable(nn.Module):

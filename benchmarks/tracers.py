@@ -2,6 +2,7 @@
 
 For each model: the seconds of CPU time that each adds to a first training step, and the batch norms that it shows to be
 followed by an activation, or by an add and an activation. Dynamo's back end does nothing, so its time is a lower bound.
+Before that, five small forwards show whether a trace keeps their meaning.
 """
 
 import copy
@@ -78,12 +79,63 @@ def compare(model: nn.Module, input: torch.Tensor) -> str:
     )
 
 
+class Net(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bn, self.scale = nn.BatchNorm2d(3), 1
+
+
+class Scales(Net):
+    def forward(self, x):
+        return self.bn(x).relu() * self.scale
+
+
+class AddsInPlace(Net):
+    def forward(self, x):
+        out = before = self.bn(x).relu()
+        out += x
+        return before
+
+
+class ComparesIdentities(Net):
+    def forward(self, x):
+        return self.bn(x).relu() * (2 if x.contiguous() is x else 3)
+
+
+class TestsForNone(Net):
+    def forward(self, x):
+        return self.bn(x).relu() * (2 if x.grad is None else 3)
+
+
+class Catches(Net):
+    def forward(self, x):
+        try:
+            x = x.view(5, -1)
+        except RuntimeError:
+            x = -x
+        return self.bn(x).relu()
+
+
+def outcome(kind: type[Net], convert) -> str:
+    """Of a call after an attribute has changed."""
+    model, converted = kind(), convert(kind())
+    model.scale = converted.scale = 2
+    try:
+        return "right" if torch.allclose(converted(IMAGES), model(IMAGES), atol=1e-4) else "wrong"
+    except RuntimeError:
+        return "raises"
+
+
 def main() -> None:
     torch.set_num_threads(1)
     autotune.configure(on_miss="torch", allow_torch=True)
     warm = nn.Sequential(nn.BatchNorm2d(3), nn.ReLU())  # imports are paid once, and not counted
     compare(warm, IMAGES)
-    print("| model | patch | symbolic_trace | Dynamo |\n|---|---|---|---|")
+    print("| forward | patch | symbolic_trace |\n|---|---|---|")
+    tracers = (lambda model: autotune.patch(model, fuse=True, verbose=False), fx.symbolic_trace)
+    for kind in Net.__subclasses__():
+        print(f"| {kind.__name__} | {' | '.join(outcome(kind, tracer) for tracer in tracers)} |")
+    print("\n| model | patch | symbolic_trace | Dynamo |\n|---|---|---|---|")
     for name in sys.argv[1:] or MODELS:
         make, input = MODELS[name]
         print(f"| {name} | {compare(make().train(), input)} |", flush=True)

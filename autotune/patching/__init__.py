@@ -2,10 +2,11 @@
 
 Swapping changes a layer's class (classes.py) to one that an op family has registered (declarations.py).
 
-Fusing gives a module a new forward (forward.py), in the way of `torch.compile`: its own forward is run on proxies
-(module_tracer.py, function_tracer.py, proxies.py), which yields a graph and guards (trace.py). Fusions are found in the
-graph (matching.py), which then becomes a function (lowering.py) that serves every call whose guards hold.
+A module that calls a registered function itself, or that has something to fuse, gets a new forward (forward.py), in
+the way of `torch.compile`. Its own forward is run on proxies (module_tracer.py, object_tracer.py, function_tracer.py,
+proxies.py), which yields a graph and guards (trace.py, metadata.py). Fusions are found in the graph (matching.py),
+which then becomes a function (lowering.py) that serves every call whose guards hold. A forward that cannot be traced
+runs as it was written, with ops in place of the functions (functions.py).
 
-`torch.fx.symbolic_trace` has no guards, and lets a forward change its module while it is traced. Dynamo has them, but
-takes seconds to start and would compile the whole model.
+docs/architecture.md says why neither `torch.fx.symbolic_trace` nor Dynamo does the tracing.
 """

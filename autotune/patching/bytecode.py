@@ -1,4 +1,7 @@
-"""Finds what a function does that no proxy can observe, before it runs. Bytecode is read, so no source is needed."""
+"""Finds what a function does that no proxy can observe, such as `is` and `try`, and the names that it uses.
+
+The bytecode is read because the source may be missing, or may have been edited since it was imported.
+"""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from ..runtime.codegen import GUARD_FAILED
 from ..runtime.watching import is_watched
 from . import declarations, functions, matching
 from .classes import check_changeable, derive, layer_mixins
-from .lowering import Variant, lower, serves_functions
+from .lowering import Variant, lower, saves_calls, serves_functions
 from .matching import Match
 from .metaclass import disguised
 from .module_tracer import is_generated, is_plain, trace_forward
@@ -26,6 +26,7 @@ from .report import Declined
 from .trace import Trace
 
 MAX_VARIANTS = 16
+_LARGEST_BLOCK = 40  # modules. Above them little is left to save, and any change would cost a long trace
 _LIKELY_RANKS = (4, 3, 2, 5)
 
 
@@ -61,7 +62,8 @@ def replace_forward(module: Module, reach: Reach, classes: dict[Hashable, type[M
     if reach.swaps and not any(map(serves_functions, traces)) and not _can_redirect(original):
         reach = Reach(reach.fuses, swaps=False)
     found = _findings(module, traces, reach)
-    if not (was_replaced or reach.swaps or any(not match.lies_within_one_child for match in found.matches)):
+    is_quicker = reach.fuses and is_block(module) and any(map(saves_calls, traces))
+    if not (was_replaced or reach.swaps or is_quicker or _fuses_itself(found.matches)):
         found.matches.clear()
         return found
     key = (id(original), reach, *traces[0].guards)
@@ -72,6 +74,14 @@ def replace_forward(module: Module, reach: Reach, classes: dict[Hashable, type[M
     if is_new:
         _trace_ahead(module)
     return found if all(map(is_plain, module.modules())) else _findings(module, _usual_traces(module, reach), reach)
+
+
+def is_block(module: Module) -> bool:
+    return 1 < sum(1 for _ in module.modules()) <= _LARGEST_BLOCK
+
+
+def _fuses_itself(matches: list[Match]) -> bool:
+    return any(not match.lies_within_one_child for match in matches)
 
 
 def _can_redirect(kind: type[Module]) -> bool:
@@ -121,7 +131,10 @@ def _trace_ahead(module: Module) -> None:
 
 
 def _variant(trace: Trace, original: type[Module], reach: Reach) -> Variant:
-    return lower(trace, matching.find(trace)[0] if reach.fuses and not trace.declined else [], original, reach.swaps)
+    matches = matching.find(trace)[0] if reach.fuses and not trace.declined else []
+    variant = lower(trace, matches, original, reach.swaps)
+    vars(variant)["fuses"] = _fuses_itself(matches)
+    return variant
 
 
 def _generated_class(original: type[Module], reach: Reach) -> type[Module]:
@@ -170,6 +183,10 @@ def _dispatcher(original: type[Module], reach: Reach, variants: list[Variant]) -
     return forward
 
 
+def _as_written(forward: Any) -> Any:
+    return functions.on_ops(forward.original.forward) if forward.reach.swaps else forward.original.forward
+
+
 def _trace_again(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], variants: list[Variant]) -> bool:
     if torch.compiler.is_compiling():
         return False
@@ -178,7 +195,9 @@ def _trace_again(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], 
     if not is_generated(forward) or forward.variants is not variants:
         return False
     if len(variants) >= MAX_VARIANTS:
-        if forward.reach.fuses:
+        if not any(vars(variant)["fuses"] for variant in variants):  # nothing is lost, and no more guards are tried
+            variants[:] = [lambda module, args, kwargs: _as_written(forward)(module, *args, **kwargs)]
+        else:
             warn_once(
                 f"the forward of {forward.original.__name__} has run with {MAX_VARIANTS} different settings of its "
                 "attributes and arguments; with any further one, it runs unfused"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
+from torch.compiler import is_compiling
 from torch.fx import Node, map_arg
 from torch.nn import Module
 
@@ -14,12 +15,17 @@ from .functions import attempt, call_op, on_ops
 from .matching import Match, op_of
 from .trace import Trace, rechecked
 
+_CALLS_THAT_PAY = 3  # for the entry into a generated forward
+
 Variant = Callable[[Module, tuple[Any, ...], dict[str, Any]], Any]
 """A function of `(self, args, kwargs)`. It gives `GUARD_FAILED`, having done nothing, unless its trace holds."""
 
 
 def lower(trace: Trace, matches: list[Match], original: type[Module], swaps: bool) -> Variant:
-    if matches or serves_functions(trace):
+    guards = [*trace.guards]
+    if matches or serves_functions(trace) or saves_calls(trace):
+        if not (matches or serves_functions(trace)):  # a compiled graph has no calls to save
+            guards.insert(0, f"not {trace.name_of(is_compiling)}()")
         for node in reversed(trace.graph.nodes):
             if not node.users and "known" in node.meta:  # it only led to a guard
                 trace.graph.erase_node(node)
@@ -30,12 +36,17 @@ def lower(trace: Trace, matches: list[Match], original: type[Module], swaps: boo
         forward = f"{trace.name_of(on_ops)}({forward})" if swaps else forward
         statements, result = [], Source(f"{forward}(self, *args, **kwargs)")
     parameters = ("self", "args", "kwargs")
-    return unrolled("fused_forward", original.__name__, parameters, statements, result, trace.guards, trace.namespace)
+    return unrolled("fused_forward", original.__name__, parameters, statements, result, guards, trace.namespace)
 
 
 def serves_functions(trace: Trace) -> bool:
     """Whether it has calls for ops, and nothing can break its guards in the middle."""
     return not (trace.declined or trace.opaque_calls) and any(map(op_of, trace.graph.nodes))
+
+
+def saves_calls(trace: Trace) -> bool:
+    """Whether it is quicker than the forward by the calls of modules alone. That pays for those of our layers."""
+    return not (trace.declined or trace.opaque_calls) and trace.saved_calls >= _CALLS_THAT_PAY
 
 
 def _statements(nodes: list[Node], output: Node, matches: list[Match], namespace: Namespace) -> Iterator[Statement]:

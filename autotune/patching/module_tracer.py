@@ -138,6 +138,7 @@ class TracedModule(TracedObject):
                     raise Declined("its class has its own __call__")
                 self.guard_class()
                 trace.guard(plain)
+                trace.saved_calls += 1
                 if _is_leaf(self.target):
                     trace.guard(f"{trace.name_of(kind)}.forward is {trace.name_of(kind.forward)}", recheck=False)
                     value = self._record(args, kwargs)

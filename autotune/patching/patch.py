@@ -93,14 +93,16 @@ def _callers(modules: list[Module]) -> set[Module]:
 
 def _replace_forwards(model: Module, callers: set[Module], fuse: bool, report: Report) -> None:
     starts = tuple(each for fusion in declarations.fusions() for each in fusion.layers if isinstance(each, type))
-    layers = {layer for layer in report.swapped if fuse and isinstance(layer, starts)}
-    fusable, reasons = set(layers), dict[Module, str]()
+    layers = set(report.swapped)
+    swapped, fusable = layers | callers, {layer for layer in layers if fuse and isinstance(layer, starts)}
+    reasons: dict[Module, str] = {}
     classes: dict[Hashable, type[Module]] = {}
     # Children come first, since a parent's guards name their classes.
     for module in _children_first(model, set()):
         if module in layers or isinstance(module, ScriptModule) or type(module).forward is Module.forward:
             continue
-        if module not in callers and fusable.isdisjoint(module.modules()):
+        holds_layers = fuse and forward.is_block(module) and not swapped.isdisjoint(module.modules())
+        if not (module in callers or holds_layers or not fusable.isdisjoint(module.modules())):
             continue
         try:
             found = forward.replace_forward(module, forward.Reach(fuse, module in callers), classes)

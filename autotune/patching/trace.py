@@ -51,6 +51,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
         self.namespace = Namespace()
         self.name_of = self.namespace.name_of
         self.opaque_calls = 0
+        self.saved_calls = 0  # of `Module.__call__`, which the graph does without
         self.inlined_call: object = None  # identifies the call of a direct child that is being traced through
         self.declined: str | None = None
         self.sizes_hold = True  # no call so far can have reshaped an argument

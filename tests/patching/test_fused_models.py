@@ -1,6 +1,7 @@
 """A fused model is still an ordinary one."""
 
 import copy
+import cProfile
 import inspect
 
 import pytest
@@ -86,6 +87,26 @@ def test_a_copy_runs_on_its_own_layers():
     shallow = copy.copy(patched)
     shallow._modules = {**patched._modules, "fc": nn.Identity()}  # as DataParallel's replicas do
     assert shallow(torch.randn(SHAPE)).shape == (2, 4)
+
+
+@pytest.mark.usefixtures("without_builds")
+@pytest.mark.filterwarnings("error")
+def test_a_block_with_nothing_to_fuse_saves_the_calls_of_its_modules():
+    def forward(self, x, step=0):
+        return self.out(self.relu(self.conv(x))) + step
+
+    def module_calls(model):
+        profile = cProfile.Profile()
+        profile.runcall(model, torch.ones(SHAPE))
+        return sum(each.callcount for each in profile.getstats() if each.code is nn.Module._call_impl.__code__)
+
+    model, patched = with_patched(net(forward, out=nn.Linear(6, 2), bn=None, bn2=None))
+    assert (module_calls(model), module_calls(patched)) == (4, 1)
+    with patched.relu.register_forward_hook(lambda *_: None):
+        assert module_calls(patched) == 4
+    for step in range(20):  # more settings than it keeps traces for
+        check_same(model, patched, torch.ones(SHAPE), step)
+    assert module_calls(patched) == 4
 
 
 def test_unpickling_in_a_new_process_which_needs_no_tuner(tmp_path):

@@ -154,7 +154,8 @@ def _with_other_scalars(op: Op, workload: Workload, types: Collection[type] = (b
 
 
 def at_other_sizes(op: Op, workload: Workload) -> dict[str, Workload]:
-    found, names = {}, list(workload.dynamic_sizes)
+    found: dict[str, Workload] = {}
+    names = list(workload.dynamic_sizes)
     # Each also grows alone, or a first call that is square would be checked only on squares.
     alone = {f"{name}-doubled": partial(_doubled_if, name) for name in names if len(names) > 1}
     ends = _ENDS if workload.is_ranged else {}

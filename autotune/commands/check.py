@@ -209,7 +209,7 @@ class _Space:
         else:
             self.result.configs[index].update(status="failed")
             config = self.configs[index]
-            line = repeating_line(self.entry.op, self.entry.workload, self.device, config)
+            line = repeating_line(self.entry.op, self.entry.workload, self.device, config, bool(self.task.tensors))
             self.result.failures.append(Failure(config, status, message, line))
 
 

@@ -40,14 +40,16 @@ class Failure:
     repeat: str | None  # None if no other process could get hold of the op
 
 
-def repeating_line(op: Op, workload: Workload, device: Device, config: Config) -> str | None:
-    """It needs nothing before it. Its tensors' values do not matter, since the check makes its own."""
+def repeating_line(op: Op, workload: Workload, device: Device, config: Config, is_given: bool = False) -> str | None:
+    """It needs nothing before it, since the check makes its own values; or else only the user's given tensors."""
     try:
         sources = [] if registry.is_built_in(op) else imports_of(op)
     except DefinitionError:
         return None
-    arguments = _keywords({name: _argument(workload[name], device) for name in op.names})
-    return _line(_settings(op, workload, device), [op.name, *sources], config, arguments)
+    own = list(workload.present) if is_given else []
+    arguments = _keywords({name: name if name in own else _argument(workload[name], device) for name in op.names})
+    line = _line(_settings(op, workload, device), [op.name, *sources], config, arguments)
+    return f"{line}  # with your own {', '.join(own)}" if own else line
 
 
 def repeating_drop_in_line(winner: Winner, device: Device, config: Config) -> str | None:

@@ -184,13 +184,13 @@ def _add_trials(shown: Shown, log: Path, record: Record, subject: Subject | None
         trials = read_trials(log, None if shown.status == "stale" else winner)
     shown.trials = max(shown.trials, len(trials))
 
-    def line(config: Config) -> str | None:
+    def line(trial: Trial) -> str | None:
         if subject:
-            return repeating_line(*subject, config)
-        return repeating_drop_in_line(winner, device_of(winner), config) if winner else None
+            return repeating_line(*subject, trial.config, bool(trial.given and trial.built_with))
+        return repeating_drop_in_line(winner, device_of(winner), trial.config) if winner else None
 
     failed_trials = (trial for trial in trials if trial.status != "ok")
-    shown.failures = [Failure(each.config, each.status, each.message, line(each.config)) for each in failed_trials]
+    shown.failures = [Failure(each.config, each.status, each.message, line(each)) for each in failed_trials]
     if shown.config is None and shown.failures and len(shown.failures) == len(trials):
         shown.status = "failed"
 

@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 from dataclasses import replace
@@ -12,10 +13,13 @@ from safetensors.torch import save_file
 import autotune
 from autotune.commands.bench.run import Bench
 from autotune.commands.cache.verify import verify
-from autotune.commands.options import CacheOptions
+from autotune.commands.check import check
+from autotune.commands.options import CacheOptions, CheckOptions
+from autotune.commands.report.history import read_trials
 from autotune.core.device import choose
 from autotune.manifest.options import TuningOptions
 from autotune.runtime.dispatch import forget_plans
+from autotune.store.winners import Winner
 from autotune.workers.prover import prover
 
 
@@ -67,9 +71,12 @@ def test_the_values_decide_the_winner_and_are_not_searched_twice(cache, monkeypa
     assert_served(segment_sums, *segments(LONG))
 
 
-def test_a_config_that_was_wrong_on_some_values_does_not_win_on_others():
+def test_a_config_that_was_wrong_on_some_values_does_not_win_on_others(cache):
     assert outcomes(hasty_sums.tune(*segments(LONG), progress=False)) == {"fixed": "ok", "short_only": "wrong"}
     assert hasty_sums.tune(*segments(SHORT), progress=False, force=True).config == {"way": "fixed"}
+    winner = Winner.from_json(json.loads(winner_files(cache)[0].read_text()))
+    reported = read_trials(next(cache.glob("trials/*/*/*")), winner)
+    assert [(each.status, each.given == winner.given) for each in reported] == [("wrong", False), ("ok", True)]
     assert_served(hasty_sums, *segments(LONG))
 
 
@@ -119,6 +126,12 @@ def test_rows_are_tuned_and_benchmarked_on_the_tensors_that_they_name(tmp_path, 
     assert (plain.status, long.config, short.status) == ("tuned", {"way": "fixed"}, "skipped")
     assert "other tensors of long-float32" in short.reason
     assert segment_sums.tune(*segments(LONG)).status == "cached"
+
+    (checked,) = check(CheckOptions.given(manifests=manifest, match="long", device="cpu"), kept_pool()).results
+    (failure,) = checked.failures
+    assert failure.repeat.endswith(
+        "(way='positive_only')(values=values, offsets=offsets)  # with your own values, offsets"
+    )
 
     # Generated offsets are invalid, so nothing may judge the winner by them.
     assert [each.status for each in tune(manifest, match="plain")] == ["cached"]

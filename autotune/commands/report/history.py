@@ -11,7 +11,7 @@ from typing import Any
 from ...core.text import describe_config, headline
 from ...definition.op import STRATEGY
 from ...store.files import parse_json, report_unusable
-from ...store.trials import Trial, by_config
+from ...store.trials import Trial, by_config, standing_failures
 from ...store.winners import SHORT, Winner
 
 _FEWEST_TO_RANK = 6
@@ -31,8 +31,9 @@ def read_trials(path: Path, winner: Winner | None) -> list[Trial]:
             trials.append(_trial(line))
         except (ValueError, TypeError):
             report_unusable(path, "a line of it is torn or foreign; the other trials are kept")
-    if winner:  # times on other tensors are no part of its search
-        trials = [trial for trial in trials if trial.given == winner.given]
+    if winner:  # times on other tensors are no part of its search, but a failure on them may have barred a config
+        barred = [trial for trial in standing_failures(trials) if trial.given]
+        trials = [trial for trial in trials if trial.given == winner.given or trial in barred]
     programs = set(str(winner.search.get("programs", "")).split()) if winner else set()
     if searched := [trial for trial in trials if (trial.program or "")[:SHORT] in programs]:
         return list(by_config(searched).values())

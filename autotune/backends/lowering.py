@@ -97,9 +97,9 @@ def describe_parameters(function: Any, slots: Sequence[str]) -> list[dict[str, A
         if not isinstance(getattr(torch, dtype, None), torch.dtype) or buffer.dtype.bits < 8:
             with suppress(ValueError):  # a call says that its tensor is of another dtype
                 dtype = dtype_name(T.dtype(buffer.dtype).as_torch())
-        if (bits := buffer.dtype.bits * buffer.dtype.lanes) < 8 and dtype != "bool":  # several share a byte
-            shape, strides = [*shape[:-1], ["FloorDiv", shape[-1], 8 // bits]], []
         described.append({"slot": slot, "dtype": dtype, "shape": shape, "strides": strides})
+        if (bits := buffer.dtype.bits * buffer.dtype.lanes) < 8 and dtype != "bool":  # several share a byte
+            described[-1].update(shape=[*shape[:-1], ["FloorDiv", shape[-1], 8 // bits]], strides=[], packed=True)
     return described
 
 

@@ -69,8 +69,9 @@ class Ballot:
         return None
 
     def difference(self, other: Ballot, differ: Differ) -> str | None:
-        """Where both have written. A workspace whose size follows a knob is left out."""
-        names = [name for name, each in self.results.items() if each.shape == other.results.get(name, each).shape]
+        """Where both have written, in the results that they both have."""
+        shared = (name for name in self.results if name in other.results)
+        names = [name for name in shared if self.results[name].shape == other.results[name].shape]
         ours, theirs = ({name: ballot.results[name] for name in names} for ballot in (self, other))
         return differ(_without(ours, other.unwritten), _without(theirs, self.unwritten))
 

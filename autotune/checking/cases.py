@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -270,8 +271,8 @@ def _given_values(op: Op, recipe: Recipe, given: GivenTensors, device: torch.dev
     keep_out_of_core_dumps()
     workload, values = recipe.workload, op.facts(recipe.workload)
     made = allocate(workload.present, given.aliases, device)
-    torch.manual_seed(sum(recipe.name.encode()))
     for name in sorted(made, key=lambda name: name in recipe.kept):  # where two overlap, the given values stay
+        torch.manual_seed(zlib.crc32(f"{recipe.name} {name}".encode()))  # whatever the sizes of the others
         value = given.read(name) if name in recipe.kept else _random(workload.present[name], workload, device, recipe)
         values[name] = made[name].holding(value).tensor
     return {name: values[name] for name in op.names}
@@ -281,6 +282,8 @@ def _random(spec: TensorSpec, workload: Workload, device: torch.device, recipe: 
     dtype = spec.torch_dtype
     if dtype.is_complex:
         return torch.randn(spec.shape, dtype=dtype, device=device)
+    if dtype == torch.float4_e2m1fn_x2:  # nothing can be cast to it, and all its bytes are finite
+        return torch.randint(256, spec.shape, dtype=torch.uint8, device=device).view(dtype)
     if dtype.is_floating_point:
         drawn = torch.randn(spec.shape, dtype=dtype if spec.itemsize > 1 else torch.float16, device=device)
         return recipe.reshape_values(drawn).to(dtype)

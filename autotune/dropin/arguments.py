@@ -91,8 +91,16 @@ def listed(configs: Any, function: Callable[..., Any]) -> list[Config]:
             raise ArgumentError(f"a config's pass_configs must be a dict, not {config[PASS_CONFIGS]!r}")
         for name in config:
             if not (name in parameters or name == PASS_CONFIGS or takes_any):
-                raise ArgumentError(f"Unused keys in config: the kernel takes no {name!r}; {suggest(name, parameters)}")
+                cause = f"Unused keys in config: the kernel takes no {name!r}; {suggest(name, parameters)}"
+                raise ArgumentError(cause + _tilelangs_cause(function))
     return list(map(dict, found))
+
+
+def _tilelangs_cause(function: Callable[..., Any]) -> str:
+    """TileLang refuses such a kernel before it reads the configs, and TileOPs looks for its words to skip tuning."""
+    held = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    name = next((name for name, value in held.items() if not isinstance(value, int | float | str | None)), None)
+    return f" (TileLang's own tuner refuses this kernel too, as {name} is not serializable)" if name else ""
 
 
 def stored_forms(configs: Sequence[Config]) -> list[Config]:

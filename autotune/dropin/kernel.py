@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -101,8 +102,8 @@ class TunedKernel(JITKernel):
         call, signature = self.call, self.call.signature
         given = Inputs(inputs)
         problem = call.problem(self._binary.descriptor["params"], given, self.winner.config)
-        tensors = {name: each for name, each in signature.named(inputs).items() if name in signature.tensors}
-        tensors = {name: each for name, each in tensors.items() if each is not None}
+        named = signature.named(inputs)
+        tensors = {name: named[name] for name in signature.tensors if named[name] is not None}
         device = self._device_of(tensors)
         config, kernel = self._kernel_for(problem, given)
 
@@ -114,14 +115,15 @@ class TunedKernel(JITKernel):
         workload = replace(problem.workload, tensors=declared | actual)
         launch = make_launch(Request.of(op, workload, config, device), kernel)
         is_single, is_copying = len(signature.outputs) == 1, any(declared[name] != actual[name] for name in actual)
-        if list(op.names) == signature.inputs and len(actual) == len(declared) and not is_copying:
+        is_as_given = len(actual) == len(declared) and all(map(operator.is_, named.values(), inputs))
+        if list(op.names) == signature.inputs and is_as_given and not is_copying:
             return (lambda inputs: launch(*inputs)[0]) if is_single else lambda inputs: [*launch(*inputs)]
 
         spares = {name: spec.empty(device.torch).zero_() for name, spec in declared.items() if name not in actual}
-        names, order = signature.inputs, op.names
+        order = op.names
 
         def rearranging(inputs: Sequence[Any]) -> Any:
-            values = dict(zip(names, inputs, strict=True)) | spares
+            values = signature.named(inputs) | spares
             if is_copying:
                 values |= {name: values[name].detach() for name in actual}
             results = launch(*[values[name] for name in order])

@@ -19,11 +19,12 @@ from tilelang.engine.param import KernelParam
 from tilelang.jit import JITImpl
 
 from ..backends import BACKENDS
-from ..backends.access import WRITE
+from ..backends.access import READ, WRITE
 from ..backends.isolation import tilelang_at_work
 from ..backends.structure import structure_of
 from ..checking.cases import GIVEN
 from ..checking.given import Snapshot
+from ..checking.tensors import bits
 from ..core.device import Device
 from ..core.errors import ArgumentError, BuildError
 from ..core.space import Config, config_key
@@ -93,6 +94,7 @@ class KernelCall:
         usual = {name: plain(each.default) for name, each in inspect.signature(function).parameters.items()}
         self._usual = next((each for each in self.configs if all(usual.get(k) == v for k, v in each.items())), None)
         self.described: Mapping[str, Any] = {}  # for the lines that repeat its failures
+        self._draws_floats = False  # in a second case, beside given ones
         self._checks = code_hash(profile.ref_prog, profile.manual_check_prog)
         self.has_reference = profile.ref_prog is not None and not profile.skip_check
 
@@ -156,9 +158,16 @@ class KernelCall:
                 continue
             if self.has_reference and not self.signature.outputs and not self.expected(problem):
                 self.has_reference = False  # it is only there to be timed
-                problem = self._problem(problem.shapes, problem.values, inputs.are_incidental)
-            return problem
+            self._draws_floats = not (self.has_reference or inputs.are_incidental) and self._has_blank_input(problem)
+            return self._problem(problem.shapes, problem.values, inputs.are_incidental)
         raise failures.get(True) or failures[False]
+
+    def _has_blank_input(self, problem: Problem) -> bool:
+        """Inputs that were only meant to be timed may be all zeros or ones, on which most configs agree."""
+        read = (name for name in self.signature.tensors if self.signature.access[name] == READ)
+        tensors = [problem.values[name] for name in read] if problem.values else []
+        floats = (bits(each.detach()) for each in tensors if each.is_floating_point() and each.numel() > 1)
+        return any(bool(each.min() == each.max()) for each in floats)
 
     def problem(self, declared: Declared, inputs: Inputs, config: Config) -> Problem:
         """For a config that has these parameters."""
@@ -190,7 +199,7 @@ class KernelCall:
             statics[free_name(name, {*RESERVED, *self.signature.access, *self._knob_names, *statics})] = plain(value)
         op = self._op(shapes, tensors)
         if values is not None:
-            op.cases = (GIVEN, "typical") if are_incidental else _AS_GIVEN
+            op.cases = (GIVEN, "typical") if are_incidental or self._draws_floats else _AS_GIVEN
         else:
             kind = self.profile.supply_type.name
             other = ("supplied-again", kind) if self.has_reference else ("small", "Auto")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -88,7 +89,18 @@ class Signature:
         if len(values) != len(self.inputs):
             wanted = f"{len(self.inputs)} inputs ({', '.join(self.inputs)})"
             raise ArgumentError(f"{self.kernel} takes {wanted}, but {len(values)} are given")
-        return dict(zip(self.inputs, values, strict=True))
+        named = dict(zip(self.inputs, values, strict=True))
+        for name, dtype in self._in_any_bytes.items():
+            if isinstance(named[name], torch.Tensor) and named[name].dtype in (torch.int8, torch.uint8):
+                named[name] = named[name].view(dtype)
+        return named
+
+    @cached_property
+    def _in_any_bytes(self) -> dict[str, torch.dtype]:
+        """TileLang takes bytes for booleans, and for numbers of which several share a byte."""
+        inputs = (each for each in self.declared if each["slot"] in self.tensors)
+        loose = (each for each in inputs if each["dtype"] == "bool" or each.get("packed"))
+        return {each["slot"]: getattr(torch, each["dtype"]) for each in loose}
 
     def shapes(self, declared: Declared, values: Mapping[str, Any] | None) -> Shapes:
         """Raises `ArgumentError` unless the values suit a config that has these parameters."""

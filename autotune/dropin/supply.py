@@ -17,6 +17,10 @@ def draw(kind: str, case: str, device: torch.device, workload: Workload) -> dict
     values = {}
     for name, spec in workload.present.items():
         generator = torch.Generator(device).manual_seed(zlib.crc32(f"{case} {name}".encode()))
+        if spec.torch_dtype == torch.float4_e2m1fn_x2:  # nothing can be cast to it
+            pairs = torch.randint(256, spec.shape, dtype=torch.uint8, device=device, generator=generator)
+            values[name] = pairs.view(spec.torch_dtype)
+            continue
         drawn = _drawn(kind, spec, torch.empty(spec.shape, dtype=torch.float32, device=device), generator)
         is_scaled = case == "small" and spec.torch_dtype.is_floating_point
         values[name] = (drawn.mul_(_SMALL) if is_scaled else drawn).to(spec.torch_dtype)

@@ -51,7 +51,7 @@ def test_tensors_have_pytorchs_dtypes_and_sizes():
             device[0] = device[count]
 
     signature = Signature.of("main", main, None, ["device"])
-    values = signature.named([torch.zeros(3, 4, dtype=torch.int8), torch.zeros(4, dtype=torch.float8_e4m3fn), 2])
+    values = signature.named([torch.zeros(3, 4, dtype=torch.uint8), torch.zeros(4, dtype=torch.float8_e4m3fn), 2])
     shapes = signature.shapes(signature.declared, values)
     assert shapes.specs == {
         "a": autotune.TensorSpec((3, 4), "int8"),

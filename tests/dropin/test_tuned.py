@@ -156,7 +156,8 @@ def test_a_new_dynamic_size_is_checked_before_it_is_served(device, no_search):
 
 def test_configs_are_compared_though_a_knob_sizes_their_workspace(device):
     def supply(params):
-        return [torch.randn(each.shape, dtype=each.torch_dtype(), device=device) for each in params]
+        """On these, the config that skips a part would pass."""
+        return [torch.zeros(each.shape, dtype=each.torch_dtype(), device=device) for each in params]
 
     configs = [{"parts": 2, "skipped": 1}, {"parts": 3} | SLOW, {"parts": 4} | FAST]
     kernel = autotune.tuned(configs=lambda: configs, supply_prog=supply)(splitter(device))()
@@ -173,6 +174,7 @@ def test_configs_are_compared_though_a_knob_sizes_their_workspace(device):
         ({"configs": []}, {}, "configs has nothing to tune"),
         ({"configs": [4]}, {}, "must be a dict of knobs"),
         ({"configs": [{"lap": 1}]}, {}, "takes no 'lap'; did you mean 'laps'"),
+        ({"configs": [{"lap": 1}]}, {}, "nap is not serializable"),  # TileOPs then keeps its default config
         ({"rtol": -1}, {}, "rtol must be a number"),
         ({"trials": 0}, {}, "trials"),
         ({"ref_prog": 3}, {}, "ref_prog must be a function"),

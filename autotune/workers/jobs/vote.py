@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,8 @@ def decide(trials: Trials, indices: Sequence[int]) -> dict[int, str]:
 
 
 def _vote(trials: Trials, indices: Sequence[int], name: str, polls: dict[str, Poll[Candidate]]) -> None:
+    workspaces = _workspaces(trials.candidates)
+
     @lru_cache(maxsize=2)  # they may be large
     def case_of(evaluator: Evaluator) -> Case:
         kept = (case for case in evaluator.cases if case.recipe.name == name)
@@ -49,7 +52,9 @@ def _vote(trials: Trials, indices: Sequence[int], name: str, polls: dict[str, Po
 
     def cast(candidate: Candidate) -> Ballot:
         evaluator = trials.evaluator_of(candidate)
-        return evaluator.ballot(candidate.config, evaluator.kernel(candidate), case_of(evaluator))
+        ballot = evaluator.ballot(candidate.config, evaluator.kernel(candidate), case_of(evaluator))
+        kept = (name for name in ballot.results if name not in workspaces[candidate.problem])
+        return replace(ballot, results={name: ballot.results[name] for name in kept})
 
     for index in sorted(indices, key=lambda index: trials.candidates[index].problem):
         candidate = trials.candidates[index]
@@ -60,3 +65,14 @@ def _vote(trials: Trials, indices: Sequence[int], name: str, polls: dict[str, Po
             with trials.blaming(index):
                 polls.setdefault(candidate.problem, new).add(candidate, cast, evaluator.differ(case))
     trials.report.preparing()
+
+
+def _workspaces(candidates: Sequence[Candidate]) -> dict[str, set[str]]:
+    """By problem, the tensors whose size follows a knob. What they hold is each config's own affair."""
+    found: dict[str, set[str]] = {each.problem: set() for each in candidates}
+    shapes: dict[tuple[str, str], object] = {}
+    for candidate in candidates if any(each.own_task for each in candidates) else ():
+        for param in candidate.binary.descriptor["params"]:
+            if shapes.setdefault((candidate.problem, param["slot"]), param.get("shape")) != param.get("shape"):
+                found[candidate.problem].add(param["slot"])
+    return found

@@ -304,8 +304,9 @@ class Dispatcher:
             return Plan("exact", launch, steps=vars(launch).get("steps"))
         if recordings := environment.recordings():
             count = misses.handler().counter(recordings, self.op, workload, place.kind)
-            own = None if self.op.has_reference else self._first_to_serve(workload, place, active, [], True)
-            if isinstance(own, Plan):  # PyTorch cannot serve it, so it is tuned as it is recorded
+            # If PyTorch cannot serve it, it is tuned as it is recorded.
+            if not self.op.has_reference and (tuned := self._resolution(workload, place, active, True).find()):
+                own = self._kernel_plan(tuned, active)
                 return Plan(own.source, partial(_counted, count, lambda *arguments: own.launch(*arguments)))
             # Not `through_torch`: the op's own backward must run, so that its workloads are seen too.
             return Plan("torch", partial(_counted, count, self._torch_plan(workload).launch))

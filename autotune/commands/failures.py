@@ -47,7 +47,10 @@ def repeating_line(op: Op, workload: Workload, device: Device, config: Config, i
     except DefinitionError:
         return None
     own = list(workload.present) if is_given else []
-    arguments = _keywords({name: name if name in own else _argument(workload[name], device) for name in op.names})
+    # A call may have had to give an integer, as `add` asks of integer tensors, where the workload keeps a float.
+    whole = {name: int(each) for name, each in workload.scalars.items() if type(each) is float and each.is_integer()}
+    values = {name: whole.get(name, workload[name]) for name in op.names}
+    arguments = _keywords({name: name if name in own else _argument(each, device) for name, each in values.items()})
     line = _line(_settings(op, workload, device), [op.name, *sources], config, arguments)
     return f"{line}  # with your own {', '.join(own)}" if own else line
 

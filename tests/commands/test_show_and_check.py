@@ -123,6 +123,14 @@ def test_a_line_gives_back_the_workload_whatever_its_layouts_texts_and_modes(mon
     assert seen[1].scalars == workload.scalars
 
 
+def test_a_line_gives_a_whole_number_where_the_op_refuses_a_float():
+    ids = torch.zeros(8, dtype=torch.int32)
+    workload = workload_of(autotune.ops.add, ids, ids, alpha=2)
+    line = failures.repeating_line(autotune.ops.add.definition, workload, choose("cpu"), {"blok": 1})
+    with pytest.raises(autotune.ArgumentError, match="has no knob 'blok'"):
+        exec(line, {})
+
+
 @pytest.mark.parametrize("as_json", [False, True])
 def test_a_failed_run_ends_with_a_command_that_shows_its_failures(as_json, tmp_path):
     (tmp_path / "unbuildable.py").write_text(

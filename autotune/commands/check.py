@@ -28,7 +28,6 @@ from ..store.winners import Winners
 from ..tuning.progress import Progress
 from ..tuning.results import Result
 from ..tuning.run import reason_to_skip
-from ..tuning.target import Target
 from ..workers.builds import BATCH, Outcome, build_all
 from ..workers.events import Lost, Tried
 from ..workers.jobs.check import check as check_job
@@ -180,7 +179,7 @@ class _Space:
 
     def _check(self, binaries: dict[int, Binary], pool: WorkerPool) -> str | None:
         """Gives the cause if the workload itself cannot be checked."""
-        task = Target(self.entry, self.device, self.task.cache_dir, self.options).task  # with the row's own tensors
+        task = self.task
         sent = SentTask.of(task, switches_for(task.op))
         together = _CHECKED_TOGETHER if task.op.has_reference else None  # else they are each other's check
         left: dict[int, Candidate] = {

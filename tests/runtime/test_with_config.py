@@ -113,6 +113,21 @@ def test_pytorch_never_stands_in():
             call()
 
 
+def test_it_waits_even_within_a_call_that_does_not(cache):
+    ran = []
+
+    def route(x):
+        ran.append(block_and_mark(marked.with_config(mark=2)))
+        return torch.neg, {"input": x}
+
+    @autotune.op(autotune.Template(mapped), route=route)
+    def outer(x):
+        return -x
+
+    outer.nowait(torch.ones(8))
+    assert ran == [(4, 2)]
+
+
 def test_a_compiled_graph_keeps_each_config():
     outside = marked.with_config(mark=2)
 

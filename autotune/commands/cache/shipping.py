@@ -35,11 +35,6 @@ def export_folder(winners: Sequence[Stored], folder: Path, cache_dir: Path) -> l
         warn_once(f"no imported op has winners={str(folder)!r}, so none will find the winners there")
     chosen, reports = _fit_to_ship(own, lambda winner: str(_place(winner)))
     for winner in chosen:
-        if winner.kept != "none":
-            warn_once(
-                f"{winner.workload['op']} was checked on your own values, which its users lack. With another compiler "
-                "than yours, they can check and use its winners only if it has an inputs= generator"
-            )
         document = json.dumps({"format": FORMAT, **_portable(winner).to_json()}, indent=2) + "\n"
         _write(folder / _place(winner), document)
     left = [each for each in winners if each.shipped and each.path.is_relative_to(folder) and each.status != "current"]
@@ -52,9 +47,8 @@ def _place(winner: Winner) -> Path:
 
 
 def _portable(winner: Winner) -> Winner:
-    """Without the author's paths; and without proofs, if users can check the binaries that they build."""
-    dropped = ["built_with"] * (winner.kept == "none")
-    finalists = [{name: each[name] for name in each if name not in dropped} for each in winner.finalists]
+    """Without the author's paths; and without proofs, since each user's binary is built elsewhere."""
+    finalists = [{name: each[name] for name in each if name != "built_with"} for each in winner.finalists]
     return replace(winner, finalists=finalists, origin=None)
 
 
@@ -123,14 +117,14 @@ def _fit_to_ship(winners: Sequence[Stored], name_of: Callable[[Winner], str]) ->
     reports = []
     latest_first = sorted(winners, key=lambda each: each.winner.tuned_at if each.winner else "", reverse=True)
     for stored in sorted(latest_first, key=lambda each: (each.status != "current", each.shipped)):
-        winner, is_drop_in = stored.winner, bool(stored.winner and stored.winner.is_drop_in)
+        winner = stored.winner
         is_unjudged = stored.status == "unknown" and stored.path.parent.name not in registry.names()
-        if winner is None or not (stored.status == "current" or is_unjudged or is_drop_in):
+        if winner is None or not (stored.status == "current" or is_unjudged):
             reports.append(Report.of(stored, "skipped", stored.reason))
         elif not is_of_our_tilelang(winner):
             reports.append(Report.of(stored, "skipped", "it was tuned with another version of TileLang"))
         elif chosen.setdefault(name_of(winner), winner) is winner:
-            doubt = "its op was not imported, so it may be stale" if is_unjudged and not is_drop_in else None
+            doubt = "its op was not imported, so it may be stale" if is_unjudged else None
             reports.append(Report.of(stored, "exported", doubt))
         elif not stored.shipped:
             reports.append(Report.of(stored, "skipped", "a later winner is for the same arguments"))

@@ -56,16 +56,8 @@ def configurer(op: Op, make_entry: Callable[..., Any]) -> Callable[..., Callable
     @torch_private.constant_when_traced
     def _autotune_config_name(**knobs: Any) -> str:
         """Dynamo inlines only a function that it has read from somewhere. It keeps the name in a global called so."""
-        setattr(named, name := f"config_{digest(_spelled(knobs))}", find(knobs))
+        setattr(named, name := f"config_{digest(_spelled(knobs))}", with_config(**knobs))
         return name
-
-    def find(knobs: dict[str, Any]) -> Any:
-        try:
-            return hashed(**knobs)
-        except TypeError:  # a list or a mapping
-            if (key := repr(knobs)) not in by_spelling:
-                by_spelling[key] = make(**copy.deepcopy(knobs))
-            return by_spelling[key]
 
     def with_config(**knobs: Any) -> Any:
         """The op with these knobs. Those that are left out keep the winner's values, or else the default's.
@@ -75,7 +67,12 @@ def configurer(op: Op, make_entry: Callable[..., Any]) -> Callable[..., Callable
         if is_dynamo_compiling():
             name = _autotune_config_name(**knobs)
             return getattr(named, name)
-        return find(knobs)
+        try:
+            return hashed(**knobs)
+        except TypeError:  # a list or a mapping
+            if (key := repr(knobs)) not in by_spelling:
+                by_spelling[key] = make(**copy.deepcopy(knobs))
+            return by_spelling[key]
 
     return with_config
 

@@ -198,7 +198,17 @@ def decide(function: Any, arguments: Sequence[Any]) -> str:
         setattr(answers, active.label, OPERATOR)
         return ""
     workload = call.workload
-    name = digest([id(op), workload.key, sorted(workload.requires_grad), call.place, call.device, call.varies])
+    name = digest(
+        [
+            id(op),
+            workload.key,
+            workload.dynamic_sizes,
+            sorted(workload.requires_grad),
+            call.place,
+            call.device,
+            call.varies,
+        ]
+    )
     if active.label + name not in _calls:
         setattr(answers, active.label + name, _answer(call))
         _calls[active.label + name] = call

@@ -96,12 +96,10 @@ def _ask(context: Any) -> None:
     _asked = function(subject, fake(context.get_local("values").as_proxy()))
 
 
+@constant_when_traced
 def _autotune_answer() -> str:
     """Dynamo keeps each result as a global of the compiled function, under this name."""
     return _asked
-
-
-vars(_autotune_answer)["_dynamo_marked_constant"] = True  # `assume_constant_result`, which would import Dynamo
 
 
 def is_compiled(function: object) -> bool:

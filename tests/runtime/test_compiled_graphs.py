@@ -12,6 +12,7 @@ from product_op import product
 from stored_winners import store_winner
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from toy_ops import row_sums, scaled_sine
 
 import autotune
@@ -42,7 +43,7 @@ class Graphs:
             self.traced.append(traced.graph)
             return make_boxed_func(traced)
 
-        self.dynamo.append(graph.code)
+        self.dynamo.append(tuple(each.code for each in graph.modules()))
         return aot_autograd(fw_compiler=keep)(graph, inputs)
 
     def compile(self, function, **options):
@@ -132,9 +133,14 @@ def test_a_graph_follows_the_settings_and_new_winners_and_is_compiled_again_for_
     assert graphs.operators() == [["autotune.scaled_sine.default"], [], ["autotune.scaled_sine.default"]]
 
 
-def test_the_backward_graph_gets_the_same_choice_and_dynamos_graph_shows_it(cache):
+@pytest.mark.parametrize(
+    "function",
+    [lambda a, b: product(a, b), lambda a, b: checkpoint(product, a, b, use_reentrant=False)],
+    ids=["plain", "checkpointed"],
+)
+def test_the_backward_graph_gets_the_same_choice_and_dynamos_graph_shows_it(function, cache):
     a, b, graphs = torch.randn(4, 4, requires_grad=True), torch.randn(4, 4), Graphs()
-    compiled = graphs.compile(lambda a, b: product(a, b))
+    compiled = graphs.compile(function)
     win(cache, product, a, b, torch_us=1000.0)
     for torch_us in (1000.0, 1.0):
         win(cache, product, a, b, needs=["a"], torch_us=torch_us)

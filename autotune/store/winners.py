@@ -114,7 +114,7 @@ class Winner:
     @property
     def sizes(self) -> dict[str, int]:
         """The dynamic sizes at which it was timed."""
-        found = {}
+        found: dict[str, int] = {}
         for name, spec in self.workload["tensors"].items():
             if isinstance(shape := self.row.get(f"{name}_shape"), list):
                 pairs = zip(spec["shape"], shape, strict=False)

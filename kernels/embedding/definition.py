@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import autotune
+from autotune import Device, TensorSpec
 
 from . import arguments, backward, costs, indices, reference
 from .arguments import LOOKUPS
@@ -54,6 +55,16 @@ _BAG: dict[str, Any] = {
 }
 
 
+def _lookups_lose(device: Device) -> bool:
+    """PyTorch copies each row with `memcpy`."""
+    return device.kind == "cpu"
+
+
+def _bags_lose(device: Device, weight: TensorSpec, mode: str, sparse: bool) -> bool:
+    """PyTorch sums float16 rows with the processor's own conversions, and is quicker to make a sparse gradient."""
+    return device.kind == "cpu" and (sparse or (weight.dtype == "float16" and mode != "max"))
+
+
 def _is_untraceable(max_norm: float | None, sparse: bool) -> bool:
     """A compiled graph must see that `max_norm` changes the table, and cannot hold a sparse gradient."""
     return (max_norm is not None or sparse) and torch.compiler.is_compiling()
@@ -84,7 +95,14 @@ def _route_lookups(
 
 
 # The compiler fuses a lookup into whatever reads it.
-@autotune.op(*templates("lookup"), **_LOOKUP, torch_if_compiled=True, backward=backward.lookups, route=_route_lookups)
+@autotune.op(
+    *templates("lookup"),
+    **_LOOKUP,
+    torch_if_untuned=_lookups_lose,
+    torch_if_compiled=True,
+    backward=backward.lookups,
+    route=_route_lookups,
+)
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -122,7 +140,14 @@ def _route_bags(
     return F.embedding_bag if untraceable else embedding_bag, {**given, **changes}
 
 
-@autotune.op(*templates("bag"), **_BAG, baseline=F.embedding_bag, backward=backward.bags, route=_route_bags)
+@autotune.op(
+    *templates("bag"),
+    **_BAG,
+    torch_if_untuned=_bags_lose,
+    baseline=F.embedding_bag,
+    backward=backward.bags,
+    route=_route_bags,
+)
 def embedding_bag(
     input: Tensor,
     weight: Tensor,

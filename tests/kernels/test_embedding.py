@@ -281,3 +281,13 @@ def test_cpu_kernels_can_use_several_threads(shared_cache):
     ours = [text for text in sources if re.search(r"int32_t (qat_)?embedding_(?!backward)\w+_kernel\(", text)]
     assert len(ours) >= 2 * len(MODES)
     assert all("omp parallel" in text for text in ours)
+
+
+def test_untuned_embeddings_that_would_lose(cache):
+    indices, table = torch.zeros(4, 3, dtype=torch.int64), torch.zeros(10, 8)
+    with autotune.configure(allow_torch=True):
+        assert autotune.explain(ops.embedding, indices, table).source == "torch"
+        assert autotune.explain(ops.embedding_bag, indices, table).source == "default"
+        assert autotune.explain(ops.embedding_bag, indices, table, sparse=True).source == "torch"
+        assert autotune.explain(ops.embedding_bag, indices, table.half()).source == "torch"
+    assert autotune.explain(ops.embedding, indices, table).source == "default"

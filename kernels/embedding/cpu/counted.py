@@ -7,14 +7,14 @@ import tilelang.language as T
 
 from autotune import Workload
 
-from ...pieces.buffers import zeros
-from ...pieces.halves import as_stored
+from ...pieces.buffers import opaque
+from ...pieces.halves import as_stored, narrow
 from ...pieces.signatures import ABSENT
 from ...pieces.types import PrimFunc
 from ..lookups import Lookups, size_value, wide
 from ..problem import Problem
 from .loops import parallel_if
-from .rows import SOURCE, Prefetcher, load, store
+from .rows import SOURCE, Prefetcher, load
 
 
 def counted(workload: Workload, ahead: int, grain: int) -> PrimFunc:
@@ -65,10 +65,13 @@ def counted(workload: Workload, ahead: int, grain: int) -> PrimFunc:
 
             tasks, work = size_value(rows), lookups.elements + wide(rows) * dim
             for row in parallel_if(work >= grain, tasks):
-                sums = zeros(dim, "float64")
+                sums = T.alloc_local((dim,), "float64")
                 first = T.alloc_var("int32", init=starts[row])
                 length = T.alloc_var("int32", init=starts[row + 1] - first)
                 previous = T.alloc_var("int32", init=-1)
+                if length > 0:  # most rows of a large table are only to be zeroed
+                    for column in T.serial(dim):
+                        sums[column] = T.float64(0)
                 for step in T.serial(length):
                     # If that slot was never filled, only a hint is wasted.
                     later = slots[wide(T.min(first + step + ahead, lookups.count - 1)), 1]
@@ -82,6 +85,9 @@ def counted(workload: Workload, ahead: int, grain: int) -> PrimFunc:
                                 sums[column] += T.cast(load(grad_out, bag, column, dtype) * factor, "float64")
                     previous = bag
                 for column in T.serial(dim):
-                    store(grad_weight, (row, column), T.cast(sums[column], "float32"), dtype)
+                    element = T.alloc_var(stored_dtype, init=T.cast(0, stored_dtype))
+                    if length > 0:
+                        element = narrow(opaque(T.cast(sums[column], "float32")), dtype)
+                    grad_weight[wide(row), wide(column)] = element
 
     return main

@@ -7,7 +7,7 @@ from autotune import Workload
 from ...pieces.halves import as_stored
 from ...pieces.signatures import ABSENT, tensor
 from ...pieces.types import PrimFunc
-from ..lookups import Lookups
+from ..lookups import Lookups, wide
 from ..problem import Problem
 from ..quantizer import Quantizer
 from .loops import parallel_if
@@ -39,6 +39,9 @@ def gather(workload: Workload, ahead: int, grain: int) -> PrimFunc:
                 row = T.alloc_var("int32", init=table.look_up(lookups, position))
                 table.calibrate(quantizer, row)
                 for column in T.serial(problem.dim):
-                    store(out, (position, column), quantizer.apply(table[row, column]), problem.dtype)
+                    if problem.quantizes:
+                        store(out, (position, column), quantizer.apply(table[row, column]), problem.dtype)
+                    else:
+                        out[wide(position), wide(column)] = table.stored(row, column)
 
     return main

@@ -70,8 +70,11 @@ class Table:
         self.prefetcher = Prefetcher(weight, self.strides[0], problem, ahead if self.strides[1] == 1 else 0)
 
     def __getitem__(self, index: tuple[Expr, Expr]) -> Expr:
-        row, column = index
-        return widen(self.elements[wide(row) * self.strides[0] + wide(column) * self.strides[1]], self.dtype)
+        return widen(self.stored(*index), self.dtype)
+
+    def stored(self, row: Expr, column: Expr) -> Expr:
+        """An element as it lies in memory, for a plain copy."""
+        return self.elements[wide(row) * self.strides[0] + wide(column) * self.strides[1]]
 
     def look_up(self, lookups: Lookups, position: Expr) -> Expr:
         """The row of this lookup. The one that is `ahead` lookups later is prefetched."""

@@ -31,6 +31,7 @@ def _tensor_functions() -> set[int]:
     functions = [function for namespace in _NAMESPACES for function in overridable.get(namespace, ())]
     functions += [getattr(torch, name) for name in _FACTORIES.split()]
     functions += [torch.relu_, torch.nn.functional.hardswish, torch.nn.functional.hardsigmoid]
+    functions += [torch.nn.functional.hardtanh_, torch.nn.functional.sigmoid, torch.clamp_, torch.clip_]
     return {id(each) for each in functions if each is not torch.nn.functional.multi_head_attention_forward}
 
 

@@ -112,10 +112,11 @@ for _step in OTHER_ACTIVATIONS:
 
 
 def _call_with(name: str, *arguments: Any) -> Tensor:
-    residual = arguments[8] if len(arguments) > 8 else None
+    input, mean, variance, weight, bias, training, momentum, eps, *others = arguments
+    residual = others[0] if others else None
     if name == "relu":
-        return batch_norm_relu.nowait(*arguments[:8], residual)
-    return batch_norm_activation.nowait(*arguments[:8], name, residual)
+        return batch_norm_relu.nowait(input, mean, variance, weight, bias, training, momentum, eps, residual)
+    return batch_norm_activation.nowait(input, mean, variance, weight, bias, training, momentum, eps, name, residual)
 
 
 def _call_adds_elementwise(input: Tensor, *arguments: Any) -> bool:

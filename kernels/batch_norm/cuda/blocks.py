@@ -100,11 +100,17 @@ def _span(positions: int, most: int, granule: int) -> int:
     return min(ceil_div(ceil_div(positions, ceil_div(positions, most)), granule) * granule, positions)
 
 
+def _for_slopes(problem: Problem) -> int:
+    """The registers that an activation's gradient needs, where a kept tile would otherwise take them all."""
+    return 16 if problem.backward and problem.recomputes else 0
+
+
 def channel_blocks(problem: Problem, block: int, threads: int, persistent: bool, vector_bytes: int) -> Blocks:
     width = vector_width(problem, vector_bytes, problem.plane)
     vectors = problem.length // width
     span = vectors if block == WHOLE else _span(vectors, max(block // width, 1), 32)
-    return Blocks(problem, threads, persistent, width, 1, vectors, threads, span, 24)
+    working = 24 + persistent * _for_slopes(problem)
+    return Blocks(problem, threads, persistent, width, 1, vectors, threads, span, working)
 
 
 def column_blocks(
@@ -138,7 +144,7 @@ def grid_blocks(problem: Problem, device: Device, teams: int, threads: int, resi
     width = vector_width(problem, WIDEST_LOAD, problem.plane)
     vectors, blocks_in_team = problem.length // width, device.units * resident // teams
     span = min(ceil_div(ceil_div(vectors, blocks_in_team), 8) * 8, vectors)
-    return Blocks(problem, threads, True, width, 1, vectors, threads, span, 32)
+    return Blocks(problem, threads, True, width, 1, vectors, threads, span, 32 + _for_slopes(problem))
 
 
 def flat_width(problem: Problem) -> int:

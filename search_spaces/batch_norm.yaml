@@ -1,4 +1,4 @@
-# Knobs of the four batch-norm ops. The validity rules are in kernels/batch_norm/*/configs.py.
+# Knobs of the batch-norm ops. The validity rules are in kernels/batch_norm/*/configs.py.
 #
 # On CUDA, `block` is the elements that a thread block takes (0: whole channels), and `persistent` means that they
 # stay on chip between the two passes.
@@ -27,8 +27,11 @@ cuda:
 # On CPU, `block` is how many sums are kept side by side, and `parallel` whether all of PyTorch's threads are used.
 cpu:
   channel:
-    block: [8, 16, 32, 64]
+    block: [8, 16, 32, 64, 128]
     persistent: [true, false]
+    parallel: [true, false]
+  rows:
+    block: [64, 256, 1024]
     parallel: [true, false]
   columns:
     block: [16, 64, 256, 1024, 4096]

@@ -109,8 +109,8 @@ def activation_callback(backward_op: BackwardOp, activation_backward_op: Backwar
             return dict(zip(("input", "weight", "bias", "residual"), results, strict=True))
         gated = grad_out
         if input.numel():
-            running = (None, None) if training else (running_mean, running_var)
-            before = reference.forward(input, *running, weight, bias, training, 0.0, eps)
+            centre, spread = (None, None) if training else (running_mean, running_var)
+            before = reference.forward(input, centre, spread, weight, bias, training, 0.0, eps)
             if changed:  # the values that there were, with batch norm's derivative
                 before = reference.applied(input.detach(), affine.detach()).to(input.dtype) + (before - before.detach())
             gated = ACTIVATIONS[activation].gradient(grad_out, before if residual is None else before + residual)

@@ -111,10 +111,9 @@ def _activation_backward_case(
 ) -> dict[str, Tensor]:
     """As for a ReLU, the gradient is zero at the kinks. It goes by the statistics as the kernel will see them."""
     given = _backward_case(shape, x, rstd, eps)
-    mean, rstd, variance = (
-        each if each is None else each.copy_(given[name]).float()
-        for name, each in (("mean", mean), ("rstd", rstd), ("variance", variance))
-    )
+    for name, tensor in (("mean", mean), ("rstd", rstd), ("variance", variance)):
+        if tensor is not None:
+            tensor.copy_(given[name])
     before = normalised(x, weight, bias, mean, rstd, variance, eps)
     before += 0 if residual is None else residual
     for kink in ACTIVATIONS[activation].kinks:

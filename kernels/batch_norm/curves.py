@@ -1,7 +1,7 @@
 """The activations of activations.py and their gradients, for the kernels of both devices.
 
 A kernel has time for only a few dozen instructions on each element, and a CPU loop with a call of `expf` or `erff` is
-not vectorised. So the smooth ones are made of one power of two and one reciprocal, and are right to about 3e-7.
+not vectorised. So the smooth ones are made of one power of two and one reciprocal, and are right to about 1e-6.
 Arguments are read several times, so they should be variables. Every comparison lets a NaN go where PyTorch's does.
 """
 

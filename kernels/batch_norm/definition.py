@@ -41,6 +41,7 @@ _op = partial(
     autocast="keep",
     tolerance=checking.tolerance,
     reference_dtype=torch.float64,
+    torch_if_untuned=cpu.configs.loses_untuned,
     torch_if_compiled=_loses_to_compiler,
     cost=cost,
 )
@@ -207,6 +208,6 @@ def batch_norm_activation(
     `activation` is `relu6`, `clamp6`, `silu`, `hardswish`, `gelu` or `gelu_tanh`.
     """
     out, mean, rstd = torch.native_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)
-    statistics: Any = (mean, rstd, None) if training else (running_mean, None, running_var)
+    statistics: tuple[Any, Any, Any] = (mean, rstd, None) if training else (running_mean, None, running_var)
     out = ACTIVATIONS[activation].function(out if residual is None else out + residual)
     return out, mean, rstd, reference.affine(weight, bias, *statistics, eps)

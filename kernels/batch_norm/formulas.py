@@ -134,8 +134,12 @@ class Backward:
         return [_read(self.problem, tensor, channel, default) for tensor, default in defaults]
 
     def terms(self, parameters: Values, operands: Values) -> Values:
+        return operands[0], self.gradient(operands, *self.constants(parameters))
+
+    def constants(self, parameters: Values) -> Values:
+        """What `gradient` needs of a channel."""
         mean, weight, _, _, *bias = parameters
-        return operands[0], self._gradient(operands, mean, weight * self._rstd(parameters), *bias)
+        return mean, weight * self._rstd(parameters), *bias
 
     def coefficients(self, sums: Values, parameters: Values) -> Values:
         mean, weight, _, _, *bias = parameters
@@ -145,7 +149,7 @@ class Backward:
 
     def apply(self, coefficients: Values, operands: Values) -> Values:
         mean, scale, slope, mean_gradient, *bias = coefficients
-        x, gradient = operands[0], self._gradient(operands, mean, scale, *bias)
+        x, gradient = operands[0], self.gradient(operands, mean, scale, *bias)
         # In evaluation mode the statistics are constants.
         grad_input = (gradient - mean_gradient - (x - mean) * slope if self.problem.training else gradient) * scale
         return [grad_input, gradient] if self.problem.residual else [grad_input]
@@ -158,7 +162,7 @@ class Backward:
         _, _, rstd, variance, *_ = parameters
         return T.rsqrt(variance + self.eps) if self.rstd is ABSENT else rstd
 
-    def _gradient(self, operands: Values, mean: Expr, scale: Expr, bias: Expr | None = None) -> Expr:
+    def gradient(self, operands: Values, mean: Expr, scale: Expr, bias: Expr | None = None) -> Expr:
         if not self.problem.activation:
             return operands[1]
         # Loaded before the choice: g++ 12 miscompiles a conditional load in a short vectorised loop.

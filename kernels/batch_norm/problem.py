@@ -82,6 +82,11 @@ class Problem:
         return 2 if self.backward else 4
 
     @property
+    def constant_count(self) -> int:
+        """How many numbers the first pass needs of a channel on a CPU."""
+        return 2 + bool(self.activation) if self.backward else 1
+
+    @property
     def coefficient_count(self) -> int:
         """How many coefficients follow from them."""
         return 4 + bool(self.activation) if self.backward else 3

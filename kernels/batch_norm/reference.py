@@ -142,8 +142,10 @@ def backward(
     if not torch.compiler.is_compiling() and _uses_cudnn(x, weight, training):
         reserve = x.new_empty(0, dtype=torch.uint8)
         grad_out = grad_out.contiguous(memory_format=_layout(x))  # type: ignore[arg-type]
-        return torch.ops.aten.cudnn_batch_norm_backward(x, grad_out, weight, *statistics, eps, reserve)
-    return torch.ops.aten.native_batch_norm_backward(grad_out, x, weight, *statistics, training, eps, [True] * 3)
+        return torch.ops.aten.cudnn_batch_norm_backward.default(x, grad_out, weight, *statistics, eps, reserve)
+    return torch.ops.aten.native_batch_norm_backward.default(
+        grad_out, x, weight, *statistics, training, eps, [True] * 3
+    )
 
 
 def relu_forward(

@@ -5,6 +5,7 @@ For kernels, which import TileLang:
     buffers       small macros for buffers and indices
     vectors, sums wide loads and stores, and reductions, on CUDA
     halves        16-bit floats on a CPU
+    half_vectors  float16 there, with the processor's own conversions
 
 For declarations, which must not:
     types, sizes  type aliases, constants and arithmetic

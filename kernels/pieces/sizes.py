@@ -1,5 +1,9 @@
 """Constants and arithmetic that every family's configs need. It does not import TileLang."""
 
+import platform
+
+import torch
+
 from .types import Index
 
 FLOATS = ("float16", "bfloat16", "float32")
@@ -7,6 +11,13 @@ FLOATS = ("float16", "bfloat16", "float32")
 TF32_TOLERANCE = (4e-3, 0, 4e-3)
 """That of float16, which keeps as many bits."""
 WARP = 32
+HALF_VECTOR = 16
+"""The float16 values that half_vectors.py converts at once."""
+
+
+def converts_halves() -> bool:
+    """Whether this processor can run half_vectors.py. All that have AVX2 have F16C."""
+    return platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def ceil_div(size: Index, part: Index) -> Index:

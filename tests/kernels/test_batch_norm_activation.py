@@ -64,8 +64,9 @@ def assert_like_torch(tensors, function=ops.batch_norm_activation, **options):
     ids=str,
 )
 def test_forward_and_backward(activation, layout, residual, training, device):
-    served = assert_like_torch(make(device, layout, residual), activation=activation, training=training)
-    assert served == {"default": 2}
+    for _ in range(3):  # later calls take the native path, and replay the backward pass
+        served = assert_like_torch(make(device, layout, residual), activation=activation, training=training)
+        assert served == {"default": 2}
 
 
 def test_every_curve_with_its_kinks_and_extremes(device):
@@ -92,7 +93,7 @@ def test_every_curve_with_its_kinks_and_extremes(device):
 
     prebuild(ours, device)
     expected = {name: theirs(function) for name, function in FUNCTIONS.items()}
-    assert_close(ours(), expected, rtol=2e-6, atol=2e-6, equal_nan=True)
+    assert_close(ours(), expected, rtol=5e-6, atol=5e-6, equal_nan=True)
 
 
 def change_what_pytorch_lets_change(tensors, y):

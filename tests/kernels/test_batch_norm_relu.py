@@ -77,8 +77,10 @@ def test_under_torch_compile(device):
 
 def test_the_residual_is_not_kept_for_backward(device):
     x, *rest, residual = make(device)
-    y = ops.batch_norm_relu(x.requires_grad_(), *rest, True, residual=residual)
-    assert all(saved is None or saved.data_ptr() != residual.data_ptr() for saved in y.grad_fn.saved_tensors)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        y = ops.batch_norm_relu(x.requires_grad_(), *rest, True, residual=residual)
+    assert {each.data_ptr() for each in saved if each.shape == x.shape} == {x.data_ptr(), y.data_ptr()}
 
 
 def test_a_residual_is_never_broadcast():

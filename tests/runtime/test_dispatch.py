@@ -99,7 +99,7 @@ def test_the_miss_policies(tuned):
 
 
 def test_a_nearest_config_that_is_invalid_here_gives_way_to_the_default(tuned):
-    edit(tuned, config={"strategy": "channel", "block": 32, "persistent": True, "parallel": False})
+    edit(tuned, config={"strategy": "channel", "block": 128, "persistent": True, "parallel": False})
     assert autotune.explain(ops.batch_norm, *arguments((4, 8, 64))).source == "nearest"
     assert autotune.explain(ops.batch_norm, *arguments((4, 8, 20))).source == "default"
 

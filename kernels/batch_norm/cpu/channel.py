@@ -8,17 +8,20 @@ import tilelang.language as T
 
 from autotune import Workload
 
+from ...pieces.buffers import opaque
 from ...pieces.signatures import ABSENT
 from ...pieces.types import Buffer, Index, PrimFunc
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
 from ..tensors import Activations
-from .task import Task, alloc_coefficients, stored_tensor, with_wide_vectors
+from .geometry import along_planes
+from .runs import Runs
+from .task import Task, alloc_coefficients, column_of, stored_tensor, with_wide_vectors
 
 
 def channel(workload: Workload, block: int, persistent: bool, parallel: bool) -> PrimFunc:
     problem = Problem.of(workload)
-    count = problem.coefficient_count
+    count, block = problem.coefficient_count, min(block, along_planes(problem)[-1])
 
     if not problem.backward:
 
@@ -82,15 +85,12 @@ def while_in_cache(formulas: Formulas, tensors: Activations, lanes: int, paralle
     # The grid's tasks are spread over PyTorch's threads. One task with a loop keeps the work on the caller's thread.
     with T.Kernel(channels if parallel else 1) as outer:
         for inner in T.serial(1 if parallel else channels):
-            task = Task(formulas, tensors, lanes)
+            task = Task(formulas, Runs(problem, tensors, along_planes(problem)), lanes)
             channel = outer + inner
             own = alloc_coefficients(formulas, 1)
-            if problem.reduces:
-                _sum_channel(task, channel)
-            task.solve(0, channel, own)
+            _solve_channel(task, channel, own)
             for sample in T.serial(problem.samples):
-                for position in T.serial(problem.plane):
-                    task.write(sample, channel, position, own)
+                _write_plane(task, sample, channel, own)
 
 
 @T.macro
@@ -102,12 +102,10 @@ def in_memory_order(formulas: Formulas, tensors: Activations, coefficients: Buff
     sums_in_parallel = parallel and problem.reduces
     with T.Kernel(channels if sums_in_parallel else 1) as outer:
         for inner in T.serial(1 if sums_in_parallel else channels):
-            task = Task(formulas, tensors, lanes)
+            task = Task(formulas, Runs(problem, tensors, along_planes(problem)), lanes)
             channel = outer + inner
             own = alloc_coefficients(formulas, 1)
-            if problem.reduces:
-                _sum_channel(task, channel)
-            task.solve(0, channel, own)
+            _solve_channel(task, channel, own)
             for row in T.serial(count):
                 coefficients[channel, row] = own[row, 0]
 
@@ -118,25 +116,38 @@ def in_memory_order(formulas: Formulas, tensors: Activations, coefficients: Buff
             own = alloc_coefficients(formulas, 1)
             for row in T.serial(count):
                 own[row, 0] = coefficients[index % channels, row]
-            task = Task(formulas, tensors, 1)
-            sample, channel = index // channels, index % channels
-            for position in T.serial(problem.plane):
-                task.write(sample, channel, position, own)
+            task = Task(formulas, Runs(problem, tensors, along_planes(problem)), 1)
+            _write_plane(task, index // channels, index % channels, own)
 
 
 @T.macro
-def _sum_channel(task: Task, channel: Index) -> None:
-    """Leaves the sums in lane 0. Separate lanes let the compiler vectorise without reordering additions."""
-    problem, lanes = task.problem, task.lanes
-    chunks, rest = problem.plane // lanes, problem.plane % lanes
-    pivot = T.alloc_var("float32", init=task.pivot(channel))
-    task.clear()
-    for sample in T.serial(problem.samples):
-        for chunk in T.serial(chunks):
-            for lane in T.serial(lanes):
-                task.add(lane, task.terms(sample, channel, chunk * lanes + lane), pivot)
-        for lane in T.serial(rest):
-            task.add(lane, task.terms(sample, channel, chunks * lanes + lane), pivot)
-    for lane in T.serial(1, lanes):
-        task.first[0] += task.first[lane]
-        task.second[0] += task.second[lane]
+def _solve_channel(task: Task, channel: Index, coefficients: Buffer) -> None:
+    """The first pass. Separate lanes let the compiler vectorise without reordering additions."""
+    problem, lanes, runs = task.problem, task.lanes, task.runs
+    first = runs.first((0, channel, 0))
+    if problem.reduces:
+        chunks, rest = runs.length // lanes, runs.length % lanes
+        constants = [opaque(each) for each in task.constants(channel, first)]
+        task.clear()
+        for sample, run in T.grid(problem.samples, along_planes(problem)[2]):
+            place = (sample, channel, run)
+            runs.load(place, problem.operand_count)
+            for chunk in T.serial(chunks):
+                for lane in T.serial(lanes):
+                    task.add(lane, place, chunk * lanes + lane, constants)
+            for lane in T.serial(rest):
+                task.add(lane, place, chunks * lanes + lane, constants)
+        for lane in T.serial(1, lanes):
+            task.first[0] += task.first[lane]
+            task.second[0] += task.second[lane]
+    task.solve(0, channel, first, coefficients)
+
+
+@T.macro
+def _write_plane(task: Task, sample: Index, channel: Index, coefficients: Buffer) -> None:
+    for run in T.serial(along_planes(task.problem)[2]):
+        place = (sample, channel, run)
+        task.runs.load(place)
+        for position in T.serial(task.runs.length):
+            task.write(place, position, column_of(coefficients, 0))
+        task.runs.store(place)

@@ -1,6 +1,6 @@
 """The `columns` strategy: a task takes `block` adjacent channels, and is vectorised across them.
 
-It suits channels-last, and planes that are too short to vectorise along.
+It suits many channels with planes that are too short to vectorise along, and few samples.
 """
 
 import tilelang.language as T
@@ -12,7 +12,8 @@ from ...pieces.types import Index, PrimFunc
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
 from ..tensors import Activations
-from .task import Task, alloc_coefficients, stored_tensor, with_wide_vectors
+from .runs import Runs
+from .task import Task, alloc_coefficients, column_of, stored_tensor, with_wide_vectors
 
 
 def columns(workload: Workload, block: int, parallel: bool) -> PrimFunc:
@@ -71,24 +72,27 @@ def by_columns(formulas: Formulas, tensors: Activations, block: int, parallel: b
     groups, rest = divmod(formulas.problem.channels, block)
     with T.Kernel(groups if parallel else 1) as outer:
         for inner in T.serial(1 if parallel else groups):
-            both_passes(Task(formulas, tensors, block), (outer + inner) * block, block)
+            both_passes(formulas, tensors, block, (outer + inner) * block, block)
     # The last channels have a grid of their own, since TileLang would not run a ragged one in parallel.
     if rest > 0:
         with T.Kernel(1):
             for _ in T.serial(1):
-                both_passes(Task(formulas, tensors, rest), groups * block, rest)
+                both_passes(formulas, tensors, rest, groups * block, rest)
 
 
 @T.macro
-def both_passes(task: Task, first: Index, size: Index) -> None:
-    """For `size` channels from `first` on. Each has a lane of the task."""
-    problem = task.problem
-    coefficients = alloc_coefficients(task.formulas, task.lanes)
+def both_passes(formulas: Formulas, tensors: Activations, lanes: int, start: Index, size: Index) -> None:
+    """For `size` channels from `start` on. Each has one of the task's `lanes`."""
+    problem = formulas.problem
+    runs = Runs(problem, tensors, (problem.samples, problem.channels, problem.plane))
+    task, coefficients = Task(formulas, runs, lanes), alloc_coefficients(formulas, lanes)
     if problem.reduces:
         task.clear()
         for sample, lane, position in T.grid(problem.samples, size, problem.plane):
-            task.add(lane, task.terms(sample, first + lane, position), task.pivot(first + lane))
+            task.add(
+                lane, (sample, start + lane), position, task.constants(start + lane, runs.first((0, start + lane)))
+            )
     for lane in T.serial(size):
-        task.solve(lane, first + lane, coefficients)
+        task.solve(lane, start + lane, runs.first((0, start + lane)), coefficients)
     for sample, lane, position in T.grid(problem.samples, size, problem.plane):
-        task.write(sample, first + lane, position, coefficients, lane)
+        task.write((sample, start + lane), position, column_of(coefficients, lane))

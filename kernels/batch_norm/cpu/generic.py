@@ -14,7 +14,7 @@ from ..problem import Problem
 from ..tensors import Activations
 from .channel import while_in_cache
 from .columns import both_passes
-from .task import Task, stored_tensor_of_any_size, with_wide_vectors
+from .task import stored_tensor_of_any_size, with_wide_vectors
 
 
 def generic(workload: Workload, group: int) -> PrimFunc:
@@ -79,10 +79,10 @@ def generic(workload: Workload, group: int) -> PrimFunc:
 def _launch(formulas: Formulas, tensors: Activations, group: int) -> None:
     problem = formulas.problem
     if group == 0:
-        while_in_cache(formulas, tensors, lanes=16, parallel=True)
+        while_in_cache(formulas, tensors, lanes=32, parallel=True)
     else:
         groups = (problem.channels + group - 1) // group
         with T.Kernel(1) as outer:  # on one thread: TileLang cannot prove that these groups do not overlap
             for inner in T.serial(groups):
-                task = Task(formulas, tensors, group)
-                both_passes(task, (outer + inner) * group, T.min(group, problem.channels - (outer + inner) * group))
+                start = (outer + inner) * group
+                both_passes(formulas, tensors, group, start, T.min(group, problem.channels - start))

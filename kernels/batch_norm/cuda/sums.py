@@ -6,7 +6,7 @@ from tilelang.language.meta import inline
 from ...pieces.buffers import assign, row_of
 from ...pieces.sums import Sums
 from ...pieces.types import Expr, Index
-from ..formulas import COUNT, PIVOT, SQUARES, SUM, Formulas, Values
+from ..formulas import COUNT, PIVOT, SQUARES, SUM, Formulas, Forward, Values
 
 
 class ChannelState:
@@ -36,7 +36,7 @@ class ChannelState:
         for record in self.formulas.records(self.sums[0], row_of(self.parameters, 0)):
             value = record.value
             record.tensor[channel] = T.cast(value, record.tensor.dtype)
-        if self.formulas.problem.has_affine:
+        if isinstance(self.formulas, Forward) and self.formulas.problem.has_affine:
             self.formulas.record_affine(channel, self.sums[0], row_of(self.parameters, 0))
 
 

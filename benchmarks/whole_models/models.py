@@ -34,14 +34,25 @@ def _seconds(turn: Turn, trainer: Trainer, count: int = 1) -> tuple[float, float
     return (time.perf_counter() - start) / count, queued
 
 
-def _until_served(turn: Turn, trainer: Trainer) -> None:
-    """A backward pass may meet its kernels only once the forward's are serving, so one wait is not enough."""
-    served = None
-    for _ in range(4):
-        earlier, served = served, served_by(trainer.step)
-        turn.wait_for_kernels(meanwhile=trainer.step)
-        if served == earlier or not turn.is_built:
-            return
+def _until_served(turn: Turn, trainer: Trainer) -> float:
+    """Trains now and then, as a backward pass may meet its kernels only once the forward's are serving.
+
+    Gives the time of the first step that was served as the last one was.
+    """
+    history: list[tuple[float, dict[str, int]]] = []
+
+    def step() -> None:
+        served = served_by(trainer.step)
+        history.append((time.perf_counter(), served))
+
+    step()
+    for _ in range(3):
+        before = history[-1][1]
+        turn.wait_for_kernels(meanwhile=step)
+        step()
+        if history[-1][1] == before or not turn.is_built:
+            break
+    return next(when for when, served in history if served == history[-1][1])
 
 
 def steps(turn: Turn) -> None:
@@ -144,8 +155,8 @@ def cold(turn: Turn) -> None:
     turn.tell(**figures)
     if turn.job.name == COLD_MODEL:
         turn.deadline = float("inf")  # the scheduler keeps the limit
-        _until_served(turn, patched)
-        turn.tell(**figures, serving_s=round(time.perf_counter() - start, 1), served_by=served_by(patched.step))
+        figures["serving_s"] = round(_until_served(turn, patched) - start, 1)
+        turn.tell(**figures, wait_s=round(time.perf_counter() - start, 1), served_by=served_by(patched.step))
 
 
 def tune(turn: Turn) -> None:

@@ -97,7 +97,7 @@ def jobs_of(
         if "cpu" in parts and (device == "cuda" or "eager" not in parts):
             first += [Job("eager", name, "cpu", turn_seconds=3 * turn) for name in models]
         if "cold" in parts:
-            first += [job._replace(turn_seconds=70) if job.name == COLD_MODEL else job for job in each("cold", 8)]
+            first += [job._replace(turn_seconds=90) if job.name == COLD_MODEL else job for job in each("cold", 8)]
     if not first and not second:
         raise ValueError(f"these parts and stages leave nothing to measure on {device}")
     is_needed = any(job.part != "cold" for job in [*first, *second])

@@ -17,7 +17,7 @@ from typing import Any
 from plan import Job, Setup
 from results import Results
 
-_USABLE = 0.92  # of a card's memory
+_USABLE = 0.85  # of a card's memory; the rest is for the workers that check and tune kernels
 _GRACE_SECONDS = 2.0  # for a job that has stopped waiting for its kernels to get ready
 
 

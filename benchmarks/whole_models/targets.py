@@ -80,6 +80,7 @@ def _others(document: Document, device: str) -> Iterator[Line]:
             )
         if "serving_s" in result:
             what, remark = f"until all kernels serve, s: {result['name']}", f"served by {result['served_by']}"
+            remark += f"; wait(), with the native call path, returned at {result['wait_s']} s"
             yield _line(what, result, result["serving_s"], 60 if on_card else None, remark)
     for result in select(document, part="losses", device=device):
         if "patched" in result:

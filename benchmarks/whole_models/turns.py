@@ -14,7 +14,7 @@ from plan import Job, Setup
 
 Sample = TypeVar("Sample")
 _LEAST_ROUNDS = 4
-_PAUSE_SECONDS = {"cuda": 3.0, "cpu": 20.0}  # a step on the CPU takes cores from the builds
+_PAUSE_SECONDS = {"cuda": 1.0, "cpu": 20.0}  # a step on the CPU takes cores from the builds
 _CONTEXT_GIGABYTES = 0.8
 
 

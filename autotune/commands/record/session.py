@@ -107,7 +107,8 @@ def _finish(folder: Path, output: Output, warn: Callable[[str], None], summary: 
     if not counted:
         warn(
             f"no op of autotune was called, so {output.path.name} was not written; "
-            "a model's layers run on the ops after `model = autotune.patch(model)`"
+            "a model needs layers that autotune.patch knows, and must be patched: by that call, or by "
+            "`autotune record`, which reaches a process through PYTHONPATH"
         )
 
 

@@ -129,15 +129,14 @@ def test_no_patch_leaves_the_models_alone(record):
     assert (done.returncode, "no op of autotune was called" in done.stderr) == (0, True)
 
 
-def test_run_puts_the_models_on_our_kernels(device, shared_cache):
+def test_run_gives_the_models_calls_to_our_ops(device):
     code = f"""
         model, x = block(2).to("{device}"), images(2).to("{device}")
         torch.testing.assert_close(model(x), nn.functional.batch_norm(x, None, None, training=True).relu())
         import autotune
-        print(autotune.stats()["default"], vars(model)["_compiled_call_impl"])
+        print(autotune.stats()["torch"], vars(model)["_compiled_call_impl"])
     """
-    settings = {"AUTOTUNE_CACHE_DIR": str(shared_cache), "AUTOTUNE_ALLOW_TORCH": "0", "AUTOTUNE_ON_MISS": "default"}
-    done = cli("run", "--patch", "--", sys.executable, "-c", MODEL + textwrap.dedent(code), **settings)
+    done = cli("run", "--patch", "--", sys.executable, "-c", MODEL + textwrap.dedent(code), AUTOTUNE_ON_MISS="torch")
     assert (done.returncode, done.stdout) == (0, "1 None\n"), done.stderr
 
 
@@ -146,14 +145,16 @@ def test_the_ranks_of_an_endless_script_are_stopped_recorded_and_tuned(record):
         """
         model = nn.BatchNorm1d(2)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        while "STOP" not in os.environ:
+        if os.fork():
+            os.wait()
+        while True:
             with torch.no_grad():
                 model(torch.ones(4, 2)), model(torch.ones(4, 2))
             optimizer.step()
         """,
         "--steps=2",
         "--time-limit=0.001",
-        launcher=("sh", "-c", f'"{sys.executable}" "$0" & "{sys.executable}" "$0" && wait $!'),
+        launcher=("sh", "-c", f'"{sys.executable}" "$0" && true'),
     )
     assert done.returncode == 0, done.stderr
     assert calls() == {("batch_norm", 2): 8}

@@ -42,7 +42,7 @@ def _with_base(generated: type, *bases: type) -> type[Module]:
     return type(generated.__name__, bases, {**vars(generated), "_is_generated": True})
 
 
-def unpatched(kind: Any, keeps_layers: bool = False) -> type[Module]:
+def unpatched(kind: Any, keeps_layers: bool = False) -> Any:
     """The class that a module had before `patch`, under whatever classes PyTorch has since generated on top."""
     if "_derived_from" in vars(kind):
         return unpatched(kind._derived_from, keeps_layers)

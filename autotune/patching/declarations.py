@@ -171,6 +171,12 @@ def stand_in(function: Any) -> Any:
     return found and found[1]
 
 
+def has_longer(fusion: Fusion) -> bool:
+    """Whether another fusion goes on where this one ends."""
+    count = len(fusion.steps)
+    return any(len(other.steps) > count and other.steps[:count] == fusion.steps for other in _fusions)
+
+
 def fusions() -> tuple[Fusion, ...]:
     import_layers()
     return tuple(_fusions)

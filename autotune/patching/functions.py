@@ -162,7 +162,7 @@ def _stand_in(real: Any, table: dict[int, Any], call: Any = None) -> Any:
 class _Globals(dict[str, Any]):
     """Holds only what the interpreter reads directly, so that all else is read from the real ones, as it is now."""
 
-    def __init__(self, function: FunctionType, table: dict[int, Any]) -> None:
+    def __init__(self, function: Any, table: dict[int, Any]) -> None:
         self.real, self.builtins, self.table = function.__globals__, function.__builtins__, table
         super().__init__(
             {name: self.real[name] for name in ("__name__", "__package__", "__spec__") if name in self.real}

@@ -41,7 +41,8 @@ def infer(node: Node, namespace: Namespace) -> Known | None:
         return None
     if type(example) not in _IMMUTABLE:
         return None
-    args, kwargs = map_arg((node.args, node.kwargs), lambda each: Source(each.meta["known"].source))
+    sources: Any = {each: Source(each.meta["known"].source) for each in inputs}
+    args, kwargs = map_arg((node.args, node.kwargs), sources.get)
     return Known(namespace.write(Call(node.target, args, kwargs)), example)
 
 

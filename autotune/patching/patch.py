@@ -96,13 +96,14 @@ def _replace_forwards(model: Module, callers: set[Module], fuse: bool, report: R
     layers = set(report.swapped)
     swapped, fusable = layers | callers, {layer for layer in layers if fuse and isinstance(layer, starts)}
     reasons: dict[Module, str] = {}
+    finished: set[Module] = set()  # fused as far as can be, so that no larger module need be traced for them
     classes: dict[Hashable, type[Module]] = {}
     # Children come first, since a parent's guards name their classes.
     for module in _children_first(model, set()):
         if module in layers or isinstance(module, ScriptModule) or type(module).forward is Module.forward:
             continue
         holds_layers = fuse and forward.is_block(module) and not swapped.isdisjoint(module.modules())
-        if not (module in callers or holds_layers or not fusable.isdisjoint(module.modules())):
+        if not (module in callers or holds_layers or not (fusable - finished).isdisjoint(module.modules())):
             continue
         try:
             found = forward.replace_forward(module, forward.Reach(fuse, module in callers), classes)
@@ -120,6 +121,7 @@ def _replace_forwards(model: Module, callers: set[Module], fuse: bool, report: R
             for child in fusable.intersection([module, *module.children()]):
                 reasons.setdefault(child, "the module that holds it was not traced")
         report.fused |= {match.layer: match.fusion.name for match in found.matches}
+        finished |= {match.layer for match in found.matches if not declarations.has_longer(match.fusion)}
         reasons = found.reasons | reasons
     left = fusable.difference(report.fused)
     report.not_traced = {

@@ -23,6 +23,7 @@ COUNT = 0
 # Each with the calls of ops that it makes, and those of them that are fused.
 MODELS = {
     "norm": (styled.NormAndActivation, 1, {"relu": 1}),
+    "silu": (lambda: styled.NormAndActivation(activation=nn.SiLU), 1, {"silu": 1}),
     "average": (lambda: styled.NormAndActivation(momentum=None), 1, {"relu": 1}),
     "bare norm": (lambda: styled.NormAndActivation(affine=False, track_running_stats=False), 1, {"relu": 1}),
     "residual": (styled.Residual, 4, {"add": 1}),

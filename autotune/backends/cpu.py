@@ -120,7 +120,7 @@ def load(library: Path, descriptor: Descriptor) -> Callable[..., Any]:
 
 
 def address_of(function: Any) -> int | None:
-    return ctypes.cast(getattr(function, "entry", None), ctypes.c_void_p).value
+    return ctypes.cast(getattr(function, "entry", 0), ctypes.c_void_p).value
 
 
 _C_TYPES: dict[str, Any] = {"handle": ctypes.c_void_p, "float32": ctypes.c_float, "float64": ctypes.c_double}

@@ -306,12 +306,13 @@ class Dispatcher:
             count = misses.handler().counter(recordings, self.op, workload, place.kind)
             # If PyTorch cannot serve it, it is tuned as it is recorded.
             if not self.op.has_reference and (tuned := self._resolution(workload, place, active, True).find()):
+                assert isinstance(tuned, Proved)
                 own = self._kernel_plan(tuned, active)
                 return Plan(own.source, partial(_counted, count, lambda *arguments: own.launch(*arguments)))
             # Not `through_torch`: the op's own backward must run, so that its workloads are seen too.
             return Plan("torch", partial(_counted, count, self._torch_plan(workload).launch))
         if found := self._resolution(workload, place, active, waits).find():
-            return self._kernel_plan(found, active)
+            return found if isinstance(found, StandIn) else self._kernel_plan(found, active)
         plan = self._torch_plan(workload)
         if workload.key in self._recomputed:  # a second pass may be to come, and must save what the first did
             plan.through_torch = None
@@ -329,9 +330,7 @@ class Dispatcher:
     def _function(self) -> Callable[..., Any]:
         return getattr(self.op.function, self.variant, self.op.function)
 
-    def _kernel_plan(self, found: Proved | StandIn, active: Settings) -> Plan | StandIn:
-        if isinstance(found, StandIn):
-            return found
+    def _kernel_plan(self, found: Proved, active: Settings) -> Plan:
         request, binary, launch = found.request, found.binary, found.launch
 
         def first_launch(*arguments: Any) -> tuple[torch.Tensor | None, ...]:

@@ -29,6 +29,7 @@ from .autocast import call_with_casts
 from .autograd import Results
 from .dispatch import Dispatcher, Plan
 from .partial_configs import completed
+from .resolution import Proved
 from .selection import Choice, summarise
 from .settings import Settings
 from .stand_in import StandIn
@@ -131,7 +132,9 @@ class PinnedDispatcher(Dispatcher):
             return super()._resolve(workload, self._without_kernel(place), active, waits)
         choice = self._choice(workload, place)
         try:
-            return self._kernel_plan(self._resolution(workload, place, active).attempt(choice), active)
+            proved = self._resolution(workload, place, active).attempt(choice)
+            assert isinstance(proved, Proved)
+            return self._kernel_plan(proved, active)
         except BuildError as error:
             message = f"{summarise(workload)} with {choice.config}: {whole_message(error)}"
             raise type(error)(message) from error.__cause__

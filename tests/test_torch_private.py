@@ -19,6 +19,7 @@ WITHOUT = """
     pkgutil.resolve_name = refuse
     import autotune
     from torch.utils.flop_counter import FlopCounterMode
+    torch.backends.cudnn.deterministic = True  # so that the layers wait for their kernels
     model = torch.nn.Sequential(torch.nn.BatchNorm2d(4), torch.nn.ReLU(), torch.nn.Linear(6, 3))
     patched, x, results = autotune.patch(copy.deepcopy(model), fuse=True), torch.randn(2, 4, 6, 6), []
     for each in (model, patched):

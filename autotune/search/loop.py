@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 import optuna
 from optuna.trial import TrialState
@@ -61,12 +62,12 @@ class Search:
         """A time that no config can beat. The search stops once it is within 2% of it."""
         self._budget = budget
         self._early_stop = early_stop
-        self._patience_start = len(history) if reopened else 0
         self._trials: dict[str, optuna.Trial] = {}
 
         seed %= 2**64
         tried = {config_key(result.config): result.config for result in history}
         opening = {key: config for config in first if (key := config_key(config)) not in tried}
+        self._first = set(opening)
         given = [*tried.values(), *opening.values()]
         candidates = Candidates(space, seed, budget)
         candidates.add_neighbours(first)
@@ -74,7 +75,8 @@ class Search:
             candidates.take(config)
         self._known = Knowledge(candidates, Parameters(space, given), WarmStart(candidates), list(history))
 
-        self._given = len(history) + len(opening)
+        self._patience_start = len(self._charged()) if reopened else 0
+        self._given = len(self._charged()) + len(opening)
         self._fits = self._enumerating = candidates.complete and candidates.untried_count <= budget - self._given
         self._may_learn = sampler == "model" and early_stop and candidates.untried_count > _ALWAYS_ENUMERATED
         self._seed = seed
@@ -106,12 +108,19 @@ class Search:
             self._sampler.plan(self.study, min(room, max(count, ROUND // 2)) - len(planned))
         return [self._start_trial() for _ in range(min(count, len(planned)))]
 
-    def tell(self, config: Config, time_us: float | None) -> None:
-        """Record the result of a config from `ask`: None if it failed."""
+    def tell(
+        self, config: Config, time_us: float | None, features: Mapping[str, float] | None = None, is_free: bool = False
+    ) -> None:
+        """Record the result of a config from `ask`: None if it failed. See `Observation` for the rest.
+
+        A free result counts toward neither the budget nor the patience, up to as many of them as the budget.
+        The configs in `first` are never free, so a budget that just holds them asks for no others.
+        """
         key = config_key(config)
         if key not in self._trials:
             raise ValueError(f"{key} is not pending")
-        self._known.results.append(Observation(self._known.pending.pop(key), time_us))
+        is_free = is_free and key not in self._first
+        self._known.results.append(Observation(self._known.pending.pop(key), time_us, dict(features or {}), is_free))
         with quiet():
             self.study.tell(self._trials.pop(key), time_us, TrialState.FAIL if time_us is None else TrialState.COMPLETE)
 
@@ -119,10 +128,11 @@ class Search:
     def stop_reason(self) -> str | None:
         """None while it would ask for more; else "budget", "exhausted", "floor" or "converged".
 
-        Results may still be pending, and one that improves on the best withdraws "converged".
+        Results may still be pending, and one that improves on the best withdraws "converged". A free one
+        withdraws "budget".
         """
-        results = self._known.results
-        if self._early_stop and stopping.at_floor(results, self.floor_us):
+        results = self._charged()
+        if self._early_stop and stopping.at_floor(self._known.results, self.floor_us):
             return "floor"
         if not self._sampler.planned and not self._known.candidates.any_untried():
             return "exhausted"
@@ -130,26 +140,31 @@ class Search:
             return "budget"
         return "converged" if len(results) >= self._horizon() else None
 
+    def _charged(self) -> list[Observation]:
+        """The results that count. Free ones do in the end, or a space of equal programs would be traced whole."""
+        free = itertools.count(1)
+        return [result for result in self._known.results if not result.is_free or next(free) > self._budget]
+
     def _horizon(self) -> int:
         """The number of trials at which the search ends, unless a result changes the picture."""
         if self._enumerating or not self._early_stop or not self._sampler.adaptive:
             return self._budget
-        results = self._known.results
-        trust = self._known.warm_start.trust(results)
+        trust = self._known.warm_start.trust(self._known.results)
         if self._fits and trust is Trust.NONE:
             return self._budget
         converged_at = stopping.trials_to_converge(
-            results, budget=self._budget, start=self._patience_start, trust=trust
+            self._charged(), budget=self._budget, start=self._patience_start, trust=trust
         )
         return min(self._budget, max(converged_at, self._given))
 
     def _room(self) -> int:
         """How many more configs are worth asking for now."""
-        done, pending = len(self._known.results), len(self._trials)
+        done, pending = len(self._charged()), len(self._trials)
         if not self._sampler.adaptive:
             return self._budget - done - pending
         # The first results show whether the priors hold, and the second round depends on that.
-        awaiting_verdict = bool(self._known.warm_start.priors) and done < VERDICT_RESULTS and done + pending >= ROUND
+        told = len(self._known.results)
+        awaiting_verdict = bool(self._known.warm_start.priors) and told < VERDICT_RESULTS and told + pending >= ROUND
         if pending > ROUND or awaiting_verdict:
             return 0
         return max(0, min(ROUND, self._horizon() - done - pending))

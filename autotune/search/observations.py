@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from autotune.core.space import Config
+
+PROGRAM_FEATURES = ("shared_bytes", "registers", "spill_bytes", "threads", "blocks", "waves")
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,10 @@ class Observation:
 
     config: Config
     time_us: float | None
+    features: Mapping[str, float] = field(default_factory=dict)
+    """What is known of its program, by the names in `PROGRAM_FEATURES`. Any may be missing."""
+    is_free: bool = False
+    """It cost no build and no timing: it has another config's program, or cannot launch."""
 
 
 @dataclass(frozen=True)

@@ -171,6 +171,22 @@ def test_priors_that_predict_nothing_shorten_a_search_only_if_their_winner_is_go
     assert len(run(search, lambda config: times[config["x"]])) == trials
 
 
+@pytest.mark.parametrize(("free", "trials"), [(0, 20), (7, 27), (400, 40)])
+def test_free_results_do_not_spend_the_budget_until_there_are_as_many(free, trials):
+    search, told = Search(GRID, budget=20), 0
+    while search.stop_reason is None:
+        for config in search.ask(8):
+            search.tell(config, bowl(config), {"threads": 32 * config["x"]}, is_free=told < free)
+            told += 1
+    assert (told, search.stop_reason) == (trials, "budget")
+
+
+def test_a_budget_that_just_holds_the_first_configs_asks_for_no_others():
+    search = Search(GRID, budget=1, first=[{"x": 1, "y": 1}])
+    search.tell(*search.ask(8), None, is_free=True)
+    assert search.ask(8) == []
+
+
 def test_misuse_is_named():
     with pytest.raises(ValueError, match="choose from model, tpe, random, grid"):
         Search(GRID, budget=8, sampler="best")

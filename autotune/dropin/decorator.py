@@ -100,7 +100,7 @@ class TunedFunction(AutoTuneImpl):
 
     @classmethod
     def like(cls, theirs: AutoTuneImpl) -> TunedFunction:
-        return cls(**{each.name: getattr(theirs, each.name) for each in dataclasses.fields(theirs)})
+        return cls(**{each.name: getattr(theirs, each.name) for each in dataclasses.fields(AutoTuneImpl)})
 
     def limited_to(self, trials: int | None) -> TunedFunction:
         budget.options_for(self.timeout, trials, 1)  # which checks it

@@ -1,6 +1,7 @@
 """Runs unedited scripts with TileLang's tuner and under `autotune run`, and compares their times and their winners.
 
 Each script is one argument, with its own arguments inside the quotes: "examples/gemm/example.py --use_autotune".
+"@FILE" gives one for each line of a file.
 Each tuner gets a new process and an empty cache. A second run of ours then must search nothing, and times both winners
 in turns with one timer.
 """
@@ -133,7 +134,7 @@ def summarise(rows: list[dict]) -> dict:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, fromfile_prefix_chars="@")
     parser.add_argument("scripts", nargs="+")
     parser.add_argument("--only-ours", action="store_true", help="Leave out TileLang's tuner, which takes minutes.")
     parser.add_argument("--inside", nargs=2, help=argparse.SUPPRESS)

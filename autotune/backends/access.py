@@ -47,8 +47,25 @@ def accesses(function: Any) -> list[int]:
     tirx.stmt_functor.post_order_visit(function.body, visit)
     for load in (each for each in loads if each not in located):
         masks[load.buffer.data] |= READ
-    data = (function.buffer_map[each].data if each in function.buffer_map else each for each in function.params)
-    return [masks[each] | pointers.get(each, 0) for each in data]
+    return [masks[each] | pointers.get(each, 0) for each in _data_of(function)]
+
+
+def holding_addresses(function: Any) -> list[int]:
+    """The places of the parameters whose integers it takes as pointers, as it does those of a `T.Tensor` of `T.ptr`."""
+    found = set()
+
+    def visit(node: Any) -> None:
+        if isinstance(node, tvm.tirx.Call) and node.dtype == "handle" and node.op.same_as(reinterpret):
+            address = node.args[0]
+            found.add(address.buffer.data if isinstance(address, tvm.tirx.BufferLoad) else address)
+
+    reinterpret = tvm.ir.Op.get("tirx.reinterpret")
+    tvm.tirx.stmt_functor.post_order_visit(function.body, visit)
+    return [place for place, each in enumerate(_data_of(function)) if each in found]
+
+
+def _data_of(function: Any) -> list[Any]:
+    return [function.buffer_map[each].data if each in function.buffer_map else each for each in function.params]
 
 
 def _mask_of(call: str, arguments: Any) -> int:

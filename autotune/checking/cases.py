@@ -19,11 +19,8 @@ from ..definition.calling import call_by_name
 from ..definition.op import Op, as_results
 from . import integers
 from .compare import Calibration, Error
-from .given import GivenTensors, Kept, keep_out_of_core_dumps
+from .given import AS_GIVEN, GIVEN, GivenTensors, Kept, keep_out_of_core_dumps
 from .tensors import Allocation, aliases_of, allocate, overlaps
-
-GIVEN = "given"
-"""The name of the case that has the user's own values."""
 
 _RESIZINGS: dict[str, Callable[[str, int], int]] = {
     "larger": lambda _, size: size + 3,
@@ -105,7 +102,7 @@ def recipes(
     own = Recipe(GIVEN, workload, None, given=given, kept=tuple(workload.present))
     if kept == "none":
         return [own, *_generated(op, workload, timed)]
-    found = [own, replace(own, name=f"{GIVEN}-again")]  # so that they meet both poisons
+    found = [replace(own, name=name) for name in AS_GIVEN]
     return found + (_with_other_floats(op, own) if kept == "integers" else [])
 
 

@@ -20,6 +20,10 @@ from .tensors import Aliases, aliases_of, unexpanded
 Kept = Literal["none", "integers", "all"]
 """The given tensors that stay as they are in every case of the check, since other values might be invalid."""
 
+GIVEN = "given"
+"""The name of the case that has the user's own values."""
+AS_GIVEN = (GIVEN, f"{GIVEN}-again")  # so that they meet both poisons
+
 _CHUNK_BYTES = 64 << 20
 
 
@@ -43,6 +47,8 @@ def knows_valid_inputs(op: Op) -> bool:
 
 def least_kept(op: Op, workload: Workload) -> Kept:
     """Lengths, page tables and masks cannot be drawn at random, unless the op says how."""
+    if op.cases and set(op.cases) <= set(AS_GIVEN):
+        return "all"
     dtypes = (spec.torch_dtype for spec in workload.present.values())
     has_integers = not all(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
     return "integers" if has_integers and not knows_valid_inputs(op) else "none"

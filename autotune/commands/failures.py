@@ -20,6 +20,7 @@ from ..core.workload import FULL_ALIGNMENT, TensorSpec, Workload
 from ..definition import registry
 from ..definition.modes import MODES
 from ..definition.op import Op
+from ..dropin.calls import argument_from
 from ..store.winners import Winner
 from .record.imports import imports_of
 
@@ -61,7 +62,8 @@ def repeating_drop_in_line(winner: Winner, device: Device, config: Config) -> st
     try:
         file, name, module = Path(winner.origin or ""), call["function"], call["module"]
         sources = [f"{file.parents[_depth(file, module)]}/", f"{module}:{name}"] if module else [f"{file}:{name}"]
-        arguments = _keywords({name: _argument(_value(each), device) for name, each in call["arguments"].items()})
+        values = {name: argument_from(each) for name, each in call["arguments"].items()}
+        arguments = _keywords({name: _argument(each, device) for name, each in values.items()})
     except (LookupError, TypeError, AttributeError, ValueError):
         return None
     settings = [f"torch.set_num_threads({int(device.units)})"] * (device.kind == "cpu")
@@ -70,18 +72,6 @@ def repeating_drop_in_line(winner: Winner, device: Device, config: Config) -> st
 
 def _depth(file: Path, module: str) -> int:
     return module.count(".") + (file.stem == "__init__")
-
-
-def _value(described: Any) -> Any:
-    match described:
-        case {"tensor": spec}:
-            strides = spec.get("strides")
-            return TensorSpec(tuple(map(int, spec["shape"])), spec["dtype"], strides and tuple(map(int, strides)))
-        case {"dtype": name} if isinstance(dtype := getattr(torch, name), torch.dtype):
-            return dtype
-        case list():
-            return tuple(map(_value, described))
-    return described
 
 
 def _line(settings: Iterable[str], loaded: Sequence[str], config: Config, arguments: str) -> str:

@@ -17,12 +17,14 @@ from tilelang.autotuner.tuner import AutoTuneImpl
 from tilelang.jit import JITImpl, JITKernel
 from torch.compiler import is_dynamo_compiling
 
+from ..core.device import Device
 from ..core.errors import ArgumentError
 from ..core.space import Config
 from ..definition.existing import TILELANG_DEFAULT
 from . import arguments, budget
+from .calls import describe_call
 from .kernel import TunedKernel
-from .one_config import describe_call, kernel_with
+from .one_config import kernel_with
 from .problem import Inputs, KernelCall, compile_args
 from .serving import kernel_for
 
@@ -182,34 +184,48 @@ class TunedFunction(AutoTuneImpl):
 
     def _kernel(self, given: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> JITKernel:
         jit, configs = self.jit_impl, self._configs(args, kwargs)
-        knobs = {name for config in configs for name in config} - {arguments.PASS_CONFIGS}
-        if fixed := (given.keys() & knobs) - self._ignored:
+        if fixed := self._fixed(given, configs):
             if self._unpinned:
                 raise ArgumentError(f"give the knob {min(fixed)} to with_config, and not to the call as well")
-            lacking = (self._parameters.get(name) for name in knobs - given.keys())
+            lacking = (self._parameters.get(name) for name in _knobs_in(configs) - given.keys())
             if not any(each and each.default is each.empty for each in lacking):
                 return jit.compile(*args, **kwargs)  # its caller has chosen the config, and nothing is tuned
-            configs = [config | {name: given[name] for name in fixed} for config in configs]
         tensors = [each for name in self._run_time if isinstance(each := given.get(name), torch.Tensor)]
-        compiling = compile_args(jit)
-        device = arguments.device_for(compiling, next((each.device for each in tensors if not each.is_meta), None))
-        left_out = {*self._run_time, *knobs, *self._ignored}
-        usual = {name: each.default for name, each in self._parameters.items() if each.default is not each.empty}
-        statics = {name: value for name, value in (usual | dict(given)).items() if name not in left_out}
-        trace = partial(self._trace, *self._without_values(args, kwargs))
-        call = KernelCall(self._function, trace, configs, statics, compiling, self, device)
+        place = next((each.device for each in tensors if not each.is_meta), None)
+        call = self._call(args, kwargs, configs, device := arguments.device_for(compile_args(jit), place))
 
         options = budget.options_for(self.timeout, self.trials, len(configs))
         if self._unpinned:
             tuned: Any = self._unpinned.compile(*args, **kwargs)
             return kernel_with(call, self._knobs, tuned, self._inputs(given, tensors), options)
-        call.described = describe_call(self._function, jit, given)
+        call.described = describe_call(self._function, jit, given, len(args))
         family = self._key_of(given, self._ignored), device
         kernel = kernel_for(call, self._inputs(given, tensors), options, self._tuner_cache.get(family))
         self._tuner_cache.setdefault(family, kernel)
         if jit.debug_root_path:
             _write_sources(Path(jit.debug_root_path), kernel)
         return kernel
+
+    def kernel_call(self, given: Mapping[str, Any], by_position: int, device: Device) -> KernelCall:
+        """The call with these arguments, for a device that need not be present."""
+        kwargs = dict(given)
+        args = [kwargs.pop(name) for name in self._positional[:by_position]]
+        return self._call(args, kwargs, self._configs(args, kwargs), device)
+
+    def _call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], configs: Sequence[Config], device: Device
+    ) -> KernelCall:
+        given = self._bound(args, kwargs)
+        fixed = self._fixed(given, configs)
+        left_out = {*self._run_time, *_knobs_in(configs), *self._ignored}
+        usual = {name: each.default for name, each in self._parameters.items() if each.default is not each.empty}
+        statics = {name: value for name, value in (usual | given).items() if name not in left_out}
+        trace, compiling = partial(self._trace, *self._without_values(args, kwargs)), compile_args(self.jit_impl)
+        return KernelCall(self._function, trace, [each | fixed for each in configs], statics, compiling, self, device)
+
+    def _fixed(self, given: Mapping[str, Any], configs: Sequence[Config]) -> Config:
+        """The knobs that the caller has chosen."""
+        return {name: given[name] for name in sorted((given.keys() & _knobs_in(configs)) - self._ignored)}
 
     def _configs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Config]:
         configs = self.configs
@@ -244,6 +260,10 @@ class TunedFunction(AutoTuneImpl):
         names = self._positional[: len(args)]
         placed = [*(knobs.get(name, value) for name, value in zip(names, args, strict=False)), *args[len(names) :]]
         return self.jit_impl.get_tir(*placed, **{**kwargs, **{k: v for k, v in knobs.items() if k not in names}})
+
+
+def _knobs_in(configs: Sequence[Config]) -> set[str]:
+    return {name for config in configs for name in config} - {arguments.PASS_CONFIGS}
 
 
 def _described(value: Any) -> Any:

@@ -30,7 +30,7 @@ from ..store.binaries import Binary
 from ..store.winners import Winner
 from ..timing.timer import Stopwatch
 from .problem import Inputs, KernelCall, Problem, kernel_params
-from .proving import PANEL, proved
+from .proving import panel_of, proved
 
 Plan = Callable[[Sequence[Any]], Any]
 """Runs a call, given its inputs."""
@@ -146,8 +146,7 @@ class TunedKernel(JITKernel):
         for checked, config, kernel in self._proved:
             if all(_stands_for(checked.get(name, size), size) for name, size in sizes.items()):
                 return config, kernel
-        finalists = (each["config"] for each in self.winner.finalists if each["config"] != self.winner.config)
-        panel, failures = [self.winner.config, *finalists][:PANEL], []
+        panel, failures = panel_of(self.winner), []
         # The winner may be the one that is wrong at this size.
         for place, config in enumerate(panel[: 1 if self.is_pinned else None]):
             try:

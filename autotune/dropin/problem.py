@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -22,8 +22,7 @@ from ..backends import BACKENDS
 from ..backends.access import READ, WRITE
 from ..backends.isolation import tilelang_at_work
 from ..backends.structure import structure_of
-from ..checking.cases import GIVEN
-from ..checking.given import Snapshot
+from ..checking.given import AS_GIVEN, GIVEN, Snapshot
 from ..checking.tensors import bits
 from ..core.device import Device
 from ..core.errors import ArgumentError, BuildError
@@ -41,14 +40,13 @@ from .signature import Declared, ShapeError, Shapes, Signature, free_name
 
 _STAND_IN = "no_input"  # an op needs a tensor, and a kernel may only have outputs
 _MOST_PROBES = 256
-_AS_GIVEN = (GIVEN, f"{GIVEN}-again")
 
 
 @dataclass(frozen=True)
 class Inputs:
     """Where the values to tune on come from, if they are not to be generated."""
 
-    values: Sequence[Any] | None = None
+    values: Sequence[Any] | Mapping[str, Any] | None = None  # in the order of the kernel's inputs, or by name
     supply_prog: Callable[..., Any] | None = None
     are_incidental: bool = False  # a call's own, which may be the zeros of a warm-up
 
@@ -126,11 +124,19 @@ class KernelCall:
             raise ArgumentError(f"{self.name} must return a prim_func, not {type(made).__name__}")
         return made
 
-    def traces_like(self, other: KernelCall) -> bool:
-        """Whether the arguments in which they differ leave the program as it is."""
+    def traces_like(self, other: KernelCall, configs: Iterable[Config]) -> bool:
+        """Whether the arguments in which they differ leave the programs of these configs as they are."""
         with suppress(BuildError):
-            return self.configs == other.configs and structure_of(self.prim_func(other.probed)).hash == other.program
+            return self.configs == other.configs and all(
+                len({structure_of(call.prim_func(each)).hash for call in (self, other)}) == 1 for each in configs
+            )
         return False
+
+    def _signature_of(self, function: Any) -> Signature:
+        return Signature.of(self.name, function, self.compiling.out_idx, {*RESERVED, *self._knob_names})
+
+    def declared_by(self, config: Config) -> Declared:
+        return self._signature_of(self.prim_func(config)).declared
 
     def open(self, inputs: Inputs) -> Problem:
         """Reads the parameters from the first config that can be traced and that suits the inputs."""
@@ -144,13 +150,12 @@ class KernelCall:
             except BuildError as error:
                 failures.setdefault(False, error.__cause__ if isinstance(error.__cause__, Exception) else error)
                 continue
-            self.signature = Signature.of(self.name, function, self.compiling.out_idx, {*RESERVED, *self._knob_names})
-            self.probed, self.program = config, structure_of(function).hash
+            self.signature, self.probed = self._signature_of(function), config
             met.add(digest(self.signature.declared))
             options = [plain(self.compiling.pass_configs), self.compiling.compile_flags, self.signature.outputs]
             # Kernels often share a name and their shapes, and differ in what a closure or a global holds.
             checked = [self.has_reference, bool(self.profile.skip_check), inputs.values is inputs.supply_prog]
-            self._variant = digest([self.program, self.configs, options, checked])
+            self._variant = digest([structure_of(function).hash, self.configs, options, checked])
             try:
                 problem = self.problem(self.signature.declared, inputs, config)
             except ShapeError as error:  # a knob may decide that shape
@@ -176,6 +181,8 @@ class KernelCall:
             given = inputs.supply_prog(self._kernel_params(self.prim_func(config)))
             if not isinstance(given, list | tuple):
                 raise ArgumentError(f"supply_prog must give a list of the inputs, not {type(given).__name__}")
+        if isinstance(given, Mapping):
+            given = [given.get(name) for name in self.signature.inputs]
         values = None if given is None else self.signature.named(given)
         shapes = self.signature.shapes(declared, values)
         if values is not None:
@@ -199,7 +206,8 @@ class KernelCall:
             statics[free_name(name, {*RESERVED, *self.signature.access, *self._knob_names, *statics})] = plain(value)
         op = self._op(shapes, tensors)
         if values is not None:
-            op.cases = (GIVEN, "typical") if are_incidental or self._draws_floats else _AS_GIVEN
+            as_given = AS_GIVEN if self.has_reference else (GIVEN,)  # a vote meets both poisons on each case
+            op.cases = (GIVEN, "typical") if are_incidental or self._draws_floats else as_given
         else:
             kind = self.profile.supply_type.name
             other = ("supplied-again", kind) if self.has_reference else ("small", "Auto")

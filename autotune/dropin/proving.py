@@ -26,6 +26,12 @@ from .workers import workers
 PANEL = 3  # the fewest that can outvote a wrong one
 
 
+def panel_of(winner: Winner) -> list[Config]:
+    """Its config, and then the finalists that may check it, or serve a dynamic size at which it fails."""
+    others = (each["config"] for each in winner.finalists if each["config"] != winner.config)
+    return [winner.config, *others][:PANEL]
+
+
 def proved(
     call: KernelCall,
     problem: Problem,

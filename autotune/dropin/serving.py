@@ -18,7 +18,7 @@ from ..store.validity import ranked, staleness
 from ..store.winners import Winner, Winners
 from .kernel import TunedKernel
 from .problem import Inputs, KernelCall, Problem
-from .proving import proved
+from .proving import panel_of, proved
 from .workers import workers
 
 _FINISHED = ("budget", "converged", "floor")
@@ -33,14 +33,13 @@ def kernel_for(
 ) -> TunedKernel:
     """`sibling` is of a call that differs only in arguments of `do_not_specialize`."""
     active = settings.current()
-    if sibling and call.traces_like(sibling.call):
+    if sibling and call.traces_like(sibling.call, panel_of(sibling.winner)):
         return sibling
     problem = call.open(inputs)
     winner = _stored(call, problem, options)
     if known := winner or (sibling and sibling.call.configs == call.configs and sibling.winner):
-        panel = [known.config, *(each["config"] for each in known.finalists if each["config"] != known.config)]
         try:
-            binary = proved(call, problem, inputs, panel, active.cache_dir, options, winner)
+            binary = proved(call, problem, inputs, panel_of(known), active.cache_dir, options, winner)
             return TunedKernel(call, problem, known, binary, options, searched=False)
         except CompilerMissingError:
             raise

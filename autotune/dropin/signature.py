@@ -12,7 +12,7 @@ import torch
 from tilelang import tvm
 
 from ..backends import names
-from ..backends.access import WRITE, accesses
+from ..backends.access import WRITE, accesses, holding_addresses
 from ..backends.lowering import describe_parameters
 from ..core.errors import ArgumentError, DefinitionError, UnsupportedError
 from ..core.workload import TensorSpec
@@ -58,7 +58,11 @@ class Signature:
         declared, access = describe_parameters(function, slots), dict(zip(slots, accesses(function), strict=True))
         dropped = [place for place, each in enumerate(declared) if each["dtype"] == "handle"]
         if used := [slots[place] for place in dropped if access[slots[place]]]:
-            raise UnsupportedError(f"{kernel}: autotune cannot check {used[0]}, a bare pointer; declare it a T.Tensor")
+            raise UnsupportedError(
+                f"{kernel}: autotune cannot check {used[0]}, a bare pointer; give it a shape with T.make_tensor"
+            )
+        if tables := [slots[place] for place in holding_addresses(function)]:
+            raise UnsupportedError(f"{kernel}: autotune cannot check {tables[0]}, whose addresses no worker can follow")
         outputs = [slots[place] for place in _places(kernel, function, out_idx)]
         if scalar := next((each["slot"] for each in declared if each["slot"] in outputs and "shape" not in each), None):
             raise ArgumentError(f"{kernel}: out_idx names {scalar}, which is no tensor")
@@ -108,7 +112,7 @@ class Signature:
         given = {name: spec for name in self.tensors if values and (spec := self._spec(name, values[name]))}
         ranked = [each for each in declared if "shape" in each and each["slot"] in given]
         sizes = dynamic_sizes([each for each in ranked if len(each["shape"]) == given[each["slot"]].ndim], given)
-        known = {name: value for name, value in scalars.items() if type(value) is int} | sizes
+        known = sizes | {name: value for name, value in scalars.items() if type(value) is int}
         specs = {}
         for each in (each for each in declared if "shape" in each):
             name, found = each["slot"], given.get(each["slot"])

@@ -23,6 +23,7 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "Min": min,
     "Max": max,
 }
+_NOT_LINEAR = _OPERATORS.keys() - {"Add", "Sub", "Mul"}
 
 
 class New(NamedTuple):
@@ -131,17 +132,30 @@ def steps_of(request: Request, kernel: Kernel) -> Steps:
 
 def dynamic_sizes(params: Sequence[Mapping[str, Any]], specs: Mapping[str, TensorSpec]) -> dict[str, int]:
     sizes: dict[str, int] = {}
+    formulas = []
     for param in params:
         if "shape" in param and (spec := specs.get(param["slot"])):
             if len(param["shape"]) == spec.ndim:
                 pairs = [*zip(param["shape"], spec.shape, strict=True)]
                 pairs += zip(param["strides"], spec.element_strides, strict=False)
                 sizes = {name: size for name, size in pairs if isinstance(name, str)} | sizes
+                formulas += [(formula, size) for formula, size in pairs if isinstance(formula, list)]
             elif len(names := [size for size in param["shape"] if not isinstance(size, int)]) == 1:
                 fixed = math.prod(size for size in param["shape"] if isinstance(size, int))
                 if isinstance(names[0], str):
                     sizes.setdefault(names[0], spec.numel // max(fixed, 1))
+    for formula, size in formulas:  # a size may occur only inside others, as in `batch + 1` or `pages * 64`
+        terms = _terms(formula)
+        if terms.isdisjoint(_NOT_LINEAR) and len(unknown := terms - {*sizes, *_OPERATORS}) == 1:
+            name = unknown.pop()
+            start, after = (evaluate_size(formula, sizes | {name: each}) for each in (0, 1))
+            sizes |= {name: (size - start) // (after - start)} if after != start else {}
     return sizes
+
+
+def _terms(size: Any) -> set[str]:
+    """Its operators and its dynamic sizes."""
+    return set().union(*map(_terms, size)) if isinstance(size, list) else {size} if isinstance(size, str) else set()
 
 
 def evaluate_size(size: Any, sizes: Mapping[str, int]) -> int:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from ..checking.cases import GIVEN
-from ..checking.given import knows_valid_inputs
+from ..checking.given import GIVEN, knows_valid_inputs
 from ..core.space import Config, config_key
 from ..search import Observation, Prior, Search
 from ..store.trials import Trial

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import os
 import shutil
@@ -157,8 +158,16 @@ def fork_caller(work: Callable[[Connection], None]) -> Worker:
             stream.flush()  # or the copy would print it too
     with theirs, warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # a job that waits for another thread's lock times out
-        if (pid := os.fork()) == 0:
-            run_worker(parent, partial(work, Connection(theirs.detach())))
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            if (pid := os.fork()) == 0:
+                gc.freeze()  # our garbage may hold a CUDA module or a temporary folder, which the copy must not free
+                gc.enable()
+                run_worker(parent, partial(work, Connection(theirs.detach())))
+        finally:
+            if collects:
+                gc.enable()
     return Worker(Connection(ours.detach()), partial(kill, pid))
 
 

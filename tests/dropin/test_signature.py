@@ -60,3 +60,20 @@ def test_tensors_have_pytorchs_dtypes_and_sizes():
     assert (shapes.sizes, shapes.scalars) == ({"n": 3}, {"count": 2})
     with pytest.raises(ValueError, match="no value can be guessed for the scalar count"):
         signature.shapes(signature.declared, None)
+
+
+def test_addresses_that_no_worker_could_follow_are_refused():
+    @T.prim_func
+    def tabled(out: T.Tensor((2,), "float32"), table: T.Tensor((2,), T.ptr)):
+        with T.Kernel(2, threads=1) as block:
+            source = T.make_tensor(table[block], (1,), "float32")
+            out[block] = source[0]
+
+    @T.prim_func
+    def bare(out: T.Tensor((2,), "float32"), address: T.ptr):
+        with T.Kernel(1, threads=1):
+            T.call_extern("handle", "memcpy", T.address_of(out[0]), address, 8)
+
+    for function, cause in [(tabled, "cannot check table, whose addresses"), (bare, "address, a bare pointer")]:
+        with pytest.raises(autotune.UnsupportedError, match=cause):
+            Signature.of("main", function, None, ())

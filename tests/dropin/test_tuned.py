@@ -1,5 +1,6 @@
 """`@autotune.tuned` and the patched `AutoTuner`, on each style of kernel."""
 
+import dataclasses
 import shutil
 import threading
 
@@ -7,7 +8,8 @@ import pytest
 import tilelang
 import torch
 from tilelang.autotuner import AutoTuner, set_autotune_inputs
-from tuned_kernels import accumulator, doubler, jit, splitter, tiler
+from tilelang.autotuner.tuner import AutoTuneImpl
+from tuned_kernels import accumulator, differencer, doubler, jit, splitter, tiler
 
 import autotune
 from autotune.commands.cache.listing import list_winners
@@ -132,6 +134,46 @@ def test_seeded_knobs_are_tuned_and_other_unspecialised_arguments_reuse_the_conf
     assert function(laps=7) is first
     assert function(7, 4).config == first.config
     assert_doubles(function(7, 4), device, 7)
+
+
+def test_an_unspecialised_argument_that_only_the_winner_reads_is_not_stale(device):
+    def choosing(n=10, laps=0, hidden=""):
+        return doubler(device)(n, laps, "" if laps == 4 else hidden)
+
+    jitted = jit(device, out_idx=[-1])(choosing)
+    jitted.mode = "lazy"
+    function = autotune.tuned(configs=[SLOW, FAST], do_not_specialize="hidden", skip_check=True)(jitted)
+    first, second = function(hidden=""), function(hidden="wrong")
+    x = torch.ones(10, device=device)
+    assert torch.equal(second(x), x * (3 if first.config == FAST else 2))
+
+
+def test_a_library_may_subclass_the_tuned_function(device):
+    """As TileOPs does, which also gives each knob a value so that TileLang can bind the call."""
+
+    @dataclasses.dataclass
+    class Keyed(AutoTuneImpl):
+        key: str = ""
+
+    with autotune.patch_tilelang():
+        made = tilelang.autotuner.autotune(configs=[SLOW, FAST], do_not_specialize=["laps"])
+        function = made(jit(device, out_idx=[-1])(doubler(device)))
+        fields = {each.name: getattr(function, each.name) for each in dataclasses.fields(AutoTuneImpl)}
+        kernel = Keyed(**fields, key="supplier")(laps=4)
+    assert (kernel.check, kernel.latency > 0) == (AGREES, True)
+    assert kernel.config == FAST or device == "cuda"
+
+
+def test_pointers_and_a_size_that_occurs_only_inside_another(device):
+    x, y = torch.randn(7, device=device), torch.empty(6, device=device)
+    with set_autotune_inputs(x, y, 6):
+        kernel = autotune.tuned(configs={"unroll": [1, 2]})(differencer(device))()
+    kernel(x, y, 6)
+    assert (kernel.check, kernel.winner.kept) == (AGREES, "all")
+    assert torch.equal(y, x.diff() + 3)
+    for inputs, cause in [((x, y, 9), r"y must be float32\[9\]"), ((x[:6], y, 6), r"x must be float32\[5\]")]:
+        with pytest.raises(autotune.ArgumentError, match=cause):
+            kernel(*inputs)
 
 
 def test_a_knob_from_the_caller_goes_to_tilelangs_own_jit(monkeypatch, no_search):

@@ -101,3 +101,23 @@ def splitter(device):
         return main
 
     return total
+
+
+def differencer(device):
+    """Its tensors come as pointers, and one size occurs only inside another."""
+
+    @jit(device)
+    def differences(unroll=1):
+        rows = T.dynamic("rows")
+
+        @T.prim_func
+        def main(source: T.ptr, target: T.ptr, n: T.int32):
+            x = T.make_tensor(source, (2 * rows + 1,), "float32")
+            y = T.make_tensor(target, (n,), "float32")
+            with T.Kernel(1, threads=1):
+                for i in T.serial(n):
+                    y[i] = x[i + 1] - x[i] + rows
+
+        return main
+
+    return differences

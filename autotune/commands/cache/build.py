@@ -16,6 +16,7 @@ from ...workers.builds import Outcome, build_all, first_failure
 from ...workers.pool import WorkerPool
 from ..common import was_interrupted
 from ..options import BuildOptions
+from .drop_in import with_kernels
 from .inventory import Stored, WinnerKernels, stored_winners
 from .reports import CacheOutcome, Report
 from .selection import opened
@@ -23,7 +24,7 @@ from .selection import opened
 
 def build(options: BuildOptions, pool: WorkerPool) -> CacheOutcome:
     folder, selection = opened(options, may_be_new=True)
-    winners, reports, to_do = stored_winners(folder, selection), [], []
+    winners, reports, to_do = [with_kernels(each, folder) for each in stored_winners(folder, selection)], [], []
     served: set[tuple[str, ...]] = set()
     for stored in _for_archs(winners, options.archs) if options.archs else winners:
         place, kernels = first_of(stored.path).parts[-3:], stored.kernels
@@ -32,7 +33,7 @@ def build(options: BuildOptions, pool: WorkerPool) -> CacheOutcome:
         if stored.shipped and (place in served or not is_wanted):
             continue
         if kernels is None or stored.status != "current":
-            reports.append(Report.of(stored, "failed" if stored.template_fails else "skipped", stored.why_unusable))
+            reports.append(Report.of(stored, "failed" if stored.template_fails else "skipped", stored.reason))
         elif (target := buildable(kernels)) is None:
             reports.append(Report.of(stored, "skipped", "it is for another processor; build it there"))
         else:

@@ -51,12 +51,6 @@ class Stored:
     def recorded_binary(self) -> Binary | None:
         return self.recorded.get(self.winner.program or "") if self.winner else None
 
-    @property
-    def why_unusable(self) -> str | None:
-        """For a command that needs its op."""
-        is_drop_in = self.winner is not None and self.winner.is_drop_in
-        return self.reason or ("its script builds and checks it, when that is run" if is_drop_in else None)
-
 
 @dataclass(frozen=True, eq=False)
 class WinnerKernels:
@@ -65,7 +59,7 @@ class WinnerKernels:
     op: Op
     workload: Workload
     device: Device
-    configs: list[Config]  # the winner, and its runner-up if that is another and is up to date
+    configs: list[Config]  # the winner, and then those that may have to serve in its place
     inputs: str | None
     binaries: Binaries
 

@@ -22,6 +22,7 @@ from ...workers.pool import WorkerPool
 from ...workers.sending import SentTask
 from ..common import was_interrupted
 from ..options import CacheOptions
+from .drop_in import with_kernels
 from .inventory import Stored, WinnerKernels, inspect, stored_winners, workload_lock
 from .reports import CacheOutcome, Report
 from .selection import opened
@@ -32,12 +33,14 @@ _SLOWER = 1.1  # between the near ends of the two confidence intervals
 def verify(options: CacheOptions, pool: WorkerPool) -> CacheOutcome:
     folder, selection = opened(options)
     reports, to_do = [], []
-    for stored in stored_winners(folder, selection):
+    for stored in (with_kernels(each, folder) for each in stored_winners(folder, selection)):
         kernels = stored.kernels and stored.kernels.here()
         if kernels and options.device and options.device.startswith("cuda:"):
             kernels = replace(kernels, device=choose(options.device))
         if kernels and stored.winner and stored.winner.kept != "none":
             reports.append(Report.of(stored, "skipped", "it can be checked only on your own tensors"))
+        elif kernels and stored.status == "current" and stored.reason:
+            reports.append(Report.of(stored, "skipped", stored.reason))
         elif kernels:
             reports.append(Report.of(stored, "skipped", "interrupted"))
             to_do.append((stored, kernels, kernels.unbuilt(), reports[-1]))
@@ -47,7 +50,7 @@ def verify(options: CacheOptions, pool: WorkerPool) -> CacheOutcome:
             reports.append(Report.of(stored, "skipped", "this machine has no such device"))
         else:
             status = stored.status if stored.status in ("stale", "damaged") else "skipped"
-            reports.append(Report.of(stored, status, stored.why_unusable))
+            reports.append(Report.of(stored, status, stored.reason))
 
     def work() -> None:
         outcomes: dict[Hashable, Outcome] = {}
@@ -90,7 +93,8 @@ def _judge(
     stored: Stored, kernels: WinnerKernels, report: Report, summary: Summary | None, failures: dict[int | None, Trial]
 ) -> None:
     assert stored.winner is not None
-    wrong = [trial for index in (0, 1) if (trial := failures.get(index)) and trial.status in VERDICTS]
+    trials = filter(None, map(failures.get, range(len(kernels.configs))))
+    wrong = [trial for trial in trials if trial.status in VERDICTS]
     if wrong:
         whose = "" if wrong[0].config == stored.winner.config else "its runner-up: "
         report.status, report.reason = "wrong", f"{whose}{wrong[0].message}"

@@ -37,6 +37,7 @@ def test_a_hook_runs_once_in_each_process_when_all_is_imported(run, first):
     assert run(code) == ["hook True True", "after"] * 2
 
 
+@pytest.mark.quick
 def test_a_process_without_the_library_and_a_worker_are_left_alone(run):
     assert run("import importlib.util; importlib.util.find_spec('library').loader.get_source('library')") == []
     assert run("import library", AUTOTUNE_WORKER_TEMP="folder") == []

@@ -8,6 +8,7 @@ import autotune
 from autotune.dropin.signature import Signature
 
 
+@pytest.mark.quick
 def test_every_way_of_writing_a_tensor_is_found():
     vector = lambda: T.Tensor((64,), "float32")  # noqa: E731
 

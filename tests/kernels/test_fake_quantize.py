@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -89,8 +90,10 @@ def test_the_mask_follows_the_inputs_layout(device):
 
 def test_a_fixed_op_saves_a_bit_for_each_element(device):
     for call in calls_on(typical(device), forms=["numbers", "tensors", "channels"]):
-        result = call.ours(*call.arguments)
-        assert [each.nbytes for each in result.grad_fn.saved_tensors] == [math.ceil(result.numel() / 8)]
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            result = call.ours(*call.arguments)
+        assert [each.nbytes for each in saved] == [math.ceil(result.numel() / 8)]
 
 
 def test_cpu_threads_share_the_work(cache):
@@ -185,7 +188,8 @@ def test_pytorch_serves_what_no_template_covers(device):
         with pytest.raises(autotune.UnsupportedError):
             call.check()
         with autotune.configure(allow_torch=True):
-            assert served_by(call.check)[1] == {"torch": 1}
+            call.check()
+            assert served_by(partial(call.run, call.ours))[1] == {"torch": 1}
 
 
 def test_autocast_gives_pytorchs_dtypes(device):

@@ -56,8 +56,10 @@ def _print_winner(shown: Shown) -> None:
     _print_indented(
         f"winner: {_config(shown.config)}, which {shown.check}\n{listed}; {shown.trials} trials, on {shown.tuned_at}", 2
     )
+    _print_indented("\n".join(shown.notes), 2)
     rows = [
         {"finalist": _config(each["config"]), "µs": number(each["time_us"]), **_resource_cells(each)}
+        | {"": "winner" * (each["config"] == shown.config)}
         for each in shown.finalists
     ]
     if rows:

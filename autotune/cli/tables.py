@@ -10,17 +10,25 @@ from rich.console import Console
 from rich.table import Table
 
 Rows = Sequence[dict[str, str]]
+_MOST_DRAWN_ROWS = 200
 
 
 def console() -> Console:
     """Users' text stays text, and a file gets whole lines."""
     made = Console(markup=False, highlight=False, emoji=False)
     if not made.is_terminal:
-        made.width = 240
+        made.width = 1000
     return made
 
 
-def drawn(title: str, rows: Rows) -> Table:
+def print_rows(title: str, rows: Rows) -> None:
+    if len(rows) <= _MOST_DRAWN_ROWS:
+        console().print(_drawn(title, rows))
+    else:
+        print(title, "", *padded(rows), "", sep="\n")
+
+
+def _drawn(title: str, rows: Rows) -> Table:
     table, columns = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False), _columns(rows)
     for name in columns:
         table.add_column(name, justify="right" if _is_numeric(name) else "left", overflow="fold")

@@ -10,9 +10,7 @@ from ..core.device import Device
 from ..core.text import describe_config, printable
 from ..core.versions import all_versions
 from ..tuning.results import Result, TuningResult
-from .tables import console, drawn, padded
-
-_MOST_DRAWN_ROWS = 200
+from .tables import print_rows
 
 
 def print_json(results: Sequence[TuningResult], models: Sequence[Device]) -> None:
@@ -33,10 +31,7 @@ def print_tables(results: Sequence[TuningResult], models: Sequence[Device]) -> N
 def _print_table(results: Sequence[Result], device: Device) -> None:
     rows = [_cells(result) for result in results]
     title = f"{device.model}, {device.units} {'multiprocessors' if device.kind == 'cuda' else 'threads'}"
-    if len(rows) <= _MOST_DRAWN_ROWS:
-        console().print(drawn(title, rows))
-    else:
-        print(title, "", *padded(rows), "", sep="\n")
+    print_rows(title, rows)
     for result in results:
         name = f"{result.op} {printable(result.id)}"
         if result.reason:

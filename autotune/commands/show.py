@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.request import Request
-from ..backends.resources import peaks
 from ..core.architectures import card_called
 from ..core.device import Device, choose, kind_of
 from ..core.errors import ArgumentError, AutotuneError
@@ -34,6 +33,7 @@ from .cache.selection import Selection
 from .common import cache_folder, import_all, read_manifests
 from .failures import Failure, repeating_drop_in_line, repeating_line
 from .options import ShowOptions
+from .report.finalists import binary_of, sizes_timed, why_not_fastest, with_resources
 from .report.history import read_trials
 from .report.records import Record, gather
 
@@ -57,6 +57,7 @@ class Shown:
     check: str | None = None  # what is known of the winner's results
     trials: int = 0
     finalists: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # the sizes of its times; why the fastest finalist lost
     failures: list[Failure] = field(default_factory=list)
     outdated_failures: int = 0  # of programs that the template no longer gives
     source: str | None = None
@@ -104,20 +105,14 @@ def _unbuilt(record: Record) -> Iterator[Request]:
         unknown = [each["config"] for each in winner.finalists if "launches" not in each]
         for config in [winner.config, *(unknown if kernels.device.kind == "cuda" else ())]:
             is_usable = fits(winner, config, kernels.op, kernels.workload, kernels.device)
-            if is_usable and not _binary(kernels, config):
+            if is_usable and not binary_of(kernels, config):
                 yield kernels.request(config)
-
-
-def _binary(kernels: WinnerKernels | None, config: Config) -> Binary | None:
-    with suppress(AutotuneError):  # the template may no longer take a finalist's config
-        return kernels.binary(config) if kernels else None
-    return None
 
 
 def _why_no_source(record: Record, built: dict[Hashable, Outcome]) -> str:
     kernels = _kernels(record)
-    if kernels is None and record.stored and record.stored.why_unusable:
-        return f"its source is not in the cache, and {record.stored.why_unusable}"
+    if kernels is None and record.winner and record.winner.is_drop_in:  # any other has a reason of its own
+        return "its source is not in the cache; run its script, which builds it"
     outcome = kernels and built.get(kernels.request(kernels.configs[0]).name)
     cause = outcome.message if isinstance(outcome, BuildFailure) else "it is for another processor"
     return f"its source is not in the cache, and cannot be built: {cause}"
@@ -132,15 +127,9 @@ def _add_winner(
     shown.config, shown.tuned_at, shown.trials = winner.config, winner.tuned_at, winner.search.get("trials", 0)
     shown.time_us, shown.torch_us, shown.default_us = winner.time_us, winner.torch_us, winner.default_us
     shown.check, kernels = winner.check, _kernels(record)
-    for finalist in winner.finalists:
-        launches = finalist.get("launches", [])
-        if not launches and kernels and kernels.device.kind == "cuda":
-            is_usable = fits(winner, finalist["config"], kernels.op, kernels.workload, kernels.device)
-            binary = _binary(kernels, finalist["config"]) if is_usable else None
-            launches = binary.descriptor.get("launches", []) if binary else []
-        times = {name: finalist.get(name) for name in ("config", "time_us", "interval_us")}
-        shown.finalists.append({**times, **peaks(launches), "launches": launches})
-    if with_source and (binary := _binary(kernels, winner.config) or _binary_that_won(winner, stored_binaries())):
+    shown.finalists = with_resources(winner, kernels)
+    shown.notes = list(filter(None, (sizes_timed(winner), why_not_fastest(winner, kernels))))
+    if with_source and (binary := binary_of(kernels, winner.config) or _binary_that_won(winner, stored_binaries())):
         shown.source = binary.source
 
 

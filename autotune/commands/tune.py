@@ -6,7 +6,7 @@ import inspect
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from ..definition.op import Op
 from ..manifest.entries import Entry
 from ..manifest.options import TuningKeys, TuningOptions
 from ..runtime.selection import summarise
+from ..store import unfinished
 from ..tuning.local import LocalExecutor
 from ..tuning.results import CallResult, TuningResult
 from ..tuning.run import Run, reason_to_skip
@@ -65,7 +66,8 @@ def planned(options: TuneOptions, pool: WorkerPool) -> Iterator[tuple[Run, Execu
         devices = choose_several(options.device, options.threads)
         entries, tuning = read_manifests(options, devices[0], options.overrides)
         require_tensors(entries, devices[0])
-        yield Run(entries, devices, folder, tuning), LocalExecutor(devices, pool, folder, tuning.jobs)
+        with _noting(folder, [] if options.dry_run else entries, devices):
+            yield Run(entries, devices, folder, tuning), LocalExecutor(devices, pool, folder, tuning.jobs)
         return
     with connected(options.ray):
         from ..cluster.executor import RayExecutor
@@ -74,7 +76,12 @@ def planned(options: TuneOptions, pool: WorkerPool) -> Iterator[tuple[Run, Execu
         entries, tuning = read_manifests(options, cluster.devices[0], options.overrides)
         require_tensors(entries, cluster.devices[0])
         cluster.send({entry.op: entry.workload for entry in reversed(entries)})
-        yield Run(entries, cluster.devices, folder, tuning), cluster
+        with _noting(folder, [] if options.dry_run else entries, cluster.devices):
+            yield Run(entries, cluster.devices, folder, tuning), cluster
+
+
+def _noting(folder: Path, entries: Sequence[Entry], devices: Sequence[Device]) -> AbstractContextManager[None]:
+    return unfinished.noting(folder, ((entry.op, entry.workload) for entry in entries), devices)
 
 
 def tune(manifest: PathLike | Sequence[PathLike], **options: Any) -> list[TuningResult]:
@@ -124,7 +131,7 @@ def tune_entry(
     if reason := reason_to_skip(entry, device):
         raise UnsupportedError(f"{summarise(entry.workload)} cannot be tuned: {reason}")
     started, run = time.monotonic(), Run([entry], [device], cache_dir, options or TuningOptions())
-    with WorkerPool() as pool:
+    with WorkerPool() as pool, _noting(cache_dir, [entry], [device]):
         run.execute(LocalExecutor([device], pool, cache_dir, run.options.jobs), started, progress)
     if run.results[0].reason:
         raise BuildError(f"tuning {summarise(entry.workload)} failed: {run.results[0].reason}")

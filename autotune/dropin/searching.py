@@ -21,6 +21,7 @@ from ..core.workload import digest
 from ..manifest.entries import Entry
 from ..manifest.options import TuningOptions
 from ..search.loop import ROUND
+from ..store import unfinished
 from ..store.binaries import Binary
 from ..store.trials import Trial
 from ..store.winners import Winner
@@ -109,7 +110,8 @@ def search(
             torch.cuda.empty_cache()  # the runner needs room for its own tensors
         run = Run([entry], [call.device], cache_dir, options)
         executor = _Executor(call, posed, inputs, posed is not problem, pool, cache_dir, options.jobs, on_trial)
-        run.execute(executor, time.monotonic(), show_progress=True)
+        with unfinished.noting(cache_dir, [(posed.op, posed.workload)], [call.device]):
+            run.execute(executor, time.monotonic(), show_progress=True)
         return run
 
     refusal = _refusal(call, problem, cache_dir)

@@ -40,6 +40,7 @@ class Entry:
     tuning: dict[str, Any] = field(default_factory=dict)  # the options in which its manifest differs from the run
     shared: tuple[Config, ...] = ()  # an equal workload's winners, once it has any: they take the place of a search
     tensors: GivenTensors | None = None  # the values to tune on, if they are not to be generated
+    alias: str = ""  # another id that `-k` finds it by
 
 
 class Rehearsals(Counter[Op]):

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-import torch
-
-from ..core.workload import FULL_ALIGNMENT, Workload, dtype_name
+from ..core.workload import FULL_ALIGNMENT, Workload
 from ..core.yamlvalues import is_none, typed
 from ..definition.op import Op
 from .keys import call_keys, own_keys
+from .names import Named, as_text, part, told_apart
 from .rows import Call, Row
-from .sweeps import SIZES, split_sizes
+from .sweeps import split_sizes
 
 
 def id_of(op: Op, row: Row, call: Call, swept: dict[str, Any]) -> str:
@@ -23,13 +22,13 @@ def id_of(op: Op, row: Row, call: Call, swept: dict[str, Any]) -> str:
     if settings.label:
         head = [settings.label]
         named = sorted(swept.keys() - own_keys(op))
-        details = [_part(key, given[key] if key in given else _dimension(swept[key])) for key in named]
+        details = [part(key, given[key] if key in given else _dimension(swept[key])) for key in named]
     else:
         keys = _in_order(op, given)
         shapes = [key for key in keys if _leads(op, key, given[key])]
-        head = [_text(given[key]) for key in shapes] or [op.name]
+        head = [as_text(given[key]) for key in shapes] or [op.name]
         details = list(_departures(op, row, call, [key for key in keys if key not in shapes], swept))
-    details += [_part(key, call.workload.statics[key]) for key in call.varied]
+    details += [part(key, call.workload.statics[key]) for key in call.varied]
     if settings.memory_format == "channels_last" and "channels-last" not in settings.label.replace("_", "-"):
         details.append("channels-last")
     if settings.inputs and ("inputs" in swept or not settings.label):
@@ -50,20 +49,27 @@ def backward_id(forward_id: str, op: Op, calls: Sequence[tuple[Op, Workload]], i
     return "-".join(parts)
 
 
-def made_distinct(named: Sequence[tuple[str, Workload]]) -> Iterator[str]:
-    """Different workloads of one name each gain a part of their key. Repeats of one workload are numbered."""
+def made_distinct(named: Sequence[tuple[str, Workload]]) -> Iterator[tuple[str, str]]:
+    """Each one's id and alias. Where different workloads have one name, the alias ends in a part of the key."""
     counts = Counter((workload.op, name) for name, workload in named)
-    keys: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-    for name, workload in named:
-        if counts[workload.op, name] > 1:
-            keys[workload.op, name].add(workload.key)
-    seen: Counter[tuple[str, str]] = Counter()
-    for name, workload in named:
-        if len(keys.get((workload.op, name), ())) > 1:
-            name = f"{name}-{workload.key[:6]}"
-        seen[workload.op, name] += 1
-        unique = name if seen[workload.op, name] == 1 else f"{name}-{seen[workload.op, name]}"
-        while unique != name and (workload.op, unique) in counts:
+    places = [place for place, (name, workload) in enumerate(named) if counts[workload.op, name] > 1]
+    ids, aliases = ([(workload.op, name) for name, workload in named] for _ in range(2))
+    longer = told_apart([Named(named[place][0], named[place][1].to_json()) for place in places])
+    for place, distinct in zip(places, longer, strict=True):
+        name, workload = named[place]
+        if distinct != name:
+            ids[place], aliases[place] = (workload.op, distinct), (workload.op, f"{name}-{workload.key[:6]}")
+    for unique, alias in zip(_numbered(ids), _numbered(aliases), strict=True):
+        yield unique, alias * (alias != unique)
+
+
+def _numbered(names: Sequence[tuple[str, str]]) -> Iterator[str]:
+    """Repeats of one workload."""
+    taken, seen = set(names), Counter[tuple[str, str]]()
+    for op, name in names:
+        seen[op, name] += 1
+        unique = name if seen[op, name] == 1 else f"{name}-{seen[op, name]}"
+        while unique != name and (op, unique) in taken:
             unique += "+"
         yield unique
 
@@ -96,29 +102,16 @@ def _departures(op: Op, row: Row, call: Call, keys: list[str], swept: dict[str, 
         argument, value = known.get(key), row.given[key]
         if argument is not None and argument.kind == "scalar":
             if key in swept:
-                yield _part(key, value)
+                yield part(key, value)
             continue
         if argument is not None and argument.kind == "static":
             default = argument.default
         else:
             default = call.dtype if key.endswith("_dtype") else FULL_ALIGNMENT if key.endswith("_align") else None
         usual = assumed.get(key, default) if key in known else default
-        if _text(value) != _text(usual) and not (value is False and usual is None and key in known):
-            yield _part(key, value)
+        if as_text(value) != as_text(usual) and not (value is False and usual is None and key in known):
+            yield part(key, value)
 
 
 def _dimension(value: Any) -> Any:
     return None if is_none(value) else typed(split_sizes(value))
-
-
-def _part(key: str, value: Any) -> str:
-    name = key.removesuffix("_shape").removesuffix("_dtype") if key.endswith((*SIZES, "_dtype")) else key
-    return name if value is True else f"no-{name}" if value is False or value is None else f"{name}-{_text(value)}"
-
-
-def _text(value: Any) -> str:
-    if type(value) is int:  # most are, and asking for a dtype is slow
-        return str(value)
-    if isinstance(value, list | tuple):
-        return "x".join(map(_text, value)) or "scalar"
-    return dtype_name(value) if isinstance(value, torch.dtype) else str(value)

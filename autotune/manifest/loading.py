@@ -42,7 +42,7 @@ class Manifest:
             for entry in self.entries
             if (not wanted or entry.op.name in wanted)
             and (not tagged or tagged.intersection(entry.tags))
-            and text in f"{entry.op.name} {entry.id}"
+            and (text in f"{entry.op.name} {entry.id}" or text in f"{entry.op.name} {entry.alias}")
         ]
         known = {tag for entry in self.entries for tag in entry.tags}
         hints = [f"no row has the tag {tag!r}; {suggest(tag, known)}" for tag in sorted(tagged - known)]
@@ -81,8 +81,9 @@ def load_all(paths: Sequence[Path], device: Device, ops: Sequence[str] = (), ski
     for entries, tuning in zip(by_file, tunings, strict=True):
         own = {key: value for key, value in tuning.items() if key not in manifest.tuning}
         for entry in entries:
-            name = next(names)
-            manifest.entries.append(replace(entry, id=name, tuning=own) if own or name != entry.id else entry)
+            name, alias = next(names)
+            is_changed = own or alias or name != entry.id
+            manifest.entries.append(replace(entry, id=name, alias=alias, tuning=own) if is_changed else entry)
     return manifest
 
 

@@ -82,4 +82,4 @@ def test_different_workloads_with_one_label_get_ids_that_do_not_depend_on_their_
     both = ["{x_shape: [2, 3], training: true, label: a}", "{x_shape: [2, 4], training: true, label: a}"]
     found = keys(rows(*both))
     assert found == keys(rows(*both[::-1]))[::-1]
-    assert [name for name, _ in found] == [f"a-float32-{key[:6]}" for _, key in found]
+    assert [name for name, _ in found] == ["a-float32-input-2x3", "a-float32-input-2x4"]

@@ -22,6 +22,7 @@ from ...core.workload import Workload
 from ...definition import registry
 from ...definition.op import Op
 from ...definition.tolerance import tightened, tolerances
+from ...manifest.names import Named, name_of, told_apart
 from ...manifest.options import TuningOptions
 from ...manifest.rows import workloads_of
 from ...store.binaries import Binaries, Binary
@@ -46,6 +47,7 @@ class Stored:
     kernels: WinnerKernels | None = None  # if its program is the one that we have
     template_fails: bool = False  # perhaps only for want of a variable or a file
     recorded: Mapping[str, Binary] = field(default_factory=dict)  # with no op: its finalists' binaries, by program
+    name: str = ""  # from `stored_winners`: no other workload of its op and device has it
 
     @property
     def recorded_binary(self) -> Binary | None:
@@ -109,7 +111,15 @@ def stored_winners(cache_dir: Path, selection: Selection, shipped: bool = True) 
     found = [inspect(path, binaries, fault=faults.get(path)) for path in paths]
     renewed = {first_of(each.path) for each in found if each.status == "current"}
     found = [each for each in found if each.status != "stale" or first_of(each.path) not in renewed]
-    return found + [inspect(path, binaries, shipped=True, fault=faults.get(path)) for path in others]
+    return _with_names(found + [inspect(path, binaries, shipped=True, fault=faults.get(path)) for path in others])
+
+
+def _with_names(found: Sequence[Stored]) -> list[Stored]:
+    names: dict[Stored, str] = {}
+    for device in {each.path.parts[-3] for each in found}:
+        own = {each: named_winner(each.winner) for each in found if each.winner and each.path.parts[-3] == device}
+        names |= zip(own, told_apart([*own.values()]), strict=True)
+    return [replace(each, name=names.get(each, first_of(each.path).stem)) for each in found]
 
 
 def fatal_to_inspect(paths: Sequence[Path], binaries: Binaries) -> dict[Path, str]:
@@ -132,7 +142,7 @@ def inspect(path: Path, binaries: Binaries | None = None, shipped: bool = False,
         if (device.name, winner.workload["op"], winner.key) != place or winner.device["name"] != device.name:
             raise ValueError("it is the winner of another workload or device")
         runner_up = winner.runner_up
-        if not (winner.time_us > 0 and winner.interval_us[1] > 0 and name_of(winner)):
+        if not (winner.time_us > 0 and winner.interval_us[1] > 0 and named_winner(winner).name):
             raise ValueError("its time is no positive number")
     except LaterFormatError as error:
         return Stored(path, shipped, "later", f"a later release wrote it: {error}")
@@ -193,13 +203,13 @@ def workload_of(winner: Winner, op: Op) -> Workload:
     return workload
 
 
-def name_of(winner: Winner) -> str:
-    """For people, and not always unique: the first tensor, and the flags that are on."""
-    first = next(iter(winner.workload["tensors"].values()))
-    flags = [name for name, value in winner.workload["statics"].items() if value is True]
-    sizes = winner.sizes if "ranges" in winner.workload else {}
-    shape = "x".join(str(sizes.get(size, size)) for size in first["shape"]) or "scalar"
-    return "-".join([shape, first["dtype"], *["strided"] * ("strides" in first), *flags])
+def named(workload: Mapping[str, Any], sizes: Mapping[str, int], origin: str | None, tuned_at: str) -> Named:
+    """Kernels that take the same arguments are told apart by their file, or else by when they were tuned."""
+    return Named(name_of(workload, sizes), workload, {"in": origin and Path(origin).name, "tuned": tuned_at[:19]})
+
+
+def named_winner(winner: Winner) -> Named:
+    return named(winner.workload, winner.sizes, winner.origin, winner.tuned_at)
 
 
 def is_of_our_tilelang(winner: Winner) -> bool:

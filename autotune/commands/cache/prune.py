@@ -14,6 +14,7 @@ from ...backends.request import Request
 from ...core.errors import ArgumentError, AutotuneError, warn_once
 from ...definition import registry
 from ...runtime.native import compiling
+from ...store import unfinished
 from ...store.binaries import Binaries
 from ...store.files import LaterFormatError, Lock, parse_json, require_writable
 from ...store.programs import installed_sources
@@ -68,7 +69,8 @@ class _Pruning:
     def _prune_workloads(self) -> None:
         if not (self.options.stale or self.options.everything):
             return
-        for folder in ("trials", "winners"):  # a log is judged by its winners
+        notes = [unfinished.FOLDER] * self.options.everything
+        for folder in ("trials", "winners", *notes):  # a log is judged by its winners
             for path in self.selection.files(self.cache_dir / folder, "*"):
                 if re.fullmatch(_WORKLOAD_FILE, path.name) and self._verdict(path):
                     with nullcontext() if self.options.dry_run else workload_lock(self.cache_dir, path):

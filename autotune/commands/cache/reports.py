@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ...core.space import Config
 from ...store.winners import first_of
-from .inventory import Stored, name_of
+from .inventory import Stored
 
 
 @dataclass
@@ -31,9 +31,9 @@ class Report:
     @classmethod
     def of(cls, stored: Stored, status: str, reason: str | None = None) -> Report:
         path, winner = first_of(stored.path), stored.winner
-        report = cls(path.parent.name, path.stem, status, path.parent.parent.name, path.stem, stored.shipped, reason)
+        report = cls(path.parent.name, stored.name, status, path.parent.parent.name, path.stem, stored.shipped, reason)
         if winner is not None:
-            report.id, report.config, report.tuned_at = name_of(winner), winner.config, winner.tuned_at
+            report.config, report.tuned_at = winner.config, winner.tuned_at
             report.time_us, report.torch_us = winner.time_us, winner.torch_us
         return report
 

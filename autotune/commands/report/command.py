@@ -30,7 +30,7 @@ def write_report(options: ReportOptions) -> int:
     if not sections:
         raise ArgumentError(
             f"{folder} holds no winner or trial of the selected workloads; run `autotune tune`, "
-            "or name another folder with --cache-dir"
+            "name another folder with --cache-dir, or see the shipped winners with --device cuda"
         )
-    write_text(options.output, render(sections, folder))
+    write_text(options.output, render(sections))
     return sum(len(section.records) for section in sections)

@@ -49,8 +49,8 @@ def project(tmp_path):
     store_winner(folder, built, H100, WINNER, trials=TRIALS)
     store_winner(folder, stale, H100, WINNER, program="earlier")
     TrialLog(folder, H100.name, "scaled_sine", hopeless.workload.key).append(Trial(WINNER, "crash", None, "SIGSEGV"))
-    for entry in others:
-        store_winner(folder, entry, H100, WINNER)
+    for place, entry in enumerate(others):  # the last three are slower than PyTorch
+        store_winner(folder, entry, H100, WINNER, torch_us=28.5 - place)
     store_winner(folder, built, A100, WINNER)
     (tmp_path / "kernel.so").write_bytes(b"never loaded")
     binaries = Binaries(folder)

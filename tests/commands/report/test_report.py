@@ -21,8 +21,8 @@ def test_the_cache_alone_gives_every_device_and_state(project):
         1024,
     )
     assert by_id["256-float32"]["status"] == "stale"
-    assert "autotune tune" in by_id["256-float32"]["winner"]["no_source"]
-    assert "autotune cache build --arch sm_90a" in by_id["512-float32"]["winner"]["no_source"]
+    assert "autotune tune" in by_id["256-float32"]["winner"]["remedy"]
+    assert by_id["512-float32"]["winner"]["command"].endswith("--op scaled_sine --import FILE -k 512-float32")
     assert [each["failures"][0]["cause"] for each in by_id.values() if each["status"] == "untuned"] == ["crash"]
 
 

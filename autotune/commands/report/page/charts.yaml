@@ -15,8 +15,8 @@ config:
   rule: {color: currentColor}
   range: {category: ["#14b8a6", "#8b5cf6", "#e0569b", "#84a61a", "#ef6a4c", "#3b82f6", "#f59e0b", "#7c8aa0"]}
 
+# Only for the image. The page draws these bars in its list, in the same colours.
 speedups:
-  params: [{name: labelWidth, value: 190}]
   data: {name: rows}
   transform: [{calculate: "format(datum.speedup, datum.speedup < 10 ? '.2f' : '.0f') + '×'", as: text}]
   facet:
@@ -31,7 +31,7 @@ speedups:
     width: 560
     height: {step: 11, for: offset}
     layer:
-      - mark: {type: bar, cornerRadius: 2, cursor: pointer}
+      - mark: {type: bar, cornerRadius: 2}
         encoding:
           <<: &place
             y:
@@ -40,7 +40,7 @@ speedups:
               sort: null
               title: null
               scale: {paddingInner: 0.25}
-              axis: {labelLimit: {expr: labelWidth}, minExtent: {expr: labelWidth}, labelOpacity: 1, labelOverlap: false}
+              axis: {labelLimit: 0, minExtent: 190, labelOpacity: 1, labelOverlap: false}
             yOffset: {field: baseline, sort: &baselines [eager PyTorch, torch.compile, default config], scale: {paddingInner: 0.1}}
             x: &speedup
               field: speedup
@@ -53,7 +53,6 @@ speedups:
             field: baseline
             legend: null
             scale: {domain: *baselines, range: ["#3b82f6", "#f59e0b", "#98a2b3"]}
-          tooltip: [{field: id, title: workload}, {field: baseline, title: over}, {field: speedup, title: speed-up, format: .2f}]
       - mark: {type: rule, opacity: 0.5}
         encoding: {x: {datum: 1}}
       - mark: {type: text, align: {expr: "datum.speedup < 1 ? 'right' : 'left'"}, dx: {expr: "datum.speedup < 1 ? -4 : 4"}}
@@ -92,7 +91,7 @@ ceiling:
     - data: {name: rows}
       mark: {type: circle, size: 70, opacity: 0.75, cursor: pointer}
       encoding:
-        color: {field: op, legend: {title: null, columns: 2, symbolLimit: 8, labelLimit: 140}}
+        color: {field: colour, scale: null}
         tooltip: [{field: op}, {field: id, title: workload}, {field: rate}]
 
 progress:
@@ -107,25 +106,5 @@ progress:
     - mark: {type: circle, size: 46, opacity: 0.8}
       encoding:
         y: {field: time, type: quantitative, title: µs (log scale), scale: {type: log, nice: false, padding: 10}, axis: {tickCount: 5, format: ",~r"}}
-        color: {field: strategy, legend: {title: null, columns: 4, labelLimit: 80}}
+        color: {field: colour, scale: null}
         tooltip: [{field: trial}, {field: time, title: µs, format: ",.3~f"}, {field: config}]
-
-finalists:
-  height: 38  # of each row
-  data: {name: rows}
-  encoding:
-    y: {field: config, type: nominal, sort: null, axis: null}
-    tooltip: [{field: config}, {field: time, title: µs}, {field: low, title: from}, {field: high, title: to}]
-  layer:
-    - mark: {type: rule, opacity: 0.12, yOffset: 8}
-    - mark: {type: text, align: left, x: 0, dy: -6, fontSize: 11, limit: {expr: width - 66}, fontWeight: {expr: "datum.won ? 600 : 400"}}
-      encoding: {text: {field: config}}
-    - mark: {type: text, align: right, x: width, dy: -6, fontSize: 11}
-      encoding: {text: {field: text}}
-    - mark: {type: bar, height: 6, cornerRadius: 3, opacity: 0.45, yOffset: 8}
-      encoding:
-        x: {field: low, type: quantitative, title: µs, scale: {zero: false, nice: false, padding: 12}, axis: {grid: false, tickCount: 5}}
-        x2: {field: high}
-        color: &won {condition: {test: datum.won, value: "#14b8a6"}, value: "#7c8aa0"}
-    - mark: {type: circle, size: 50, opacity: 1, yOffset: 8}
-      encoding: {x: {field: time, type: quantitative}, color: *won}

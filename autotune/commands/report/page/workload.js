@@ -1,10 +1,11 @@
-// A workload's row, and what opens under it. That is made only when opened, so hundreds of rows cost little.
+// What opens under a workload's row. That is made only when opened, so hundreds of rows cost little.
 const STOPS = {
   exhausted: "The search tried every valid config.",
   floor: "The search stopped at the floor.",
   converged: "The search stopped when nothing improved.",
   budget: "The search used up its trials.",
   time: "The search ran out of time.",
+  faults: "The search was cut short by faults of the machine.",
   shared: "It took the winner of an equal workload.",
 };
 const CAUSES = {
@@ -15,67 +16,43 @@ const CAUSES = {
   timeout: "took too long",
   memory: "ran out of memory or disk",
 };
-const BADGES = { stale: "stale", unknown: "op not imported", untuned: "no winner" };
-
-function workloadRow(workload) {
-  const failed = failedTrials(workload);
-  const gains = Object.keys(BASELINES).map((baseline) => speedup(workload, baseline));
-  const badge = BADGES[workload.status];
-  const row = element(
-    "details.workload",
-    element(
-      "summary.row",
-      element("span", element("span.muted", `${workload.op} `), element("b", workload.id), badge && element("span.badge", badge)),
-      element("span", microseconds(workload.time)),
-      gains.map((gain) => element(gain > 1.02 ? "span.good" : gain && gain < 0.98 ? "span.bad" : "span.muted", ratio(gain))),
-      element("span", String(workload.trials), failed && element("span.bad", ` (${failed})`)),
-    ),
-  );
-  row.addEventListener("toggle", () => {
-    workload.open = row.open;
-    if (row.open && row.children.length === 1) openWorkload(row, workload);
-  });
-  row.open = Boolean(workload.open);
-  return row;
-}
-
-const panel = (title, note, ...children) => element("div", element("h3", title), element("p.muted", withCode(note)), ...children);
 
 function openWorkload(row, workload) {
-  const { winner, progress } = workload;
-  const [progressBox, finalistsBox] = [element("div.chart.progress"), element("div.chart.finalists")];
-  const searched = progress.length ? `Each trial that passed, and the best so far. ${STOPS[winner?.stop] ?? ""}` : "No trial that passed is in this cache.";
+  const { winner, progress, trials } = workload;
+  const styleOf = colours(progress.map((each) => each.strategy));
+  const points = progress.map((each) => ({ ...each, ...styleOf(each.strategy) }));
+  const box = element("div.chart.progress");
+  const passed = "Each trial that passed, as the search timed it, and the best so far.";
+  const search = () => panel("Search", `${passed} ${STOPS[winner?.stop] ?? ""}`, progress[0]?.strategy && element("div.legend", legend(points)), box);
+  const isWhole = !trialsElsewhere(workload);
   row.append(
     element(
       "div.detail",
-      workload.notes.map((note) => element("p.notice", `Note: ${note}.`)),
-      winner && winnerPanel(workload),
-      element(
-        "div.pair",
-        panel("Search", searched, progressBox),
-        knobsPanel(workload.knobs),
-        winner && panel("Finalists", "Timed again in turns: the median and its 95% confidence interval.", finalistsBox),
-        failuresPanel(workload),
-      ),
+      workload.notes.map((note) => element("p.notice", withCode(`Note: ${note}.`))),
+      (winner || workload.benchmarked) && winnerPanel(workload),
+      winner && finalistsPanel(winner),
+      (!trials || !isWhole) && absentTrialsPanel(workload),
+      trials && element("div.pair", progress.length > (isWhole ? 0 : 1) && search(), workload.knobs.length && knobsPanel(workload.knobs)),
+      (failedTrials(workload) || (trials && isWhole)) && failuresPanel(workload),
       winner && sourcePanel(winner),
     ),
   );
-  draw(progressBox, "progress", { rows: progress }, (chart) => {
-    if (!progress[0].strategy) chart.layer[1].encoding.color.legend = null;
-  });
-  const finalists = (winner?.finalists ?? []).map((each) => ({ ...each, text: microseconds(each.time) }));
-  draw(finalistsBox, "finalists", { rows: finalists }, (chart) => (chart.height *= finalists.length));
+  if (box.isConnected) draw(box, "progress", { rows: points }, ({ encoding }) => (encoding.x.axis.tickCount = Math.min(points.at(-1).trial - points[0].trial, 8) || 1));
 }
 
-function winnerPanel({ winner, time, interval, peers }) {
-  const ours = `${microseconds(time)}${interval ? ` (${interval.map(microseconds).join(" to ")})` : ""}`;
-  const others = Object.entries(BASELINES).flatMap(([key, name]) => (peers[key] ? `${name} ${microseconds(peers[key])}` : []));
-  return element(
-    "div",
-    element("h3", "Winner"),
-    element("div.chips", winner.config.map(([name, value]) => element("span.chip", element("small", `${name} `), value))),
-    element("p", [ours, ...others].join(" · ")),
-    element("p.muted", `Tuned on ${winner.tuned_at} for ${winner.arguments.join(", ")}. It ${winner.check}.`),
+const trialsElsewhere = ({ winner, trials }) => Math.max((winner?.searched ?? 0) - trials, 0);
+
+function absentTrialsPanel(workload) {
+  const { winner, trials } = workload;
+  if (!winner) return panel("Trials", "This cache has none. `autotune tune` searches it.");
+  const missing = trials ? `This cache has only ${trials} of its trials.` : "Its trials are not in this cache.";
+  const facts = [winner.shipped && "This winner was shipped.", winner.searched && `It took ${counted(winner.searched, "trial")}.`].filter(Boolean).join(" ");
+  const again = winner.drop_in ? "run its script with an empty cache" : `run \`autotune tune --force\` on ${winner.manifest ? "the manifest below" : "its manifest"}`;
+  const elsewhere = winner.shipped ? "" : " Or `autotune cache import` an export of the cache that it was tuned in.";
+  return panel(
+    "Trials",
+    `${facts} ${missing} To see a search, which knobs mattered and what failed, ${again}, on this device.${elsewhere}`,
+    winner.manifest && element("details.fold", element("summary", "A manifest of this workload"), listing("message.manifest", winner.manifest)),
   );
 }
 
@@ -86,8 +63,9 @@ function knobsPanel(knobs) {
     const share = element("span.muted", importance !== null && `${Math.round(100 * importance)}%`);
     return element("div.knob", element("div", element("code", name), element("div", bar), share), element("div.chips", values.map(valueChip)));
   });
-  const note = "Bars give each knob's share of the variation in time, within the winning strategy. Beside each value is how much slower its best trial was.";
-  return panel("Which knobs mattered", knobs.length ? note : "No knob took more than one value.", rows);
+  const bars = knobs.some((each) => each.importance !== null) ? " Bars give each knob's share of the variation in time, within the winning strategy." : "";
+  const note = `Beside each value is how much slower its best trial was.${bars}`;
+  return panel("Which knobs mattered", note, rows);
 }
 
 function valueChip({ value, loss, trials, chosen }) {
@@ -103,17 +81,16 @@ function failuresPanel(workload) {
     element(
       "details.fold",
       element("summary", element("b.bad", cause), `: ${counted(count, "config")} ${CAUSES[cause] ?? "failed"}`),
-      element("pre.message", messages.map(([message, configs]) => [message, ...configs].join("\n  · ")).join("\n\n")),
+      listing("message", messages.map(([message, configs]) => [message, ...configs].join("\n  · ")).join("\n\n")),
     ),
   );
   return panel("Failed trials", `${failedTrials(workload) || "None"} of ${counted(workload.trials, "trial")}.`, causes);
 }
 
-function sourcePanel({ source, no_source }) {
-  if (!source) return panel("Generated source", no_source);
-  const listing = element("pre.source");
-  listing.tabIndex = 0;
+function sourcePanel({ source, remedy, command }) {
+  if (!source) return panel("Generated source", `${command ? "It is not in this cache. " : ""}${remedy}, and make the report again.`, command && listing("message.command", command));
+  const text = listing("source");
   const packed = new Blob([Uint8Array.from(atob(source), (character) => character.charCodeAt(0))]);
-  new Response(packed.stream().pipeThrough(new DecompressionStream("deflate"))).text().then((text) => listing.append(text));
-  return panel("Generated source", "What TileLang made of the winner.", listing);
+  new Response(packed.stream().pipeThrough(new DecompressionStream("deflate"))).text().then((code) => text.append(code));
+  return panel("Generated source", "What TileLang made of the winner.", text);
 }

@@ -25,12 +25,14 @@ def main(manifest: Path, output: Path, cache_dir: Path) -> None:
     autotune.tune(manifest, cache_dir=cache_dir, trials=budget, sampler="grid", early_stop=False)
     trials = by_config(TrialLog(cache_dir, device.name, op.name, workload.key).read()).values()
     times = {config_key(trial.config): trial.time_us for trial in trials}
+    defaults = op.default_configs(workload, device)
     with gzip.open(output, "wt", newline="") as file:
-        writer = csv.DictWriter(file, [*{knob: None for config in configs for knob in config}, "time_ms"])
+        writer = csv.DictWriter(file, [*{knob: None for config in configs for knob in config}, "time_ms", "default"])
         writer.writeheader()
         for config in configs:
             row = {knob: int(value) if isinstance(value, bool) else value for knob, value in config.items()}
             time_us = times[config_key(config)]
+            row["default"] = int(config in defaults)
             writer.writerow(row | {"time_ms": "" if time_us is None else f"{time_us / 1000:.6f}"})
     best = min(filter(None, times.values()))
     default = times.get(config_key(op.default_config(workload, device) or {}))

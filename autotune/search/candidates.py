@@ -19,6 +19,8 @@ FIRST_SAMPLE = 1000
 SAMPLE_PER_ROUND = 200
 DRAWS_PER_VALID_CONFIG = 10
 MOVES_PER_CONFIG = 200
+LARGE = 1000
+"""A space of this many valid configs has absurd corners, and can hide a peak from a short search."""
 
 
 class Candidates:
@@ -37,14 +39,19 @@ class Candidates:
         self._taken: set[bytes] = set()
         self._expanded: set[bytes] = set()
         self._sampled: dict[int, Branch] = {}
+        unseen = 0.0
         for index, branch in enumerate(space.branches):
             if branch.listed is not None or branch.combinations <= max(LISTING_LIMIT, budget):
                 self._add(index, branch)
                 continue
             self._sampled[index] = branch
             self._sample(index, FIRST_SAMPLE, FIRST_SAMPLE * DRAWS_PER_VALID_CONFIG)
-            if np.count_nonzero(self.branch == index) <= budget:
+            found = np.count_nonzero(self.branch == index)
+            if found <= budget:
                 self._search_sparse(index)
+            if index in self._sampled:
+                unseen += found * (branch.combinations / (FIRST_SAMPLE * DRAWS_PER_VALID_CONFIG) - 1)
+        self.is_large = len(self.configs) + unseen >= LARGE
 
     @property
     def complete(self) -> bool:
@@ -98,6 +105,10 @@ class Candidates:
                     yield config
         while (rows := np.flatnonzero(self.untried & (self.branch == index))).size:
             yield self.configs[rows[0]]
+
+    def rows_of(self, levels: np.ndarray) -> np.ndarray:
+        """The rows of those configs that are known."""
+        return np.array([self._rows[key] for row in levels if (key := row.tobytes()) in self._rows], dtype=int)
 
     def has_branch_for(self, config: Config) -> bool:
         return any(_may_hold(branch, config) for branch in self.space.branches)

@@ -17,7 +17,9 @@ ABSENT = object()
 """The value of a knob in a config that lacks it."""
 
 MAX_PRODUCTS = 28
-TOTAL_WEIGHT = 4.0
+SMALL_COUNT = 8
+"""A number up to this more often counts stages or steps than it sizes a tile, and 3 is then as good as 4."""
+TOTAL_WEIGHT = 5.5
 """The squared distance, in length scales, first assumed between opposite corners of a branch."""
 
 
@@ -29,7 +31,6 @@ class Feature:
     weight: float = 1.0
     octaves: float = 0.0
     """For the logarithm of a size: how many doublings lie between 0 and 1."""
-    flags_power_of_two: bool = False
 
 
 def value_key(value: Any) -> str:
@@ -53,9 +54,9 @@ class Encoding:
         self._knobs = {name: _Knob(values) for name, values in knob_values(space).items()}
         self.names = list(self._knobs)
         own = [(name, feature) for name, knob in self._knobs.items() for feature in knob.features]
-        self._power_of_two_columns = [column for column, (_, feature) in enumerate(own) if feature.flags_power_of_two]
 
-        # Hardware limits bind on products of sizes, such as the threads or the bytes of a tile.
+        # Hardware limits bind on products of sizes, such as the threads or the bytes of a tile, and ratios say
+        # how much each thread does.
         sizes = [column for column, (_, feature) in enumerate(own) if feature.octaves]
         pairs = [
             (first, second)
@@ -63,16 +64,17 @@ class Encoding:
             if any({own[first][0], own[second][0]} <= branch.knobs.keys() for branch in space.branches)
         ]
         pairs = sorted(pairs, key=lambda pair: pair[1] - pair[0])[:MAX_PRODUCTS]
-        self._products = np.zeros((len(own), len(pairs)))
+        self._products = np.zeros((len(own), 2 * len(pairs)))
         for product, pair in enumerate(pairs):
             octaves = np.array([own[column][1].octaves for column in pair])
-            self._products[pair, product] = octaves / octaves.sum()
+            self._products[pair, 2 * product] = octaves / octaves.sum()
+            self._products[pair, 2 * product + 1] = octaves / octaves.sum() * (1, -1)
 
         varied = max((sum(len(values) > 1 for values in b.knobs.values()) for b in space.branches), default=0)
         unit = TOTAL_WEIGHT / max(varied, 1)
         # Results under one template say little about another.
         weights = [1.0 if name == "strategy" else unit * feature.weight for name, feature in own]
-        self.weights = np.array(weights + [unit / len(pairs) for _ in pairs])
+        self.weights = np.array(weights + [unit / len(pairs) for _ in 2 * pairs])
         """How much each feature is assumed to matter, before any result."""
 
     def levels(self, configs: Sequence[Config]) -> np.ndarray:
@@ -85,9 +87,18 @@ class Encoding:
         own = np.hstack([np.empty((len(levels), 0)), *columns])
         return np.hstack([own, own @ self._products])
 
-    def odd_sizes(self, features: np.ndarray) -> np.ndarray:
+    def odd_sizes(self, levels: np.ndarray) -> np.ndarray:
         """How many of each config's sizes are not powers of two."""
-        return (features[:, self._power_of_two_columns] == 0).sum(axis=1)
+        return self._total([knob.odd_sizes for knob in self._knobs.values()], levels)
+
+    def extremes(self, levels: np.ndarray) -> np.ndarray:
+        """How many of each config's numbers are at an end of their knob's values. Those near one count in part."""
+        return self._total([knob.extremes for knob in self._knobs.values()], levels)
+
+    @staticmethod
+    def _total(tables: Sequence[Sequence[float]], levels: np.ndarray) -> np.ndarray:
+        columns = (np.array(table)[column] for table, column in zip(tables, levels.T, strict=True))
+        return sum(columns, np.zeros(len(levels)))
 
 
 class _Knob:
@@ -96,11 +107,19 @@ class _Knob:
         self._levels = {value_key(ABSENT): 0}
         # An absent knob sits amid its values, so that it is equally unlike all of them.
         self.rows = [[sum(map(feature.of, values)) / len(values) for feature in self.features]]
+        self.odd_sizes, self.extremes = [0.0], [0.0]
+        self._numbers = sorted(set(filter(_is_number, values)))
+        # Where no size is a power of two, they follow something else, such as the workload's.
+        self._has_round_sizes = any(_odd_sizes(value) == 0 for value in values)
 
     def level(self, value: Any) -> int:
         level = self._levels.setdefault(value_key(value), len(self.rows))
         if level == len(self.rows):
             self.rows.append([feature.of(value) for feature in self.features])
+            self.odd_sizes.append(_odd_sizes(value) * self._has_round_sizes)
+            is_ordered = len(self._numbers) > 2 and _is_number(value)
+            place = np.interp(value, self._numbers, np.linspace(-1, 1, len(self._numbers))) if is_ordered else 0.0
+            self.extremes.append(float(place) ** 2)
         return level
 
 
@@ -136,7 +155,10 @@ def _number_features(numbers: Sequence[float]) -> list[Feature]:
     if np.abs(places - [logarithm(number) for number in numbers]).max() > 0.2:
         features.append(Feature(lambda value: float(np.interp(value, numbers, places)) if _is_number(value) else 0.5))
     if len(numbers) > 2 and len(set(map(_is_power_of_two, numbers))) == 2:
-        features.append(Feature(lambda value: float(_is_power_of_two(value)), 0.5, flags_power_of_two=True))
+        features.append(Feature(lambda value: float(_is_power_of_two(value)), 0.25))
+        # Warps, vectors and memory banks care which power of two divides a size.
+        if len(numbers) > 4 and (twos := max(map(_twos, numbers)) - min(map(_twos, numbers))):
+            features.append(Feature(lambda value: _twos(value) / twos, 0.5))
     return features
 
 
@@ -161,3 +183,14 @@ def _is_number(value: Any) -> bool:
 
 def _is_power_of_two(value: Any) -> bool:
     return _is_number(value) and math.frexp(value)[0] == 0.5
+
+
+def _twos(value: Any) -> int:
+    """How many times 2 divides it."""
+    return (value & -value).bit_length() - 1 if isinstance(value, int) and value else 0
+
+
+def _odd_sizes(value: Any) -> float:
+    if not isinstance(value, int):
+        return sum(map(_odd_sizes, _parts(value).values()))
+    return float(value > SMALL_COUNT and not _is_power_of_two(value))

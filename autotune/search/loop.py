@@ -15,7 +15,7 @@ from autotune.search.model_sampler import ModelSampler
 from autotune.search.observations import Observation, Prior
 from autotune.search.optuna_trials import Parameters, quiet
 from autotune.search.samplers import ConfigSampler, GridSampler, Knowledge, RandomSampler, TpeSampler
-from autotune.search.warm_start import VERDICT_RESULTS, Trust, WarmStart
+from autotune.search.warm_start import VERDICT_RESULTS, WarmStart
 
 _SAMPLER_TYPES: dict[str, type[ConfigSampler]] = {
     "model": ModelSampler,
@@ -73,7 +73,7 @@ class Search:
         candidates.add_neighbours(first)
         for config in given:
             candidates.take(config)
-        self._known = Knowledge(candidates, Parameters(space, given), WarmStart(candidates), list(history))
+        self._known = Knowledge(candidates, Parameters(space, given), WarmStart(candidates), budget, list(history))
 
         self._patience_start = len(self._charged()) if reopened else 0
         self._given = len(self._charged()) + len(opening)
@@ -104,8 +104,7 @@ class Search:
         count = min(count, room)
         planned = self._sampler.planned
         if len(planned) < count:
-            # A caller with one free worker at a time should not pay for one fit a config.
-            self._sampler.plan(self.study, min(room, max(count, ROUND // 2)) - len(planned))
+            self._sampler.plan(self.study, count - len(planned))
         return [self._start_trial() for _ in range(min(count, len(planned)))]
 
     def tell(
@@ -149,11 +148,13 @@ class Search:
         """The number of trials at which the search ends, unless a result changes the picture."""
         if self._enumerating or not self._early_stop or not self._sampler.adaptive:
             return self._budget
-        trust = self._known.warm_start.trust(self._known.results)
-        if self._fits and trust is Trust.NONE:
+        warm_start, results = self._known.warm_start, self._known.results
+        effort = warm_start.effort(results)
+        # A search that has had to start afresh needs all that is left.
+        if (self._fits and effort == 1) or warm_start.may_mislead(results):
             return self._budget
         converged_at = stopping.trials_to_converge(
-            self._charged(), budget=self._budget, start=self._patience_start, trust=trust
+            self._charged(), budget=self._budget, start=self._patience_start, effort=effort
         )
         return min(self._budget, max(converged_at, self._given))
 
@@ -162,12 +163,11 @@ class Search:
         done, pending = len(self._charged()), len(self._trials)
         if not self._sampler.adaptive:
             return self._budget - done - pending
-        # The first results show whether the priors hold, and the second round depends on that.
+        # The first results show how far the priors hold. A short search has too few rounds to choose two blind.
         told = len(self._known.results)
-        awaiting_verdict = bool(self._known.warm_start.priors) and told < VERDICT_RESULTS and told + pending >= ROUND
-        if pending > ROUND or awaiting_verdict:
+        if self._known.warm_start.priors and told < VERDICT_RESULTS and told + pending >= ROUND and pending:
             return 0
-        return max(0, min(ROUND, self._horizon() - done - pending))
+        return max(0, min(ROUND, 2 * ROUND - pending, self._horizon() - done - pending))
 
     def _start_trial(self) -> Config:
         config = self._sampler.planned[0]

@@ -4,145 +4,137 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from statistics import NormalDist
 
 import numpy as np
 import optuna
 
-from autotune.core.space import Config
-from autotune.search.observations import relative_speeds
+from autotune.core.space import Config, config_key
+from autotune.search import opening, programs
+from autotune.search.observations import PROGRAM_FEATURES, Observation, relative_speeds
 from autotune.search.samplers import ConfigSampler, Knowledge
-from autotune.search.surrogate import Forecast, Surrogate, informative
-from autotune.search.warm_start import VERDICT_RESULTS, Trust
+from autotune.search.surrogate import Forecast, Surrogate, informative, one_thread
 
 MODEL_RESULTS = 4
 """Configs that must have run before a model is fitted."""
-TRIALS_PER_BRANCH = 3
-ODD_SIZE_ODDS = 0.25
-"""How much less likely an opening draw is for each size that is not a power of two, which hardware tends to favour."""
-ODD_SIZE_HANDICAP = 0.4
-"""The same leaning, in standard deviations of the model's score. Results soon outweigh it."""
-SPEED_OFFSET = 0.3
-"""Priors err by a factor, so their error is modelled in logarithms. The offset mutes the slowest configs."""
+ODD_SIZE_HANDICAP = 0.25
+"""For a size that is not a power of two, in standard deviations of the model's score. Results soon outweigh it."""
+OPTIMISM = 4.0
+"""Standard deviations in a neighbour's favour. One knob can be a cliff, which a smooth model would not look over."""
 MAX_POINTS = 128
-MAX_SCORED = 3000
+MAX_SCORED = 1500
 LEADERS = 4
+ALONE = 0.75
+"""The share of the budget for which a search that its priors may mislead goes on without them."""
 
 
 class ModelSampler(ConfigSampler):
-    """The priors' winners, then a look at each branch, then the model's choices."""
+    """The priors' best configs, then a look at each branch, then the model's choices."""
 
     def __init__(self, knowledge: Knowledge, seed: int) -> None:
         super().__init__(knowledge, seed)
-        self._model = Surrogate(knowledge.candidates.encoding.weights)
-        self._correction = Surrogate(knowledge.candidates.encoding.weights)
+        weights = knowledge.candidates.encoding.weights
+        self._model = Surrogate(np.r_[weights, [programs.WEIGHT] * len(PROGRAM_FEATURES)])
+        self._inherited: set[str] = set()  # the configs that the priors chose
 
     def propose(self, study: optuna.Study, count: int) -> Iterator[Config]:
-        known = self.known
+        known, candidates = self.known, self.known.candidates
         known.warm_start.refresh()
-        speeds = relative_speeds(known.results)
-        leaders = [known.results[index].config for index in np.argsort(-speeds, kind="stable")[:LEADERS]]
-        known.candidates.grow(leaders)
-        ready = np.count_nonzero(speeds) >= MODEL_RESULTS and known.candidates.features.shape[1] > 0
+        results = known.results
+        is_alone = known.warm_start.may_mislead(results) and len(results) < ALONE * known.budget
+        is_guided = known.warm_start.has_model and not is_alone
+        if is_alone:
+            results = [result for result in results if config_key(result.config) not in self._inherited]
+        speeds = relative_speeds(results)
+        leaders = [results[index].config for index in np.argsort(-speeds, kind="stable")[:LEADERS]]
+        candidates.grow(leaders)
+        ready = np.count_nonzero(speeds) >= MODEL_RESULTS and candidates.features.shape[1] > 0
         rows = itertools.chain(
-            (row for row in known.warm_start.winners if known.candidates.untried[row]),
+            (self._inherit(row) for row in known.warm_start.winners if candidates.untried[row]),
             self._cover_branches(),
-            self._promising(speeds, leaders) if ready else self._opening(),
+            self._promising(results, leaders, is_guided) if ready else self._opening(),
         )
-        for row in itertools.islice(rows, min(count, known.candidates.untried_count)):
-            yield known.candidates.configs[row]
+        with one_thread():
+            for row in itertools.islice(rows, min(count, candidates.untried_count)):
+                yield candidates.configs[row]
 
-    def _guided(self) -> bool:
-        """Whether to follow the priors' model: yes until the results speak against it."""
-        results, warm_start = self.known.results, self.known.warm_start
-        if not warm_start.has_model:
-            return False
-        return len(results) < VERDICT_RESULTS or warm_start.trust(results) in (Trust.PARTIAL, Trust.FULL)
+    def _inherit(self, row: int) -> int:
+        self._inherited.add(config_key(self.known.candidates.configs[row]))
+        return row
 
     def _cover_branches(self) -> Iterator[int]:
         """A look at each branch, however small, and whatever the priors think of it."""
-        candidates, guided = self.known.candidates, self._guided()
-        for looks in range(1 if guided else TRIALS_PER_BRANCH):
-            for branch in np.unique(candidates.branch):
-                inside = candidates.branch == branch
-                rows = np.flatnonzero(inside & candidates.untried)
-                if rows.size and inside.sum() - rows.size <= looks:
-                    yield self._favourite(rows) if guided else self._draw(rows)
+        candidates = self.known.candidates
+        for branch in range(len(candidates.space.branches)):
+            rows = np.flatnonzero(candidates.branch == branch)
+            if rows.size and candidates.untried[rows].all():
+                yield self._open_with(rows)
 
     def _opening(self) -> Iterator[int]:
-        """Until there are results to model: the priors' favourites and random draws, which test the priors, in turn."""
-        candidates = self.known.candidates
-        for turn in itertools.count():
-            if self._guided() and turn % 2 == 0:
-                yield self._favourite(np.flatnonzero(candidates.untried))
-            else:
-                branch = self._rng.choice(np.unique(candidates.branch[candidates.untried]))
-                yield self._draw(np.flatnonzero(candidates.untried & (candidates.branch == branch)))
+        while True:
+            yield self._open_with(np.flatnonzero(self.known.candidates.untried))
 
-    def _draw(self, rows: np.ndarray) -> int:
-        candidates = self.known.candidates
-        odds = ODD_SIZE_ODDS ** candidates.encoding.odd_sizes(candidates.features[rows])
-        return int(self._rng.choice(rows, p=odds / odds.sum()))
+    def _open_with(self, rows: np.ndarray) -> int:
+        known, asked = self.known, [*self.known.asked, *self.planned]
+        probe = known.warm_start.probe(rows, asked)
+        return opening.draw(known.candidates, rows, asked, self._rng) if probe is None else self._inherit(probe)
 
-    def _favourite(self, rows: np.ndarray) -> int:
-        rows = self._shortlist(rows, [self.known.candidates.configs[row] for row in self.known.warm_start.winners])
-        return int(rows[self.known.warm_start.expected_speeds(self.known.candidates.features[rows]).argmax()])
-
-    def _promising(self, speeds: np.ndarray, leaders: Sequence[Config]) -> Iterator[int]:
-        candidates = self.known.candidates
-        rows = self._shortlist(np.flatnonzero(candidates.untried), leaders)
-        awaited = self._features([*self.known.pending.values(), *self.planned])
-        guided = self._guided()
-        forecast, best = self._forecast(speeds, np.vstack([candidates.features[rows], awaited]), guided)
+    def _promising(self, results: Sequence[Observation], leaders: Sequence[Config], is_guided: bool) -> Iterator[int]:
+        known, candidates = self.known, self.known.candidates
+        rows = np.flatnonzero(candidates.untried)
+        by_knob = np.ascontiguousarray(candidates.levels[rows].T)
+        changes = (by_knob != candidates.encoding.levels(leaders)[:, :, None]).sum(axis=1, dtype=np.int16)
+        if len(rows) > MAX_SCORED:  # those fewest knobs away from a leader, and a sample of the rest
+            order = changes.min(axis=0) + self._rng.random(len(rows))
+            order[self._rng.integers(len(rows), size=MAX_SCORED // 2)] = -1
+            kept = np.argpartition(order, MAX_SCORED)[:MAX_SCORED]
+            rows, changes = rows[kept], changes[:, kept]
+        awaited = candidates.encoding.levels([*known.pending.values(), *self.planned])
+        forecast, best = self._forecast(results, np.vstack([candidates.levels[rows], awaited]), is_guided)
         for index in range(len(awaited)):
             forecast.expect_result(len(rows) + index)
-        adjacent = (candidates.levels[rows] != candidates.encoding.levels(leaders[:1])).sum(axis=1) == 1
-        for turn in range(len(rows)):
-            allowed = candidates.untried[rows]
-            # A guided search is short, and must polish its best config from the start.
-            if guided and turn % 2 == 0 and (allowed & adjacent).any():
-                allowed &= adjacent
-            # Expected improvement alone prefers the unknown to the last few percent of a smooth peak.
-            merit = forecast.mean if turn % 4 == 1 else forecast.expected_improvement(best)
+        is_short = known.warm_start.effort(known.results) < 1
+        for turn in itertools.islice(itertools.count(len(results) + len(awaited)), len(rows)):
+            allowed, merit = candidates.untried[rows], forecast.log_expected_improvement(best)
+            if turn % 4 == 3 and (near := allowed & (changes.min(axis=0) == 1)).any():
+                allowed, merit = near, forecast.mean + OPTIMISM * forecast.spread
+            elif is_short and turn % 2 == 0 and (near := allowed & (changes[0] == 1)).any():
+                allowed = near  # a short search must polish its best config from the start
             index = int(np.where(allowed, merit[: len(rows)], -np.inf).argmax())
-            yield rows[index]
+            yield self._inherit(rows[index]) if is_guided else rows[index]
             forecast.expect_result(index)
 
-    def _forecast(self, speeds: np.ndarray, points: np.ndarray, guided: bool) -> tuple[Forecast, float]:
-        """The forecast at `points`, and the best result so far on its scale."""
-        results, warm_start = self.known.results, self.known.warm_start
+    def _forecast(self, results: Sequence[Observation], levels: np.ndarray, is_guided: bool) -> tuple[Forecast, float]:
+        """The forecast for the configs with these `levels`, and the best result so far on its scale."""
+        encoding, speeds = self.known.candidates.encoding, relative_speeds(results)
         kept = informative(speeds, MAX_POINTS)
-        features, speeds = self._features([results[index].config for index in kept]), speeds[kept]
-        if guided:
-            model, scores = self._correction, np.log(speeds + SPEED_OFFSET)
-            guess = np.log(warm_start.expected_speeds(np.vstack([features, points])) + SPEED_OFFSET)
-        else:
-            model, scores = self._model, _normal_scores(speeds)
-            guess = -ODD_SIZE_HANDICAP * self.known.candidates.encoding.odd_sizes(np.vstack([features, points]))
-        model.fit(features, scores - guess[: len(scores)])
-        forecast = model.forecast(points)
-        forecast.mean += guess[len(scores) :]
+        results, scores, told = [results[index] for index in kept], _scores(speeds[kept]), len(kept)
+        levels = np.vstack([encoding.levels([result.config for result in results]), levels])
+        points = encoding.features(levels)
+        guess = -ODD_SIZE_HANDICAP * encoding.odd_sizes(levels)
+        if is_guided:
+            expected = self.known.warm_start.expected_speeds(points)
+            guess += _slope(expected[:told], scores - guess[:told]) * expected
+        points = np.hstack([points, programs.program_features(results, points)])
+        self._model.fit(points[:told], scores - guess[:told])
+        forecast = self._model.forecast(points[told:])
+        forecast.mean += guess[told:]
         return forecast, scores.max()
 
-    def _shortlist(self, rows: np.ndarray, leaders: Sequence[Config]) -> np.ndarray:
-        """As many rows as are affordable to score: those fewest knobs away from a leader, and a sample of the rest."""
-        if len(rows) <= MAX_SCORED:
-            return rows
-        candidates = self.known.candidates
-        rows = self._rng.permutation(rows)
-        levels = candidates.levels[rows]
-        changes = [(levels != leader).sum(axis=1) for leader in candidates.encoding.levels(leaders)]
-        closest = np.argsort(np.min(changes, axis=0), kind="stable")[: MAX_SCORED // 2]
-        return np.r_[rows[closest], np.delete(rows, closest)[: MAX_SCORED // 2]]
 
-    def _features(self, configs: Sequence[Config]) -> np.ndarray:
-        encoding = self.known.candidates.encoding
-        return encoding.features(encoding.levels(configs))
-
-
-def _normal_scores(speeds: np.ndarray) -> np.ndarray:
-    """Ranks, spread like a normal sample. Raw speeds have cliffs, which a smooth model would spend itself on."""
-    from scipy.special import ndtri
-
+def _scores(speeds: np.ndarray) -> np.ndarray:
+    """Ranks smooth over cliffs and tell slow configs apart. Squared speeds say how far the best ones stand out."""
     ordered = np.sort(speeds)
     ranks = (np.searchsorted(ordered, speeds, "left") + np.searchsorted(ordered, speeds, "right")) / 2
-    return ndtri(ranks / len(speeds))
+    normal = np.array([NormalDist().inv_cdf(rank / len(speeds)) for rank in ranks])
+    return _standardised(_standardised(normal) + _standardised(speeds**2))
+
+
+def _standardised(values: np.ndarray) -> np.ndarray:
+    return (values - values.mean()) / max(values.std(), 1e-3)
+
+
+def _slope(expected: np.ndarray, scores: np.ndarray) -> float:
+    """How much of the priors' forecast to believe: as much as has come true."""
+    expected = expected - expected.mean()
+    return max(float(expected @ scores / (expected @ expected + 0.01)), 0.0)

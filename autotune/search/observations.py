@@ -34,6 +34,8 @@ class Prior:
 
     observations: Sequence[Observation]
     distance: float
+    has_ended: bool = False
+    """Whether its search is known to be over, so that its best config is a winner however few the observations."""
 
 
 def relative_speeds(observations: Sequence[Observation]) -> np.ndarray:

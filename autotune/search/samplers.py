@@ -27,6 +27,7 @@ class Knowledge:
     candidates: Candidates
     parameters: Parameters
     warm_start: WarmStart
+    budget: int
     results: list[Observation] = field(default_factory=list)
     pending: dict[str, Config] = field(default_factory=dict)
 

@@ -1,36 +1,36 @@
-"""A Gaussian process over config features, which learns how much each feature matters."""
+"""A Gaussian process over config features, which learns how much each feature matters.
+
+It is written in NumPy, since importing scikit-learn's takes longer than all the fits of a search.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
+import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
-NOISE = 0.04
+NOISE = 0.005
 """The share of the targets' variance that is first assumed to have no smooth cause."""
-LOG_BOUNDS = (-9.0, 5.0)
-TUNING_STEPS = 8
+SHIFT = 0.1
+"""The variance of the mean, which may differ from that of the results, since they favour fast configs."""
+PRIOR_SPREAD = 0.6
+"""Of the logarithm of each hyperparameter. It keeps a few results from ruling out a knob."""
+TUNING_STEPS = 5
 
+_LEADS = np.linspace(-12, 12, 481)
+_LOG_IMPROVEMENTS = np.log(
+    [lead * math.erfc(-lead / math.sqrt(2)) / 2 + math.exp(-(lead**2) / 2) / math.sqrt(2 * math.pi) for lead in _LEADS]
+)
 
-def load_libraries() -> None:
-    """They take seconds, and are otherwise loaded by the first fit."""
-    importlib.import_module("sklearn.gaussian_process")
-
-
-@functools.cache
-def _thread_pools() -> Any:
-    import scipy.linalg  # noqa: F401  (its BLAS must be loaded to be found)
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
+_thread_pools = functools.cache(ThreadpoolController)
 
 
 @contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """The matrices are small, and the other cores are busy building or timing kernels."""
     with _thread_pools().limit(limits=1, user_api="blas"):
         yield
@@ -44,78 +44,85 @@ class Surrogate:
         self._expected = np.log(np.r_[feature_weights, 1.0, NOISE])
         self._hyperparameters = self._expected
 
-    @_one_thread()
     def fit(self, features: np.ndarray, targets: np.ndarray, doubt: np.ndarray | float = 0.0) -> None:
         """`doubt` is extra noise variance for each target, as a share of the targets' variance."""
-        from scipy.optimize import minimize
-
         self._offset, self._scale = targets.mean(), max(targets.std(), 0.01)
-        data = (features, (targets - self._offset) / self._scale, doubt)
-        self._hyperparameters = minimize(
-            self._loss,
-            self._hyperparameters,
-            args=data,
-            jac=True,
-            method="L-BFGS-B",
-            bounds=[LOG_BOUNDS] * len(self._expected),
-            options={"maxiter": TUNING_STEPS, "maxfun": TUNING_STEPS},
-        ).x
-        self._process = _fitted_process(self._hyperparameters, *data)
+        targets = (targets - self._offset) / self._scale
+        # Rprop: a hyperparameter's step grows while its gradient keeps its sign, and halves when that turns.
+        step, last = np.full(len(self._expected), 0.4), 0.0
+        for _ in range(TUNING_STEPS):
+            gradient = self._gradient(features, targets, doubt)
+            step *= np.where(gradient * last < 0, 0.5, np.where(gradient * last > 0, 1.2, 1.0))
+            self._hyperparameters = self._hyperparameters - np.clip(gradient * PRIOR_SPREAD**2, -step, step)
+            last = gradient
+        self._points, _, self._precision = self._solve(features, doubt)
+        self._coefficients = self._precision @ targets
 
-    @_one_thread()
-    def predict(self, features: np.ndarray) -> np.ndarray:
-        return self._offset + self._scale * self._process.predict(_weighted(features, self._hyperparameters))
-
-    @_one_thread()
     def forecast(self, features: np.ndarray) -> Forecast:
-        return Forecast(self._process, _weighted(features, self._hyperparameters), self._offset, self._scale)
+        points, (signal, noise) = self._weighted(features), np.exp(self._hyperparameters[-2:])
+        covariance = signal * similarity(self._points, points) + SHIFT
+        mean = self._offset + self._scale * (self._coefficients @ covariance)
+        return Forecast(mean, points, covariance, self._precision @ covariance, signal, noise, self._scale)
 
-    def _loss(
-        self, hyperparameters: np.ndarray, features: np.ndarray, targets: np.ndarray, doubt: np.ndarray | float
-    ) -> tuple[float, np.ndarray]:
-        """The negative log posterior and its gradient. The log-normal prior keeps a few results from overfitting.
+    def _weighted(self, features: np.ndarray) -> np.ndarray:
+        return features * np.exp(self._hyperparameters[:-2] / 2)
 
-        scikit-learn's own gradient builds an array of results x results x features, which is several times slower.
-        """
-        from scipy.linalg import cho_solve
+    def _solve(self, features: np.ndarray, doubt: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The weighted points, their similarities, and the inverse of their covariance."""
+        points, (signal, noise) = self._weighted(features), np.exp(self._hyperparameters[-2:])
+        alike = similarity(points, points)
+        return points, alike, np.linalg.inv(signal * alike + SHIFT + np.eye(len(points)) * (noise + doubt + 1e-4))
 
-        process = _fitted_process(hyperparameters, features, targets, doubt)
-        points = process.X_train_
-        misfit = cho_solve((process.L_, True), np.eye(len(points))) - np.outer(process.alpha_, process.alpha_)
-        pull = misfit * process.kernel_.k1(points)
-        by_weight = 0.5 * (points * (pull @ points - points * pull.sum(axis=1, keepdims=True))).sum(axis=0)
-        gradient = np.r_[by_weight, 0.5 * pull.sum(), 0.5 * misfit.trace() * np.exp(hyperparameters[-1])]
-        surprise = hyperparameters - self._expected
-        return 0.5 * surprise @ surprise - process.log_marginal_likelihood_value_, gradient + surprise
+    def _gradient(self, features: np.ndarray, targets: np.ndarray, doubt: np.ndarray | float) -> np.ndarray:
+        """Of the negative log posterior, by the hyperparameters."""
+        points, alike, precision = self._solve(features, doubt)
+        signal, noise = np.exp(self._hyperparameters[-2:])
+        coefficients = precision @ targets
+        misfit = precision - np.outer(coefficients, coefficients)
+        pull = signal * misfit * alike**2
+        by_weight = (points * (pull @ points - points * pull.sum(axis=1, keepdims=True))).sum(axis=0)
+        likelihood = np.r_[by_weight, signal * (misfit * alike).sum(), noise * misfit.trace()] / 2
+        return likelihood + (self._hyperparameters - self._expected) / PRIOR_SPREAD**2
 
 
 class Forecast:
     """The mean and spread at some points, where the spread can allow for results that are still to come."""
 
-    def __init__(self, process: Any, points: np.ndarray, offset: float, scale: float) -> None:
-        from scipy.linalg import solve_triangular
+    def __init__(
+        self,
+        mean: np.ndarray,
+        points: np.ndarray,
+        covariance: np.ndarray,
+        solved: np.ndarray,
+        signal: float,
+        noise: float,
+        scale: float,
+    ) -> None:
+        self.mean, self._points, self._signal, self._noise, self._scale = mean, points, signal, noise, scale
+        self._explained = [(solved, covariance)]
+        self._variance = signal + SHIFT - (solved * covariance).sum(axis=0)
 
-        self._kernel, self._noise, self._points, self._scale = process.kernel_, np.min(process.alpha), points, scale
-        covariance = self._kernel(process.X_train_, points)
-        self.mean: np.ndarray = offset + scale * (process.alpha_ @ covariance)
-        self._explained = [solve_triangular(process.L_, covariance, lower=True, check_finite=False)]
-        self._variance = self._kernel.diag(points) - (self._explained[0] ** 2).sum(axis=0)
+    @property
+    def spread(self) -> np.ndarray:
+        return self._scale * np.sqrt(np.maximum(self._variance, 1e-6))
 
-    @_one_thread()
     def expect_result(self, index: int) -> None:
         """Shrink the spread around a point that will be measured, so that a batch does not crowd one spot."""
-        covariance = self._kernel(self._points[[index]], self._points)[0]
-        covariance -= sum(rows[:, index] @ rows for rows in self._explained)
-        row = covariance / np.sqrt(max(self._variance[index], 0.0) + self._noise)
-        self._explained.append(row[None])
+        covariance = self._signal * similarity(self._points[[index]], self._points)[0] + SHIFT
+        covariance -= sum(left[:, index] @ right for left, right in self._explained)
+        row = covariance / np.sqrt(max(self._variance[index], 0.0) + self._noise + 1e-4)
+        self._explained.append((row[None], row[None]))
         self._variance -= row**2
 
-    def expected_improvement(self, best: float) -> np.ndarray:
-        from scipy.special import ndtr
+    def log_expected_improvement(self, best: float) -> np.ndarray:
+        spread = self.spread
+        return np.log(spread) + np.interp((self.mean - best) / spread, _LEADS, _LOG_IMPROVEMENTS)
 
-        spread = self._scale * np.sqrt(np.maximum(self._variance, 1e-6))
-        lead = (self.mean - best) / spread
-        return spread * (lead * ndtr(lead) + np.exp(-(lead**2) / 2) / np.sqrt(2 * np.pi))
+
+def similarity(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A rational quadratic kernel. Its long tail lets one result speak for its whole strategy."""
+    halves = [np.einsum("ij,ij->i", points, points) / 2 for points in (first, second)]
+    return 1 / (1 + halves[0][:, None] + halves[1] - first @ second.T)
 
 
 def informative(scores: np.ndarray, limit: int) -> np.ndarray:
@@ -125,20 +132,3 @@ def informative(scores: np.ndarray, limit: int) -> np.ndarray:
         return order
     best = limit // 2
     return np.r_[order[:best], order[np.linspace(best, len(order) - 1, limit - best).astype(int)]]
-
-
-def _weighted(features: np.ndarray, hyperparameters: np.ndarray) -> np.ndarray:
-    return features * np.exp(hyperparameters[:-2] / 2)
-
-
-def _fitted_process(
-    hyperparameters: np.ndarray, features: np.ndarray, targets: np.ndarray, doubt: np.ndarray | float
-) -> Any:
-    from sklearn.gaussian_process import GaussianProcessRegressor
-    from sklearn.gaussian_process.kernels import RBF, ConstantKernel
-
-    signal, noise = np.exp(hyperparameters[-2:])
-    # The constant lets the mean differ from that of the results, which favour fast configs.
-    kernel = ConstantKernel(signal) * RBF() + ConstantKernel(1.0)
-    process = GaussianProcessRegressor(kernel, alpha=noise + doubt + 1e-4, optimizer=None)
-    return process.fit(_weighted(features, hyperparameters), targets)

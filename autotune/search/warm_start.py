@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from autotune.core.space import Config
 from autotune.search.candidates import Candidates
 from autotune.search.observations import Observation, Prior, relative_speeds
-from autotune.search.surrogate import Surrogate, informative
+from autotune.search.surrogate import Surrogate, informative, one_thread, similarity
 
 MAX_PRIORS = 8
 MAX_WINNERS = 4
@@ -20,20 +20,13 @@ MODEL_POINTS = 12
 THOROUGH_POINTS = 40
 """With fewer, the priors may be searches that have only begun, and agreeing with them proves little."""
 VERDICT_RESULTS = 6
-GOOD_ERROR = 0.1
-GOOD_CORRELATION = 0.8
-USEFUL_CORRELATION = 0.5
+OPENING = 8
+"""Of the search's first configs, the priors choose those up to this number."""
+GOOD_ERROR = 0.06
+EDITED_ERROR = 0.10
+USELESS_ERROR = 0.3
 GOOD_WINNER = 0.9
 UNBEATEN_WINNER = 0.98
-
-
-class Trust(enum.Enum):
-    """How well the priors have predicted this workload's results."""
-
-    NONE = enum.auto()
-    WINNERS = enum.auto()  # their model is wrong, but one of their winners is good
-    PARTIAL = enum.auto()
-    FULL = enum.auto()
 
 
 class WarmStart:
@@ -47,57 +40,83 @@ class WarmStart:
         self._points = 0
         self.winners: list[int] = []
         """The candidate rows closest to the priors' best configs, nearest workload first."""
-        self._verdict: tuple[int, Trust] | None = None
+        self._measured = np.empty(0, dtype=int)  # the candidate rows that the priors have times for
+        self._errors: dict[int, float] = {}  # by the number of results
 
     def replace(self, priors: Sequence[Prior]) -> None:
         """Cheap: the model is fitted by `refresh`, when a round is planned."""
         useful = [prior for prior in priors if any(seen.time_us is not None for seen in prior.observations)]
         nearest = sorted(useful, key=lambda prior: prior.distance)[:MAX_PRIORS]
-        self.priors = [Prior(tuple(prior.observations), prior.distance) for prior in nearest]
+        self.priors = [Prior(tuple(prior.observations), prior.distance, prior.has_ended) for prior in nearest]
 
     def refresh(self) -> None:
         if self.priors == self._modelled:
             return
-        self._modelled, self._verdict = self.priors, None
+        self._modelled, self._errors = self.priors, {}
         self.winners = self._map_winners()
-        self._fit()
+        with one_thread():
+            self._fit()
 
     @property
     def has_model(self) -> bool:
         return self._points >= MODEL_POINTS and self._candidates.encoding.weights.size > 0
 
     def expected_speeds(self, features: np.ndarray) -> np.ndarray:
-        return np.clip(self._model.predict(features), 0.0, None)
+        return np.clip(self._model.forecast(features).mean, 0.0, None)
 
-    def trust(self, results: Sequence[Observation]) -> Trust:
-        """`results` may only grow from one call to the next."""
+    def probe(self, rows: np.ndarray, asked: Sequence[Config]) -> int | None:
+        """One of `rows` that was fast for the priors, and is unlike all of `asked`.
+
+        Configs near the priors' best would agree with them even where the optimum has moved far away.
+        """
+        candidates, encoding = self._candidates, self._candidates.encoding
+        rows = np.intersect1d(rows, self._measured)
+        if not self.has_model or not rows.size or len(asked) >= OPENING:
+            return None
+        features, scale = candidates.features[rows], np.sqrt(encoding.weights)
+        alike = similarity(features * scale, encoding.features(encoding.levels(asked)) * scale).max(axis=1, initial=0)
+        return int(rows[(self.expected_speeds(features) * (1 - alike)).argmax()])
+
+    def effort(self, results: Sequence[Observation]) -> float:
+        """The share of a cold search's trials that this one needs, by how right the priors have been."""
         if not self.priors or len(results) < VERDICT_RESULTS:
-            return Trust.NONE
+            return 1.0
         if not self._modelled:
             self.refresh()
-        if self._verdict is None or self._verdict[0] != len(results):
-            self._verdict = (len(results), self._judge(results))
-        return self._verdict[1]
+        error = self.error(results) if self._points >= THOROUGH_POINTS else math.inf
+        if self._candidates.is_large:
+            is_edited = any(prior.distance == 0 and prior.has_ended for prior in self._modelled)
+            return 1 / 3 if error <= GOOD_ERROR else 1 / 2 if is_edited and error <= EDITED_ERROR else 1.0
+        effort = min(max(error / USELESS_ERROR, 1 / 4), 1.0)
+        # A lone observation is a finished search's winner.
+        if error < math.inf or any(prior.has_ended or len(prior.observations) == 1 for prior in self._modelled):
+            candidates = self._candidates
+            levels = candidates.encoding.levels([result.config for result in results])
+            is_winner = (levels[:, None] == candidates.levels[self.winners]).all(axis=2).any(axis=1)
+            speed = relative_speeds(results)[is_winner].max(initial=0.0)
+            effort = min(effort, 1 / 3 if speed >= UNBEATEN_WINNER else 1 / 2 if speed >= GOOD_WINNER else 1.0)
+        return effort
 
-    def _judge(self, results: Sequence[Observation]) -> Trust:
-        candidates = self._candidates
-        speeds = relative_speeds(results)
-        levels = candidates.encoding.levels([result.config for result in results])
-        is_winner = (levels[:, None] == candidates.levels[self.winners]).all(axis=2).any(axis=1)
-        winner_speed = speeds[is_winner].max(initial=0.0)
-        ran = speeds > 0
-        if self._points < THOROUGH_POINTS or ran.sum() < VERDICT_RESULTS:
-            # A lone observation is a finished search's winner.
-            finished = any(len(prior.observations) == 1 for prior in self._modelled)
-            return Trust.PARTIAL if finished and winner_speed >= UNBEATEN_WINNER else Trust.NONE
-        expected, speeds = self.expected_speeds(candidates.encoding.features(levels[ran])), speeds[ran]
-        correlation = _correlation(expected, speeds)
-        agrees = correlation >= GOOD_CORRELATION or np.std(expected - speeds) <= GOOD_ERROR
-        if agrees and winner_speed >= GOOD_WINNER:
-            return Trust.FULL
-        if agrees or correlation >= USEFUL_CORRELATION:
-            return Trust.PARTIAL
-        return Trust.WINNERS if winner_speed >= GOOD_WINNER else Trust.NONE
+    def may_mislead(self, results: Sequence[Observation]) -> bool:
+        """Whether their good configs could hold the search on a lower peak than it would climb alone."""
+        is_judged = len(results) >= VERDICT_RESULTS
+        return bool(self.priors) and self._candidates.is_large and is_judged and self.effort(results) == 1
+
+    def error(self, results: Sequence[Observation]) -> float:
+        """By how much the priors have missed the relative speeds of `results`, which may only grow between calls."""
+        if len(results) not in self._errors:
+            encoding, speeds = self._candidates.encoding, relative_speeds(results)
+            ran = [result.config for result in results if result.time_us is not None]
+            if not self.has_model or len(ran) < VERDICT_RESULTS:
+                return math.inf
+            with one_thread():
+                forecast = self._model.forecast(encoding.features(encoding.levels(ran)))
+            # Where the priors have no times, their model may be wrong though the workloads are alike.
+            weights, speeds = 1 / (forecast.spread**2 + 0.02**2), speeds[speeds > 0]
+            expected = np.maximum(forecast.mean, 0.01)
+            expected *= (weights * expected) @ speeds / ((weights * expected) @ expected)
+            self._errors[len(results)] = math.sqrt(np.average((expected - speeds) ** 2, weights=weights))
+        return self._errors[len(results)]
 
     def _map_winners(self) -> list[int]:
         nearest = self.priors[:MAX_WINNERS]
@@ -126,7 +145,4 @@ class WarmStart:
             kept = informative(speed + 0.1 * np.log(weight), MAX_POINTS)
             doubt = 0.03 * np.maximum(-np.log(weight[kept]), 0.0)
             self._model.fit(encoding.features(distinct[kept]), speed[kept], doubt)
-
-
-def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    return float(np.corrcoef(first, second)[0, 1]) if min(first.std(), second.std()) > 1e-9 else 0.0
+            self._measured = self._candidates.rows_of(distinct[kept])

@@ -36,7 +36,7 @@ class History:
         hinted = by_config([*self._others, *self.current] if force else self._others).values()
         hints = [Observation(trial.config, trial.time_us) for trial in hinted]
         hints = hints or [Observation(each.config, each.time_us) for each in stored if each != winner]
-        self.hints = [Prior(hints, 0.0)] if hints else []
+        self.hints = [Prior(hints, 0.0, has_ended=bool(stored))] if hints else []
 
         counted = [trial for trial in self.current if target.includes(trial.config) and not force]
         # When nothing at all has worked, the fault may lie in a header, say. So it may when the winner's have changed.

@@ -16,7 +16,6 @@ from ..core.errors import CompilerMissingError
 from ..core.space import Config, config_key
 from ..manifest.imports import switches_for
 from ..search.loop import ROUND
-from ..search.surrogate import load_libraries
 from ..store.binaries import Binary
 from ..store.trials import Trial
 from ..workers.builds import BATCH, BuildQueue, Outcome
@@ -119,9 +118,6 @@ class LocalExecutor:
         self._start_runners()
         if not self._is_timing_cpu():
             self._builds.start()
-        needs_model = any(each.study.target.options.sampler == "model" for each in self._pipelines)
-        if self._kind == "cuda" and needs_model and self._builds.is_compiling:
-            load_libraries()  # while the first kernels are built, and not when builders wait for a round
         self._is_holding_back = False
         self._pool.poll()
         self._drop_ended()

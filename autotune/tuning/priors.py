@@ -39,7 +39,10 @@ class PriorTrials:
             if winner.device["name"] != self.device.name or (winner.workload != own and winner.key not in self._live):
                 near.append((far, winner))
         near.sort(key=lambda pair: pair[0])
-        return [Prior(self._trials(each) if isinstance(each, Winner) else each, far) for far, each in near[:MAX_PRIORS]]
+        return [
+            Prior(self._trials(each), far, has_ended=True) if isinstance(each, Winner) else Prior(each, far)
+            for far, each in near[:MAX_PRIORS]
+        ]
 
     def _trials(self, winner: Winner) -> Sequence[Observation]:
         if (name := (winner.device["name"], winner.key)) not in self._read:

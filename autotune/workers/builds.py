@@ -89,10 +89,6 @@ class BuildQueue:
         if not build.is_over:
             self._waiting.setdefault(group, []).append(build)
 
-    @property
-    def is_compiling(self) -> bool:
-        return any(not any(build.needs_tracing for build in batch) for batch in self._running.values())
-
     def has(self, group: Hashable) -> bool:
         return bool(self._waiting.get(group)) or any(batch[0].group == group for batch in self._running.values())
 

@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 
@@ -115,6 +116,26 @@ def test_at_most_two_rounds_are_pending():
     assert search.stop_reason is None
 
 
+def test_each_result_makes_room_for_a_config():
+    search = Search(GRID, budget=64, early_stop=False)
+    pending = search.ask(8) + search.ask(8)
+    for _ in range(48):
+        config = pending.pop(len(pending) // 2)
+        search.tell(config, bowl(config))
+        pending += search.ask(8)
+        assert len(pending) == 16
+
+
+@pytest.mark.parametrize("value", [0, -1, 1e300, math.inf, math.nan])
+def test_odd_and_missing_features_do_no_harm(value):
+    search = Search(GRID, budget=32)
+    while search.stop_reason is None:
+        for config in search.ask(8):
+            features = {"waves": value, "threads": value if config["x"] % 2 else 64, "unknown": 1}
+            search.tell(config, bowl(config), features if config["y"] % 5 else {})
+    assert search.study.best_value <= 11
+
+
 def test_asking_one_at_a_time_gives_distinct_configs():
     search = Search(GRID, budget=21)
     while search.stop_reason is None:
@@ -162,7 +183,7 @@ def test_a_space_that_fits_is_enumerated_unless_its_priors_prove_right(related, 
     assert (len(seen), min(result.time_us for result in seen)) == (trials, 60)
 
 
-@pytest.mark.parametrize(("winner_us", "trials"), [(10.0, 24), (20.0, 48)], ids=["good", "poor"])
+@pytest.mark.parametrize(("winner_us", "trials"), [(10.0, 16), (10.5, 24), (20.0, 48)], ids=["best", "good", "poor"])
 def test_priors_that_predict_nothing_shorten_a_search_only_if_their_winner_is_good(winner_us, trials, run):
     times = {x: (10.0, 30.0)[x % 2] for x in range(200)} | {100: winner_us}
     opposite = {x: 40.0 - time for x, time in times.items()} | {100: 9.0}
@@ -194,15 +215,16 @@ def test_misuse_is_named():
         Search(GRID, budget=8).tell({"x": 1, "y": 1}, 1.0)
 
 
-def test_enumerating_is_silent_and_loads_no_model_library():
+def test_a_search_is_silent_and_loads_no_slow_library():
     script = """
 import sys
 from autotune.search import Observation, Prior, Search
 from autotune.core.space import Branch, Space
-search = Search(Space([Branch({"x": range(50)})]), budget=64)
-for config in search.ask(64):
-    search.tell(config, 1.0)
+search = Search(Space([Branch({"x": range(50)})]), budget=24)
+while search.stop_reason is None:
+    for config in search.ask(8):
+        search.tell(config, 1.0 + config["x"])
 print(search.stop_reason, "sklearn" in sys.modules, "scipy" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert (done.stdout, done.stderr) == ("exhausted False False\n", "")
+    assert (done.stdout, done.stderr) == ("budget False False\n", "")

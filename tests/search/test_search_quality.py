@@ -8,11 +8,11 @@ import sys
 import numpy as np
 import pytest
 from helpers import ROOT, write_manifest
-from scipy.optimize import approx_fprime
 
 from autotune.core.space import Branch, Space
-from autotune.search import Observation, Prior, Search
-from autotune.search.surrogate import Surrogate
+from autotune.search import PROGRAM_FEATURES, Observation, Prior, Search
+from autotune.search.programs import program_features
+from autotune.search.surrogate import PRIOR_SPREAD, Surrogate
 
 RESNET_SHAPES = [(64, 112), (64, 56), (256, 56), (128, 56), (128, 28), (512, 28)]
 RESNET_SHAPES += [(256, 28), (256, 14), (1024, 14), (512, 14), (512, 7), (2048, 7)]
@@ -83,18 +83,81 @@ def test_winners_come_first_nearest_first_and_made_valid():
     assert search.ask(2) == [{"strategy": "b", "threads": 512, "vector": 4}, far.config]
 
 
+def two_peaks(narrow_us):
+    """A broad peak of 10 µs, and far from it a narrow one."""
+
+    def time_us(config):
+        broad = 10 + sum((config[name] - 1) ** 2 for name in "abc") / 2
+        return broad if config["mode"] else narrow_us + sum((config[name] - 6) ** 2 for name in "abc")
+
+    return time_us
+
+
+PEAKS = Space([Branch({"mode": [False, True], **dict.fromkeys("abc", range(8))})])
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("keeps_trials", [True, False], ids=["trials", "winner"])
+def test_a_warm_search_finds_a_peak_that_its_prior_lacks(run, seed, keeps_trials):
+    earlier = run(Search(PEAKS, budget=64, seed=seed + 10), two_peaks(25))
+    search = Search(PEAKS, budget=64, seed=seed)
+    winner = min(earlier, key=lambda result: result.time_us)
+    search.learn_from([Prior(earlier if keeps_trials else [winner], 2, has_ended=True)])
+    assert min(result.time_us for result in run(search, two_peaks(6))) == 6
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_edit_that_changes_every_time_needs_half_the_trials(run, seed):
+    def edited(config):
+        return 0.8 * two_peaks(6)(config) * (1 + 0.01 * config["a"])
+
+    search = Search(PEAKS, budget=64, seed=seed)
+    search.learn_from([Prior(run(Search(PEAKS, budget=64, seed=seed), two_peaks(6)), 0, has_ended=True)])
+    warm, cold = run(search, edited), run(Search(PEAKS, budget=64, seed=seed), edited)
+    assert len(warm) <= len(cold) / 2
+    assert min(result.time_us for result in warm) <= min(result.time_us for result in cold)
+
+
+def test_the_opening_spreads_over_each_knob_and_spends_little_on_a_small_strategy():
+    knobs = dict.fromkeys("abcd", (1, 2, 4, 8))
+    space = Space([Branch({"strategy": ["large"], **knobs}), Branch({"strategy": ["small"], "e": range(8)})])
+    openings = [Search(space, budget=64, seed=seed).ask(8) for seed in range(20)]
+    small = [sum(config["strategy"] == "small" for config in configs) for configs in openings]
+    assert (min(small), statistics.median(small)) == (1, 1)
+    values = [len({config.get(name) for config in configs} - {None}) for configs in openings for name in knobs]
+    assert statistics.fmean(values) > 3.8  # random search has 3.5
+
+
+def test_a_program_that_is_not_built_has_its_features_estimated():
+    points = np.random.default_rng(0).random((40, 3))
+    threads = 32 * 2 ** (3 * points[:, 0] + 2 * points[:, 1])
+    results = [Observation({}, 1.0, {"threads": each}) for each in threads[:10]]
+    columns = program_features(results, points)
+    column = columns[:, PROGRAM_FEATURES.index("threads")]
+    assert np.corrcoef(column[10:], np.log(threads[10:]))[0, 1] > 0.99
+    assert np.count_nonzero(columns.any(axis=0)) == 1
+
+
 def test_the_surrogate_gradient_matches_finite_differences():
     rng = np.random.default_rng(0)
-    data = (rng.random((20, 3)), rng.normal(size=20), 0.1)
-    model, point = Surrogate(np.ones(3)), rng.normal(size=5)
-    numeric = approx_fprime(point, lambda at: model._loss(at, *data)[0], 1e-6)
-    assert model._loss(point, *data)[1] == pytest.approx(numeric, abs=1e-3)
+    features, targets, model = rng.random((20, 3)), rng.normal(size=20), Surrogate(np.ones(3))
+
+    def loss(at):
+        model._hyperparameters = at
+        precision, surprise = model._solve(features, 0.1)[2], (at - model._expected) / PRIOR_SPREAD
+        return (targets @ precision @ targets - np.linalg.slogdet(precision)[1] + surprise @ surprise) / 2
+
+    point = rng.normal(size=5)
+    numeric = [(loss(point + step) - loss(point - step)) / 2e-6 for step in 1e-6 * np.eye(5)]
+    model._hyperparameters = point
+    assert model._gradient(features, targets, 0.1) == pytest.approx(numeric, abs=1e-4)
 
 
 @pytest.fixture
 def last_line_of(monkeypatch, capsys):
     def run_benchmark(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        monkeypatch.syspath_prepend(ROOT / "benchmarks")
         runpy.run_path(str(ROOT / "benchmarks" / name), run_name="__main__")
         return json.loads(capsys.readouterr().out.splitlines()[-1])
 
@@ -107,13 +170,23 @@ def test_the_benchmark_ends_with_its_json_line(tmp_path, last_line_of):
     assert last_line_of("search_quality.py", tmp_path / "space.csv", "--seeds", 1) == {"64": 1.0, "128": 1.0}
 
 
+def test_columns_after_the_time_are_not_knobs(tmp_path, last_line_of):
+    rows = [f"{x},{1 + abs(x - 40) / 50},{32 * x or ''},{int(x == 9)},note" for x in range(100)]
+    (space := tmp_path / "space.csv").write_text("\n".join(["x,time_ms,threads,default,other", *rows]))
+    arguments = ["--seeds", 1, "--budgets", 32, "--pending", 16, "--from-default"]
+    assert last_line_of("search_quality.py", space, *arguments) == {"32": 1.0}
+    assert last_line_of("warm_quality.py", space, space, "--seeds", 1, "--change", 0) == {"worst_ratio": 1.0}
+    recorded = sys.modules["search_quality"].RecordedSpace(space)
+    assert (recorded.defaults, recorded.features['{"x":2}']) == ([{"x": 9}], {"threads": 64})
+
+
 def test_a_space_is_recorded_whole_and_can_be_replayed(tmp_path, last_line_of):
     manifest = write_manifest(tmp_path, "scaled_sine", {"x_shape": [32]}, imports=["toy_ops.py"])
     space = tmp_path / "space.csv.gz"
     assert last_line_of("record_space.py", manifest, space)["configs"] == 4
     header, *rows = gzip.decompress(space.read_bytes()).decode().split()
-    assert header == "block,laps,time_ms"
-    assert [row.rpartition(",")[0] for row in rows] == ["8,1", "8,20", "32,1", "32,20"]
+    assert header.startswith("block,laps,time_ms,")
+    assert [",".join(row.split(",")[:2]) for row in rows] == ["8,1", "8,20", "32,1", "32,20"]
     assert last_line_of("search_quality.py", space, "--seeds", 1, "--budgets", 4) == {"4": 1.0}
 
 

@@ -31,10 +31,15 @@ _ENDS: dict[str, Callable[[str, int], int]] = {
     "least": lambda _, size: range_around(size)[0],
     "greatest": lambda _, size: range_around(size)[1],
 }
+_WITHIN = _ENDS | {"between": lambda _, size: (sum(range_around(size)) // 2 - 1) | 1}
 
 
 def _doubled_if(chosen: str, name: str, size: int) -> int:
     return 2 * size + 1 if name == chosen else size
+
+
+def _least_if(chosen: str, name: str, size: int) -> int:
+    return range_around(size)[name != chosen]
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
@@ -147,7 +152,7 @@ def _with_other_scalars(op: Op, workload: Workload, types: Collection[type] = (b
     }
     changed = {name: others[type(value)](value) for name, value in workload.scalars.items() if type(value) in types}
     with suppress(ArgumentError):
-        return op.workload(op.facts(workload) | changed) if changed else None
+        return op.workload_like(workload, op.facts(workload) | changed) if changed else None
     return None
 
 
@@ -157,9 +162,12 @@ def at_other_sizes(op: Op, workload: Workload) -> dict[str, Workload]:
     # Each also grows alone, or a first call that is square would be checked only on squares.
     alone = {f"{name}-doubled": partial(_doubled_if, name) for name in names if len(names) > 1}
     ends = _ENDS if workload.is_ranged else {}
-    for name, resize in (_RESIZINGS | alone | ends).items() if names else ():
+    resizings = _RESIZINGS | alone | ends
+    if workload.varies:  # each range has a check of its own
+        resizings = _WITHIN | {f"{name}-least": partial(_least_if, name) for name in names if len(names) > 1}
+    for name, resize in resizings.items() if names else ():
         with suppress(ArgumentError):  # the op may have its own rule for these sizes
-            resized = op.workload(op.facts(workload.resized(resize)))
+            resized = op.workload_like(workload, op.facts(workload.resized(resize)))
             pairs = zip(resized.present.values(), workload.present.values(), strict=True)
             is_valid = not any(overlaps(new) and not overlaps(old) for new, old in pairs)  # a view keeps its strides
             if is_valid and all(resized.dynamic_sizes != each.dynamic_sizes for each in (workload, *found.values())):

@@ -125,6 +125,11 @@ class TensorSpec:
         return self.numel * self.itemsize
 
     @property
+    def extent(self) -> int:
+        """The elements from its first to its last in memory."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.element_strides, strict=True))
+
+    @property
     def element_strides(self) -> tuple[int, ...]:
         return self.strides or contiguous_strides(self.shape)
 
@@ -170,6 +175,7 @@ class Workload:
     variant: str | None = None
     is_ranged: bool = False  # it stands only for dynamic sizes like its own, as it does while it is tuned
     requires_grad: frozenset[str] = field(default=frozenset(), compare=False)  # the gradients that the call records
+    varies: bool = False  # whether its op's `varies` made it, of a call that could have a kernel for its size alone
 
     def __getitem__(self, name: str) -> Any:
         return {**self.tensors, **self.statics, **self.scalars}[name]
@@ -192,6 +198,10 @@ class Workload:
 
     def for_any_size(self) -> Workload:
         return replace(self, is_ranged=False) if self.is_ranged else self
+
+    def fixed(self) -> Workload:
+        """The workload of a call with these very tensors."""
+        return replace(self, dynamic={}, is_ranged=False, varies=False) if self.varies else self
 
     def resized(self, size_of: Any) -> Workload:
         """This workload with each dynamic dimension set to `size_of(name, size)`."""
@@ -226,6 +236,7 @@ class Workload:
 
 def distance(a: Mapping[str, Any], b: Mapping[str, Any]) -> float:
     """How unlike two workloads of one op are, given as JSON: a doubled dimension or another dtype counts about 1."""
+    a, b = _beside(a, b), _beside(b, a)
     total = 2.0 * sum(a["statics"].get(name) != b["statics"].get(name) for name in {*a["statics"], *b["statics"]})
     total += 0.25 * len(a["tensors"].keys() ^ b["tensors"].keys())
     total += doublings_apart(*({name: ends[1] for name, ends in each.get("ranges", {}).items()} for each in (a, b)))
@@ -235,6 +246,18 @@ def distance(a: Mapping[str, Any], b: Mapping[str, Any]) -> float:
     return total + sum(weight * _tensor_distance(*pair) for weight, pair in zip(weights, pairs, strict=True)) / max(
         sum(weights), 1
     )
+
+
+def _beside(described: Mapping[str, Any], other: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Beside a workload of fixed sizes, a range counts as its greatest size."""
+    ends = described.get("ranges")
+    if not ends or any(isinstance(size, str) for spec in other["tensors"].values() for size in spec["shape"]):
+        return described
+    tensors = {
+        name: {**spec, "shape": [ends[size][1] if size in ends else size for size in spec["shape"]]}
+        for name, spec in described["tensors"].items()
+    }
+    return {"statics": described["statics"], "tensors": tensors}
 
 
 def _sizes(spec: Mapping[str, Any]) -> list[int]:

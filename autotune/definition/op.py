@@ -103,6 +103,7 @@ class Op:
             ("constants", self.constants, self.tensor_names),
             *(("packs", each.packs, self.tensor_names) for each in self.templates),
             ("dynamic", self.dynamic, self.tensor_names),
+            ("varies", () if callable(self.varies) else self.varies or (), self.tensor_names),
             ("autocast", [self.autocast], ("reference", "keep", "lower", "float32")),
             ("hidden", self.hidden, self.output_names),
             ("modes", self.modes, tuple(modes.MODES)),
@@ -114,6 +115,10 @@ class Op:
                     raise DefinitionError(f"{self.name}: {option} names {name!r}; {suggest(name, known)}")
         if clash := set(self.mutates) & {*self.constants, *(name for each in self.templates for name in each.packs)}:
             raise DefinitionError(f"{self.name}: it mutates {clash.pop()}, which so can be neither packed nor constant")
+        if self.varies and "varies" in set(self.names) - set(self.tensor_names):
+            raise DefinitionError(f"{self.name}: an op that declares varies= cannot have an argument of that name")
+        if self.dynamic and self.varies:
+            raise DefinitionError(f"{self.name}: give dynamic= or varies=, not both")
         if clash := set(self.output_names) & set(self.names):
             raise DefinitionError(f"{self.name}: {clash.pop()!r} names both an argument and an output")
         for kind in ("cuda", "cpu"):
@@ -152,6 +157,32 @@ class Op:
         if self.canonical is not None:
             return replace(workload, statics=groups["static"] | call_by_name(self.canonical, self.facts(workload)))
         return workload
+
+    def varied(self, workload: Workload) -> Workload | None:
+        """What serves the call if its sizes vary: a workload that stands for their whole range."""
+        if not self.varies or workload.dynamic or any(spec.numel == 0 for spec in workload.present.values()):
+            return None
+        if not callable(self.varies):
+            varied = replace(workload, dynamic=self.varies)
+        elif (varied := call_by_name(self.varies, self.facts(workload))) is None:
+            return None
+        for name, own in workload.tensors.items():
+            if _memory(own) != _memory(varied.tensors.get(name)):
+                raise DefinitionError(f"{self.name}: varies must give {name} as a view of the same memory")
+        try:
+            self._check_dynamic_sizes(varied)
+        except ArgumentError:  # one of them is broadcast, say
+            return None
+        return replace(varied, varies=True, is_ranged=True) if varied.dynamic_sizes else None
+
+    def workload_like(self, other: Workload, values: Mapping[str, Any]) -> Workload:
+        """`other` with new values. It raises `ArgumentError` unless the same kernels can serve both."""
+        workload = self.workload(values)
+        if not other.varies:
+            return workload
+        if (varied := self.varied(workload)) is None or varied.key != other.key:
+            raise ArgumentError(f"{self.name}: these arguments belong to another workload")
+        return varied
 
     def _check_dynamic_sizes(self, workload: Workload) -> None:
         sizes: dict[str, int] = {}
@@ -261,6 +292,10 @@ class Op:
         if template is None or template.generic or not template.serves(workload, device):
             return False
         return template.accepts(config, workload, device, self._label(template, device.kind), was_tuned)
+
+
+def _memory(spec: TensorSpec | None) -> object:
+    return spec and (spec.dtype, spec.align, spec.extent)
 
 
 def _numbered(count: int) -> tuple[str, ...]:

@@ -56,9 +56,10 @@ def read_entries(op: Op, section: Section, mistakes: Mistakes, rehearsals: Rehea
     entries: list[Entry] = []
     failures = 0
     with mistakes.collecting(section, None):
+        ranges = sweeps.ranges_in(section)
         for single, swept in sweeps.expand(section, op.names):
             try:
-                entries += _entries(op, single, swept, rehearsals)
+                entries += _entries(op, single, swept, ranges, rehearsals)
             except ManifestError as error:
                 mistakes.add(error)
                 if (failures := failures + 1) == _MOST_FAILURES:
@@ -66,11 +67,15 @@ def read_entries(op: Op, section: Section, mistakes: Mistakes, rehearsals: Rehea
     return entries
 
 
-def _entries(op: Op, section: Section, swept: dict[str, Any], rehearsals: Rehearsals) -> Iterator[Entry]:
+def _entries(op: Op, section: Section, swept: dict[str, Any], ranges: int, rehearsals: Rehearsals) -> Iterator[Entry]:
     row = read_row(op, section)
     settings = row.settings
     names_device = len(settings.devices) > 1 or bool(swept.keys() & {"devices", "device"})
+    varies = ranges > 0 and not settings.tensors if settings.varies is None else settings.varies
+    calls = -(-settings.calls // max(ranges, 1))  # the ranges share them
     for call in row.calls:
+        if settings.varies and not (op.dynamic or op.varied(call.workload)):
+            raise section.error("varies", f"{op.name} has no size that can vary in this workload; remove varies")
         try:
             rehearsals.check(op, call.workload)
         except (ValueError, RuntimeError, TypeError) as error:
@@ -81,10 +86,11 @@ def _entries(op: Op, section: Section, swept: dict[str, Any], rehearsals: Rehear
             passes += _backward(op, section, row, call, name)
         for called, name, workload in passes:
             inputs = settings.inputs if called is op or settings.inputs in called.inputs else None
+            tuned = (called.varied(workload) if varies else None) or workload
             for kind in settings.devices or [""]:
                 unique = f"{name}-{kind}" if kind and names_device else name
                 devices = (kind,) if kind else KINDS
-                entry = Entry(called, unique, workload, {}, settings.tags, devices, inputs, settings.calls)
+                entry = Entry(called, unique, tuned, {}, settings.tags, devices, inputs, calls)
                 if settings.tensors and workload is call.workload:
                     path = (section.path.parent / os.path.expanduser(settings.tensors)).absolute()
                     place = f"{section.where('tensors')}: {op.name} {unique}"

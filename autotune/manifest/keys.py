@@ -86,6 +86,9 @@ class RowKeys(Model, extra="ignore"):
     sweep: dict[str, Annotated[Any, Field(json_schema_extra={"minItems": 1})]] | None = Field(
         None, description="Lists of values for the row's keys and named sizes. The row stands for their cross product."
     )
+    varies: Annotated[StrictBool, BeforeValidator(spellings.flag)] | None = Field(
+        None, description="Whether it stands for the range of sizes around its own. By default, if it sweeps a range."
+    )
     direction: Choice[Literal["forward", "backward", "both"]] = Field(
         "forward", description="backward stands for the workloads of the op's gradient."
     )

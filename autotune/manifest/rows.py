@@ -59,7 +59,8 @@ def read_row(op: Op, section: Section) -> Row:
 
 def workloads_of(op: Op, row: Mapping[str, Any]) -> list[Workload]:
     """The workloads of a row that comes from no file. The op's reference is not run."""
-    return [call.workload for call in read_row(op, Section(Path("row"), 1).with_values({**row})).calls]
+    read = read_row(op, Section(Path("row"), 1).with_values({**row}))
+    return [(op.varied(call.workload) if read.settings.varies else None) or call.workload for call in read.calls]
 
 
 def as_row(workload: Workload) -> dict[str, Any]:
@@ -67,7 +68,8 @@ def as_row(workload: Workload) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for name, spec in workload.tensors.items():
         row.update({f"{name}_{key}": value for key, value in (spec.to_json() if spec else {"shape": None}).items()})
-    return row | {name: _written(value) for name, value in {**workload.statics, **workload.scalars}.items()}
+    row |= {name: _written(value) for name, value in {**workload.statics, **workload.scalars}.items()}
+    return row | ({"varies": True} if workload.varies else {})
 
 
 def _written(value: Any) -> Any:
@@ -91,6 +93,8 @@ def _settings(op: Op, section: Section, mistakes: Mistakes) -> RowKeys:
             mistakes.add(section.error(one, f"give {several} or {one}, not both"))
     if "tensors" in given and "inputs" in given:
         mistakes.add(section.error("inputs", "give tensors or inputs, not both"))
+    if "tensors" in given and settings.varies:
+        mistakes.add(section.error("varies", "tensors come in one size; give tensors or varies, not both"))
     if "tensors" in given and settings.direction == "backward":
         mistakes.add(section.error("tensors", "tensors are those of a forward call; give the backward op its own row"))
     if "requires_grad" in given and "direction" not in given and settings.requires_grad != ():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -41,6 +42,14 @@ def _values(sweep: Section, key: str) -> list[Any]:
     if key.endswith((*SIZES, "label")):
         return as_list(sweep[key])
     return [each for value in as_words(sweep[key]) for each in _sizes_within(value) or [value]]
+
+
+def ranges_in(row: Section) -> int:
+    """For how many ranges of sizes its sweep stands; 0 if that has no `least..greatest`."""
+    sweep = row.get("sweep")
+    swept = [key for key in sweep if not key.endswith((*SIZES, "label"))] if isinstance(sweep, Section) else []
+    counts = [len(_values(row["sweep"], key)) for key in swept if any(map(_ends, as_words(row["sweep"][key])))]
+    return math.prod(counts) if counts else 0
 
 
 def _ends(value: Any) -> tuple[int, int] | None:

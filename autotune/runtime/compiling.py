@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from ..backends import BACKENDS
-from ..backends.request import Request
 from ..core import environment, torch_private
 from ..core.device import Device, describe
 from ..core.errors import AutotuneError, CompilerMissingError, UnsupportedError
@@ -102,7 +101,7 @@ def _in_eager(op: Op, workload: Workload, device: Device, active: Settings) -> C
         for choice in choices(op, workload, device, active, active.on_miss, evidence=evidence):
             if choice.source == "torch" or _can_build(device):
                 return choice
-            if evidence.find(Request.of(op, workload, choice.config or {}, device)):
+            if evidence.find(choice.request(op, workload, device)):
                 return choice
     return None
 

@@ -51,6 +51,13 @@ def op(
         Mapping[str, Mapping[int, str]] | None,
         Option('Dimensions for which one kernel serves all sizes, as `{"x": {0: "rows"}}`.', lambda given: given or {}),
     ] = None,
+    varies: Annotated[
+        Mapping[str, Mapping[int, str]] | Callable[..., Workload | None] | None,
+        Option(
+            "Dimensions that are fixed in a kernel until a program's calls vary in them, and are then `dynamic`. A "
+            "callback gives `None`, or the workload with its `dynamic` set, and perhaps other views of its tensors."
+        ),
+    ] = None,
     mutates: Annotated[
         Sequence[str] | Mapping[str, str | None],
         Option(

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from ..backends import BACKENDS
-from ..backends.request import Request
 from ..core import environment
 from ..core.device import Device, describe
 from ..core.errors import (
@@ -42,8 +41,8 @@ from .settings import Settings
 from .stand_in import StandIn
 from .steps import Steps
 
-MOST_PLANS = 4096
-"""Per op. Plans are small, but a dynamic dimension can make one per size without end."""
+MOST_PLANS = 2**15
+"""Per op: enough for eight layers at 4,096 lengths. A size that varies can make new ones without end."""
 
 counts = {"exact": 0, "nearest": 0, "default": 0, "torch": 0}
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
@@ -131,7 +130,7 @@ class Dispatcher:
     @contextmanager
     def serving(self, workload: Workload, launch: Launch) -> Iterator[None]:
         """For a benchmark's worker, which is handed a proved kernel, and may have no template to find it by."""
-        self._handed[workload.key] = launch
+        self._handed[workload.fixed().key] = launch
         self.forget()
         try:
             yield
@@ -209,7 +208,7 @@ class Dispatcher:
         workload, place = self._inspect(arguments)
         if choice.source == "torch" or choice.config is None or isinstance(place, Choice):
             return choice
-        request, evidence = Request.of(self.op, workload, choice.config, place), self._evidence(active)
+        request, evidence = choice.request(self.op, workload, place), self._evidence(active)
         job = evidence.job_of(request)
         if job and job.is_parked and job.is_under_way:
             cause = "its kernel's check needs more memory than this program can spare until autotune.wait() is called"
@@ -346,7 +345,7 @@ class Dispatcher:
                 return results
             self._evidence(active).discard(request, binary)
             with call_values.at_hand(self.op, arguments):
-                other = self._waited_for(request.workload, request.device)
+                other = self._waited_for(found.called, request.device)
             plan.source, plan.launch = other.source, other.launch
             results = other.launch(*arguments)
             plan.steps, plan.is_settled = other.steps, other.is_settled

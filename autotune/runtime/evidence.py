@@ -6,7 +6,9 @@ import copy
 import os
 from collections.abc import Hashable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -43,6 +45,7 @@ class Evidence:
         self._refused: set[Hashable] = set()
         self._jobs: dict[Hashable, Job] = {}
         self._kept: dict[Hashable, Kept] = {}
+        self.settled_ranges: dict[Hashable, Any] = {}  # the choice that serves all sizes of each
         self._tracing = self  # in a view too
 
     def against(self, request: Request, winner: Winner | None = None) -> str | None:
@@ -87,6 +90,12 @@ class Evidence:
         if refutation := self._refutation(request, binary):
             raise CheckError(refutation)
         return request.name not in self._refused and self._proofs(request, binary).prove(winner)
+
+    def proves_range(self, request: Request, binary: Binary, winner: Winner | None) -> bool:
+        """Whether it has passed at both ends of its workload's range."""
+        workload = request.workload
+        ends = (workload.resized(lambda name, _, end=end: workload.ranges[name][end]) for end in (0, 1))
+        return all(self._proofs(replace(request, workload=each), binary).prove(winner) for each in ends)
 
     def is_ready(self, request: Request, winner: Winner | None) -> bool:
         """Whether it is built and proved, as far as can be told without loading it."""
@@ -192,6 +201,7 @@ class Evidence:
     def discard(self, request: Request, binary: Binary) -> None:
         """The driver has refused its binary. Whatever is built in its place is checked first."""
         self._refused.add(request.name)
+        self.settled_ranges.clear()
         self._kernels.pop(request.name, None)
         self.binaries.discard(binary)
 
@@ -229,8 +239,9 @@ class Evidence:
 
 
 def _job_name(request: Request) -> Hashable:
-    """One check covers dynamic sizes from half to twice its own."""
-    return request.name, *(size.bit_length() for size in request.workload.dynamic_sizes.values())
+    """One check covers dynamic sizes from half to twice its own, or else the range that the name has."""
+    sizes = () if request.workload.is_ranged else request.workload.dynamic_sizes.values()
+    return request.name, *(size.bit_length() for size in sizes)
 
 
 def _place(request: Request) -> Hashable:

@@ -13,7 +13,7 @@ import torch
 from ..backends import BACKENDS
 from ..backends.request import Request
 from ..core import torch_private
-from ..core.workload import TensorSpec
+from ..core.workload import TensorSpec, Workload
 from .codegen import Call, Constant, IfElse, Source, Statement, unrolled
 from .kernels import Kernel
 from .packing import with_packing
@@ -25,8 +25,11 @@ Launch = Callable[..., tuple[torch.Tensor | None, ...]]
 Allocator = Callable[[str, TensorSpec], Callable[[], torch.Tensor]]
 
 
-def make_launch(request: Request, kernel: Kernel, allocator: Allocator | None = None) -> Launch:
-    op, device, steps = request.op, request.device, steps_of(request, kernel)
+def make_launch(
+    request: Request, kernel: Kernel, allocator: Allocator | None = None, called: Workload | None = None
+) -> Launch:
+    """For calls of the request's own workload, or of one that it is a view of."""
+    op, device, steps = request.op, request.device, steps_of(request, kernel, called)
 
     def statement(step: New | Copy) -> Statement:
         if isinstance(step, Copy):
@@ -70,9 +73,10 @@ def _expression(passed: Number | Flag | View, takes_pointers: bool) -> Any:
     tensor: Any = Source(passed.name)
     if takes_pointers:
         return Call("data_ptr", [tensor])
-    if passed.declared.ndim != passed.spec.ndim:
-        tensor = Call("view", [tensor, Constant(passed.declared.shape)])
-    return tensor if passed.declared.dtype == passed.spec.dtype else Call("view", [tensor, passed.declared.torch_dtype])
+    spec, declared = passed.spec, passed.declared
+    if (declared.shape, declared.strides) != (spec.shape, spec.strides):
+        tensor = Call("as_strided", [tensor, Constant(declared.shape), Constant(declared.element_strides)])
+    return tensor if declared.dtype == spec.dtype else Call("view", [tensor, declared.torch_dtype])
 
 
 def raise_copy(error: Exception) -> NoReturn:

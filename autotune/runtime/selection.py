@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -10,7 +10,7 @@ from itertools import islice
 from ..backends.request import Request
 from ..core.device import Device
 from ..core.errors import AutotuneError, NotTunedError, UnsupportedError
-from ..core.space import Config, config_key
+from ..core.space import Config
 from ..core.workload import Workload
 from ..definition.calling import evaluate
 from ..definition.op import Op
@@ -18,6 +18,7 @@ from ..definition.tolerance import tightened, tolerances
 from ..store.programs import Programs
 from ..store.validity import fits, ranked, staleness
 from ..store.winners import Winner, Winners
+from .build_limit import BuildLimit
 from .costs import Comparison, with_backward
 from .evidence import Evidence
 from .gradients import backward_workloads
@@ -37,6 +38,10 @@ class Choice:
     reason: str
     past_limit: bool = field(default=False, repr=False)
     winner: Winner | None = field(default=None, repr=False, compare=False)
+    ranged: Workload | None = field(default=None, repr=False, compare=False)  # if its kernel is for a range of sizes
+
+    def request(self, op: Op, workload: Workload, device: Device) -> Request:
+        return Request.of(op, self.ranged or workload, self.config or {}, device)
 
 
 def summarise(workload: Workload) -> str:
@@ -56,26 +61,25 @@ def choices(
     device: Device,
     settings: Settings,
     on_miss: str,
-    refusal: str | None = None,
+    limit: BuildLimit | None = None,
     evidence: Evidence | None = None,
 ) -> Iterator[Choice]:
     """The choice, and then what to try if its kernel cannot be built or fails its check.
 
-    The last is PyTorch, unless `on_miss` is `tune`. `refusal` says why a miss may not build a kernel of its own.
+    The last is PyTorch, unless `on_miss` is `tune`. `limit` knows what earlier misses have built.
     """
     evidence = evidence or Evidence(op, settings.cache_dir)
-    causes: dict[str, str] = {}  # by config
-    for choice in _candidates(op, workload, device, settings, on_miss, refusal, evidence):
+    causes: dict[Hashable, str] = {}  # by request
+    for choice in _candidates(op, workload, device, settings, on_miss, limit or BuildLimit(), evidence):
         if choice.config is None or choice.source == "torch":
             yield replace(choice, reason=choice.reason + _listed(causes.values()))
             return
-        if (key := config_key(choice.config)) in causes:
+        if (request := choice.request(op, workload, device)).name in causes:
             continue
-        request = Request.of(op, workload, choice.config, device)
         if not (cause := evidence.against(request, choice.winner)):
             yield replace(choice, reason=choice.reason + _listed(causes.values()))
             cause = evidence.against(request, choice.winner) or "it cannot be built"
-        causes[key] = f"{choice.config} is passed over, since {cause}"
+        causes[request.name] = f"{choice.config} is passed over, since {cause}"
     if on_miss != "tune":
         failure = "no config can serve" if causes else "no config is valid for"
         yield torch_or_raise(settings, f"{failure} {summarise(workload)}{_listed(causes.values())}")
@@ -91,16 +95,16 @@ def _candidates(
     device: Device,
     settings: Settings,
     on_miss: str,
-    refusal: str | None,
+    limit: BuildLimit,
     evidence: Evidence,
 ) -> Iterator[Choice]:
     if not op.serving(workload, device):
         yield torch_or_raise(settings, f"no {device.kind} template covers {summarise(workload)}")
     winners, miss = Winners(settings.cache_dir), f"{summarise(workload)} has no winner on {device.name}"
     programs = evidence.binaries.programs
-    for winner in ranked(winners, op, workload, device):
-        if not (doubt := _doubt(winner, op, workload, device, settings, programs)):
-            yield _exact(winner, op, workload, device, settings, programs)
+    for served, winner in _winners(winners, op, workload, device):
+        if not (doubt := _doubt(winner, op, served, device, settings, programs)):
+            yield _for(served, workload, _exact(winner, op, workload, device, settings, programs))
         miss = f"the winner of {summarise(workload)} {doubt or 'cannot serve'}"
     if on_miss == "tune":
         return
@@ -110,11 +114,44 @@ def _candidates(
         yield torch_or_raise(settings, f"{miss}; on_miss is 'torch'")
     if on_miss == "nearest" and settings.allow_torch and _loses_untuned(op, workload, device):
         yield Choice("torch", None, f"{miss}, and an untuned kernel would likely be slower than PyTorch's")
-    if refusal:
+    if (missed := missed_as(op, workload, device, limit, evidence)) is not workload:
+        yield from (_for(missed, workload, each) for each in _untuned(op, missed, device, settings, on_miss, miss))
+    if refusal := limit.refusal(workload, device.kind):
         yield replace(_past_limit(op, workload, device, settings, refusal), past_limit=True)
-        return
+    else:
+        yield from _untuned(op, workload, device, settings, on_miss, miss)
+
+
+def missed_as(op: Op, workload: Workload, device: Device, limit: BuildLimit, evidence: Evidence) -> Workload:
+    """What a miss builds or tunes a kernel for: its own sizes, or their range once they are known to vary."""
+    if (varied := op.varied(workload)) is None or limit.refusal(varied, device.kind):
+        return workload
+    is_known = limit.is_varying(varied, device.kind) or limit.refusal(workload, device.kind)
+    if not (is_known or Winners(evidence.cache_dir).in_all_ranges(varied, device)):
+        return workload
+    needs_values = evidence.kept(varied, device) != "none"  # a call's, which come in one size
+    return varied if op.serving(varied, device) and not needs_values else workload
+
+
+def _winners(winners: Winners, op: Op, workload: Workload, device: Device) -> Iterator[tuple[Workload, Winner]]:
+    """The workload's own, and then those of its range of sizes."""
+    yield from ((workload, each) for each in ranked(winners, op, workload, device))
+    if varied := op.varied(workload):
+        yield from ((varied, each) for each in ranked(winners, op, varied, device))
+
+
+def _for(served: Workload, called: Workload, choice: Choice) -> Choice:
+    if served is called:
+        return choice
+    sizes = ", ".join(f"{name} from {least} to {greatest}" for name, (least, greatest) in served.ranges.items())
+    return replace(choice, reason=f"{choice.reason}, for {sizes}", ranged=served)
+
+
+def _untuned(
+    op: Op, workload: Workload, device: Device, settings: Settings, on_miss: str, miss: str
+) -> Iterator[Choice]:
     if on_miss == "nearest":
-        yield from islice(_nearest(op, workload, device, settings, winners, miss), _NEIGHBOURS)
+        yield from islice(_nearest(op, workload, device, settings, miss), _NEIGHBOURS)
     for default in op.default_configs(workload, device):
         yield Choice("default", default, f"{miss}; this is the template's default")
     for config in islice(op.space(workload, device), _OTHERS):
@@ -134,15 +171,13 @@ def _doubt(
     return None
 
 
-def _nearest(
-    op: Op, workload: Workload, device: Device, settings: Settings, winners: Winners, miss: str
-) -> Iterator[Choice]:
+def _nearest(op: Op, workload: Workload, device: Device, settings: Settings, miss: str) -> Iterator[Choice]:
     seen = []
-    for _, winner in winners.nearest(workload, device, _SHIPPED_REACH):
+    for _, winner in Winners(settings.cache_dir).nearest(workload, device, _SHIPPED_REACH):
         config = _allowed(winner, settings)
         if config is not None and config not in seen and fits(winner, config, op, workload, device):
             seen.append(config)
-            shape = next(iter(winner.workload["tensors"].values()))["shape"]
+            shape = [winner.sizes.get(size, size) for size in next(iter(winner.workload["tensors"].values()))["shape"]]
             yield Choice("nearest", config, f"{miss}; this config won at {shape} on {winner.device['name']}")
 
 
@@ -187,8 +222,8 @@ def backward_calls(op: Op, workload: Workload) -> list[tuple[Op, Workload]]:
 
 def _expected(op: Op, workload: Workload, device: Device, settings: Settings, programs: Programs) -> Comparison | bool:
     """A backward op's times; or, if it has none, whether PyTorch will serve it."""
-    for winner in ranked(Winners(settings.cache_dir), op, workload, device):
-        if not _doubt(winner, op, workload, device, settings, programs):
+    for served, winner in _winners(Winners(settings.cache_dir), op, workload, device):
+        if not _doubt(winner, op, served, device, settings, programs):
             return Comparison.of(winner, _allowed(winner, settings) or {}, device.kind) or False
     if settings.on_miss == "torch" or not op.serving(workload, device):
         return True

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..backends.request import Request
 from ..core.device import Device
 from ..core.errors import DefinitionError, MismatchError
-from ..core.workload import TensorSpec
+from ..core.workload import FULL_ALIGNMENT, TensorSpec, Workload
 from .kernels import Kernel
 
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
@@ -75,11 +76,12 @@ class Steps:
     packed: dict[str, TensorSpec] = field(default_factory=dict)  # the arguments that must come in another form
 
 
-def steps_of(request: Request, kernel: Kernel) -> Steps:
+def steps_of(request: Request, kernel: Kernel, called: Workload | None = None) -> Steps:
     template, workload, params = request.template, request.workload, kernel.descriptor["params"]
     outputs = {name: spec for name, spec in request.outputs.items() if spec is not None}
     given = {**workload.present, **outputs}
     specs = template.laid_out(workload, given)
+    own = {**called.tensors, **request.op.output_specs(called)} if called and workload.varies else {}
     for param in params:
         if "shape" in param and param["slot"] in request.sizes:
             specs[param["slot"]] = TensorSpec(request.sizes[param["slot"]], param["dtype"])
@@ -106,12 +108,14 @@ def steps_of(request: Request, kernel: Kernel) -> Steps:
         spec = specs.setdefault(slot, TensorSpec(shape, param["dtype"]))
         # Where the kernel takes another layout than the caller's, it works on a buffer, which is copied in or out.
         buffer = slot if spec == given.get(slot) else f"_{slot}_buffer"
+        as_called = None if slot in template.packs else own.get(slot)
+        held = _in_shape_of(as_called, given[slot], spec) if as_called else spec
         if slot not in workload.present:
-            steps.before.append(New(buffer, spec, slot, slot in template.zeroed))
+            steps.before.append(New(buffer, held, slot, slot in template.zeroed))
             if slot in outputs and buffer != slot:
-                steps.after += [New(slot, outputs[slot]), Copy(slot, buffer)]
+                steps.after += [New(slot, as_called or outputs[slot]), Copy(slot, buffer)]
         elif buffer != slot:
-            steps.before += [New(buffer, spec), Copy(buffer, slot)]
+            steps.before += [New(buffer, held), Copy(buffer, slot)]
             if slot in steps.mutated:
                 steps.after.append(Copy(slot, buffer))
         strides = tuple(evaluate_size(stride, sizes) for stride in param["strides"]) or None
@@ -120,7 +124,7 @@ def steps_of(request: Request, kernel: Kernel) -> Steps:
             raise MismatchError(
                 f"the template {template.name} declares {slot} as {declared.to_json()}, not {spec.to_json()}"
             )
-        steps.passed.append(View(buffer, spec, declared))
+        steps.passed.append(View(buffer, held, declared))
 
     if "call" in kernel.descriptor:
         order = [item for item, _ in kernel.descriptor["call"]]
@@ -128,6 +132,18 @@ def steps_of(request: Request, kernel: Kernel) -> Steps:
             steps.passed[each] if isinstance(each, int) else Number(int, value=sizes[each]) for each in order
         ]
     return steps
+
+
+def _in_shape_of(called: TensorSpec, viewed: TensorSpec, taken: TensorSpec) -> TensorSpec:
+    """The memory that the kernel takes, in the shape of the call's tensor, of which its workload has a view."""
+    if (called.shape, called.strides) == (viewed.shape, viewed.strides):
+        return taken
+    if taken.strides == viewed.strides and called.extent == viewed.extent:
+        return replace(called, align=taken.align)
+    with suppress(RuntimeError):
+        if TensorSpec.of(called.empty("meta").view(viewed.shape)) == replace(viewed, align=FULL_ALIGNMENT):
+            return TensorSpec.of(taken.empty("meta").view(called.shape))
+    raise MismatchError(f"{called.to_json()} cannot be given to a kernel that takes {taken.to_json()}")
 
 
 def dynamic_sizes(params: Sequence[Mapping[str, Any]], specs: Mapping[str, TensorSpec]) -> dict[str, int]:

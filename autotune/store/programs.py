@@ -84,7 +84,8 @@ class Programs:
             return None
         facts, params = template.kernel_inputs(request.workload, request.device, request.knobs)
         inputs = {**facts, **params, "device": {**request.device.to_json(), "model": None}}
-        slots = [op.names, list(request.outputs), None if op.dynamic or template.generic else request.outputs]
+        is_fixed = not (request.workload.dynamic or template.generic)
+        slots = [op.names, list(request.outputs), request.outputs if is_fixed else None]
         options = [template.kernel, template.pass_configs, template.arguments, template.scratch, template.zeroed]
         return self.folder / sources / f"{digest([inputs, slots, options, *template.compile_flags])}.json"
 

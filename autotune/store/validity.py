@@ -32,8 +32,11 @@ def is_foreign(winner: Winner, op: Op) -> bool:
 
 
 def ranked(winners: Winners, op: Op, workload: Workload, device: Device) -> list[Winner]:
-    """Those that may serve a call: of its own range of sizes, and then of the nearest, the greater sizes first."""
-    if not (sizes := workload.dynamic_sizes):
+    """Those that may serve a call: of its own range of sizes, and then of the nearest, the greater sizes first.
+
+    A call that could have a kernel for its size alone is a miss outside the ranges that were tuned.
+    """
+    if workload.varies or not (sizes := workload.dynamic_sizes):
         return by_owner(winners, op, winners.find(workload, device))
     found = by_owner(winners, op, winners.in_all_ranges(workload, device))
     return sorted(found, key=lambda each: (doublings_apart(each.sizes, sizes), _is_below(each.sizes, sizes)))

@@ -5,12 +5,25 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from autotune import TensorSpec
+
+from ..pieces.varying import as_rows
 from ..pointwise.definition import reduced
 
 Product = Callable[[Tensor, Tensor], Tensor]
 Shapes = dict[str, torch.Size]
 Strides = dict[str, tuple[int, ...]]
 Gradients = dict[str, Tensor]
+
+
+def written_out(grad_out: Tensor) -> Tensor:
+    """One copy of a gradient that the products would each copy: that of a sum, or one whose rows are unevenly spaced.
+
+    The kernels that then read it can serve any number of rows.
+    """
+    if grad_out.is_contiguous() or (any(grad_out.stride()) and as_rows(TensorSpec.of(grad_out))):
+        return grad_out
+    return grad_out.contiguous()
 
 
 def _product_like(mm: Product, strides: tuple[int, ...], left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:

@@ -17,7 +17,7 @@ from ..pointwise.routes import Route, to_out
 from . import backward, cpu, cuda, reference
 from .arguments import rows_for, validate
 from .backward import Gradients, Shapes, Strides
-from .problem import as_linear, cost, output_of
+from .problem import as_linear, cost, output_of, varied
 
 _TEMPLATES = (*cuda.TEMPLATES, *cpu.TEMPLATES)
 _OPTIONS: dict[str, Any] = {
@@ -27,6 +27,7 @@ _OPTIONS: dict[str, Any] = {
     "autocast": "lower",
     "validate": validate,
     "same_as": as_linear,
+    "varies": varied,
     "reference_dtype": torch.float64,
     "tolerance": reference.tolerance,
     "torch_if_untuned": True,
@@ -36,7 +37,7 @@ _OPTIONS: dict[str, Any] = {
 
 
 def _mm_backward(grad_out: Tensor, input: Tensor, mat2: Tensor, strides: Strides, needs: set[str]) -> Gradients:
-    return backward.of_mm(mm, grad_out, input, mat2, strides, needs)
+    return backward.of_mm(mm, backward.written_out(grad_out), input, mat2, strides, needs)
 
 
 # As in PyTorch, an operand is saved only for the other one's gradient, and may otherwise be updated in place.
@@ -65,6 +66,7 @@ def _addmm_backward(
     strides: Strides,
     needs: set[str],
 ) -> Gradients:
+    grad_out = backward.written_out(grad_out)
     gradients = backward.of_addend(grad_out, beta, shapes, needs)
     return gradients | backward.of_mm(mm, grad_out, mat1, mat2, strides, needs, "mat1", alpha)
 
@@ -107,7 +109,7 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: 
 def _linear_backward(
     grad_out: Tensor, input: Tensor, weight: Tensor, shapes: Shapes, strides: Strides, needs: set[str]
 ) -> Gradients:
-    return backward.of_linear(mm, grad_out, input, weight, shapes, strides, needs)
+    return backward.of_linear(mm, backward.written_out(grad_out), input, weight, shapes, strides, needs)
 
 
 vars(_linear_backward)["only_for"] = {"input": ["weight"], "weight": ["input"]}

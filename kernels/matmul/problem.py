@@ -12,6 +12,8 @@ from typing import NamedTuple
 from autotune import TensorSpec, Workload
 
 from ..pieces.sizes import FLOATS, ceil_div
+from ..pieces.types import Expr
+from ..pieces.varying import as_rows, symbol_of, with_numbers
 
 ROLES = {"addmm": ("mat1", "mat2", "input"), "mm": ("input", "mat2", ""), "linear": ("input", "weight", "bias")}
 """The names of each op's left operand, right operand and addend."""
@@ -76,10 +78,21 @@ class Problem:
     left: Matrix
     right: Matrix
     addend: Matrix | Vector | None
+    varies: str | None = None  # `rows` or `depth`, which a kernel then takes at run time
 
     @staticmethod
     def of(workload: Workload) -> Problem:
-        return _problem(workload.op, tuple(workload.present.items()), workload["tf32"])
+        varies = next(iter(workload.dynamic_sizes), None)
+        problem = _problem(workload.op, tuple(with_numbers(workload).present.items()), workload["tf32"], varies)
+        return problem if (symbol := symbol_of(workload)) is None else problem._with_size(symbol)
+
+    def _with_size(self, size: Expr) -> Problem:
+        """The size that varies is the height of each matrix that has it, so pitches and vectors stay as they are."""
+        left = replace(self.left, height=size)
+        if self.varies == "depth":
+            return replace(self, depth=size, left=left, right=replace(self.right, height=size))
+        addend = replace(self.addend, height=size) if isinstance(self.addend, Matrix) else self.addend
+        return replace(self, rows=size, left=left, addend=addend)
 
     @property
     def has_whole_vectors(self) -> bool:
@@ -92,14 +105,14 @@ class Problem:
 
 
 @lru_cache(maxsize=256)
-def _problem(op: str, present: tuple[tuple[str, TensorSpec], ...], tf32: bool) -> Problem:
+def _problem(op: str, present: tuple[tuple[str, TensorSpec], ...], tf32: bool, varies: str | None) -> Problem:
     """Cached, because a search asks about every config."""
     tensors = dict(present)
     first, (left, right, addend) = tensors[ROLES[op][0]], readers_of(op, tensors)
     if left is None or right is None:
         raise ValueError(f"an operand of {op} is in a layout that no kernel reads")
     sizes = math.prod(first.shape[:-1]), _right_of(op, tensors).shape[1], first.shape[-1]
-    return Problem(*sizes, first.dtype, first.itemsize, tf32, left, right, addend)
+    return Problem(*sizes, first.dtype, first.itemsize, tf32, left, right, addend, varies)
 
 
 def round_up(size: int, unit: int) -> int:
@@ -127,6 +140,31 @@ def as_linear(workload: Workload) -> Workload | None:
     rows = TensorSpec((math.prod(left.shape[:-1]), left.shape[-1]), left.dtype, left.strides, left.align)
     weight = TensorSpec(right.shape[::-1], right.dtype, right.element_strides[::-1], right.align)
     return Workload("linear", {"input": rows, "weight": weight, "bias": addend}, workload.statics)
+
+
+def varied(workload: Workload) -> Workload | None:
+    """A product's rows vary with a batch. So does the depth of a weight's gradient, which is a sum over them."""
+    left_name, right_name, addend_name = ROLES[workload.op]
+    left, addend = as_rows(workload[left_name]), workload.tensors.get(addend_name)
+    if left is None or workload[right_name].ndim != 2 or left.shape[1] == 1:
+        return None
+    first, second = Matrix.of(left), Matrix.of(_right_of(workload.op, workload.present))
+    if first is None or second is None:
+        return None
+    if first.transposed:
+        is_summed = workload.op != "linear" and not second.transposed
+        dynamic = {left_name: {1: "depth"}, right_name: {0: "depth"}}
+        return replace(workload, dynamic=dynamic) if is_summed and second.width > 1 else None
+    if first.height == 1 and first.width * left.itemsize % VECTOR_BYTES:  # more rows would be padded, and one is not
+        return None
+    dynamic = {left_name: {0: "rows"}}
+    if addend and math.prod(addend.shape[:-1]) > 1:
+        if workload.op == "linear" or addend.strides:
+            return None
+        dynamic[addend_name] = {0: "rows"}
+    elif addend and addend.ndim > 2:
+        return None
+    return replace(workload, tensors={**workload.tensors, left_name: left}, dynamic=dynamic)
 
 
 def output_shape(op: str, tensors: Mapping[str, TensorSpec]) -> tuple[int, ...]:

@@ -38,6 +38,12 @@ def zeros(size: int, dtype: str) -> Buffer:
     return buffer
 
 
+def own_buffers_if(is_needed: bool) -> None:
+    """In a CPU kernel whose sizes vary. TileLang would hoist the tasks' local buffers, and then keep to one thread."""
+    if is_needed:
+        T.sblock_attr({"lexical_alloc_scope": 1})
+
+
 def widened_if(is_large: bool, index: Index) -> Index:
     """An index that cannot overflow. TileLang narrows a plain int64 again, and then fails on large constants."""
     return opaque(T.cast(index, "int64")) if is_large else index

@@ -8,6 +8,7 @@ evaluate any formula on each element. Only `sum_to_shape` has others.
     cuda/, cpu/                 the kernels; `signature.py` declares their parameters
     problem.py, any_shape.py    how a kernel walks over a workload, with the index arithmetic of `layout.py`
     reduction.py                the same for a sum
+    varying.py                  the workloads that serve calls whose sizes vary
     arguments.py, routes.py     validation and outputs; `out=`, `inplace=` and numbers in place of tensors
     reference.py                tolerances, inputs for the check, and PyTorch's baselines
 
@@ -24,7 +25,7 @@ from torch import Tensor
 import autotune
 from autotune import Template, TensorSpec, Workload
 
-from . import arguments, cpu, cuda, reference, routes
+from . import arguments, cpu, cuda, reference, routes, varying
 from .arguments import is_inexact
 from .formula.derivatives import OF_UNARY, UNARY_GRADIENTS, reads
 from .formula.promotion import category
@@ -56,6 +57,7 @@ def _pointwise_op(formula_of: FormulaOf, **options: Any) -> Callable[[Callable[.
         tolerance=partial(reference.tolerance_of_result, formula_of),
         reference_dtype=torch.float32,
         cost=partial(arguments.cost, formula_of),
+        varies=partial(varying.varied, formula_of),
         torch_if_compiled=True,
         **options,
     )
@@ -80,6 +82,7 @@ def _gradient_formula(workload: Workload) -> Formula:
     baseline=reference.torch_unary_backward,
     torch_if_compiled=True,
     cost=partial(arguments.cost, _gradient_formula),
+    varies=partial(varying.varied, _gradient_formula),
 )
 def unary_backward(grad_out: Tensor, saved: Tensor | None, function: str) -> Tensor:
     """The gradient of a unary op's input. `saved` is its input or its result, whichever PyTorch would keep."""
@@ -182,6 +185,7 @@ def _sum_backward(grad_out: Tensor, scale: float, shapes: Shapes) -> Gradients:
     autocast="keep",
     validate=arguments.validate_sum,
     same_as=arguments.as_column_sums,
+    varies=varying.varied_sum,
     reference_dtype=torch.float64,
     inputs={"typical": lambda: {}, "scaled": lambda: {"scale": -0.5}},
     baseline=reference.torch_sum,

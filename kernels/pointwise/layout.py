@@ -89,11 +89,6 @@ def offset(terms: Sequence[Term], index: Index) -> Index:
     return total
 
 
-def extent(spec: TensorSpec) -> int:
-    """The elements from a tensor's first to its last in memory."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(spec.shape, spec.element_strides, strict=True))
-
-
 def is_vector(terms: Sequence[Term], spec: TensorSpec, width: int) -> bool:
     """Whether each run of `width` indices is one aligned load."""
     if not terms or terms[0].divisor != 1 or terms[0].stride != 1 or spec.align < min(width * spec.itemsize, 16):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from autotune import TensorSpec, Workload
 
 from ..pieces.types import Index
+from ..pieces.varying import symbol_of, with_numbers
 from . import layout
 from .formula.promotion import Type, infer, supported
 from .formula.steps import Formula
@@ -51,11 +52,13 @@ class Walk:
 class Problem:
     formula: Formula
     inputs: Mapping[str, TensorSpec]
+    traced: Workload | None = None  # if its first dimension is a symbol, for which `inputs` have a number
 
     @classmethod
     def of(cls, formula: Formula, workload: Workload) -> Problem:
-        used = formula.tensors
-        return cls(formula, {name: spec for name, spec in workload.present.items() if name in used})
+        used, traced = formula.tensors, None if symbol_of(workload) is None else workload
+        specs = (with_numbers(workload) if traced else workload).present
+        return cls(formula, {name: spec for name, spec in specs.items() if name in used}, traced)
 
     @cached_property
     def types(self) -> Sequence[Type]:
@@ -87,6 +90,15 @@ class Problem:
         return {name: layout.dense(self.shape, self.order, dtype) for name, dtype in self.dtypes.items()}
 
     @property
+    def parameters(self) -> tuple[Mapping[str, TensorSpec], Mapping[str, TensorSpec]]:
+        """The inputs and the outputs, as a kernel declares them."""
+        if self.traced is None:
+            return self.inputs, self.outputs
+        shape = (symbol_of(self.traced), *self.shape[1:])
+        outputs = {name: TensorSpec(shape, dtype) for name, dtype in self.dtypes.items()}
+        return {name: self.traced.present[name] for name in self.inputs}, outputs
+
+    @property
     def shapeless_outputs(self) -> dict[str, TensorSpec]:
         """For a generic kernel, which knows only ranks and dtypes."""
         widest = max(self.inputs.values(), key=lambda spec: spec.ndim)
@@ -94,7 +106,7 @@ class Problem:
 
     @property
     def nbytes(self) -> int:
-        read = sum(min(spec.numel, layout.extent(spec)) * spec.itemsize for spec in self.inputs.values())
+        read = sum(min(spec.numel, spec.extent) * spec.itemsize for spec in self.inputs.values())
         return read + sum(spec.nbytes for spec in self.outputs.values())
 
     def width(self, vector_bytes: int) -> int:
@@ -107,7 +119,21 @@ class Problem:
         firsts = [each.terms[0] for each in accesses.values() if each.terms]
         run = min([self.count, *(each.divisor if each.divisor > 1 else each.size or self.count for each in firsts)])
         is_large = layout.needs_64_bits(self.count, *(each.extent for each in accesses.values()))
-        return Walk(self.count, run, width, run == self.count, is_large, accesses)
+        walk = Walk(self.count, run, width, run == self.count, is_large, accesses)
+        return walk if self.traced is None else self._with_symbol(walk, self.traced)
+
+    def _with_symbol(self, walk: Walk, traced: Workload) -> Walk:
+        """No term has the size of the outermost dimension, so only the counts change."""
+        count = math.prod((symbol_of(traced), *self.shape[1:]))
+        accesses = {name: replace(each, extent=traced.present[name].extent) for name, each in walk.accesses.items()}
+        return replace(walk, count=count, run=count if walk.is_flat else walk.run, accesses=accesses)
+
+    def rest(self, unit: int) -> Index:
+        """The elements after the last whole `unit`. It is the number 0 where there can be none."""
+        if self.traced is None:
+            return self.count % unit
+        row = math.prod(self.shape[1:])
+        return row % unit and math.prod((symbol_of(self.traced), row)) % unit
 
     def _access(self, spec: TensorSpec, width: int) -> Access:
         strides = layout.broadcast_strides(spec, self.shape)
@@ -116,7 +142,7 @@ class Problem:
             mode = DENSE if terms == (Term(1, None, 1),) else VECTOR
         else:
             mode = SPLAT if all(each.divisor % width == 0 for each in terms) else LANES
-        return Access(mode, terms, terms[0].stride if terms and terms[0].divisor == 1 else 0, layout.extent(spec))
+        return Access(mode, terms, terms[0].stride if terms and terms[0].divisor == 1 else 0, spec.extent)
 
 
 def always(formula: Formula) -> FormulaOf:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune import TensorSpec
 
@@ -36,6 +36,8 @@ class Reduction:
 
     @classmethod
     def of(cls, source: TensorSpec, shape: tuple[int, ...]) -> Reduction:
+        if source.ndim and not isinstance(rows := source.shape[0], int):  # they vary, and are what is summed over
+            return replace(cls.of(replace(source, shape=(2, *source.shape[1:])), shape), source=source, length=rows)
         places = layout.broadcast_strides(TensorSpec(shape, source.dtype), source.shape)
         strides = source.element_strides
         axes = [axis for axis in reversed(range(source.ndim)) if source.shape[axis] > 1]
@@ -67,4 +69,4 @@ class Reduction:
 
     @property
     def is_large(self) -> bool:
-        return layout.needs_64_bits(self.source.numel, layout.extent(self.source))
+        return isinstance(self.length, int) and layout.needs_64_bits(self.source.numel, self.source.extent)

@@ -39,6 +39,7 @@ sigmoid:
   workloads:
     - {input_shape: [41, 1031], dtypes: [bfloat16]}
     - {input_shape: [1201, 4099], dtypes: [float16], devices: [cuda]}
+    - {input_shape: [1201, 4099], dtypes: [float16], devices: [cuda], varies: true}
 
 unary_backward:
   workloads:
@@ -48,6 +49,7 @@ add:
   workloads:
     - {input_shape: [6, 9, 56], other_shape: [9, 1], dtypes: [float16], other_dtype: float32}
     - {input_shape: [5, 1, 64], other_shape: [33, 64], dtypes: [int32], input_align: 4}
+    - {input_shape: [6, 9, 52], other_shape: [52], dtypes: [float16], devices: [cuda], varies: true}
 
 add_scalar:
   workloads:
@@ -61,3 +63,4 @@ sum_to_shape:
   workloads:
     - {input_shape: [9, 7, 200], shape: [7, 1], dtypes: [float16]}
     - {input_shape: [701, 136], shape: [136], dtypes: [float32]}
+    - {input_shape: [7, 101, 136], shape: [136], dtypes: [bfloat16], varies: true}

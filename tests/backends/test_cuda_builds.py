@@ -13,6 +13,8 @@ def kind_of(request):
     config, statics = request.config, request.workload.statics
     whole = 0 in (config.get("block"), config.get("resident"), config.get("group"))
     reduces = "backward" in request.op.name and statics.get("training")
+    if request.workload.varies:
+        return request.template.kernel, whole, *request.workload.dynamic_sizes
     return request.template.kernel, whole, config.get("persistent"), config.get("short"), reduces
 
 
@@ -25,7 +27,7 @@ def test_every_strategy_builds(manifest, card):
 
     chosen, rows = {}, entries(manifest)
     for entry in rows[:: 1 if card is A100 else -1]:  # from the other end, other ops are chosen
-        generic = entry.op.default_configs(entry.workload, card, generic=True)
+        generic = () if entry.workload.varies else entry.op.default_configs(entry.workload, card, generic=True)
         for config in (*entry.op.space(entry.workload, card), *generic):
             request = request_for(entry.op, entry.workload, config, card)
             chosen.setdefault(kind_of(request), request)

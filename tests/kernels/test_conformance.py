@@ -49,7 +49,11 @@ def resized(entry, rng):
     values = entry.op.facts(entry.workload)
     for name, spec in entry.workload.present.items():
         changed = replace(spec, shape=[sizes[size] for size in spec.shape], strides=None)
+        if spec.strides == (1, spec.shape[0] if spec.ndim else 0) and entry.workload.varies:  # a transposed matrix
+            changed = replace(changed, strides=(1, changed.shape[0]))
         values[name] = changed.channels_last() if spec.strides and spec.ndim > 2 else changed
+    if "shape" in values and entry.workload.varies:
+        values["shape"] = values["input"].shape[1:]
     return entry.op.workload(values)
 
 
@@ -63,7 +67,8 @@ def random_requests(manifest, device, rng):
             workload = resize(entry, rng)
         except autotune.ArgumentError:
             continue
-        generic = list(entry.op.default_configs(workload, device, generic=True))
+        workload = (entry.workload.varies and entry.op.varied(workload)) or workload
+        generic = [] if workload.varies else list(entry.op.default_configs(workload, device, generic=True))
         branches = [configs for configs in (*map(list, entry.op.space(workload, device).branches), generic) if configs]
         if branches and max(spec.numel for spec in workload.present.values()) < 2**23:
             yield request_for(entry.op, workload, rng.choice(rng.choice(branches)), device)

@@ -95,7 +95,7 @@ def test_a_cpu_kernel_starts_threads_only_if_it_is_parallel(parallel, shared_cac
 
 
 def test_many_batch_sizes_share_one_generic_kernel(device, cache, monkeypatch):
-    monkeypatch.setattr(allowance, "PER_FAMILY", 0)
+    monkeypatch.setattr(allowance, "PER_OP", 0)
     bias = torch.randn(24, device=device)
     with pytest.warns(autotune.AutotuneWarning, match="a kernel for any shape"):  # noqa: PT031
         for rows in range(2, 200, 7):

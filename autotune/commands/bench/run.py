@@ -16,6 +16,7 @@ from ...core.errors import ArgumentError, ManifestError, warn_once
 from ...core.space import Config
 from ...core.text import printable
 from ...core.versions import all_versions
+from ...core.workload import Workload
 from ...manifest.entries import Entry
 from ...manifest.imports import switches_for
 from ...manifest.options import TuningOptions
@@ -62,6 +63,7 @@ class Bench:
         self.ceilings: Ceilings | None = None
         self._binaries, self._built = Binaries(cache_dir), dict[Hashable, Outcome]()
         self._rows: list[_Row] = []
+        self._served: dict[int, Workload] = {}  # by entry: its own, or that of the range whose winner serves it
         self.results = [self._plan(entry) for entry in entries]
 
     @property
@@ -83,13 +85,15 @@ class Bench:
             settings = Settings(self.cache_dir, "nearest", allow_torch=False)
             choice = next(choices(entry.op, entry.workload, self.device, settings, settings.on_miss))
             result.source, result.config = choice.source, choice.config
+            self._served[id(entry)] = choice.ranged or entry.workload
         return result.config or {}
 
     def _open_rows(self) -> Iterator[_Row]:
         for entry, result in zip(self.entries, self.results, strict=True):
             if result.status == "planned":
                 with _failing(result):
-                    op, workload, chosen = entry.op, entry.workload, self._choose(entry, result)
+                    op, chosen = entry.op, self._choose(entry, result)
+                    workload = self._served[id(entry)]
                     default = op.default_config(workload, self.device)
                     configs = [chosen] + ([] if default is None or default == chosen else [default])
                     kernels = WinnerKernels(op, workload, self.device, configs, entry.inputs, self._binaries)

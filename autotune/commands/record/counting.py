@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,29 +14,63 @@ import torch
 from ...core.errors import AutotuneError, warn_once
 from ...core.workload import Workload
 from ...definition.op import Op
+from ...manifest.keys import ROW_KEYS
 from ...manifest.shortening import shortest_row
 from ...runtime.dispatch import forget_plans
 from ...runtime.misses import Counter
 from ..script import models
 from . import profiling
 from .imports import imports_of
-from .journal import Journal, RecordedWorkload
+from .journal import MOST_FIXED_SIZES, Journal, RecordedWorkload
 from .tensor_folder import tensors_folder
 from .tensor_saving import with_tensors
 
 _recorded: dict[Hashable, RecordedWorkload] = {}
+_families: dict[Hashable, tuple[RecordedWorkload, set[Hashable]]] = {}  # each with the sizes that have a row
 _journals: dict[str, Journal] = {}
 
 
 def counter(folders: Sequence[str], op: Op, workload: Workload, kind: str) -> Counter:
     # A row stands for a range of dynamic sizes, but it should have the size that is called most.
-    identity = (op, workload.key, kind, torch.get_num_threads(), *workload.tensors.values())
+    identity = (op, workload.key, kind, torch.get_num_threads(), *workload.tensors.values(), *folders)
     if identity not in _recorded:
         with profiling.describing():
-            _recorded[identity] = _describe(op, workload, kind)
+            _recorded[identity] = _describe_with_family(folders, op, workload, kind)
+    if not (_recorded[identity].row or _recorded[identity].problem):  # a range of sizes has no tensors of its own
+        return partial(_count, folders, _recorded[identity], {})
     describe = partial(_describe, op, kind=kind)
     savers = {each: partial(with_tensors, each, op, workload, describe) for each in folders if tensors_folder(each)}
     return partial(_count, folders, _recorded[identity], savers)
+
+
+def _describe_with_family(folders: Sequence[str], op: Op, workload: Workload, kind: str) -> RecordedWorkload:
+    """Finding a row is slow, so only the first few sizes get one. A size that is called much is among those."""
+    if (varied := op.varied(workload)) is None:
+        return _describe(op, workload, kind)
+    key, sizes = varied.for_any_size().key, {_swept(op, name): size for name, size in varied.dynamic_sizes.items()}
+    if (identity := (op, key, kind, torch.get_num_threads(), *folders)) not in _families:
+        family = _describe(op, varied, kind)
+        _families[identity] = replace(family, row={}, family=key, family_row=_with_names(op, varied, family.row)), set()
+    family, with_rows = _families[identity]
+    if family.problem:
+        return _describe(op, workload, kind)
+    if len(with_rows) < MOST_FIXED_SIZES:
+        with_rows.add(tuple(sizes.values()))
+    if tuple(sizes.values()) not in with_rows:
+        return replace(family, sizes=sizes)
+    return replace(_describe(op, workload, kind), sizes=sizes, family=key, family_row=family.family_row)
+
+
+def _swept(op: Op, name: str) -> str:
+    """A name in `sweep` that is a key of the row would set that too."""
+    return f"{name}_size" if name in (*op.names, *ROW_KEYS) else name
+
+
+def _with_names(op: Op, varied: Workload, row: dict[str, Any]) -> dict[str, Any]:
+    """The row for a sweep of a range, which says that it varies."""
+    shapes = {f"{name}_shape": spec.shape for name, spec in varied.symbolic().present.items()}
+    named = {key: [each if isinstance(each, int) else _swept(op, each.name) for each in shapes[key]] for key in shapes}
+    return {key: named.get(key, value) for key, value in row.items() if key != "varies"}
 
 
 def _describe(op: Op, workload: Workload, kind: str) -> RecordedWorkload:
@@ -43,7 +78,7 @@ def _describe(op: Op, workload: Workload, kind: str) -> RecordedWorkload:
     try:
         row = shortest_row(op, workload)
         row = row if "devices" in op.names else {**row, "devices": [kind]}
-        same_as = None if "also" in op.names else op.plainest(workload).ranged().key
+        same_as = None if "also" in op.names or workload.varies else op.plainest(workload).ranged().key
         return recorded(row, imports_of(op), "calls" not in op.names, None, same_as, models.patched_by())
     except AutotuneError as error:
         return recorded({}, [], problem=str(error))

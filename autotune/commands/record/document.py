@@ -14,9 +14,10 @@ from typing import Any
 
 import yaml
 
-from .journal import RecordedWorkload
+from .journal import MOST_FIXED_SIZES, RecordedWorkload
 
 HEADER = "# Written by `autotune record`."
+Counted = tuple[RecordedWorkload, int]  # with its calls
 
 
 class _Dumper(yaml.SafeDumper):
@@ -36,14 +37,15 @@ class Document:
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by op
 
     @classmethod
-    def of(cls, counted: Iterable[tuple[RecordedWorkload, int]], folder: Path) -> Document:
+    def of(cls, counted: Iterable[Counted], folder: Path) -> Document:
         """A row for each kind of device and set of equal workloads. It has the dynamic sizes that were called most."""
-        groups: dict[tuple[str, str], dict[str, list[tuple[RecordedWorkload, int]]]] = {}
-        document = cls()
-        for recorded, calls in counted:
+        groups: dict[tuple[str, str], dict[str, list[Counted]]] = {}
+        document, counted = cls(), list(counted)
+        for recorded, _ in counted:
+            document._add_imports(_relative(each, folder) for each in recorded.imports)
+        for recorded, calls in document._add_ranges(counted):
             equals = groups.setdefault((recorded.same_as or recorded.key, recorded.kind), {})
             equals.setdefault(recorded.key, []).append((recorded, calls))
-            document._add_imports(_relative(each, folder) for each in recorded.imports)
         for (plainest, _), equals in groups.items():
             (first, row), *others = (
                 _commonest(equals[key]) for key in sorted(equals, key=lambda key: (key != plainest, key))
@@ -56,6 +58,23 @@ class Document:
                 row["calls"] = sum(calls for group in equals.values() for _, calls in group)
             document.rows.setdefault(first.op, []).append(row | ({"also": also} if also else {}))
         return document
+
+    def _add_ranges(self, counted: list[Counted]) -> list[Counted]:
+        """A row with a sweep for each family whose sizes vary. Gives those that are left for rows of their own."""
+        families: dict[tuple[str | None, str], list[Counted]] = {}
+        for recorded, calls in counted:
+            families.setdefault((recorded.family, recorded.kind), []).append((recorded, calls))
+        left: list[Counted] = []
+        for (family, _), members in families.items():
+            own = members if family is None else _fixed_among(members)
+            left += own
+            if varying := [each for each in members if each not in own] if len(own) < len(members) else []:
+                first, sizes = varying[0][0], [each.sizes or {} for each, _ in varying]
+                ends = {name: sorted(each[name] for each in sizes) for name in sizes[0]}
+                sweep = {name: f"{each[0]}..{each[-1]}" for name, each in ends.items()}
+                total = {"calls": sum(calls for _, calls in varying)} if first.takes_calls else {}
+                self.rows.setdefault(first.op, []).append({**(first.family_row or {}), "sweep": sweep, **total})
+        return left
 
     def _add_imports(self, imports: Iterable[str]) -> None:
         # Folders go before the modules that are in them. The manifest's own is always on the import path.
@@ -90,6 +109,15 @@ class Document:
         return "\n".join(lines) + "\n"
 
 
+def _fixed_among(members: list[Counted]) -> list[Counted]:
+    """All, if they have few sizes; and else those whose size has over a quarter of the calls."""
+    by_size: Counter[str] = Counter()
+    for recorded, calls in members:
+        by_size[json.dumps(recorded.sizes)] += calls
+    least = 0 if len(by_size) <= MOST_FIXED_SIZES else by_size.total() / 4
+    return [(each, calls) for each, calls in members if each.row and by_size[json.dumps(each.sizes)] > least]
+
+
 def _as_compared(row: dict[str, Any]) -> dict[str, Any]:
     return row | {"calls": 0} | ({"tensors": None} if _names_tensors(row) else {})
 
@@ -98,7 +126,7 @@ def _names_tensors(row: dict[str, Any]) -> bool:
     return str(row.get("tensors")).endswith(".safetensors")
 
 
-def _commonest(group: list[tuple[RecordedWorkload, int]]) -> tuple[RecordedWorkload, dict[str, Any]]:
+def _commonest(group: list[Counted]) -> tuple[RecordedWorkload, dict[str, Any]]:
     spellings: Counter[str] = Counter()
     for recorded, calls in [each for each in group if _names_tensors(each[0].row)] or group:
         spellings[json.dumps(recorded.row)] += calls

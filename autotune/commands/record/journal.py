@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 _WIDTH = 16
+MOST_FIXED_SIZES = 4
+"""Of a dimension that can vary: a batch and an epoch's last one, in training and in evaluation. With more, it does."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,10 @@ class RecordedWorkload:
     problem: str | None = None  # why it cannot be tuned from a manifest
     same_as: str | None = None  # the key of the plainest workload that is equal to it
     patched_by: str | None = None  # "command" or "script", if either had patched a model of its process
+    # If its sizes can vary: these, and the key and the row that it shares with other sizes. `row` may then be empty.
+    sizes: dict[str, int] | None = None
+    family: str | None = None
+    family_row: dict[str, Any] | None = None
 
 
 class Journal:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ..autograd import Passes
     from ..dispatch import Plan
 
-MOST_PLANS = 4096
+MOST_PLANS = 2**15
 
 
 class NativeCalls:

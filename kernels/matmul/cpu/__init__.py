@@ -8,7 +8,7 @@ from functools import partial
 
 import autotune
 
-from ...pieces.passes import FIXED_GRID_PASS_CONFIGS
+from ...pieces.passes import PASS_CONFIGS
 from ...pieces.spaces import space_file
 from .. import layouts
 from . import configs
@@ -20,7 +20,7 @@ _template = partial(
     strided=True,
     layouts=layouts.on_cpu,
     scratch=["partials"],
-    pass_configs=FIXED_GRID_PASS_CONFIGS["cpu"],
+    pass_configs=PASS_CONFIGS["cpu"],
 )
 
 TEMPLATES = (

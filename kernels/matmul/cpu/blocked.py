@@ -11,7 +11,7 @@ import tilelang.language as T
 
 from autotune import Workload
 
-from ...pieces.buffers import zeros
+from ...pieces.buffers import own_buffers_if, zeros
 from ...pieces.halves import widen
 from ...pieces.signatures import ABSENT
 from ...pieces.sizes import ceil_div
@@ -19,7 +19,7 @@ from ...pieces.types import Buffer, Expr, Index, PrimFunc
 from ..operands import Epilogue, runs_of
 from ..problem import Specs
 from .configs import Blocking
-from .results import COMPILE_FLAGS, finish, stored
+from .results import finish, stored, with_options
 
 _LINE = 16  # a transposing copy uses up a cache line of each run before it moves on
 
@@ -59,6 +59,7 @@ def blocked(workload: Workload, rows: int, columns: int, depth: int, lanes: int,
         epilogue = Epilogue(problem, out, addend, bias, beta, alpha)
         with T.Kernel(tiles if parallel else 1) as outer:
             T.import_source(_MULTIPLY_ADD)
+            own_buffers_if(problem.varies == "rows")
             for inner in T.serial(1 if parallel else tiles):
                 index = outer + inner
                 tile = Tile.at(blocking, index)
@@ -91,11 +92,12 @@ def blocked(workload: Workload, rows: int, columns: int, depth: int, lanes: int,
 
         if blocking.is_staged:
             with T.Kernel(problem.rows) as out_row:
+                own_buffers_if(problem.varies == "rows")
                 held = zeros(1, "float32")
                 for column in T.serial(problem.columns):
                     finish(epilogue, held, out_row, column, partials[out_row, column])
 
-    return main.with_attr("tilelang_compile_flags", COMPILE_FLAGS)
+    return with_options(main, problem, parallel)
 
 
 class Tile(NamedTuple):

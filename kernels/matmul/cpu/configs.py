@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from ..problem import Problem, round_up, spans_fit_int32, supported
 
 _PATCH_ROWS = 6  # of four vectors each with 32 registers, or of two with 16: that leaves enough for the operands
 _WORTH_THREADS = 1 << 19  # products
+_FEW = 16  # rows or columns
+_TYPICAL = 96  # of a size that varies: its default is the same for all ranges, so that it is built once
 _MOST_LOCAL_BYTES = 2 << 20  # a task's buffers may be on its thread's stack
 
 
@@ -29,12 +32,14 @@ class Blocking(NamedTuple):
 
     @classmethod
     def of(cls, workload: Workload, rows: int, columns: int, depth: int, lanes: int, parallel: bool) -> Blocking:
-        """The knobs are upper limits: rows and depth are shared out evenly."""
-        problem = Problem.of(workload)
-        patch_rows = _even_part(problem.rows, _PATCH_ROWS)
-        rows = round_up(_even_part(problem.rows, rows), patch_rows)
+        """The knobs are upper limits: rows and depth are shared out evenly, unless they vary."""
+        problem, patch_rows = Problem.of(workload), _PATCH_ROWS
+        if problem.varies != "rows":
+            patch_rows, rows = _even_part(problem.rows, patch_rows), _even_part(problem.rows, rows)
+        if problem.varies != "depth":
+            depth = _even_part(problem.depth, depth)
         columns = min(columns, round_up(problem.columns, lanes))
-        return cls(problem, rows, columns, _even_part(problem.depth, depth), patch_rows, lanes, parallel)
+        return cls(problem, round_up(rows, patch_rows), columns, depth, patch_rows, lanes, parallel)
 
     @property
     def vector(self) -> int:
@@ -69,11 +74,13 @@ def blocked_valid(
         return False
     blocking = Blocking.of(workload, rows, columns, depth, lanes, parallel)
     problem = blocking.problem
+    if problem.varies:
+        problem = replace(problem, **{problem.varies: max(getattr(problem, problem.varies), _TYPICAL)})
     limits = ((rows, problem.rows, 24), (columns, problem.columns, 64), (depth, problem.depth, 64))
     return (
         all(limit <= max(2 * size - 1, least) for limit, size, least in (*limits, (lanes, problem.columns, 16)))
         and 4 * (rows * columns + (rows + columns) * depth) <= _MOST_LOCAL_BYTES
-        and (not parallel or (device.units > 1 and blocking.tiles != (1, 1)))
+        and (not parallel or (device.units > 1 and (blocking.tiles != (1, 1) or problem.varies == "rows")))
     )
 
 
@@ -87,6 +94,8 @@ def _within(sizes: tuple[int, ...], size: int) -> int:
 
 def blocked_default(workload: Workload, device: Device) -> dict[str, int]:
     problem = Problem.of(workload)
+    if problem.varies:
+        problem = replace(problem, **{problem.varies: _TYPICAL})
     has_32_registers = torch.backends.cpu.get_cpu_capability() == "AVX512"
     lanes = _within((64, 32, 16), problem.columns) if has_32_registers else 16
     tasks = _threads(problem, device)
@@ -97,7 +106,8 @@ def blocked_default(workload: Workload, device: Device) -> dict[str, int]:
         count = ceil_div(problem.rows, rows) * ceil_div(problem.columns, columns)
         if count >= 0.8 * round_up(count, tasks):  # the threads are evenly busy
             break
-    return {"rows": rows, "columns": columns, "depth": depth, "lanes": lanes, "parallel": tasks > 1 and count > 1}
+    parallel = tasks > 1 and (count > 1 or problem.varies == "rows")
+    return {"rows": rows, "columns": columns, "depth": depth, "lanes": lanes, "parallel": parallel}
 
 
 def dots_covers(workload: Workload) -> bool:
@@ -105,7 +115,12 @@ def dots_covers(workload: Workload) -> bool:
     if not blocked_covers(workload):
         return False
     problem = Problem.of(workload)
-    return problem.right.transposed and not problem.left.transposed and min(problem.rows, problem.columns) <= 16
+    return problem.right.transposed and not problem.left.transposed and min(problem.rows, problem.columns) <= _FEW
+
+
+def dots_go_by_rows(problem: Problem) -> bool:
+    """Whether the rows are the many, and the columns the few."""
+    return problem.columns <= _FEW if problem.varies else problem.rows >= problem.columns
 
 
 def dots_valid(workload: Workload, device: Device, lanes: int, parallel: bool) -> bool:

@@ -14,12 +14,14 @@ from ...pieces.signatures import ABSENT
 from ...pieces.types import Buffer, Index, PrimFunc
 from ..operands import Epilogue, runs_of
 from ..problem import Problem, Specs
-from .results import COMPILE_FLAGS, finish, stored
+from .configs import dots_go_by_rows
+from .results import finish, stored, with_options
 
 
 def dots(workload: Workload, lanes: int, parallel: bool) -> PrimFunc:
     problem, specs = Problem.of(workload), Specs.of(workload)
-    few, many = sorted((problem.rows, problem.columns))
+    by_rows = dots_go_by_rows(problem)
+    few, many = (problem.columns, problem.rows) if by_rows else (problem.rows, problem.columns)
     parts, rest = divmod(problem.depth, lanes)
     halves = [lanes >> level for level in range(1, lanes.bit_length())]
 
@@ -38,7 +40,7 @@ def dots(workload: Workload, lanes: int, parallel: bool) -> PrimFunc:
         with T.Kernel(many if parallel else 1) as outer:
             held = zeros(1, "float32")
             for inner, other in T.grid(1 if parallel else many, few):
-                row, column = (outer + inner, other) if problem.rows == many else (other, outer + inner)
+                row, column = (outer + inner, other) if by_rows else (other, outer + inner)
                 sums = zeros(lanes, "float32")  # g++ may not reorder one sum, but makes vectors of separate ones
                 for part in T.serial(parts):
                     _add_products(problem, left, right, sums, row, column, part * lanes, lanes)
@@ -48,7 +50,7 @@ def dots(workload: Workload, lanes: int, parallel: bool) -> PrimFunc:
                         sums[lane] += sums[half + lane]
                 finish(epilogue, held, row, column, sums[0])
 
-    return main.with_attr("tilelang_compile_flags", COMPILE_FLAGS)
+    return with_options(main, problem, parallel)
 
 
 @T.macro

@@ -7,11 +7,18 @@ import tilelang.language as T
 from autotune import TensorSpec
 
 from ...pieces.halves import as_stored, narrow, widen
+from ...pieces.passes import with_fixed_grid
 from ...pieces.signatures import tensor
-from ...pieces.types import Buffer, Expr, Index
+from ...pieces.types import Buffer, Expr, Index, PrimFunc
 from ..operands import Epilogue
+from ..problem import Problem
 
-COMPILE_FLAGS = ["-ffp-contract=fast", *["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")]
+_COMPILE_FLAGS = ["-ffp-contract=fast", *["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")]
+
+
+def with_options(function: PrimFunc, problem: Problem, parallel: bool) -> PrimFunc:
+    function = with_fixed_grid(function, not (parallel and problem.varies == "rows"))
+    return function.with_attr("tilelang_compile_flags", _COMPILE_FLAGS)
 
 
 def stored(spec: TensorSpec | None) -> Buffer:

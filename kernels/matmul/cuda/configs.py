@@ -49,7 +49,9 @@ class Tiling(NamedTuple):
 
     @property
     def tiles_down(self) -> int:
-        return ceil_div(self.problem.rows, self.rows)
+        """Rows that come at run time may leave the last cluster a tile that lies wholly outside the result."""
+        tiles = ceil_div(self.problem.rows, self.rows)
+        return tiles if isinstance(tiles, int) else round_up(tiles, self.cluster)
 
     @property
     def tiles_across(self) -> int:
@@ -65,7 +67,12 @@ class Tiling(NamedTuple):
 
     @property
     def blocks(self) -> int:
-        return min(self.jobs, self.device.units // self.cluster * self.cluster) if self.persistent else self.jobs
+        return min(self.jobs, self.most_blocks) if self.persistent else self.jobs
+
+    @property
+    def most_blocks(self) -> int:
+        """Of a persistent grid."""
+        return self.device.units // self.cluster * self.cluster
 
     @property
     def steps(self) -> int:
@@ -147,6 +154,7 @@ def hopper_covers(workload: Workload, device: Device) -> bool:
     operands = problem.left, problem.right
     return (
         problem.uses_tensor_cores
+        and not (problem.varies == "depth" and problem.itemsize == 4)  # its copies' pitch would vary too
         and min(problem.columns, problem.depth) >= 8
         and all(each.width > 1 and each.pitch * problem.itemsize % VECTOR_BYTES == 0 for each in operands)
         and max(problem.rows, problem.columns, *(each.pitch for each in operands)) < 2**28

@@ -37,8 +37,10 @@ def hopper(
 ) -> PrimFunc:
     problem, specs = Problem.of(workload), Specs.of(workload)
     tiling = Tiling(problem, device, rows, columns, depth, stages, threads, swizzle, splits, persistent, cluster)
-    jobs, blocks, steps, is_staged = tiling.jobs, tiling.blocks, tiling.steps, tiling.is_staged
-    turns = ceil_div(jobs, blocks)  # more than one only if the blocks are persistent
+    jobs, steps, is_staged = tiling.jobs, tiling.steps, tiling.is_staged
+    # A persistent grid has more jobs than blocks, except perhaps at the small end of a range of rows.
+    blocks = tiling.most_blocks if persistent and problem.varies == "rows" else tiling.blocks
+    turns = ceil_div(jobs, blocks) if persistent else 1
     all_threads = threads + WARP * (2 if is_staged else 1)
     ring_dtype = T.tfloat32 if problem.dtype == "float32" else problem.dtype
     transposed = problem.left.transposed, problem.right.transposed

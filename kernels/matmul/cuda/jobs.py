@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import tilelang.language as T
 
+from ...pieces.buffers import opaque
 from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Expr, Index
 from ..operands import Epilogue
@@ -22,6 +23,8 @@ def place(tiling: Tiling, job: Expr) -> tuple[Index, Index, Index]:
     Jobs run down bands of `swizzle` clusters, so that those in flight together share more of their operands in L2.
     """
     band = tiling.swizzle * tiling.cluster
+    if tiling.problem.varies == "rows":
+        return _place_at_run_time(tiling, job, band)
     tile, whole, rest = job % tiling.tiles, *divmod(tiling.tiles_down, band)
     first, within = tile // (band * tiling.tiles_across) * band, tile % (band * tiling.tiles_across)
     down, across = within % band, within // band
@@ -29,6 +32,25 @@ def place(tiling: Tiling, job: Expr) -> tuple[Index, Index, Index]:
         is_last = first == whole * band
         down, across = T.Select(is_last, within % rest, down), T.Select(is_last, within // rest, across)
     return (first + down) * tiling.rows, across * tiling.columns, job // tiling.tiles
+
+
+def _place_at_run_time(tiling: Tiling, job: Expr, band: int) -> tuple[Index, Index, Index]:
+    """The same order, where the number of tiles is not known yet."""
+    tile, share = job, 0
+    if tiling.splits > 1:
+        share = _once(T.truncdiv(job, tiling.tiles))
+        tile = job - share * tiling.tiles
+    first, within = tile // (band * tiling.tiles_across) * band, tile % (band * tiling.tiles_across)
+    if tiling.swizzle == 1:
+        return (first + within % band) * tiling.rows, within // band * tiling.columns, share
+    height = T.min(band, tiling.tiles_down - first)
+    across = _once(T.truncdiv(within, height))
+    return _once(first + within - across * height) * tiling.rows, across * tiling.columns, share
+
+
+def _once(value: Expr) -> Expr:
+    """To divide by a variable is slow, and TileLang would do so again for each load. It keeps its vectors with this."""
+    return T.bind(opaque(value))
 
 
 def neighbours(problem: Problem, width: int) -> Iterable[Expr]:

@@ -9,11 +9,11 @@ from tilelang.language.meta import inline
 
 from autotune import TensorSpec
 
-from ...pieces.buffers import alias, opaque
+from ...pieces.buffers import alias, opaque, own_buffers_if
 from ...pieces.halves import as_stored, narrow, widen
 from ...pieces.signatures import tensor
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
-from ..layout import extent, offset
+from ..layout import offset
 from ..reduction import Reduction
 from .options import with_flags
 
@@ -89,8 +89,9 @@ class Totals:
     """A task's `block` running totals."""
 
     def __init__(self, reduction: Reduction, input: Buffer, out: Buffer, block: int) -> None:
+        own_buffers_if(not isinstance(reduction.length, int))
         self.reduction, self.block, self.dtype = reduction, block, reduction.source.dtype
-        self.input = alias(input, (extent(reduction.source),), input.dtype)
+        self.input = alias(input, (reduction.source.extent,), input.dtype)
         self.out = alias(out, (reduction.sums,), out.dtype)
         self.values = T.alloc_local((block,), "float64")
 

@@ -7,22 +7,20 @@ what those found. There are no atomics: the order of the additions is fixed, and
 
 import tilelang.language as T
 
-from autotune import Device, TensorSpec
+from autotune import Device, TensorSpec, Workload
 
-from ...pieces.buffers import alias, widened_if
+from ...pieces.buffers import alias, at_most, widened_if
 from ...pieces.signatures import ABSENT, Absent, tensor
 from ...pieces.types import Buffer, Expr, PrimFunc
 from ...pieces.vectors import Vectors
-from ..layout import extent, offset
+from ..layout import offset
 from .configs import Teams
 
 IN_FLIGHT = 4  # loads that a thread starts before it needs the first
 
 
-def teams(
-    input: TensorSpec, shape: tuple[int, ...], device: Device, threads: int, team: int, resident: int
-) -> PrimFunc:
-    plan = Teams.of(input, shape, device, threads, team, resident)
+def teams(workload: Workload, device: Device, threads: int, team: int, resident: int) -> PrimFunc:
+    plan, input, shape = Teams.of(workload, device, threads, team, resident), workload["input"], workload["shape"]
     dtype, sums, splits = input.dtype, plan.reduction.sums, plan.splits
 
     @T.prim_func
@@ -45,7 +43,7 @@ def launch(plan: Teams, source: Buffer, partials: Buffer | Absent, out: Buffer, 
     """Sums `source` into `partials` if there are any, and else into `out`. `Teams` explains units and positions."""
     reduction, team, threads, steps = plan.reduction, plan.team, plan.threads, plan.steps
     width, along = reduction.width, reduction.along
-    teams_in_block, batch = threads // team, min(IN_FLIGHT, steps)
+    teams_in_block, batch = threads // team, at_most(steps, IN_FLIGHT)
     # Neighbouring threads must read neighbouring memory. If the terms of a sum are neighbours, so are a team's members.
     # If the sums are, then the teams are interleaved, and each thread keeps a whole vector of sums.
     kept, apart = (1, 1) if along else (width, teams_in_block)
@@ -57,7 +55,7 @@ def launch(plan: Teams, source: Buffer, partials: Buffer | Absent, out: Buffer, 
             thread // team if along else thread % teams_in_block
         )
         split = widened_if(reduction.is_large, block // plan.groups)
-        vectors = Vectors(source, TensorSpec((extent(reduction.source) + width - 1,), reduction.source.dtype), width)
+        vectors = Vectors(source, TensorSpec((reduction.source.extent + width - 1,), reduction.source.dtype), width)
         loaded = vectors.registers(batch)
         totals = T.alloc_local((width,), "float32")
 

@@ -9,9 +9,10 @@ import tilelang.language as T
 
 from autotune import Device, Workload
 
-from ...pieces.buffers import widened_if
+from ...pieces.buffers import at_most, widened_if
 from ...pieces.sizes import ceil_div
 from ...pieces.types import PrimFunc
+from ...pieces.varying import may_be_any
 from ..arithmetic import evaluate, held
 from ..formula.c_math import SOURCE
 from ..formula.steps import Formula
@@ -27,16 +28,17 @@ def tiles(
     problem = Problem.of(formula, workload)
     width = problem.width(vector_bytes)  # elements in a vector
     walk = problem.walk(width)
-    vectors, rest = divmod(walk.count, width)
+    vectors, rest = walk.count // width, problem.rest(width)
     steps = block // (threads * width)  # vectors that a thread takes from a tile
     tile_count = ceil_div(walk.count, block)
-    blocks = min(tile_count, resident_blocks(device, threads)) if persistent else tile_count
+    blocks = at_most(tile_count, resident_blocks(device, threads)) if persistent else tile_count
+    turns = ceil_div(tile_count, blocks) if persistent else 1
 
     @T.prim_func
     def main() -> None:
         # The parameters. How many there are depends on the formula: see signature.py.
-        inputs = declare_tensors(problem.inputs)
-        outputs = declare_tensors(problem.outputs)
+        inputs = declare_tensors(problem.parameters[0])
+        outputs = declare_tensors(problem.parameters[1])
         scalars = declare_scalars(formula)
 
         with T.Kernel(blocks, threads=threads) as block_index:
@@ -45,7 +47,7 @@ def tiles(
             operands = operands_of(inputs, problem, walk, steps)  # each has registers for `steps` vectors
             results = results_of(outputs, problem, walk)
 
-            for turn in T.serial(ceil_div(tile_count, blocks)):
+            for turn in T.serial(turns):
                 # Neighbouring threads take neighbouring vectors, so that a warp's accesses coalesce.
                 first = widened_if(walk.is_large, turn * blocks + block_index) * (steps * threads) + thread
                 for step in T.unroll(steps):
@@ -67,7 +69,7 @@ def tiles(
                             result.store(vector, registers)
 
             # The elements after the last whole vector get a thread each.
-            if rest and (block_index == 0 and thread < rest):
+            if may_be_any(rest) and (block_index == 0 and thread < rest):
                 index = widened_if(walk.is_large, thread) + vectors * width
                 values = evaluate(problem, [operand.at(index) for operand in operands], scalars, on_cuda=True)
                 for result, value in zip(results, values, strict=True):

@@ -23,6 +23,7 @@ from ..formula.steps import Formula
 from ..formula.values import Value
 from ..layout import broadcast_shape
 from ..problem import FormulaOf, always
+from ..varying import varied
 from .reference import by_autograd, by_formula
 from .tracing import Trace, gradient_formula, trace
 
@@ -118,6 +119,7 @@ class _Fused:
             zeros_if_empty=True,
             reference_dtype=torch.float32,
             cost=partial(cost, formula_of),
+            varies=None if "varies" in taken else partial(varied, formula_of),  # that is a key of its manifest rows
             torch_if_compiled=True,
             variant=self.traced.variant,
             **options,

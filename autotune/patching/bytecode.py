@@ -56,6 +56,19 @@ def _compares_identities(code: CodeType) -> bool:
     )
 
 
+def goes_above_own_type(code: CodeType) -> bool:
+    """As `super(type(self), self)` and `super(self.__class__, self)` do, which in a subclass never end."""
+    if "super" not in code.co_names:
+        return False
+    names = [each.argval for each in _instructions(code) if each.opname.startswith("LOAD_")]
+    triples = zip(names, names[1:], names[2:], strict=False)
+    own = code.co_varnames[:1]
+    return any(
+        first == "super" and (second == "type" or (second, third) == (*own, "__class__"))
+        for first, second, third in triples
+    )
+
+
 @lru_cache(maxsize=1024)
 def tests_for_none(code: CodeType) -> bool:
     return any(each.opname == "IS_OP" or each.opname.endswith("_NONE") for each in _instructions(code))

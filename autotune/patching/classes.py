@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 from torch.nn import Module
@@ -12,8 +13,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from ..core import torch_private
-from . import declarations
-from .functions import redirected_methods
+from . import bytecode, declarations
+from .functions import is_library_code, redirected_methods
 from .metaclass import ReplacementMeta, original_of
 from .report import Declined
 
@@ -74,6 +75,11 @@ def derive(
     """An equal subclass of the same name. Pickle cannot find it by that, so it gets `new`: a function and arguments."""
     if original.__reduce_ex__ is not object.__reduce_ex__ or original.__reduce__ is not object.__reduce__:
         raise Declined("its class has its own way of pickling")
+    makers: Any = (each for each in type(original).__mro__ if each not in ReplacementMeta.__mro__)  # type: ignore[misc]
+    if any(vars(each).keys() & {"__new__", "__init__"} for each in makers):
+        raise Declined("its metaclass would hear of a new class")
+    if _goes_above_own_type(original):
+        raise Declined("its class calls super(type(self), self), which no subclass can do")
 
     def reduce(self: Module, protocol: int) -> Any:
         default = object.__reduce_ex__(self, 2)
@@ -83,10 +89,24 @@ def derive(
     try:
         members |= {"__reduce_ex__": reduce, "_derived_from": original}
         theirs: Any = type(original)
-        derived = _metaclass(theirs)(original.__name__, (original, *mixins), members, replaces=original)
+        derived = _metaclass(theirs)(original.__name__, (_Unannounced, original, *mixins), members, replaces=original)
     except TypeError as error:
         raise Declined(f"its class cannot be subclassed: {error}") from None
     return derived
+
+
+class _Unannounced(Module):
+    """A derived class is no new kind of module, and a registry of those must not hear of it."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        if "_derived_from" not in vars(cls):
+            super().__init_subclass__(**options)
+
+
+@cache
+def _goes_above_own_type(kind: type) -> bool:
+    methods = (member for owner in kind.__mro__ for member in vars(owner).values() if type(member) is FunctionType)
+    return any(bytecode.goes_above_own_type(each.__code__) for each in methods if not is_library_code(each))
 
 
 @cache

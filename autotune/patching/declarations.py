@@ -40,10 +40,12 @@ class Layer(metaclass=ReplacementMeta):
 
 
 def _choosing_forward(original: type[Module]) -> Any:
-    watched = is_watched  # the forward gets other globals
+    watched, theirs = is_watched, original.forward  # the forward gets other globals
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return original.forward(self, *args, **kwargs) if watched() else self.tuned_forward(*args, **kwargs)
+        if original.forward is not theirs or watched():
+            return original.forward(self, *args, **kwargs)
+        return self.tuned_forward(*args, **kwargs)
 
     return disguised(forward, original.forward)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -144,7 +145,8 @@ def _generated_class(original: type[Module], reach: Reach) -> type[Module]:
     def restore(self: Module, state: Any) -> None:
         original.__setstate__(self, state)
         if not variants and is_generated(type(self).forward):
-            _trace_ahead(self)
+            with suppress(AttributeError):  # a part that refers back to it is still being restored
+                _trace_ahead(self)
 
     forward = disguised(_dispatcher(original, reach, variants), original.forward)
     forward.generated, forward.original, forward.reach, forward.variants = forward, original, reach, variants
@@ -205,4 +207,5 @@ def _trace_again(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], 
         return False
     trace = trace_forward(module, args, kwargs, swaps=forward.reach.swaps)
     variants.append(_variant(trace, forward.original, forward.reach))
+    trace.release_tensors()
     return True

@@ -54,7 +54,10 @@ def wrap(trace: Trace, value: Any, source: str, label: str = "an argument") -> A
         source = trace.bind(source, kind)
         trace.guard(f"type({source}) is {kind.__name__} and len({source}) == {len(value)}")
         items = [wrap(trace, item, f"{source}[{index}]", label) for index, item in enumerate(value)]
-        return tuple(items) if kind is tuple else immutable_list(items)
+        if kind is tuple:
+            return tuple(items)
+        trace.copied = label
+        return immutable_list(items)
     proxy = _code_proxy(trace, value)
     if proxy is None and not callable(value) and not isinstance(value, ModuleType):
         return trace.wrap_object(trace, value, source)
@@ -159,4 +162,6 @@ def _wrap_cell(trace: Trace, cell: CellType, label: str) -> CellType:
     """The guard reads the cell through a closure of its own, since torch.compile cannot follow `cell_contents`."""
     value = cell.cell_contents
     read = FunctionType((lambda: value).__code__, globals(), closure=(cell,))
+    if _code_proxy(trace, value) is None:
+        trace.copied = label
     return CellType(_wrap_variable(trace, value, f"{trace.name_of(read)}()", label))

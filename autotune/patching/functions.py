@@ -6,6 +6,7 @@ That works whatever the code does, and so serves the forwards that cannot be tra
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -149,8 +150,16 @@ def _call_redirected(function: FunctionType, /, *args: Any, **kwargs: Any) -> An
 
 def _stand_in(real: Any, table: dict[int, Any], call: Any = None) -> Any:
     """Equals `real`, and has its attributes, or their stand-ins."""
+
+    def attribute(_: Any, name: str) -> Any:
+        if name == "__reduce_ex__":  # the forward may have kept it in its module
+            return lambda protocol: (operator.getitem, ((real,), 0))
+        return table.get(id(found := getattr(real, name)), found)
+
     members = {
-        "__getattribute__": lambda _, name: table.get(id(found := getattr(real, name)), found),
+        "__getattribute__": attribute,
+        "__setattr__": lambda _, name, value: setattr(real, name, value),
+        "__delattr__": lambda _, name: delattr(real, name),
         "__call__": staticmethod(call),
         "__eq__": lambda _, other: real == other,
         "__hash__": lambda _: hash(real),

@@ -143,6 +143,10 @@ def _extend(trace: Trace, match: Match, user: Node, step: Step) -> None:
             if in_place and not (_is_new_tensor(other) and len(other.users) == 1):
                 raise Declined(f"the {step.name} after it overwrites a tensor that may be used elsewhere")
             match.leading.append(other)
+        # The fused call may save it for the backward pass, which the step did not.
+        later = (each for each in other.users if each > user and each.args[:1] == (other,))
+        if any(_writes_in_place(trace, each) for each in later):
+            raise Declined(f"the other operand of the {step.name} after it is overwritten later")
         match.operands.append(other)
         match.site = user
     match.nodes.append(user)

@@ -31,6 +31,11 @@ class ReplacementMeta(ABCMeta):
     def __hash__(cls) -> int:
         return type.__hash__(original_of(cls))
 
+    def __setattr__(cls, name: str, value: Any) -> None:
+        """What is written through `type(self)` is meant for the class that `patch` derived this one from."""
+        is_its_own = name in vars(cls) or name.startswith(("__", "_abc_")) or "_derived_from" not in vars(cls)
+        super().__setattr__(name, value) if is_its_own else setattr(vars(cls)["_derived_from"], name, value)
+
     # ABCMeta's own would remember their answers by equality.
     __instancecheck__ = type.__instancecheck__
     __subclasscheck__ = type.__subclasscheck__

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_compiling
+from torch.fx.immutable_collections import immutable_list
+from torch.nn import functional
 
-from . import declarations
+from . import bytecode, declarations
 from .function_tracer import wrap
 from .object_tracer import TracedObject
 from .proxies import ObjectProxy
@@ -15,6 +19,7 @@ from .report import Declined
 from .trace import AFTER_OPAQUE, Trace
 
 _SEQUENCES = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
+_CALLING = ("__call__", "_call_impl")
 
 
 def trace_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Trace:
@@ -24,7 +29,10 @@ def trace_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
     try:
         positional = [wrap(trace, value, f"args[{index}]") for index, value in enumerate(args)]
         named = {name: wrap(trace, value, f"kwargs[{name!r}]") for name, value in kwargs.items()}
-        trace.record("output", "output", TracedModule(trace, module, "self").forward(*positional, **named))
+        result = TracedModule(trace, module, "self").forward(*positional, **named)
+        if _holds(result, immutable_list):  # the graph would return a copy
+            raise Declined("it returns a list that it did not make")
+        trace.record("output", "output", result)
     except Declined as reason:
         trace.declined = str(reason)
     except Exception as error:  # if this is the model's own mistake, its real forward will raise it
@@ -65,8 +73,27 @@ def _is_leaf(module: nn.Module) -> bool:
     kind = type(module)
     if module._modules or isinstance(module, nn.Identity | nn.Sequential):
         return False
-    built_in = all(each.__module__.startswith("torch.nn.modules.") for each in (kind, kind.forward))
-    return built_in or any(kind.forward is ours.forward for ours in declarations.layers().values())
+    if (theirs := _replaced(kind) or kind).__module__.startswith("torch.nn.modules."):
+        return all(_is_pytorchs(getattr(*place)) for place in _code_of(theirs))
+    return theirs is not kind
+
+
+def _replaced(kind: type[nn.Module]) -> type[nn.Module] | None:
+    """The class that it stands for, if it has the forward of a registered layer."""
+    pairs = declarations.layers().items()
+    return next((theirs for theirs, ours in pairs if kind.forward is ours.forward and issubclass(kind, ours)), None)
+
+
+def _code_of(theirs: type[nn.Module]) -> list[tuple[Any, str]]:
+    """Where a program can replace what a layer computes: its forward, and the functions of `F` that this names."""
+    named = bytecode.dotted_names(theirs.forward.__code__) if _is_pytorchs(theirs.forward) else ()
+    functions = sorted(name[1] for name in named if name[0] == "F" and name[1:] and hasattr(functional, name[1]))
+    return [(theirs, "forward"), *((functional, name) for name in functions)]
+
+
+def _is_pytorchs(function: Any) -> bool:
+    """By its globals, since `functools.wraps` copies `__module__`."""
+    return inspect.isbuiltin(function) or getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
 
 
 class TracedModule(TracedObject):
@@ -138,9 +165,10 @@ class TracedModule(TracedObject):
                     raise Declined("its class has its own __call__")
                 self.guard_class()
                 trace.guard(plain)
+                self._guard_call()
                 trace.saved_calls += 1
                 if _is_leaf(self.target):
-                    trace.guard(f"{trace.name_of(kind)}.forward is {trace.name_of(kind.forward)}", recheck=False)
+                    self._guard_leaf()
                     value = self._record(args, kwargs)
                     value.node.meta["forward"] = kind.forward  # all that `Module.__call__` would do
                     return value
@@ -162,12 +190,26 @@ class TracedModule(TracedObject):
             return self._record(args, kwargs, opaque=f"it runs {AFTER_OPAQUE}")
         trace.guard_fusion(f"type({self.variable}) is {trace.name_of(kind)}")
         trace.guard_fusion(plain)
-        trace.guard(f"{trace.name_of(kind)}.forward is {trace.name_of(kind.forward)}", recheck=False)
+        self._guard_call()
+        self._guard_leaf()
         return self._record(args, kwargs)
 
+    def _guard_call(self) -> None:
+        """The graph may do without `__call__`. Dynamo has its own idea of that, and cannot compare it."""
+        name_of, kind = self.trace.name_of, type(self.target)
+        tests = (f"{name_of(kind)}.{name} is {name_of(getattr(kind, name))}" for name in _CALLING)
+        self.trace.guard(f"{name_of(is_compiling)}() or ({' and '.join(tests)})", recheck=False)
+
+    def _guard_leaf(self) -> None:
+        name_of, kind = self.trace.name_of, type(self.target)
+        for owner, name in [(kind, "forward"), *_code_of(_replaced(kind) or kind)]:
+            self.trace.guard(f"{name_of(owner)}.{name} is {name_of(getattr(owner, name))}", recheck=False)
+
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], opaque: str | None = None) -> Any:
-        if opaque and _holds_mutable((args, tuple(kwargs.values()))):
+        if opaque and _holds((*args, *kwargs.values()), list | dict):
             raise Declined("it passes a list or a dict to a module that might change it")
+        if opaque and self.trace.copied:
+            raise Declined(f"it may read {self.trace.copied} {AFTER_OPAQUE}")
         value = self.trace.record("call_module", self.variable, *args, **kwargs)
         value.node.meta.update(module=self.target, opaque=opaque)
         self.trace.opaque_calls += opaque is not None
@@ -191,8 +233,10 @@ class _Children(Mapping[str, Any]):
 
 
 def _has_own_call(kind: type[nn.Module]) -> bool:
-    return kind.__call__ is not nn.Module._wrapped_call_impl or kind._call_impl is not nn.Module._call_impl
+    methods = ((getattr(kind, name), getattr(nn.Module, name)) for name in _CALLING)
+    return not all(own is usual and _is_pytorchs(own) for own, usual in methods)
 
 
-def _holds_mutable(value: Any) -> bool:
-    return isinstance(value, list | dict) or (type(value) is tuple and any(map(_holds_mutable, value)))
+def _holds(value: Any, kind: Any) -> bool:
+    items = value.values() if type(value) is dict else value if type(value) in (tuple, list) else ()
+    return isinstance(value, kind) or any(_holds(each, kind) for each in items)

@@ -47,7 +47,7 @@ class TracedObject:
             if name in vars(owner) and not self.passes_over(owner, name):
                 if owner is dict and name in _DICT_READERS and _reads_as_dict(type(self.target)):
                     return FunctionProxy(getattr(_Entries(self), name))
-                for each in (classes[0], owner):
+                for each in (classes[0], vars(classes[0]).get("_derived_from", owner), owner):
                     if hasattr(each, name):
                         found = self.trace.name_of(getattr(each, name))
                         self.trace.guard(f"{self.trace.name_of(each)}.{name} is {found}", recheck=False)

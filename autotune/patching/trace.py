@@ -57,6 +57,8 @@ class Trace(fx.proxy.GraphAppendingTracer):
         self.sizes_hold = True  # no call so far can have reshaped an argument
         self.read_sizes = False  # of an argument, so that a call with others may take another path
         self.formatted: list[TensorProxy] = []  # put into text, which no assertion has taken as its message yet
+        self.copied: str | None = None  # a list or a nonlocal that the forward has a copy of, which may grow stale
+        self._known: list[fx.Node] = []
         self._variables: dict[tuple[str, int], str] = {}
 
     def guard(self, condition: str, recheck: bool = True) -> None:
@@ -93,7 +95,13 @@ class Trace(fx.proxy.GraphAppendingTracer):
         variable = self.bind(source, torch.Tensor)
         proxy = self.record("get_attr", variable)
         proxy.node.meta["known"] = metadata.Known(variable, tensor)
+        self._known.append(proxy.node)
         return proxy
+
+    def release_tensors(self) -> None:
+        """A graph is full of cycles, and would keep a call's activations until Python next collects those."""
+        while self._known:
+            del self._known.pop().meta["known"]
 
     def record_assertion(self, condition: Any, message: str) -> None:
         """`torch._assert`. Its message may hold proxies, since nothing depends on it until the assertion fails."""
@@ -122,7 +130,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
         nodes, guards, opaque_calls = len(self.graph.nodes), len(self.guards), self.opaque_calls
-        formatted = len(self.formatted)
+        formatted, copied = len(self.formatted), self.copied
         try:
             yield
         except Exception:
@@ -130,7 +138,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
                 self.graph.erase_node(next(iter(reversed(self.graph.nodes))))
             while len(self.guards) > guards:
                 self.guards.popitem()
-            self.opaque_calls = opaque_calls
+            self.opaque_calls, self.copied = opaque_calls, copied
             del self.formatted[formatted:]
             raise
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from autotune import Fusion, Layer, Step, register_function, register_fusion, register_layer
 from autotune.watching import is_traced, is_watched
 
-from ..pieces.modules import torch_forward
+from ..pieces.modules import as_shipped, is_monkeypatched, torch_forward, weight_and_bias
 from .definition import batch_norm, batch_norm_activation, batch_norm_relu
 from .reference import unversioned
 from .steps import ADD, OTHER_ACTIVATIONS, RELU
@@ -25,6 +25,8 @@ class _TunedBatchNorm(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
+            if is_monkeypatched(self):
+                return super().forward(input)  # type: ignore[misc]
             if not is_watched():
                 return batch_norm.nowait(input, *begin_batch(self, input))
             if not is_traced():
@@ -42,12 +44,11 @@ def _with_unversioned_statistics(layer: Any) -> Any:
 def begin_batch(layer: Any, input: Tensor) -> tuple[Any, ...]:
     """Counts the batch as PyTorch's layer does, and gives the arguments of `batch_norm` that follow the input."""
     layer._check_input_dim(input)
+    weight, bias = weight_and_bias(layer)
     try:  # `Module.__getattr__` would take up to a microsecond for each of these
-        parameters, buffers = layer._parameters, layer._buffers
-        weight, bias = parameters["weight"], parameters["bias"]
+        buffers = layer._buffers
         mean, variance, count = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
-    except (KeyError, AttributeError):  # pruning, parametrizations and replicas keep them elsewhere
-        weight, bias = layer.weight, layer.bias
+    except (KeyError, AttributeError):  # parametrizations keep them elsewhere
         mean, variance, count = layer.running_mean, layer.running_var, layer.num_batches_tracked
     if not layer.training:
         return mean, variance, weight, bias, mean is None and variance is None, 0.0, layer.eps
@@ -65,15 +66,21 @@ def begin_batch(layer: Any, input: Tensor) -> tuple[Any, ...]:
 class BatchNorm1d(_TunedBatchNorm, torch.nn.BatchNorm1d, replaces=torch.nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d`, on tuned kernels."""
 
+    _shipped = as_shipped(torch.nn.BatchNorm1d, "batch_norm")
+
 
 @register_layer
 class BatchNorm2d(_TunedBatchNorm, torch.nn.BatchNorm2d, replaces=torch.nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d`, on tuned kernels."""
 
+    _shipped = as_shipped(torch.nn.BatchNorm2d, "batch_norm")
+
 
 @register_layer
 class BatchNorm3d(_TunedBatchNorm, torch.nn.BatchNorm3d, replaces=torch.nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`, on tuned kernels."""
+
+    _shipped = as_shipped(torch.nn.BatchNorm3d, "batch_norm")
 
 
 def _run_with_relu(layer: torch.nn.Module, input: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from autotune import Layer, register_function, register_layer
 from autotune.watching import is_fx_tracing, is_watched
 
-from ..pieces.modules import weight_and_bias
+from ..pieces.modules import as_shipped, is_monkeypatched, weight_and_bias
 from .definition import conv2d
 
 __all__ = ["Conv2d"]
@@ -20,8 +20,12 @@ register_function(torch.nn.functional.conv2d, conv2d)
 class Conv2d(Layer, torch.nn.Conv2d, replaces=torch.nn.Conv2d):
     """`torch.nn.Conv2d`, on tuned kernels."""
 
+    _shipped = as_shipped(torch.nn.Conv2d, "conv2d", "_conv_forward")
+
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
+            if is_monkeypatched(self) or "_conv_forward" in self.__dict__:
+                return torch.nn.Conv2d.forward(self, input)
             if type(self) is Conv2d and self.padding_mode == "zeros" and not is_watched(False):  # the short way
                 weight, bias = weight_and_bias(self)
                 return conv2d.nowait(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
@@ -32,6 +36,9 @@ class Conv2d(Layer, torch.nn.Conv2d, replaces=torch.nn.Conv2d):
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Subclasses override this, so `forward` must go through it."""
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if is_monkeypatched(self):
+                return torch.nn.Conv2d._conv_forward(self, input, weight, bias)
         is_padded = self.padding_mode != "zeros"
         if is_padded:
             input = torch.nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)

@@ -12,7 +12,7 @@ from torch.ao.nn import qat
 from autotune import Layer, register_function, register_layer
 from autotune.watching import is_watched
 
-from ..pieces.modules import torch_forward, weight_of
+from ..pieces.modules import as_shipped, is_monkeypatched, torch_forward, weight_of
 from . import indices
 from .definition import embedding, embedding_bag, qat_embedding, qat_embedding_bag
 from .observing import table_of
@@ -24,6 +24,8 @@ register_function(torch.nn.functional.embedding_bag, embedding_bag)
 
 
 def _serve(layer: Any, function: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+    if is_monkeypatched(layer):
+        return layer._shipped[0][0].forward(layer, *inputs)
     if is_watched() or _has_no_shape(inputs[0]):
         return layer._torch_forward(*inputs)
     return function(layer, *inputs)
@@ -101,6 +103,7 @@ def _uncompiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 class Embedding(Layer, torch.nn.Embedding, replaces=torch.nn.Embedding):
     """`torch.nn.Embedding`, on tuned kernels."""
 
+    _shipped = as_shipped(torch.nn.Embedding, "embedding")
     _torch_forward = torch_forward(torch.nn.Embedding)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -113,6 +116,7 @@ class Embedding(Layer, torch.nn.Embedding, replaces=torch.nn.Embedding):
 class EmbeddingBag(Layer, torch.nn.EmbeddingBag, replaces=torch.nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag`, on tuned kernels."""
 
+    _shipped = as_shipped(torch.nn.EmbeddingBag, "embedding_bag")
     _torch_forward = torch_forward(torch.nn.EmbeddingBag)
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
@@ -125,6 +129,7 @@ class EmbeddingBag(Layer, torch.nn.EmbeddingBag, replaces=torch.nn.EmbeddingBag)
 class QATEmbedding(Layer, qat.Embedding, replaces=qat.Embedding):
     """`torch.ao.nn.qat.Embedding`, which quantizes only the rows that are looked up."""
 
+    _shipped = as_shipped(qat.Embedding, "embedding")
     _torch_forward = torch_forward(qat.Embedding)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -136,6 +141,8 @@ class QATEmbedding(Layer, qat.Embedding, replaces=qat.Embedding):
 @register_layer
 class QATEmbeddingBag(Layer, qat.EmbeddingBag, replaces=qat.EmbeddingBag):
     """`torch.ao.nn.qat.EmbeddingBag`, which quantizes only the rows that are looked up."""
+
+    _shipped = as_shipped(qat.EmbeddingBag, "embedding_bag")
 
     def _torch_forward(self, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
         """PyTorch's own has no annotations, so TorchScript would not let it be passed None."""

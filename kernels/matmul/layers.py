@@ -6,7 +6,7 @@ from torch import Tensor
 from autotune import Layer, register_function, register_layer
 from autotune.watching import is_watched
 
-from ..pieces.modules import weight_and_bias
+from ..pieces.modules import as_shipped, is_monkeypatched, weight_and_bias
 from .definition import addmm, linear, mm
 
 __all__ = ["Linear"]
@@ -20,8 +20,12 @@ register_function(torch.mm, mm)
 class Linear(Layer, torch.nn.Linear, replaces=torch.nn.Linear):
     """`torch.nn.Linear`, on tuned kernels."""
 
+    _shipped = as_shipped(torch.nn.Linear, "linear")
+
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips this block only in this spelling
+        if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
+            if is_monkeypatched(self):
+                return torch.nn.Linear.forward(self, input)
             if not (is_watched() or getattr(input, "is_nested", False)):
                 weight, bias = weight_and_bias(self)
                 return linear.nowait(input, weight, bias)

@@ -53,6 +53,11 @@ def unpatched(kind: Any, keeps_layers: bool = False) -> Any:
     return kind if keeps_layers else original_of(kind)
 
 
+def class_before(module: Module) -> Any:
+    """A layer that was built from one of our classes keeps that."""
+    return unpatched(type(module), keeps_layers=id(module) in declarations.constructed)
+
+
 def layer_mixins(original: type[Module]) -> tuple[type[Module], ...]:
     """Our layer, if the class derives from the one that it replaces. It goes between the two."""
     ours = next((ours for theirs, ours in declarations.layers().items() if issubclass(original, theirs)), None)

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 
 from ..core.errors import ArgumentError
 from . import declarations, forward, functions
-from .classes import swap_layer, unpatched
+from .classes import class_before, swap_layer, unpatched
 from .listeners import announce
 from .report import Declined, Report
 
@@ -56,7 +56,7 @@ def unpatch(model: Model) -> Model:
     if not isinstance(model, Module):
         raise ArgumentError(f"unpatch needs a torch.nn.Module, not {type(model).__name__}")
     for module in model.modules():
-        kind = unpatched(type(module), keeps_layers=id(module) in declarations.constructed)
+        kind = class_before(module)
         if kind is not type(module):  # a wrapper, such as torch.compile's, may pass an assignment on
             module.__class__ = kind
     return model

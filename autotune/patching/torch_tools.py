@@ -64,3 +64,6 @@ def adapt_pytorch() -> None:
         from torch.fx.experimental import optimization
 
         optimization.matches_module_pattern = _for_matcher(optimization.matches_module_pattern)
+    with contextlib.suppress(AttributeError):
+        # A script may have imported it by name already, so it cannot be wrapped.
+        torch.func.stack_module_state.__globals__["type"] = lambda value: original_of(type(value))

@@ -10,8 +10,9 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from patch_models import SHAPE, check_same, net, with_patched
+from patch_models import SHAPE, Bottleneck, check_same, net, with_patched
 from torch import nn
+from torch.func import stack_module_state
 
 import autotune
 
@@ -177,3 +178,8 @@ def test_an_instances_own_attribute_comes_first(layer, name, value):
     for each in models:
         vars(getattr(each, layer))[name] = value
     assert check_same(*models) == {"relu": 1}
+
+
+def test_models_that_were_patched_apart_are_stacked():
+    parameters, _ = stack_module_state([fused(Bottleneck()), fused(Bottleneck()), Bottleneck()])
+    assert parameters["bn1.weight"].shape == (3, 4)

@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 import torch
 from torch.nn import Module
@@ -32,7 +32,7 @@ _lock = threading.RLock()
 _seen: WeakSet[Module] = WeakSet()
 _models: WeakSet[Module] = WeakSet()  # those that were called by the script, and not as a part of another
 _lazy: WeakSet[Module] = WeakSet()  # to be patched again, once a call has given their layers shapes
-_originals: WeakKeyDictionary[Module, type[Module]] = WeakKeyDictionary()  # of those whose class we have changed
+_changed: WeakSet[Module] = WeakSet()  # those whose class we have changed
 _listeners: list[Callable[[Module], None]] = []
 _patches = _is_patching = _has_stood_down = _has_dynamo = False
 
@@ -57,6 +57,7 @@ _on_read = _read
 def _watch() -> None:
     if torch_private.knows_module_calls:
         setattr(Module, _TRIGGER, _FirstCall())
+        Module.__annotations__.pop(_TRIGGER, None)  # TorchScript would read it for a module's None, and fail
     else:
         warn_once("this version of PyTorch calls its modules in another way, so the script's models cannot be found")
 
@@ -86,12 +87,12 @@ def _stand_down() -> None:
     with _lock:
         if _patches and not _is_patching:
             _patches, _has_stood_down = False, True
-            while _originals:
-                unpatch(_originals.popitem()[0])
+            while _changed:
+                unpatch(_changed.pop())
 
 
 def patched_by() -> str | None:
-    return "script" if _has_stood_down else "command" if _originals else None
+    return "script" if _has_stood_down else "command" if _changed else None
 
 
 def on_model_call(listener: Callable[[Module], None]) -> None:
@@ -148,7 +149,8 @@ def _meet(module: Module, is_called: bool) -> None:
         is_new = is_new and (module in _lazy or not _seen.issuperset(members))  # another thread may have been first
         is_lazy = module not in _lazy and any(isinstance(each, LazyModuleMixin) for each in members)
         _lazy.discard(module)
-        if is_new and _patches:
+        # Each worker of a DataLoader would build its transforms' kernels, in every epoch.
+        if is_new and _patches and torch.utils.data.get_worker_info() is None:
             _patch(module, members)
         _seen.update(members)
         if is_new and is_called:
@@ -185,13 +187,15 @@ def _patch(model: Module, members: Iterable[Module]) -> None:
         _is_patching = False
     for module, original in before.items():
         if type(module) is not original:
-            _originals.setdefault(module, original)
+            _changed.add(module)
             copyreg.pickle(type(module), _reduce)
 
 
 def _reduce(module: Module) -> Any:
     """What the script saves must load without us. A copy is patched when it is called."""
-    usual = module.__reduce_ex__(2)
-    if module not in _originals:
+    from ...patching.classes import class_before
+
+    usual, original = module.__reduce_ex__(2), class_before(module)
+    if _has_stood_down or original is type(module):
         return usual
-    return vars(copyreg)["_reconstructor"], (_originals[module], object, None), *usual[2:]
+    return vars(copyreg)["_reconstructor"], (original, object, None), *usual[2:]

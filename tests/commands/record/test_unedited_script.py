@@ -140,6 +140,23 @@ def test_run_gives_the_models_calls_to_our_ops(device):
     assert (done.returncode, done.stdout) == (0, "1 None\n"), done.stderr
 
 
+def test_what_a_script_does_with_a_model_that_run_has_patched():
+    code = """
+        model = nn.Sequential(*block(2), nn.Identity(), nn.Linear(4, 4)).eval()
+        expected = model(x := images(2))
+        print(type(model[0]) is nn.BatchNorm2d, b"autotune" in pickle.dumps(model[:2]))
+        torch.testing.assert_close(torch.jit.script(model)(x), expected)  # Identity has no annotations of its own
+
+        def transform(batch):
+            (layer := nn.Linear(4, 4))(batch[0])
+            return type(layer) is nn.Linear
+
+        print(*torch.utils.data.DataLoader([x], num_workers=1, collate_fn=transform, multiprocessing_context="fork"))
+    """
+    done = cli("run", "--patch", "--", sys.executable, "-c", MODEL + textwrap.dedent(code), AUTOTUNE_ON_MISS="torch")
+    assert (done.returncode, done.stdout) == (0, "False False\nTrue\n"), done.stderr
+
+
 def test_the_ranks_of_an_endless_script_are_stopped_recorded_and_tuned(record):
     done = record(
         """

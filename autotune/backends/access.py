@@ -52,7 +52,7 @@ def accesses(function: Any) -> list[int]:
 
 def holding_addresses(function: Any) -> list[int]:
     """The places of the parameters whose integers it takes as pointers, as it does those of a `T.Tensor` of `T.ptr`."""
-    found = set()
+    found: set[Any] = set()
 
     def visit(node: Any) -> None:
         if isinstance(node, tvm.tirx.Call) and node.dtype == "handle" and node.op.same_as(reinterpret):

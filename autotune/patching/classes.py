@@ -80,7 +80,7 @@ def derive(
     """An equal subclass of the same name. Pickle cannot find it by that, so it gets `new`: a function and arguments."""
     if original.__reduce_ex__ is not object.__reduce_ex__ or original.__reduce__ is not object.__reduce__:
         raise Declined("its class has its own way of pickling")
-    makers: Any = (each for each in type(original).__mro__ if each not in ReplacementMeta.__mro__)  # type: ignore[misc]
+    makers: Any = (each for each in type(original).__mro__ if each not in ReplacementMeta.__mro__)
     if any(vars(each).keys() & {"__new__", "__init__"} for each in makers):
         raise Declined("its metaclass would hear of a new class")
     if _goes_above_own_type(original):
@@ -108,7 +108,6 @@ class _Unannounced(Module):
             super().__init_subclass__(**options)
 
 
-@cache
 def _goes_above_own_type(kind: type) -> bool:
     methods = (member for owner in kind.__mro__ for member in vars(owner).values() if type(member) is FunctionType)
     return any(bytecode.goes_above_own_type(each.__code__) for each in methods if not is_library_code(each))

@@ -69,6 +69,27 @@ def test_the_majority_decides_and_the_winner_is_kept(device, folder, no_search, 
     assert_doubles(double(device, configs)(10), device)
 
 
+@pytest.mark.gpu
+def test_a_kernel_follows_streams_and_graphs_and_tilelangs_profiler_times_it():
+    def supply(params):
+        return [torch.randn(params[0].shape, device="cuda")]
+
+    kernel = double("cuda", [SLOW, FAST], ref_prog=lambda x: 2 * x, supply_prog=supply)(12)
+    assert min(kernel.get_profiler().do_bench(), kernel.ref_latency) > 0
+    x, side, graph = torch.zeros(12, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**8)  # a launch on any other stream would read the zeros
+        results = [kernel(x.fill_(1))]
+    results.append(kernel(x, stream=side.cuda_stream))
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        results.append(kernel(x))
+    x.fill_(3)
+    graph.replay()
+    assert [each.unique().item() for each in results] == [2, 2, 6]
+
+
 def test_two_that_disagree_need_a_reference_or_skip_check(device):
     with pytest.raises(RuntimeError, match=r"(?s)has no majority.*Give it a ref_prog"):
         double(device, [WRONG, FAST])()

@@ -8,6 +8,8 @@ import torch
 
 from autotune import ArgumentError
 
+from .formula.promotion import category
+
 Route = tuple[Callable[..., Any], dict[str, Any]] | None
 """The function that serves a call in the op's place, and its arguments; or None, if the op serves it."""
 
@@ -17,11 +19,16 @@ def into(out: torch.Tensor, op: Callable[..., torch.Tensor], /, **arguments: obj
     if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in (out, *arguments.values())):
         raise ArgumentError(f"{op.__name__}: out= has no gradient, but an argument requires one")
     result = op(**arguments)
-    if out.device != result.device or not torch.can_cast(result.dtype, out.dtype):
+    if out.device != result.device or _category(result) > _category(out):
         raise ArgumentError(
             f"{op.__name__}: out is {out.dtype} on {out.device}, and cannot take {result.dtype} on {result.device}"
         )
     return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+
+def _category(tensor: torch.Tensor) -> int:
+    """`torch.can_cast` compares these too, but would break a compiled graph."""
+    return category(str(tensor.dtype).removeprefix("torch."))
 
 
 def _in_place(op: Callable[..., torch.Tensor], keeps_input: bool, /, input: torch.Tensor) -> torch.Tensor:

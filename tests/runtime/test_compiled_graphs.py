@@ -184,6 +184,12 @@ def test_a_reference_need_not_suit_dynamo_or_run_without_values(capsys):
     assert graphs.operators() == [["autotune.branching.default"]]
 
 
+def test_out_is_filled_in_a_whole_graph():
+    x, out = torch.randn(8), torch.empty(8, dtype=torch.float64)
+    Graphs().compile(lambda: ops.sigmoid(x, out=out))()
+    assert_close(out, x.sigmoid().double())
+
+
 def test_errors_are_those_of_an_eager_call():
     with autotune.configure(on_miss="error"), pytest.raises(autotune.NotTunedError):
         Graphs().compile(lambda a: ops.mm(a, a))(torch.randn(4, 4))
@@ -233,7 +239,9 @@ def test_inductor_trains_a_model_of_our_kernels_and_its_own(mode):
     for step in range(4):
         patched.zero_grad(), plain.zero_grad()
         _, served = served_by(lambda: compiled(x).square().mean().backward())
-        assert step or set(served) == {"default"}  # the depthwise convolution
+        if step < 2:  # the depthwise convolution; a graph's replay counts no call
+            assert set(served) == {("torch", "default")[step]}
+        autotune.wait()
         plain(x).square().mean().backward()
         found = [[*model.buffers(), *(each.grad for each in model.parameters())] for model in (patched, plain)]
         assert_close(*found, rtol=1e-2, atol=1e-2)

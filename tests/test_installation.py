@@ -80,6 +80,8 @@ def test_an_installed_copy_tunes_and_dispatches(origin, tmp_path):
         "autotune_kernels",
     }
     assert winners_in(packages / "autotune_kernels" / "cache") == winners_in(ROOT / "cache") != set()
+    native = "autotune/runtime/native/src"
+    assert {path.name for path in (packages / native).iterdir()} == {path.name for path in (ROOT / native).iterdir()}
 
     if origin == "wheel":
         shipped = run("env", "AUTOTUNE_SHIPPED_WINNERS=1", interpreter, "-c", SHIPPED, cwd=tmp_path)

@@ -80,7 +80,7 @@ def test_a_program_that_ends_meanwhile_leaves_nothing_behind(ending, compiler, t
     with subprocess.Popen([sys.executable, "-c", CALL], env=os.environ | variables, start_new_session=True) as program:
         wait_until(lambda: (tmp_path / "child").exists() and (tmp_path / "child").read_text())
         started = psutil.Process(program.pid).children(recursive=True)
-        assert {each.nice() for each in started} == {19}
+        assert min(each.nice() for each in started) >= 10
         os.killpg(program.pid, ending)
     wait_until(lambda: not any(map(is_running, started)), 20)
     assert not list((tmp_path / "temporary").glob("autotune-*"))

@@ -11,9 +11,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+NICENESS = 10  # a tenth of a contested core; at 19, `autotune.wait()` would take an hour beside a busy program
+
 
 def main(caller: int, command: list[str]) -> int:
-    os.setpriority(os.PRIO_PROCESS, 0, 19)
+    os.setpriority(os.PRIO_PROCESS, 0, max(NICENESS, os.getpriority(os.PRIO_PROCESS, 0)))
     stopped: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, frame: stopped.append(number))
     with tempfile.TemporaryDirectory(prefix="autotune-") as folder:

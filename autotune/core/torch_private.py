@@ -11,12 +11,14 @@ import pkgutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Module
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 missing: list[str] = []
 """The names that this version of PyTorch lacks."""
@@ -56,6 +58,18 @@ dynamo_callback = _find(
 def constant_when_traced(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, which would import Dynamo. If it is not heeded, a graph breaks."""
     function._dynamo_marked_constant = True
+    return function
+
+
+_set_strategy = _find("torch._C:_dynamo.eval_frame.set_code_exec_strategy", None)
+_Strategy = _find("torch._C:_dynamo.eval_frame._FrameExecStrategy", None)
+_SKIP = _find("torch._C:_dynamo.eval_frame._FrameAction.SKIP", None)
+
+
+def never_compiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, which would import Dynamo, for code that a compiled function reaches through C++."""
+    if not (_set_strategy is None or _Strategy is None or _SKIP is None):
+        _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))  # its own frame, and those that it calls
     return function
 
 
@@ -150,6 +164,18 @@ is_func_transforming = _find("torch._C:_are_functorch_transforms_active", lambda
 saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: None)
 graph_task_id = _find("torch._C:_current_graph_task_id", lambda: 0)  # -1 outside a backward pass
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd", None)  # with None, compiled graphs get PyTorch's ops
+_set_excluded = _find("torch._C:_SetExcludeDispatchKeyGuard", lambda key, is_excluded: contextlib.nullcontext())
+_AUTOGRAD_KEYS = [_find(f"torch._C:DispatchKey.{name}", None) for name in ("AutogradFunctionality", "ADInplaceOrView")]
+
+
+@contextlib.contextmanager
+def as_in_eager() -> Iterator[None]:
+    """`torch.no_grad` for an operator's kernel or a dispatch mode, where `torch.enable_grad` would have no effect."""
+    if None in _AUTOGRAD_KEYS or torch.is_inference_mode_enabled():
+        yield
+        return
+    with _set_excluded(_AUTOGRAD_KEYS[0], False), _set_excluded(_AUTOGRAD_KEYS[1], False), torch.no_grad():
+        yield
 
 
 # Tensors.
@@ -206,9 +232,9 @@ knows_module_calls = _has_all(
 
 
 # Dynamo. It is imported late, so these names are looked up late.
-def before_each_compile(callback: Callable[[], None], never_compiled: Callable[..., Any]) -> None:
-    """Dynamo's own list of callbacks is emptied by `torch.compiler.reset`. `never_compiled` is left to Python."""
-    _find("torch._dynamo.eval_frame:skip_code", lambda code: None)(never_compiled.__code__)
+def before_each_compile(callback: Callable[[], None], skipped: Callable[..., Any]) -> None:
+    """Dynamo's own list of callbacks is emptied by `torch.compiler.reset`. `skipped` is left to Python."""
+    _find("torch._dynamo.eval_frame:skip_code", lambda code: None)(skipped.__code__)
     if run := _find("torch._dynamo.callback:callback_handler.run_start_callbacks", None):
 
         def run_ours_too(reason: Any) -> None:

@@ -48,7 +48,8 @@ def passes(op: Op, with_hidden: bool, nowait: bool) -> Passes:
         "_version": torch_private.version_of,
         "_refuse_derivative": partial(_Hidden.apply, op.name),
     }
-    return Passes(kept, *codegen.autograd_passes(op, kept, namespace))
+    forward, backward = codegen.autograd_passes(op, kept, namespace)
+    return Passes(kept, forward, torch_private.never_compiled(backward))
 
 
 def _what_to_keep(op: Op, returned: Sequence[str]) -> codegen.Kept:

@@ -39,7 +39,9 @@ def $name($parameters):
         return _call_with_casts(_call_again, $arguments)
     if _native.call is not None and (_results := _native.call(_casting, $arguments)) is not _declined:
         return _results
-    $find_plan
+    $look_up
+    if _plan is None:
+        $make_plan
     if _casting and _plan.through_torch is None:  # else PyTorch's own casts are quicker
         if (_cast := _plan.casts and _plan.casts($arguments)) is None:
             return _call_with_casts(_call_again, $arguments)
@@ -59,14 +61,16 @@ def $name($parameters):
 def _call_again($arguments):
     return $name($keywords)
 
-def _find_plan($arguments, _casting=False):
-    $find_plan
+def _find_plan($arguments, _casting=False, _may_make=True):
+    $look_up
+    if _plan is None and _may_make:
+        $make_plan
     return _plan
 """
 
 # The key is finer than the workload, and much cheaper. The thread count is part of a CPU's identity.
 # Whatever is added here must be added to native/src/key.h too.
-_FIND_PLAN = """\
+_LOOK_UP = """\
 try:
     _key = (
         _state.active,
@@ -79,9 +83,8 @@ try:
     _plan = _plans.get(_key)
 except (AttributeError, TypeError, RuntimeError):  # bad arguments: the slow path names the cause
     _key = _plan = None
-if _plan is None:
-    _plan = (_make_plan_under_autocast if _casting else _make_plan)(_key, ($arguments,))
 """
+_MAKE_PLAN = "_plan = (_make_plan_under_autocast if _casting else _make_plan)(_key, ($arguments,))"
 
 # The last item tells whether the storage has no memory. Most real addresses are too high to be an offset, which saves
 # two calls.
@@ -138,9 +141,8 @@ def op_function(op: Op, is_variant: bool, namespace: dict[str, Any]) -> tuple[Ca
     keys = [*(f"_mode_{name}()" for name in op.modes), *(_key(op, each) for each in op.arguments)]
     tensors = [each for each in op.arguments if each.kind == "tensor"]
     requires_grad = " or ".join(_if_present(each, f"{each.name}.requires_grad") for each in tensors)
-    find_plan = _fill(
-        _FIND_PLAN,
-        arguments=arguments,
+    look_up = _fill(
+        _LOOK_UP,
         autocast_dtypes=", ".join(f"_autocasts({kind!r}) and _autocast_dtype({kind!r})" for kind in KINDS),
         requires_grad=requires_grad,
         modes_and_arguments=",\n".join(keys),
@@ -156,7 +158,8 @@ def op_function(op: Op, is_variant: bool, namespace: dict[str, Any]) -> tuple[Ca
         is_variant=is_variant,
         follows_autocast=op.autocast != "keep",
         lowers_precision=op.autocast == "lower",
-        find_plan=find_plan,
+        look_up=look_up,
+        make_plan=_fill(_MAKE_PLAN, arguments=arguments),
         requires_grad=requires_grad,
         public_results=_results(range(len(op.public_names))),
         results_not_hidden=_results(map(op.output_names.index, op.public_names)),

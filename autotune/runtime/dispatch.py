@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..backends import BACKENDS
-from ..core import environment
+from ..core import environment, torch_private
 from ..core.device import Device, describe
 from ..core.errors import (
     ArgumentError,
@@ -113,10 +113,12 @@ class Dispatcher:
         self.plans.clear()
         extension.forget()
 
+    @torch_private.never_compiled
     def plan(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
         """The slow path of a call. `key` is None if the arguments gave none."""
         return self._remembered(key, self._plan_call(key, arguments))
 
+    @torch_private.never_compiled
     def plan_under_autocast(self, key: Hashable | None, arguments: Sequence[Any]) -> Plan:
         """The plan of the cast call. It has a `through_torch` only if that can be given the arguments uncast."""
         op = self.op
@@ -155,7 +157,7 @@ class Dispatcher:
         active = settings.current()
         if not (self.can_stand_in and variants.is_nowait() and stand_in.may_stand_in(active)):
             plan = self._waited_for(*self._inspect(arguments))
-            self._replace_stand_in(key, plan)
+            self.stand_ins.pop(key, None)
             return plan
         found: Plan | StandIn | None = self.stand_ins.get(key)
         if not (isinstance(found, StandIn) and found.is_needed):
@@ -179,15 +181,11 @@ class Dispatcher:
         try:
             return (found := self._resolve(workload, place, active, waits=False))
         finally:
-            self._replace_stand_in(key, found)
-
-    def _replace_stand_in(self, key: Hashable | None, found: Plan | StandIn | None) -> None:
-        if self.stand_ins.pop(key, None) and isinstance(found, Plan):
-            extension.forget()  # it has given up on replaying any backward pass that met the stand-in
-        if isinstance(found, StandIn):
-            if len(self.stand_ins) >= MOST_PLANS:
-                self.stand_ins.clear()
-            self.stand_ins[key or found] = found
+            self.stand_ins.pop(key, None)
+            if isinstance(found, StandIn):
+                if len(self.stand_ins) >= MOST_PLANS:
+                    self.stand_ins.clear()
+                self.stand_ins[key or found] = found
 
     def expect(self, workload: Workload, device: Device, active: Settings) -> None:
         """Has the kernel built that such a call will need. Whatever is wrong with it, the call will say."""

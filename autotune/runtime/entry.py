@@ -65,14 +65,17 @@ def make_entry(
         "_differentiable": differentiable(op, False, variant == "nowait"),
     }
     function, find_plan = codegen.op_function(op, bool(variant or pinned), namespace)
-    native = namespace["_native"] = NativeCalls(op, find_plan, partial(passes, op, False, variant == "nowait"))
+    own_passes = partial(passes, op, False, variant == "nowait")
+    native = namespace["_native"] = NativeCalls(op, dispatcher, find_plan, own_passes)
 
     def run(operator: str, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
         plan = find_plan(*arguments)
         dispatch.counts[plan.source] += 1
+        if plan.steps is None:
+            with torch_private.as_in_eager():  # a reference may take a gradient of its own
+                return plan.launch(*arguments)
         results = plan.launch(*arguments)
-        if plan.steps is not None:
-            native.learn(operator, arguments)
+        native.learn(operator, arguments)
         return results
 
     if not variant:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..core import torch_private
 from ..core.errors import ArgumentError, suggest
@@ -15,8 +13,6 @@ from ..core.workload import FULL_ALIGNMENT, TensorSpec, Workload
 from ..definition.calling import call_by_name, parameters_of
 from ..definition.op import Op
 from . import library
-
-_listening = threading.RLock()  # entering a dispatch mode saves and restores globals of PyTorch's
 
 
 def backward_workloads(
@@ -39,7 +35,7 @@ def backward_workloads(
         "needs": needs,
     }
     try:
-        with _listening, torch.no_grad(), torch_private.without_autocast(), _Listener(forward) as listener:
+        with library.listening, torch.no_grad(), torch_private.without_autocast(), _Listener(forward) as listener:
             gradients = call_by_name(op.backward, offered)
     except Exception as error:  # the op's own code
         raise ArgumentError(
@@ -73,19 +69,13 @@ def _stand_in(spec: TensorSpec) -> torch.Tensor:
     return storage.as_strided(spec.shape, spec.element_strides, spec.align // spec.itemsize)
 
 
-class _Listener(TorchDispatchMode):
-    """Under a dispatch mode our ops go through their torch.library operators, where this notes them."""
-
-    wants_operators = True  # any other mode is given PyTorch's ops
+class _Listener(library.OperatorMode):
+    """Notes the calls of our ops."""
 
     def __init__(self, forward: Workload) -> None:
         super().__init__()
         self.forward = forward
         self.calls: dict[str, tuple[Op, Workload]] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled here, and importing Dynamo to say so takes over a second
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = library.op_behind(func)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..core import torch_private
 from ..core.errors import UnsupportedError
 from ..core.workload import TensorSpec
-from ..definition.op import Op
-from . import variants
+from ..definition.op import Op, as_results
+from . import settings, variants
 from .autocast import call_with_casts
 from .autograd import Results, differentiable
 from .launch import Launch
@@ -23,6 +25,19 @@ globals()[variants.NOWAIT] = variants.OPERATOR
 _library = torch.library.Library("autotune", "FRAGMENT")
 _operators: dict[Op, dict[tuple[str, ...], Any]] = {}  # for each op, by the flags that are set
 _taken: set[str] = set()
+
+listening = threading.RLock()
+"""Held around an `OperatorMode`. Modes that overlap on two threads leave a global set that turns torch.compile off."""
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees our ops as their operators. Any other mode is given PyTorch's ops."""
+
+    wants_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and importing Dynamo to say so takes over a second
 
 
 def _flags(op: Op) -> list[str]:
@@ -118,6 +133,7 @@ def output_specs(op: Op, arguments: tuple[Any, ...]) -> list[TensorSpec | None]:
     return list(op.output_specs(op.workload(values)).values())
 
 
+@torch_private.never_compiled
 def _real(run: Launch, *arguments: Any) -> Any:
     return as_returned(run(*arguments), arguments)
 
@@ -127,7 +143,13 @@ def _fake(op: Op, *arguments: Any) -> Any:
     return as_returned([spec and spec.empty(device) for spec in output_specs(op, arguments)], arguments)
 
 
+@torch_private.never_compiled
 def _with_gradient(op: Op, operator: Callable[..., Any], *arguments: Any) -> Any:
+    if torch_private.dual._current_level >= 0 or torch_private.is_func_transforming():  # as of an exported program
+        if not (op.function.dispatcher.can_stand_in and settings.current().allow_torch):  # type: ignore[attr-defined]
+            raise UnsupportedError(f"no template of {op.name} covers forward-mode derivatives or torch.func")
+        return as_returned(as_results(op.reference(**dict(zip(op.names, arguments, strict=True)))), arguments)
+
     def launch(*values: Any) -> tuple[torch.Tensor, ...]:
         with torch_private.below_autograd():
             returned = operator(*values)

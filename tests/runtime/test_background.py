@@ -30,6 +30,9 @@ from autotune.workers import background, room
 
 @pytest.fixture(autouse=True)
 def cache(cache):
+    if torch.cuda.is_initialized():  # or what an earlier test has used would seem to leave no room for a check
+        torch.cuda.reset_peak_memory_stats()
+        room._of_card.cache_clear()
     with autotune.configure(allow_torch=True):
         yield cache
         autotune.wait()
@@ -93,14 +96,26 @@ def test_one_step_and_a_wait_leave_the_next_step_to_the_kernels(device, cache, c
         dispatch.forget_plans()
 
 
-def test_a_backward_op_does_not_wait_where_the_forward_kernel_is_ready(cache):
-    (forth, _), x = differentiable_doubling(), torch.randn(8, requires_grad=True)
-    forth.nowait(x.detach()), autotune.wait()
-    with held_up(cache):
-        assert served_by(lambda: forth.nowait(x).sum().backward())[1] == {"default": 1, "torch": 1}
-    autotune.wait()
-    assert served_by(lambda: forth.nowait(x).sum().backward())[1] == {"default": 2}
-    assert x.grad.tolist() == [4] * 8
+def test_a_backward_op_does_not_wait_where_the_forward_kernel_is_ready_and_is_replayed_once_its_own_is(cache):
+    (_, back), x, runs = differentiable_doubling(), torch.randn(8, requires_grad=True), []
+
+    def backward(grad_out):
+        runs.append(None)
+        return {"x": back(grad_out.contiguous())}
+
+    forth = autotune.op(*back.definition.templates, name="pure", backward=backward, pure_backward=True)(lambda x: 2 * x)
+
+    def three_steps():
+        runs.clear()
+        return served_by(lambda: [forth.nowait(x).sum().backward() for _ in range(3)])[1], len(runs)
+
+    with autotune.configure(allow_native=True):
+        forth.nowait(x.detach()), autotune.wait()
+        with held_up(cache):
+            assert three_steps()[0] == {"default": 3, "torch": 3}
+        autotune.wait()
+        assert [three_steps(), three_steps()] == [({"default": 6}, 2), ({"default": 6}, 0)]
+    assert x.grad.tolist() == [18] * 8
 
 
 def test_a_backward_that_needs_values_is_run_to_find_its_ops(cache):

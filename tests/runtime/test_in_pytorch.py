@@ -228,16 +228,34 @@ def forward_mode(function, x):
 
 @pytest.mark.parametrize(
     "derivative",
-    [forward_mode, lambda function, x: torch.func.grad(lambda x: function(x).sum())(x)],
-    ids=["jvp", "func"],
+    [
+        forward_mode,
+        lambda function, x: torch.func.grad(lambda x: function(x).sum())(x),
+        lambda function, x: torch.func.jvp(function, (x,), (torch.ones_like(x),))[1],
+    ],
+    ids=["jvp", "func", "func.jvp"],
 )
-def test_other_kinds_of_derivative_go_to_torch_or_are_refused(derivative):
+@pytest.mark.parametrize(
+    "function", [scaled_sine, lambda x: torch.ops.autotune.scaled_sine(x, 2.0)], ids=["op", "as exported"]
+)
+def test_other_kinds_of_derivative_go_to_torch_or_are_refused(derivative, function):
     x = torch.randn(8, 16)
-    scaled_sine(x)  # a plan for the plain call must not serve these
+    function(x)  # a plan for the plain call must not serve these
     with pytest.raises(autotune.UnsupportedError, match=r"forward-mode|torch\.func"):
-        derivative(scaled_sine, x)
+        derivative(function, x)
     with autotune.configure(allow_torch=True):
-        assert_close(derivative(scaled_sine, x), 2 * x.cos())
+        assert_close(derivative(function, x), 2 * x.cos())
+
+
+def test_a_compiled_function_may_run_the_backward_pass_of_an_eager_call():
+    """Dynamo is offered each frame that runs meanwhile, and must compile none of ours."""
+    (a, b), graphs = whole_numbers("cpu"), []
+    torch.compiler.reset()
+    product.dispatcher.forget()
+    backward = torch.compile(lambda out: out.backward(out), backend=lambda graph, _: graphs.append(graph) or graph)
+    backward(product(a, b))
+    assert_close(a.grad, a @ b @ b.T)
+    assert graphs == []
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,11 @@
 
 import gc
 import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,7 @@ import torch.nn.functional as F
 from helpers import served_by
 from torch import Tensor
 from torch.testing import assert_close
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from toy_ops import row_sums, scale_kernel, scaled_sine
 
 import autotune
@@ -214,6 +218,51 @@ def test_ops_that_pytorch_serves_in_a_backward_pass_are_replayed_and_counted(dev
             assert autotune.stats()["torch"] == before + 1
             assert_close(found, (incoming.view(2, 4) @ x.view(2, 4).t().repeat(1, 2)).view(8))
     assert names == []
+
+
+def by_autograd(grad: Tensor, x: Tensor) -> Tensor:
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(x.sin(), x, grad)[0]
+
+
+def by_branch(grad: Tensor, x: Tensor) -> Tensor:
+    return grad if x.sum() > 0 else -grad
+
+
+def by_list(grad: Tensor, x: Tensor) -> Tensor:
+    return grad * x.tolist()[0]
+
+
+@pytest.mark.parametrize("reference", [by_autograd, by_branch, by_list])
+def test_a_replay_runs_the_reference_of_a_users_op_anew(reference):
+    back = autotune.op(autotune.Template(scale_kernel, covers=lambda: False), outputs={"out": lambda x: x})(reference)
+    op = sine_op("sine_with_reference", lambda grad_out, x: {"x": back(grad_out, x)}, pure_backward=True)
+    with autotune.configure(allow_torch=True):
+        for value in (1.0, -2.0, 3.0):
+            x, incoming = torch.full((8,), value, requires_grad=True), torch.randn(8)
+            assert_close(torch.autograd.grad(op(x), x, incoming)[0], reference(incoming, x.detach()))
+
+
+def test_backward_passes_on_two_threads_leave_torch_compile_on():
+    """As under DataParallel. The first to begin is the first to end."""
+    steps = [threading.Event() for _ in range(3)]
+
+    def differentiate(place):
+        def backward(grad_out):
+            steps[place].set()
+            assert steps[place + 1].wait(60)
+            return {"x": -grad_out}
+
+        return partial(torch.autograd.grad, sine_op("paused_sine", backward, pure_backward=True)(x := leaf(8)).sum(), x)
+
+    first, second = differentiate(0), differentiate(1)
+    with ThreadPoolExecutor() as threads:
+        earlier = threads.submit(first)
+        assert steps[0].wait(60)
+        later = threads.submit(second)
+        earlier.result(), steps[2].set(), later.result()
+    assert not is_in_torch_dispatch_mode()
 
 
 def test_an_error_in_a_backward_keeps_its_type(device):

@@ -105,7 +105,7 @@ def watch_compiles() -> None:
     """Compiled code calls no module, so all that exist are patched before any is traced."""
     global _has_dynamo, _on_read
     _has_dynamo, _on_read = True, torch.compiler.disable(_read)
-    torch_private.before_each_compile(_meet_all, never_compiled=_FirstCall.__get__)
+    torch_private.before_each_compile(_meet_all, skipped=_FirstCall.__get__)
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

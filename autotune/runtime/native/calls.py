@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from ...backends import BACKENDS
+from ...core import torch_private
 from ...definition.op import Op
 from .. import codegen, settings
 from ..launch import raise_copy
@@ -16,7 +17,7 @@ from .gradient import gradient_of
 
 if TYPE_CHECKING:
     from ..autograd import Passes
-    from ..dispatch import Plan
+    from ..dispatch import Dispatcher, Plan
 
 MOST_PLANS = 2**15
 
@@ -25,8 +26,10 @@ class NativeCalls:
     call: Callable[..., Any] | None = None
     """Takes whether autocast applies, and the op's arguments. Gives its results, or else `NotImplemented`."""
 
-    def __init__(self, op: Op, find_plan: Callable[..., Plan], passes: Callable[[], Passes]) -> None:
-        self.op, self.find_plan, self.passes = op, find_plan, cache(passes)
+    def __init__(
+        self, op: Op, dispatcher: Dispatcher, find_plan: Callable[..., Plan | None], passes: Callable[[], Passes]
+    ) -> None:
+        self.op, self.dispatcher, self.find_plan, self.passes = op, dispatcher, find_plan, cache(passes)
         self.plans: Any = None
         self._results = len(op.public_names)  # its function's; an op that turns out to have more gets a new one
         self._served: set[str] = set()
@@ -50,6 +53,7 @@ class NativeCalls:
             self.plans.serve_operator(operator)
         self.plans.learn(arguments)
 
+    @torch_private.never_compiled
     def _teach(self, arguments: Sequence[Any], casting: bool) -> Any:
         """None to be asked again at the next call."""
         op, native = self.op, extension.module
@@ -57,8 +61,9 @@ class NativeCalls:
             return native.Plan.for_python()
         if op.counts_outputs_late:  # planning may generate its function again, which the Python path allows for
             return None
-        plan = self.find_plan(*arguments, casting)
-        if not plan.is_settled:
+        # A stand-in's plan is made anew for each call, and Python will do that.
+        plan = self.find_plan(*arguments, casting, not self.dispatcher.stand_ins)
+        if plan is None or not plan.is_settled:
             return None
         if plan.through_torch is not None:
             return native.Plan.for_torch(native.Held(_returning(plan.through_torch, self._results)))

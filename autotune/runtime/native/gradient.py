@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ...core import torch_private
 from ...definition.op import Op
+from .. import stand_in
 from . import extension
 from .replay import record
 
@@ -75,12 +78,19 @@ class _Backward:
     held: list[int]
     versions: list[int]
     fixed: list[Any]
+    meets_stand_ins: bool = False
 
+    @torch_private.never_compiled
     def __call__(self, values: Sequence[Any], versions: list[int], needs: list[bool], records: bool) -> tuple[Any, Any]:
-        """The gradients; and with `records`, a replay, if there can be one."""
-        if records:
-            return record(lambda values: self._run(values, versions, needs), values)
-        return self._run(values, versions, needs), None
+        """The gradients; and with `records`, a replay, or else None to be asked again.
+
+        A replay would keep PyTorch in the place of a kernel that is being built. Recording is slow, so after such a
+        pass it waits for one that has met no stand-in.
+        """
+        run, before = partial(self._run, versions=versions, needs=needs), stand_in.counts["torch_while_building"]
+        gradients, replay = record(run, values) if records and not self.meets_stand_ins else (run(values), None)
+        self.meets_stand_ins = stand_in.counts["torch_while_building"] != before
+        return gradients, None if self.meets_stand_ins else replay
 
     def _run(self, values: Sequence[Any], versions: list[int], needs: list[bool]) -> list[torch.Tensor | None]:
         kept, given = self.passes.kept, iter([*values, *versions, *needs])

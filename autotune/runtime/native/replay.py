@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...core import torch_private
+from ...definition.families import BUILT_IN
 from .. import library
 from . import extension
 
@@ -19,20 +20,21 @@ _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 
 
 def record(backward: Callable[[Sequence[Any]], Gradients], values: Sequence[Any]) -> tuple[Gradients, Any]:
-    """The gradients, and the replay, or None if the pass cannot be repeated without Python."""
+    """The gradients, and a replay, which says whether it is possible; or None, if another thread is in a mode."""
     # Two of them may be one tensor in this call, and not in the next.
     values = [each.detach() if isinstance(each, Tensor) else each for each in values]
-    with _Recorder(values) as recorder:
-        gradients = backward(values)
+    if not library.listening.acquire(blocking=False):
+        return backward(values), None
+    try:
+        with _Recorder(values) as recorder:
+            gradients = backward(values)
+    finally:
+        library.listening.release()
     positions = [-1 if each is None else recorder.position_of(each) for each in gradients]
-    if not recorder.is_whole:
-        return gradients, None
-    return gradients, extension.module.Replay(True, recorder.calls, positions, recorder.torch_calls)
+    return gradients, extension.module.Replay(recorder.is_whole, recorder.calls, positions, recorder.torch_calls)
 
 
-class _Recorder(TorchDispatchMode):
-    wants_operators = True  # any other mode is given PyTorch's ops
-
+class _Recorder(library.OperatorMode):
     def __init__(self, values: Sequence[Any]) -> None:
         super().__init__()
         self.values = list(values)  # kept alive, so that their ids stay theirs
@@ -41,10 +43,6 @@ class _Recorder(TorchDispatchMode):
         self.torch_calls = 0
         self.is_whole = True
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled here, and importing Dynamo to say so takes over a second
-
     def position_of(self, tensor: Tensor) -> int:
         """A tensor from anywhere else could be another one next time."""
         self.is_whole &= id(tensor) in self.positions and tensor.layout == torch.strided
@@ -52,16 +50,15 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, op = kwargs or {}, library.op_behind(func)
-        plan = op and op.function.native.find_plan(*args)  # type: ignore[attr-defined]
+        # Another op's reference may read its tensors' values in ways that no mode sees, so its operator stays.
+        plan = op and op.origin == BUILT_IN and op.function.native.find_plan(*args)  # type: ignore[attr-defined]
         if plan and plan.source == "torch":  # PyTorch's own calls are quicker to repeat than the way to them
             self.torch_calls += 1
             extension.module.count(extension.SOURCES.index("torch"))
-            with self:
-                returned = library.as_returned(plan.launch(*args), args)
-        else:
-            returned = func(*args, **kwargs)
-            self._note(func, args, kwargs, returned)
-        self.is_whole &= not plan or plan.is_settled
+            with self, torch_private.as_in_eager():  # which breaks composite ops into those that have tags
+                return library.as_returned(plan.launch(*args), args)
+        returned = func(*args, **kwargs)
+        self._note(func, args, kwargs, returned)
         return returned
 
     def _note(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any) -> None:

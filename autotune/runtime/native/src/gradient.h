@@ -108,14 +108,14 @@ struct Op : torch::autograd::Function<Op> {
     return !(at::GradMode::is_enabled() || casts || at::impl::torch_function_mode_enabled());
   }
 
-  // With a key, its calls are recorded.
+  // With a key, its calls may be recorded.
   static variable_list through_python(AutogradContext* context, const Gradient& gradient, const Values& values,
                                       at::IntArrayRef versions, const Key* key) {
     py::gil_scoped_acquire gil;
     py::list needs;
     for (size_t index = 0; index < gradient.inputs.size(); index++) needs.append(context->needs_input_grad(index));
     py::tuple answer = gradient.callback.get()(to_python(values), versions.vec(), needs, key != nullptr);
-    if (key) gradient.replays->add(*key, std::make_shared<Replay>(answer[1].is_none() ? Replay() : answer[1].cast<Replay>()));
+    if (key && !answer[1].is_none()) gradient.replays->add(*key, std::make_shared<Replay>(answer[1].cast<Replay>()));
     variable_list found;
     for (auto each : answer[0]) found.push_back(each.is_none() ? at::Tensor() : each.cast<at::Tensor>());
     return found;

@@ -17,6 +17,8 @@ namespace autotune {
 inline std::atomic<int64_t> settings{0};    // which ones are active; 0 until they have been read
 inline std::atomic<int64_t> generation{0};  // counts the times that plans were forgotten
 
+inline bool takes_tangents() { return torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr; }
+
 class Key {
  public:
   void add(int64_t word) { words_.push_back(word); }
@@ -25,8 +27,7 @@ class Key {
   bool add_context() {
     auto included = c10::impl::tls_local_dispatch_key_set().included_;
     int64_t active = settings;
-    if (!active || !is_within(included, c10::default_included_set)) return false;
-    if (torch::autograd::ForwardADLevel::try_get_by_idx(0)) return false;
+    if (!active || !is_within(included, c10::default_included_set) || takes_tangents()) return false;
     words_.append({active, generation, at::get_num_threads()});
     return true;
   }

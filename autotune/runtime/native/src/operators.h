@@ -37,7 +37,7 @@ struct Launching : c10::OperatorKernel {
 
 inline void unless_recording(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   auto arguments = torch::jit::last(*stack, handle.schema().arguments().size());
-  if (std::any_of(arguments.begin(), arguments.end(), records)) {
+  if (std::any_of(arguments.begin(), arguments.end(), records) || takes_tangents()) {
     return handle.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
   }
   at::AutoDispatchBelowAutograd guard;

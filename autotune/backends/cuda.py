@@ -11,7 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import headers, resources
+from ..core import timeline
+from ..definition.template import BUILT_IN
+from . import callbacks, headers, lean_headers, resources
 from .compilers import host_compiler, nvcc, tilelang_folder
 
 if TYPE_CHECKING:
@@ -40,7 +42,7 @@ def context(device: Device) -> Any:
 
 def compile(kernels: Sequence[Lowered], library: Path) -> tuple[list[str], list[str]]:
     from tilelang import tvm
-    from tilelang.engine.lower import device_codegen, host_codegen
+    from tilelang.engine.lower import host_codegen
 
     def merged(modules: list[Any]) -> Any:
         functions = {name: function for module in modules for name, function in module.functions.items()}
@@ -50,19 +52,52 @@ def compile(kernels: Sequence[Lowered], library: Path) -> tuple[list[str], list[
     hosts = merged([kernel.host_module for kernel in kernels])
     for name, function in list(hosts.functions.items()):  # a library can have only one main function
         hosts[name] = function.without_attr("tirx.is_entry_func")
-    rule = library.with_suffix(".d")
-    with first.passes("-MD", "-MF", str(rule)), resources.assembler_log() as log:
+    with first.passes():
         module = host_codegen(hosts, first.context)
-        device_code = device_codegen(merged([kernel.device_module for kernel in kernels]), first.context)
+    device_code, log, read = _device_code(first, merged([kernel.device_module for kernel in kernels]), library)
     for kernel in kernels:
-        kernel.descriptor["launches"] = resources.of_launches(kernel.device_module, "\n".join(log))
+        kernel.descriptor["launches"] = resources.of_launches(kernel.device_module, log)
     module.import_module(device_code)
-    module.export_library(str(library), fpack_imports=_embed_device_code)
+    with timeline.span("link"):
+        module.export_library(str(library), fpack_imports=_embed_device_code)
     header, *functions = re.split(r'(?=^extern "C" __global__)', device_code.inspect_source(), flags=re.MULTILINE)
     sources = [
         "".join([header, *(each for each in functions if kernel.descriptor["symbol"] in each)]) for kernel in kernels
     ]
-    return sources, headers.listed_in(rule) if rule.exists() else []  # a callback may have stood in for nvcc
+    return sources, read
+
+
+def _device_code(kernel: Lowered, module: Any, library: Path) -> tuple[Any, str, list[str]]:
+    """With what ptxas has said, and the files that were read."""
+    from tilelang.engine.lower import device_codegen, device_codegen_without_compile
+
+    rule = library.with_suffix(".d")
+
+    def compile_with(flags: list[str], stand_ins: dict[str, str]) -> tuple[Any, str, list[str]]:
+        span = timeline.span("nvcc", functions=len(module.functions), lean_headers="-MD" not in flags)
+        with span, kernel.passes(*flags), resources.assembler_log() as log:
+            code = device_codegen(module, kernel.context)
+        read = headers.listed_in(rule) if rule.exists() else []  # a callback may have stood in for nvcc
+        return code, "\n".join(log), [stand_ins.get(path, path) for path in read]
+
+    if _is_plain(kernel) and re.fullmatch(r"[\w/.-]+", str(rule)):  # -Xcompiler splits its value and quotes nothing
+        with kernel.passes():
+            source = device_codegen_without_compile(module, kernel.context).inspect_source()
+        try:
+            flags, stand_ins = lean_headers.flags_for(source, library.with_suffix(".include"))
+            return compile_with([*flags, f"-Xcompiler=-MD,-MF,{rule}"], stand_ins)  # nvcc's -MD preprocesses twice
+        except Exception as error:
+            if not isinstance(error, OSError) and " error: " not in str(error):
+                raise
+    return compile_with(["-MD", "-MF", str(rule)], {})
+
+
+def _is_plain(kernel: Lowered) -> bool:
+    """A user's directives, headers or callbacks could test for what lean headers leave out, and silently differ."""
+    has_headers = kernel.program.include_folders or any(
+        re.search("include|-X|-optf|-file", each) for each in kernel.flags
+    )
+    return kernel.program.unshared in ([], [BUILT_IN]) and not (has_headers or callbacks.are_registered("cuda"))
 
 
 def _embed_device_code(module: Any, is_system_library: bool, prefix: str, folder: str) -> str:

@@ -79,6 +79,7 @@ def shared_cache(tmp_path_factory):
 def shared_workers(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("autotune.commands.tune.WorkerPool", kept_pool)
+        patch.setattr("autotune.commands.tune.script_workers", kept_pool)
         if not torch.cuda.is_available():  # or a test that holds the CPU's lock on purpose would stall all the others
             patch.setenv("AUTOTUNE_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
         yield

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import tilelang.language as T
 
+from ..core import timeline
 from ..core.device import Device
 from ..core.errors import MachineError
 from ..core.workload import digest
@@ -48,7 +49,7 @@ def build(
         on_step([program])
         try:
             if (identity := _identity(program)) not in alike:
-                with tilelang_at_work():
+                with timeline.span("lower", program=program.key), tilelang_at_work():
                     lowered = lower(program)
                 is_alone = callbacks.rewrite_code(device.kind)
                 groups.setdefault(str(identity) if is_alone else lowered.options, []).append((program, lowered))
@@ -81,7 +82,7 @@ def _identity(program: Program) -> tuple[str, ...]:
 def _compile(program: Program, group: Sequence[Lowered], library: Path) -> list[Descriptor]:
     """`program` is the group's first."""
     kind, started = program.device.kind, time.time()
-    with tilelang_at_work(compiling=True):
+    with timeline.span("compile", programs=len(group)), tilelang_at_work(compiling=True):
         sources, read = BACKENDS[kind].compile(group, library)
     compiler = BACKENDS[kind].require_compiler()
     own, others = headers.describe(read, program.include_folders, compilers.folders(read), started)

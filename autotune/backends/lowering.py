@@ -17,7 +17,7 @@ from tilelang.transform.pass_config import normalize_pass_configs
 from ..core.device import Device
 from ..core.errors import BuildError, DefinitionError
 from ..core.workload import digest, dtype_name
-from . import BACKENDS, names
+from . import BACKENDS, names, resources
 from .isolation import tilelang_at_work
 from .program import FLAGS, Descriptor, Program
 
@@ -65,7 +65,7 @@ def lower(program: Program) -> Lowered:
     if backend.TAKES_POINTERS:
         lowered.descriptor.update(_describe_c_call(program, lowered.device_module))
     else:
-        _check_shared_memory(lowered)
+        resources.require_launchable(resources.of_launches(lowered.device_module, ""), program.device)
         functions = lowered.device_module.functions.values()
         lowered.descriptor["grid_barrier"] = any(each.attrs.get("use_cooperative_groups") for each in functions)
         # Tensor maps (TMA) and L2 policies are made by functions that libtilelang registers.
@@ -129,11 +129,3 @@ def _describe_c_call(program: Program, module: Any) -> dict[str, Any]:
     }
     call = [[index.get(param.name, str(param.name)), str(param.dtype)] for param in function.params]
     return {"symbol": name.name_hint, "call": call}
-
-
-def _check_shared_memory(lowered: Lowered) -> None:
-    limit = lowered.device.shared_bytes_per_block
-    for function in lowered.device_module.functions.values():
-        needed = function.attrs.get("dyn_shared_memory_buf")
-        if isinstance(needed, int | tvm.tirx.IntImm) and int(needed) > limit:
-            raise BuildError(f"needs {int(needed)} bytes of shared memory, and a block has {limit}")

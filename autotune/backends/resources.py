@@ -17,7 +17,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from ..core.device import Device
+from ..core.errors import BuildError
+
 Resources = dict[str, Any]
+
+_MOST_THREADS, _MOST_BLOCKS_PER_UNIT, _WARP = 1024, 32, 32
+_REGISTERS_AT_ONCE = 8  # a thread gets them in such lots
+
+
+class LaunchError(BuildError):
+    """The card cannot launch the program."""
+
+    def __init__(self, message: str, features: dict[str, float]) -> None:
+        super().__init__(message)
+        self.features = features
 
 
 @contextmanager
@@ -84,3 +98,41 @@ def peaks(launches: Sequence[Mapping[str, Any]]) -> Resources:
     """The most that any of a program's launches takes. A CPU kernel has none."""
     names = ("registers", "spill_bytes", "shared_bytes", "blocks", "threads")
     return {name: max((each[name] for each in launches if each.get(name) is not None), default=None) for name in names}
+
+
+def features(launches: Sequence[Mapping[str, Any]], device: Device) -> dict[str, float]:
+    """The peaks that are known, and `waves`: the blocks, over those that the card holds at once."""
+    known = {name: value for name, value in peaks(launches).items() if value is not None}
+    sized = (each for each in launches if each.get("blocks") and each.get("threads"))
+    waves = [each["blocks"] / (device.units * held) for each in sized if (held := _blocks_per_unit(each, device))]
+    return known | ({"waves": round(max(waves), 4)} if waves else {})
+
+
+def require_launchable(launches: Sequence[Mapping[str, Any]], device: Device) -> None:
+    """By what is known. Before nvcc has run, that is the threads and the dynamic shared memory."""
+    for launch in launches:
+        for needed, what, limit in (
+            (launch.get("shared_bytes"), "bytes of shared memory", device.shared_bytes_per_block),
+            (launch.get("threads"), "threads", _MOST_THREADS),
+            (_registers_of_block(launch), "registers", device.registers_per_unit),
+        ):
+            if needed and needed > limit:
+                raise LaunchError(f"needs {needed} {what}, and a block has {limit}", features(launches, device))
+
+
+def _registers_of_block(launch: Mapping[str, Any]) -> int:
+    return _round_up(launch.get("registers") or 0, _REGISTERS_AT_ONCE) * _round_up(launch.get("threads") or 0, _WARP)
+
+
+def _blocks_per_unit(launch: Mapping[str, Any], device: Device) -> int:
+    reserved = device.shared_bytes_per_unit - device.shared_bytes_per_block  # by CUDA, for each block
+    return min(
+        _MOST_BLOCKS_PER_UNIT,
+        device.threads_per_unit // _round_up(launch["threads"], _WARP),
+        device.registers_per_unit // max(_registers_of_block(launch), 1),
+        device.shared_bytes_per_unit // max((launch.get("shared_bytes") or 0) + reserved, 1),
+    )
+
+
+def _round_up(count: int, lot: int) -> int:
+    return -(-count // lot) * lot

@@ -25,8 +25,7 @@ def working(options: Options) -> Iterator[WorkerPool]:
     with WorkerPool() as pool, redirect_stdout(sys.stderr):
         runs_here = isinstance(options, RunOptions) and not options.dry_run and getattr(options, "ray", None) is None
         if runs_here and len(os.sched_getaffinity(0)) > 2:  # with cores to spare, the workers load while we do
-            pool.server_for()
-            pool.server_for("cuda" if vars(options)["device"] != "cpu" and os.path.exists("/dev/nvidiactl") else "cpu")
+            pool.warm_up("cuda" if vars(options)["device"] != "cpu" and os.path.exists("/dev/nvidiactl") else "cpu")
         thresholds = gc.get_threshold()
         gc.set_threshold(100_000)  # imports and manifests make many objects and little garbage
         try:

@@ -83,6 +83,7 @@ class TuneOptions(TuningOptions, RunOptions):
         description="cpu, cuda, cuda:N, several as in cuda:0,cuda:1, or all. By default CUDA where there is a card.",
     )
     export_studies: File | None = Field(default=None, description="Also write the studies to this SQLite file.")
+    timeline: File | None = Field(default=None, description="Write what each process did to this Chrome trace.")
     ray: Annotated[str | None, Flag(("--ray",), "ADDRESS")] = Field(
         default=None, description="Tune on this Ray cluster. `local` starts one."
     )

@@ -14,10 +14,13 @@ from typing import Any
 from ..backends import BACKENDS
 from ..checking.given import GivenTensors
 from ..cluster.connection import connected
+from ..core import timeline
 from ..core.device import Device, choose_several
 from ..core.errors import ArgumentError, BuildError, UnsupportedError, suggest
 from ..core.workload import Workload
+from ..definition import registry
 from ..definition.op import Op
+from ..dropin.workers import workers as script_workers
 from ..manifest.entries import Entry
 from ..manifest.options import TuningKeys, TuningOptions
 from ..runtime.selection import summarise
@@ -45,9 +48,11 @@ def run_tune(options: TuneOptions, pool: WorkerPool, started: float) -> TuneOutc
     """The time limit counts from `started`, a `time.monotonic()`."""
     if options.export_studies:
         _check_database(options.export_studies)
+    if options.timeline:
+        _check_timeline(options.timeline)
     url = os.environ.get("AUTOTUNE_STORAGE") if options.storage is None else options.storage
     storage = SharedStorage(url) if url and not options.dry_run else None
-    with planned(options, pool) as (run, executor):
+    with timeline.recording(options.timeline, started), planned(options, pool) as (run, executor):
 
         def work() -> None:
             if not options.dry_run:
@@ -63,11 +68,14 @@ def planned(options: TuneOptions, pool: WorkerPool) -> Iterator[tuple[Run, Execu
     """Everything that can be wrong with the input is found here, before any work."""
     folder = cache_folder(options.cache_dir)
     if options.ray is None:
-        devices = choose_several(options.device, options.threads)
-        entries, tuning = read_manifests(options, devices[0], options.overrides)
-        require_tensors(entries, devices[0])
+        with timeline.span("read manifests"):
+            devices = choose_several(options.device, options.threads)
+            entries, tuning = read_manifests(options, devices[0], options.overrides)
+            require_tensors(entries, devices[0])
         with _noting(folder, [] if options.dry_run else entries, devices):
-            yield Run(entries, devices, folder, tuning), LocalExecutor(devices, pool, folder, tuning.jobs)
+            with timeline.span("read cache"):
+                run = Run(entries, devices, folder, tuning)
+            yield run, LocalExecutor(devices, pool, folder, tuning.jobs)
         return
     with connected(options.ray):
         from ..cluster.executor import RayExecutor
@@ -131,7 +139,9 @@ def tune_entry(
     if reason := reason_to_skip(entry, device):
         raise UnsupportedError(f"{summarise(entry.workload)} cannot be tuned: {reason}")
     started, run = time.monotonic(), Run([entry], [device], cache_dir, options or TuningOptions())
-    with WorkerPool() as pool, _noting(cache_dir, [entry], [device]):
+    # A user's template has TileLang imported here. A kernel that is being edited is tuned again and again.
+    is_own = not registry.is_built_in(entry.op)
+    with script_workers() if is_own else WorkerPool() as pool, _noting(cache_dir, [entry], [device]):
         run.execute(LocalExecutor([device], pool, cache_dir, run.options.jobs), started, progress)
     if run.results[0].reason:
         raise BuildError(f"tuning {summarise(entry.workload)} failed: {run.results[0].reason}")
@@ -140,9 +150,20 @@ def tune_entry(
 
 
 def _check_database(path: Path) -> None:
+    if _start_of(path, "studies")[:6] not in (b"", b"SQLite"):
+        raise ArgumentError(f"{path} exists and is not an SQLite file; name another for the studies")
+
+
+def _check_timeline(path: Path) -> None:
+    if (start := _start_of(path, "timeline")) and not start.startswith(b'{"traceEvents"'):
+        raise ArgumentError(f"{path} exists and is not a timeline; name another file")
+
+
+def _start_of(path: Path, content: str) -> bytes:
+    """Of a file that is to be written."""
     if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
-        raise ArgumentError(f"cannot write the studies to {path}")
-    if path.exists():
-        with path.open("rb") as file:
-            if file.read(6) not in (b"", b"SQLite"):
-                raise ArgumentError(f"{path} exists and is not an SQLite file; name another for the studies")
+        raise ArgumentError(f"cannot write the {content} to {path}")
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(16)

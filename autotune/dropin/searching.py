@@ -20,7 +20,6 @@ from ..core.text import describe_config, printable
 from ..core.workload import digest
 from ..manifest.entries import Entry
 from ..manifest.options import TuningOptions
-from ..search.loop import ROUND
 from ..store import unfinished
 from ..store.binaries import Binary
 from ..store.trials import Trial
@@ -55,12 +54,6 @@ class _Executor(LocalExecutor):
         super().__init__([call.device], pool, cache_dir, jobs, on_trial)
         self._call, self._problem, self._inputs, self._is_recorded = call, problem, inputs, is_recorded
         self._others: dict[str, tuple[Problem, SentTask | None]] = {digest(call.signature.declared): (problem, None)}
-
-    def _ask(self, pipeline: Any) -> None:
-        """There is no other study to keep the builders busy."""
-        super()._ask(pipeline)
-        if self._builds.has(pipeline) and self._idle_builders() >= ROUND // 2:
-            super()._ask(pipeline)
 
     def candidate(self, target: Target, config: Config) -> Candidate:
         """One whose tensors have other shapes is checked and timed on tensors of its own."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,13 @@ class Trial:
     code: str = ""  # the program, TileLang's version, and the inputs that the row chose
     check: str = ""  # a hash of the reference and the tolerances
     built_with: str | None = None  # of the binary, if it came to one
+    features: dict[str, float] = field(default_factory=dict)  # what its program takes of a card
+    is_twin: bool = False  # it has the result of an earlier trial of the same program, and did not run itself
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it spared the device: as a twin, or since its features show that it cannot launch."""
+        return self.is_twin or (self.status == "build" and bool(self.features))
 
     @property
     def program(self) -> str | None:
@@ -71,7 +78,8 @@ class Trial:
         return replace(self, message=_ELEMENT.sub(r"the first is \1", message))
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        fields = {name: value for name, value in asdict(self).items() if value or name not in ("features", "is_twin")}
+        return {"format": FORMAT, **fields}
 
     @classmethod
     def from_json(cls, document: Any) -> Trial:
@@ -81,7 +89,15 @@ class Trial:
         except TypeError:
             raise ValueError("it has other fields than a trial") from None
         has_time = isinstance(trial.time_us, int | float)
-        if not (isinstance(trial.config, dict) and isinstance(trial.code, str) and has_time == (trial.status == "ok")):
+        has_features = isinstance(trial.features, dict) and all(
+            type(each) in (int, float) for each in trial.features.values()
+        )
+        if not (
+            has_features
+            and isinstance(trial.config, dict)
+            and isinstance(trial.code, str)
+            and has_time == (trial.status == "ok")
+        ):
             raise ValueError("a field of it is wrong")
         return trial
 

@@ -36,7 +36,10 @@ def finalists(study: Study) -> list[Config]:
     target = study.target
     timed = sorted((each for each in study.trials.values() if each.time_us), key=lambda each: each.time_us or 0)
     passed = [trial.config for trial in timed]
-    configs = passed[:_FINALISTS]
+    distinct: dict[tuple[str, str], Config] = {}
+    for trial in timed:
+        distinct.setdefault((trial.code, target.launch_of(trial.config)), trial.config)
+    configs = list(distinct.values())[:_FINALISTS]
     configs += islice((config for config in passed if not _has_grid_barrier(target, config)), 1)
     configs += [config for config in passed if config == target.default]
     if study.incumbent:

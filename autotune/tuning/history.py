@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ OUT_OF_TIME, FAULTED = "time", "faults"
 """Why a search stopped, where the next run should go on with it."""
 SHARED = "shared"
 """There was none: the winner is an equal workload's."""
+_SAMPLE = 6
 
 
 class History:
@@ -30,11 +32,13 @@ class History:
         self.current = list(self._adopted) or _current(logged, target, has_winner=winner is not None)
         barred, doubted = _failures_on_other_tensors(logged, target)
         self.current += barred
+        # Another config may come to trace to one of these programs, and need not run then.
+        self.passed = [] if force else [trial for trial in logged if trial.status == "ok"]
         self._others = [] if self._adopted else [trial for trial in logged if trial not in self.current]
 
         # An earlier program's times are hints, and so are this one's when it is to be tuned afresh.
         hinted = by_config([*self._others, *self.current] if force else self._others).values()
-        hints = [Observation(trial.config, trial.time_us) for trial in hinted]
+        hints = [Observation(trial.config, trial.time_us, trial.features) for trial in hinted]
         hints = hints or [Observation(each.config, each.time_us) for each in stored if each != winner]
         self.hints = [Prior(hints, 0.0, has_ended=bool(stored))] if hints else []
 
@@ -103,6 +107,12 @@ def _current(logged: Sequence[Trial], target: Target, has_winner: bool) -> list[
         program = trial.program and target.program_of(trial.config)
         return program is not None and trial.code == code_of(program, target.task.timed_on)
 
+    if not has_winner and len(last) > _SAMPLE:
+        # If a sample has changed, tracing the rest would only delay the search, which finds any that have not.
+        fastest = sorted(last, key=lambda key: last[key].time_us or math.inf)
+        sample = {config_key(logged[-1].config), *fastest[:: math.ceil(len(last) / (_SAMPLE - 1))]}
+        if not any(is_current(trial) for trial in logged if config_key(trial.config) in sample):
+            return []
     return list(filter(is_current, logged))
 
 

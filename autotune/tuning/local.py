@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from ..backends import BACKENDS
+from ..backends.resources import LaunchError, require_launchable
+from ..core import timeline
 from ..core.device import Device
 from ..core.errors import CompilerMissingError
 from ..core.space import Config, config_key
@@ -18,7 +20,7 @@ from ..manifest.imports import switches_for
 from ..search.loop import ROUND
 from ..store.binaries import Binary
 from ..store.trials import Trial
-from ..workers.builds import BATCH, BuildQueue, Outcome
+from ..workers.builds import BATCH, BuildFailure, BuildQueue, Outcome
 from ..workers.card import warn_if_busy
 from ..workers.events import Done, Event, Floor, Lost, Timed, Tried
 from ..workers.jobs import measure
@@ -51,6 +53,7 @@ class _Pipeline:
     in_finals: bool = False
     out_of_time: bool = False
     was_crowded: bool = False
+    refused_at: int | None = None  # the count of trials at which its search had nothing more to give
     rebuilt: list[Config] = field(default_factory=list)
 
 
@@ -70,7 +73,6 @@ class LocalExecutor:
         self._builds = BuildQueue(pool, cache_dir, self._builders)
         self._priors = {device.name: PriorTrials(cache_dir, device) for device in devices}
         self._pipelines: list[_Pipeline] = []
-        self._is_holding_back = False  # a study, for another's head start
 
     def width(self, model: Device) -> int:
         cards = sum(card.name == model.name for card in self._cards)
@@ -92,9 +94,7 @@ class LocalExecutor:
         if not any(each.study.target.op is target.op and each.card.name == target.device.name for each in searching):
             return False
         priors = self._priors[target.device.name].nearest(target.workload)
-        should = sum(len(prior.observations) for prior in priors) < _HEAD_START
-        self._is_holding_back |= should
-        return should
+        return sum(len(prior.observations) for prior in priors) < _HEAD_START
 
     def start(self, running: Running) -> None:
         study, target = running.study, running.study.target
@@ -102,12 +102,14 @@ class LocalExecutor:
         card = min(cards, key=lambda card: sum(each.card is card for each in self._pipelines))
         for kind in (self._kind,) if self._pool.builds_in_copies else (None, self._kind):
             self._pool.server_for(kind)  # they load side by side
-        study.open()
-        sent = SentTask.of(replace(target.task, device=card), switches_for(target.op))
+        with timeline.span("open study", workload=target.entry.id):
+            study.open()
+            sent = SentTask.of(replace(target.task, device=card), switches_for(target.op))
         self._pipelines.append(pipeline := _Pipeline(running, study, card, sent))
         if self._kind == "cuda" and not self._pool.has_runner(card):
             warn_if_busy(card, workers=0)
-            self._measure(pipeline)  # it starts CUDA while the first kernels are built
+            # It starts CUDA, and makes the inputs and the reference, while the first kernels are built.
+            self._run(pipeline, [], partial(measure.measure, best_us=None))
 
     def step(self) -> None:
         self._start_runners()
@@ -118,7 +120,7 @@ class LocalExecutor:
         self._start_runners()
         if not self._is_timing_cpu():
             self._builds.start()
-        self._is_holding_back = False
+            self._use_idle_builders()
         self._pool.poll()
         self._drop_ended()
 
@@ -136,23 +138,34 @@ class LocalExecutor:
                 pipeline.in_finals = pipeline.out_of_time = True
                 self._cancel(pipeline)
             elif not study.pending and not self._is_timing_cpu():
-                # A round at a time: the model chooses worse with results outstanding, and other studies fill the gap.
-                self._start_again(pipeline, study.doubt_about_inputs(has_ended=False))
-                self._ask(pipeline)
-                if self._builds.has(pipeline) and self._is_holding_back and self._idle_builders() >= ROUND // 2:
-                    self._ask(pipeline)  # to end its head start sooner
+                self._ask(pipeline, self._builders * BATCH)
                 pipeline.in_finals = not study.pending
         if pipeline.in_finals and not (pipeline.to_measure or pipeline.runner or self._builds.has(pipeline)):
             self._start_finals(pipeline)
 
-    def _ask(self, pipeline: _Pipeline) -> None:
+    def _use_idle_builders(self) -> None:
+        """The model chooses worse with results outstanding, so it is asked early only if no study fills the gap."""
+        for pipeline in self._pipelines:
+            has_results_due = pipeline.to_measure or pipeline.untried
+            if has_results_due or pipeline.in_finals or pipeline.refused_at == len(pipeline.study.trials):
+                continue
+            if self._builds.has(pipeline) and self._builds.idle >= ROUND // 2 and not pipeline.running.result:
+                with pipeline.running.guarded():
+                    self._ask(pipeline, self._builds.idle)
+                self._builds.start()
+
+    def _ask(self, pipeline: _Pipeline, count: int) -> None:
         study, target = pipeline.study, pipeline.study.target
-        if study.search.stop_reason is None:
-            for config in study.ask(self._builders * BATCH, self._priors[target.device.name].nearest(target.workload)):
-                if config_key(config) in target.built:
-                    pipeline.to_measure.append(config)
-                else:
-                    self._build(pipeline, config)
+        self._start_again(pipeline, study.doubt_about_inputs(has_ended=False))
+        with timeline.span("ask", workload=target.entry.id, pending=len(study.pending)):
+            priors = self._priors[target.device.name].nearest(target.workload)
+            configs = study.ask(count, priors) if study.search.stop_reason is None else []
+        pipeline.refused_at = None if configs else len(study.trials)
+        for config in configs:
+            if config_key(config) in target.built:
+                pipeline.to_measure.append(config)
+            else:
+                self._build(pipeline, config)
 
     def _start_again(self, pipeline: _Pipeline, doubt: str | None) -> bool:
         """On the user's tensors alone."""
@@ -164,23 +177,17 @@ class LocalExecutor:
         pipeline.untried, pipeline.in_finals = set(), False
         return True
 
-    def _idle_builders(self) -> int:
-        """Those that would have nothing to build, were each study to take a round."""
-        rounds = (max(len(each.study.pending), ROUND) for each in self._pipelines if not each.in_finals)
-        return self._builders - sum(rounds)
-
     def _build(self, pipeline: _Pipeline, config: Config) -> None:
         target = pipeline.study.target
 
         def on_outcome(outcome: Outcome) -> None:
             with pipeline.running.guarded():
-                if isinstance(outcome, Binary):
+                if isinstance(outcome := _if_launchable(outcome, pipeline.card), Binary):
                     target.built[config_key(config)] = outcome
                     pipeline.to_measure += [config] * (not pipeline.in_finals)
                 else:
-                    self._log(
-                        pipeline, target.task.trial(config, outcome.program, outcome.status, None, outcome.message)
-                    )
+                    trial = target.task.trial(config, outcome.program, outcome.status, None, outcome.message)
+                    self._log(pipeline, replace(trial, features=dict(outcome.features)))
 
         request = target.task.request(config)
         self._builds.add(request, pipeline, target.options.build_timeout, on_outcome, is_safe=pipeline.in_finals)
@@ -192,8 +199,18 @@ class LocalExecutor:
                     self._measure(pipeline)
 
     def _measure(self, pipeline: _Pipeline) -> None:
+        """Of the configs that run alike, one is measured and the others take its result."""
+        study, target = pipeline.study, pipeline.study.target
         configs, pipeline.to_measure = pipeline.to_measure, []
-        self._run(pipeline, configs, partial(measure.measure, best_us=pipeline.study.best_us))
+        distinct: dict[tuple[str, str], Config] = {}
+        for config in configs:
+            binary = target.built[config_key(config)]
+            if twin := study.twin_trial(config, binary):
+                self._log(pipeline, *twin)
+            elif distinct.setdefault((binary.program, target.launch_of(config)), config) is not config:
+                pipeline.to_measure.append(config)
+        if distinct:
+            self._run(pipeline, list(distinct.values()), partial(measure.measure, best_us=study.best_us))
 
     def _start_finals(self, pipeline: _Pipeline) -> None:
         study, configs = pipeline.study, finals.finalists(pipeline.study)
@@ -238,7 +255,10 @@ class LocalExecutor:
                 pipeline.timed = event
             case Done() | Lost() if pipeline.timed:
                 pipeline.runner = None
-                result = finals.store_winner(pipeline.study, pipeline.candidates, pipeline.timed, pipeline.out_of_time)
+                with timeline.span("store winner"):
+                    result = finals.store_winner(
+                        pipeline.study, pipeline.candidates, pipeline.timed, pipeline.out_of_time
+                    )
                 pipeline.running.result = result
             case Done() | Lost():
                 pipeline.runner = None
@@ -264,10 +284,10 @@ class LocalExecutor:
             pipeline.running.end("failed", f"the workload is too large for {room}: {lost.message}")
         pipeline.was_crowded = True  # other workloads' tensors may be to blame, and a new worker has none
 
-    def _log(self, pipeline: _Pipeline, trial: Trial) -> None:
+    def _log(self, pipeline: _Pipeline, trial: Trial, is_outvoted: bool = False) -> None:
         """A trial that no runner has written."""
         pipeline.study.target.task.log.append(trial)
-        self._tell(pipeline, trial)
+        self._tell(pipeline, trial, is_outvoted)
 
     def _tell(self, pipeline: _Pipeline, trial: Trial, is_outvoted: bool = False) -> None:
         study = pipeline.study
@@ -285,3 +305,13 @@ class LocalExecutor:
         for pipeline in [each for each in self._pipelines if each.running.result]:
             self._pipelines.remove(pipeline)
             self._cancel(pipeline)
+
+
+def _if_launchable(outcome: Outcome, card: Device) -> Outcome:
+    """Registers and static shared memory are known only once it is built. A refused launch would cost a runner."""
+    if isinstance(outcome, Binary):
+        try:
+            require_launchable(outcome.descriptor.get("launches", ()), card)
+        except LaunchError as error:
+            return BuildFailure("build", str(error), outcome.program, error.features)
+    return outcome

@@ -8,6 +8,7 @@ from dataclasses import replace
 from ..checking.given import GIVEN, knows_valid_inputs
 from ..core.space import Config, config_key
 from ..search import Observation, Prior, Search
+from ..store.binaries import Binary
 from ..store.trials import Trial
 from ..store.winners import Winner
 from .history import FAULTED, OUT_OF_TIME, History
@@ -24,6 +25,7 @@ class Study:
         self.target = target
         self.new_trials: dict[str, Trial] = {}  # of this run
         self.pending: set[str] = set()
+        self._outvoted: set[str] = set()
         self.has_rejected = False  # its incumbent
         # A finished search's winner that came without trials, as shipped ones do. It only has to pass its check.
         self.unconfirmed: Winner | None = None
@@ -60,12 +62,15 @@ class Study:
             first = [config for config in target.entry.shared if config_key(config) not in self.trials]
             first += [config for config in retries if config not in first]
             budget = len(self.observations()) + len(first)
+        history = self.observations()
+        if self.was_finished or self.is_sharing:  # such a budget counts every trial
+            history = [replace(each, is_free=False) for each in history]
         self.search = Search(
             target.space,
             budget=budget,
             seed=options.seed,
             sampler=options.sampler,
-            history=self.observations(),
+            history=history,
             first=first,
             early_stop=options.early_stop and not retries,
             reopened=winner is not None
@@ -105,11 +110,12 @@ class Study:
         """A finalist that fails replaces its earlier trial. One that `is_outvoted` may yet win in the finals."""
         key = config_key(trial.config)
         self.trials[key] = trial
-        if key in self.pending or key in self.new_trials:
+        (self._outvoted.add if is_outvoted else self._outvoted.discard)(key)
+        if (key in self.pending and not trial.is_twin) or key in self.new_trials:
             self.new_trials[key] = trial
         if key in self.pending:
             self.pending.remove(key)
-            self.search.tell(trial.config, None if is_outvoted else trial.time_us)
+            self.search.tell(trial.config, None if is_outvoted else trial.time_us, trial.features, trial.is_free)
         if self.unconfirmed and trial.config == self.unconfirmed.config and trial.status not in ("ok", "machine"):
             self.was_finished = False
             self.open()
@@ -118,11 +124,23 @@ class Study:
 
     def count(self, trial: Trial) -> None:
         """A trial of a search that runs elsewhere."""
-        self.trials[config_key(trial.config)] = self.new_trials[config_key(trial.config)] = trial
+        self.trials[config_key(trial.config)] = trial
+        if not trial.is_twin:
+            self.new_trials[config_key(trial.config)] = trial
+
+    def twin_trial(self, config: Config, binary: Binary) -> tuple[Trial, bool] | None:
+        """The config's trial, if one that runs alike has had its own; and whether that `is_outvoted`."""
+        target, own = self.target, self.target.task.trial(config, binary, "ok")
+        is_rerun = config in self.history.retries or self.unconfirmed
+        for trial in () if is_rerun else (*self.trials.values(), *self.history.passed):
+            is_same = (trial.code, trial.built_with, trial.check) == (own.code, own.built_with, own.check)
+            if is_same and trial.status != "machine" and target.launch_of(trial.config) == target.launch_of(config):
+                return replace(trial, config=config, is_twin=True), config_key(trial.config) in self._outvoted
+        return None
 
     def observations(self) -> list[Observation]:
         trials = (trial for trial in self.trials.values() if self.target.includes(trial.config))
-        return [Observation(trial.config, trial.time_us) for trial in trials]
+        return [Observation(trial.config, trial.time_us, trial.features, trial.is_free) for trial in trials]
 
     @property
     def best_us(self) -> float | None:

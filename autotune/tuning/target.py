@@ -60,6 +60,11 @@ class Target:
         except AutotuneError:
             return NO_PROGRAM
 
+    def launch_of(self, config: Config) -> str:
+        """Configs with one program run alike unless this differs: its packs and run-time sizes may read knobs."""
+        template = self.op.template_of(config, self.device.kind)
+        return config_key(config) if template is None or template.packs or template.generic else ""
+
     def binary(self, config: Config) -> Binary | None:
         """This traces, so it is only for a config that has run: any other might hang or crash."""
         key, request = config_key(config), self.task.request(config)

@@ -10,7 +10,8 @@ import importlib
 import math
 import os
 import pickle
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import uuid
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -37,6 +38,7 @@ class BuildFailure(NamedTuple):
     status: str  # as a trial's
     message: str
     program: str
+    features: Mapping[str, float] = {}  # of one that cannot launch
 
 
 Outcome = Binary | BuildFailure
@@ -67,6 +69,7 @@ class _Build:
 class BuildQueue:
     def __init__(self, pool: WorkerPool, cache_dir: Path, builders: int) -> None:
         self._pool, self._cache_dir, self._builders = pool, cache_dir, builders
+        self._name = uuid.uuid4().hex[:8]
         self._waiting: dict[Hashable, list[_Build]] = {}
         self._running: dict[Worker, list[_Build]] = {}
         self._copies_agree: dict[Hashable, bool] = {}  # with this process, by template and workload
@@ -89,6 +92,11 @@ class BuildQueue:
         if not build.is_over:
             self._waiting.setdefault(group, []).append(build)
 
+    @property
+    def idle(self) -> int:
+        """The builders for which there is nothing to build."""
+        return self._builders - len(self._running) - sum(map(len, self._waiting.values()))
+
     def has(self, group: Hashable) -> bool:
         return bool(self._waiting.get(group)) or any(batch[0].group == group for batch in self._running.values())
 
@@ -102,14 +110,21 @@ class BuildQueue:
     def start(self) -> None:
         """Gives each free builder a batch."""
         for queue in list(self._waiting.values()):
-            while queue and (free := self._builders - len(self._running)) > 0:
-                # Small batches cost more in all, so they are only for builders that would otherwise idle.
+            while (free := self._builders - len(self._running)) > 0 and (ready := self._ready(queue)):
+                # Small batches cost more in all, so they are only for builders that would otherwise idle,
+                # or that would wait for this one if it took more than its share.
                 queued = sum(map(len, self._waiting.values()))
-                batches = max(len(queue) * free // queued, math.ceil(len(queue) / BATCH))
+                share = math.ceil((queued + sum(map(len, self._running.values()))) / self._builders)
+                batches = max(len(ready) * free // queued, math.ceil(len(ready) / min(share, BATCH)))
                 # Dealt like cards, since neighbours are alike, and the slow ones should not share a batch.
-                batch = [each for each in queue if each.is_suspect][:1] or queue[::batches]
+                batch = [each for each in ready if each.is_suspect][:1] or ready[::batches]
                 queue[:] = [each for each in queue if each not in batch]
                 self._start(batch)
+
+    def _ready(self, queue: list[_Build]) -> list[_Build]:
+        """One whose program is being built waits for that binary."""
+        under_way = {build.key for batch in self._running.values() for build in batch if not build.is_over}
+        return [build for build in queue if build.key is None or build.key not in under_way]
 
     def _start(self, batch: list[_Build]) -> None:
         untraced = [build for build in batch if build.needs_tracing]
@@ -133,7 +148,7 @@ class BuildQueue:
             self._on_building(worker, event)
 
         device = batch[0].request.device
-        job = partial(jobs.build, device=device, cache_dir=self._cache_dir, timeout=batch[0].timeout)
+        job = partial(jobs.build, device=device, cache_dir=self._cache_dir, timeout=batch[0].timeout, queue=self._name)
         # Callbacks that rewrite code cannot be sent either.
         if callbacks.are_registered(device.kind) or any(build.needs_caller for build in batch):
             worker = self._pool.start_in_copy(partial(job, kernels=[build.request for build in batch]), handle)
@@ -178,8 +193,8 @@ class BuildQueue:
                 batch[index].key = key
             case Built(index, binary):
                 batch[index].finish(binary)
-            case Failed(index, status, message):
-                batch[index].finish(BuildFailure(status, message, batch[index].key or NO_PROGRAM))
+            case Failed(index, status, message, features):
+                batch[index].finish(BuildFailure(status, message, batch[index].key or NO_PROGRAM, features))
             case Lost(suspects=suspects):
                 self._blame(self._running.pop(worker), [batch[index] for index in suspects], event)
             case Unreadable(index):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -23,6 +24,7 @@ class Step(Event):
 
     suspects: Sequence[int]
     seconds: float | None
+    process: int = field(default_factory=os.getpid)
 
 
 @dataclass
@@ -59,6 +61,7 @@ class Failed(Event):
     index: int
     status: str
     message: str
+    features: dict[str, float] = field(default_factory=dict)  # of a program that cannot launch
 
 
 @dataclass

@@ -15,6 +15,7 @@ import shutil
 import signal
 import socket
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -83,7 +84,7 @@ def _import_without_the_driver(modules: list[str]) -> None:
 
 def main(control: socket.socket, caller: int, preload: list[str]) -> None:
     workers: dict[bytes, int] = {}
-    me, environment = os.getpid(), dict(os.environ)
+    me, environment, started = os.getpid(), dict(os.environ), time.monotonic()
 
     def shut_down(*_: object) -> None:
         if os.getpid() == me:
@@ -107,6 +108,7 @@ def main(control: socket.socket, caller: int, preload: list[str]) -> None:
         _import_without_the_driver([*(f"{__package__}.{name}" for name in _WORKER_MODULES), *preload])
         gc.freeze()  # or each worker's collector would copy every page that it inherits
         gc.enable()
+        imported = started, time.monotonic()
         while True:
             name, descriptors, _, _ = socket.recv_fds(control, 64, 1)
             if not name:
@@ -115,7 +117,7 @@ def main(control: socket.socket, caller: int, preload: list[str]) -> None:
                 if (pid := os.fork()) == 0:
                     control.close()
                     serve = sys.modules[f"{__package__}.serve"].serve
-                    run_worker(me, partial(serve, Connection(descriptors[0]), environment))
+                    run_worker(me, partial(serve, Connection(descriptors[0]), environment, imported))
                 workers[name] = pid
                 os.close(descriptors[0])
             else:

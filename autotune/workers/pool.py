@@ -12,6 +12,7 @@ from functools import partial
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING
 
+from ..core import timeline
 from ..core.environment import WORKER_TEMP
 from ..core.errors import AutotuneError, warn_once
 from .events import Done, Event, Lost, Warned
@@ -26,7 +27,7 @@ Job = Callable[["Reporter"], None]
 Handler = Callable[[Event], None]
 
 POLL_SECONDS = 0.2
-_TILELANG = "autotune.backends.building"
+_FOR_BUILDERS = ("autotune.backends.building", "autotune.backends.elaborate", "autotune.ops")
 
 
 class WorkerPool:
@@ -39,14 +40,22 @@ class WorkerPool:
         self._servers: dict[tuple[str, ...], ForkServer] = {}
         self._builders: list[Worker] = []
         self._runners: dict[str, Worker] = {}  # by device
+        self._spares: dict[str, Worker] = {}  # runners that have had no job, by kind of device
         self._handlers: dict[Worker, Handler] = {}  # of those that have a job
 
     def server_for(self, kind: str | None = None) -> ForkServer:
         """That of the builders, or of a kind of device. Importing TileLang may touch CUDA, so cards have their own."""
-        preload = ("tvm_ffi",) if kind == "cuda" else (_TILELANG,) * self._builds
+        preload = ("tvm_ffi",) if kind == "cuda" else _FOR_BUILDERS * self._builds
         if preload not in self._servers:
             self._servers[preload] = ForkServer(*preload, outlives_thread=self._outlives_thread)
         return self._servers[preload]
+
+    def warm_up(self, kind: str) -> None:
+        """Has the first runner load what it will need while the caller does the same."""
+        self.server_for()
+        if kind not in self._spares:
+            self._spares[kind] = self.server_for(kind).fork()
+            self._spares[kind].send(kind)
 
     def builder(self) -> Worker:
         """One that is idle."""
@@ -59,7 +68,9 @@ class WorkerPool:
         """A device has one, which does all of its checking and timing."""
         worker = self._runners.get(device.uuid)
         if worker is None or not (self.is_busy(worker) or worker.usable()):
-            worker = self._runners[device.uuid] = self.server_for(device.kind).fork()
+            spare = self._spares.pop(device.kind, None)
+            worker = spare if spare and spare.usable() else self.server_for(device.kind).fork()
+            self._runners[device.uuid] = worker
         return worker
 
     def has_runner(self, device: Device) -> bool:
@@ -121,9 +132,13 @@ class WorkerPool:
 
     def end_workers(self) -> None:
         """The servers stay, so new workers are quick to come. A runner would hold memory on its card."""
-        for worker in [*self._handlers, *self._builders, *self._runners.values()]:
-            self.cancel(worker)
-        self._builders, self._runners = [], {}
+        workers = [*self._handlers, *self._builders, *self._runners.values()]
+        for worker in [*workers, *self._spares.values()]:
+            worker.connection.close()  # so the idle ones exit side by side, and a spare needs no answer from its server
+        with timeline.span("end workers"):
+            for worker in workers:
+                self.cancel(worker)
+        self._builders, self._runners, self._spares = [], {}, {}
         self._servers = {name: server for name, server in self._servers.items() if server.is_running()}
 
     def close(self) -> None:

@@ -20,6 +20,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ..core import timeline
 from ..core.environment import WORKER_TEMP
 from ..core.errors import AutotuneError
 from .events import Done, Event, Lost, Step
@@ -35,7 +36,7 @@ class Worker:
     def __init__(self, connection: Connection, kill: Callable[[], int]) -> None:
         self.connection, self._kill = connection, kill
         self.alive = True
-        self._step, self._stepped = Step((), None), 0.0
+        self._step, self._stepped = Step((), None, 0), 0.0
 
     def usable(self) -> bool:
         """Of an idle worker. It says nothing, so anything to read is its death: by the OOM killer, say."""
@@ -69,7 +70,7 @@ class Worker:
             last.suspects = self._step.suspects
         if last != Done(sound=True):
             self.end()
-        self._step = Step((), None)
+        self._step = Step((), None, 0)
         return last
 
     def end(self) -> int:
@@ -77,6 +78,7 @@ class Worker:
         if not self.alive:
             return 0
         self.alive = False
+        timeline.note_end_of(self._step.process)
         try:
             return self._kill()
         finally:

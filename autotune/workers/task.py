@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..backends import resources
 from ..backends.request import Request
 from ..checking import cases
 from ..checking.given import GivenTensors, Kept, least_kept
@@ -91,4 +92,9 @@ class Task:
     ) -> Trial:
         """`tried` is the config's binary, or its program if it came to none."""
         program, built_with = (tried.program, tried.built_with) if isinstance(tried, Binary) else (tried, None)
-        return Trial(config, status, time_us, message, code_of(program, self.timed_on), self.check, built_with)
+        features = (
+            resources.features(tried.descriptor.get("launches", ()), self.device) if isinstance(tried, Binary) else {}
+        )
+        return Trial(
+            config, status, time_us, message, code_of(program, self.timed_on), self.check, built_with, features
+        )

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import ctypes
 import pickle
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from ...backends.program import Program
 from ...backends.request import Request
+from ...backends.resources import LaunchError
+from ...core import timeline
 from ...core.device import Device
 from ...core.space import Config
 from ...core.workload import TensorSpec, Workload
 from ...definition import registry
 from ...store.binaries import Binaries
+from ...store.files import Lock
 from ...store.trials import PASSING_FAULTS
 from ..card import device_lock
 from ..events import Built, Failed, Traced, Unreadable
@@ -46,7 +51,7 @@ def trace(report: Reporter, requests: Sequence[Request], timeout: float) -> None
     with _sparing(report, requests[0].device):
         for index, request in enumerate(requests):
             report.step([index], timeout)
-            with suppress(Exception):
+            with suppress(Exception), timeline.span("trace", config=request.config):
                 report.send(Traced(index, request.program.key, pickle.dumps(request.program)))
 
 
@@ -58,18 +63,25 @@ def try_calls(report: Reporter, calls: Sequence[Callable[[], object]], timeout: 
             call()
 
 
-def build(report: Reporter, kernels: Sequence[Kernel], device: Device, cache_dir: Path, timeout: float) -> None:
-    """Sends `Built`, `Failed` or `Unreadable` for each. All are for the architecture of `device`."""
+def build(
+    report: Reporter, kernels: Sequence[Kernel], device: Device, cache_dir: Path, timeout: float, queue: str
+) -> None:
+    """Sends `Built`, `Failed` or `Unreadable` for each. All are for the architecture of `device`.
+
+    It passes over a program that another builder of its `queue` is building.
+    """
     from ...backends import building
 
     _keep_freed_memory()
     binaries, missing = Binaries(cache_dir), {}
-    with _sparing(report, device):
+    with _sparing(report, device), ExitStack() as claims:
+        claim = cache(lambda key: claims.enter_context(_claiming(f"{queue}-{key}")))
         for index, program in _programs(report, kernels, binaries, timeout):
             try:
+                is_ours = claim(program.binary_key)  # first, or its builder could finish just after the look
                 if binary := binaries.find_for(program):
                     report.send(Built(index, binary))
-                else:
+                elif is_ours:
                     missing[program] = index
             except Exception as error:  # from a callback that rewrites its code
                 report.send(failure(index, error))
@@ -82,6 +94,20 @@ def build(report: Reporter, kernels: Sequence[Kernel], device: Device, cache_dir
                 added = binaries.add(result.library, result.descriptors.values())
                 for program, binary in zip(result.descriptors, added, strict=True):
                     report.send(Built(missing[program], binary))
+
+
+@contextmanager
+def _claiming(name: str) -> Iterator[bool]:
+    lock = Lock(Path(tempfile.gettempdir(), f"autotune-{name}.lock"))
+    if not lock.acquire(wait=False):
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        with suppress(OSError):
+            lock.path.unlink()
+        lock.release()
 
 
 def _programs(
@@ -98,7 +124,8 @@ def _programs(
             continue
         request = kernel.request() if isinstance(kernel, BuiltInRequest) else kernel
         try:
-            report.send(Traced(index, binaries.programs.of(request).program))
+            with timeline.span("trace", config=request.config):
+                report.send(Traced(index, binaries.programs.of(request).program))
             if binary := binaries.find(request):
                 report.send(Built(index, binary))
             else:
@@ -109,7 +136,8 @@ def _programs(
 
 def failure(index: int, error: Exception) -> Failed:
     status, message = classify(error)
-    return Failed(index, status if status in PASSING_FAULTS else "build", message)
+    features = error.__cause__.features if isinstance(error.__cause__, LaunchError) else {}
+    return Failed(index, status if status in PASSING_FAULTS else "build", message, features)
 
 
 def _keep_freed_memory() -> None:

@@ -11,6 +11,7 @@ import torch
 
 from ...checking.check import WrongResultError
 from ...checking.existing import KernelChecks
+from ...core import timeline
 from ...core.errors import AutotuneError, MachineError
 from ...core.space import config_key
 from ...runtime.fallback import torch_launches
@@ -43,8 +44,10 @@ def measure(report: Reporter, sent: SentTask, candidates: Sequence[Candidate], b
             running, evaluator = partial(trials.running, index), trials.evaluator_of(candidate)
             with trials.blaming(index):
                 if not trials.votes:
-                    evaluator.check_kept_cases(candidate, running)
-                time_us = quick_time(evaluator.sampler(candidate), best_us, running)
+                    with timeline.span("check", config=candidate.config):
+                        evaluator.check_kept_cases(candidate, running)
+                with timeline.span("time", config=candidate.config):
+                    time_us = quick_time(evaluator.sampler(candidate), best_us, running)
             if index not in trials.failed:
                 trials.add(index, "ok", round(time_us, 4), is_outvoted=index in outvoted)
                 best_us = best_us if index in outvoted else min(best_us or time_us, time_us)
@@ -59,7 +62,8 @@ def time_finalists(
     """
     with holding_device(report, sent, candidates, logs) as trials:
         evaluator, count = trials.evaluator, len(candidates) - voters
-        checks = trials.check_every_case(range(len(candidates)))
+        with timeline.span("check on every case", configs=len(candidates)):
+            checks = trials.check_every_case(range(len(candidates)))
         samplers: dict[int | str, timer.Sampler] = {}
         for index, candidate in enumerate(candidates[:count]):
             if trials.failed.isdisjoint(range(count)):
@@ -192,7 +196,8 @@ class Trials:
         def before(key: Key) -> None:
             self.running(key) if isinstance(key, int) else self.report.preparing()
 
-        with watching_cores(self.task.device, lambda message: self.report.send(Warned(message))):
+        watching = watching_cores(self.task.device, lambda message: self.report.send(Warned(message)))
+        with timeline.span("time in turns", contenders=len(samplers)), watching:
             return {key: Summary.of(samples) for key, samples in interleave(samplers, before).items()}
 
 
@@ -231,7 +236,9 @@ def holding_device(
             torch.set_num_threads(device.units)
         if (evaluator := _evaluators.pop(sent.name, None)) and is_final:
             _make_room(evaluator.task)
-        evaluator = evaluator or sent.open(create)
+        if evaluator is None:
+            with timeline.span("make inputs and reference"):
+                evaluator = sent.open(create)
         sent.set_switches()
         evaluator.activate()
         if is_final and sent.origin and evaluator.op.baseline:

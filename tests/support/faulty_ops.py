@@ -42,7 +42,7 @@ def accumulate_kernel(device, fault):
         out: T.Tensor((SIZE,), "float32"),
         spare_room: T.Tensor((spare,), "float32"),
     ):
-        with T.Kernel(1, threads=32, prelude=preludes.get(fault)):
+        with T.Kernel(1, threads=32, prelude=preludes.get(fault) or f"// {fault}\n"):  # so no two are twins
             for i in T.Parallel(SIZE):
                 if fault != "skips_the_update":
                     total[i] += x[i]

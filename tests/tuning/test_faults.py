@@ -43,7 +43,7 @@ def test_each_fault_costs_one_trial_and_passing_faults_are_tried_again(tmp_path,
     path = manifest(tmp_path, [*OUTCOMES, "harmless"])
     (result,) = tune(path, timeout=3)
     assert_outcomes(cache, OUTCOMES | {"harmless": ("ok", "")})
-    assert (result.status, result.trials_run) == ("tuned", len(OUTCOMES) + 1)  # "harmless" is the default's twin
+    assert (result.status, result.trials_run) == ("tuned", len(OUTCOMES) + 2)
     assert result.config == {"fault": "harmless"}
     assert result.failures == {"build": 2, "crash": 2, "wrong": 7, "memory": 1, "timeout": 1}
 

@@ -283,6 +283,7 @@ def test_a_space_builds_for_an_absent_card_with_each_configs_resources(tmp_path,
     assert rows[-1][3:] == [f"{spilling[name]:,}" for name in ("registers", "spill_bytes", "shared_bytes")] + [
         "2",
         "1,024",
+        "winner",
     ]
 
 

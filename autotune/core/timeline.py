@@ -67,7 +67,7 @@ def recording(path: Path | None, started: float) -> Iterator[None]:
             add("start", started, time.monotonic())
             yield
         finally:
-            del os.environ[_JOURNAL]
+            os.environ.pop(_JOURNAL, None)
             events = _events(_spans(journal.read()), started)
             path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}), encoding="utf-8")
 

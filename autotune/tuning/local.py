@@ -102,16 +102,17 @@ class LocalExecutor:
         card = min(cards, key=lambda card: sum(each.card is card for each in self._pipelines))
         for kind in (self._kind,) if self._pool.builds_in_copies else (None, self._kind):
             self._pool.server_for(kind)  # they load side by side
-        with timeline.span("open study", workload=target.entry.id):
-            study.open()
-            sent = SentTask.of(replace(target.task, device=card), switches_for(target.op))
+        sent = SentTask.of(replace(target.task, device=card), switches_for(target.op))
         self._pipelines.append(pipeline := _Pipeline(running, study, card, sent))
         if self._kind == "cuda" and not self._pool.has_runner(card):
             warn_if_busy(card, workers=0)
-            # It starts CUDA, and makes the inputs and the reference, while the first kernels are built.
+            # It starts CUDA, and makes the inputs and the reference, while the space is listed and built.
             self._run(pipeline, [], partial(measure.measure, best_us=None))
+        with timeline.span("open study", workload=target.entry.id):
+            study.open()
 
     def step(self) -> None:
+        self._drop_ended()  # one that failed to open
         self._start_runners()
         for pipeline in self._pipelines:
             with pipeline.running.guarded():

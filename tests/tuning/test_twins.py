@@ -115,3 +115,29 @@ def test_an_unchanged_program_that_the_sample_missed_is_not_timed_again(folder, 
     result, spans = run(folder)
     assert result.status == "tuned"
     assert not [each for each in spans if each["name"] in ("lower", "time")]
+
+
+def test_a_lone_search_is_asked_again_while_its_first_round_is_built(folder):
+    path = write_manifest(
+        folder,
+        "doubled",
+        {"x_shape": [64]},
+        imports=[manifest(folder).with_name("doubled_1.py")],
+        space={"unused": [*range(9)]},
+    )
+    shutil.rmtree(folder / "cache" / "trials")
+    winner_files(folder / "cache")[0].unlink()
+    tune(path, cache_dir=folder / "cache", timeline=folder / "trace.json", jobs=12, trials=12)
+    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    assert [each["args"]["pending"] for each in events if each["name"] == "ask"][:2] == [0, 8]
+
+
+@pytest.mark.gpu
+def test_a_trial_on_the_card_has_its_programs_features(tmp_path, cache):
+    path = write_manifest(tmp_path, "scaled_sine", {"x_shape": [4000]}, imports=["toy_ops.py"])
+    (result,) = tune(path, device="cuda")
+    assert (result.trials_run, len(logged_trials(cache))) == (2, 4)  # `laps` changes nothing there
+    for features in (trial["features"] for trial in logged_trials(cache)):
+        assert (features["threads"], features["blocks"], features["spill_bytes"]) == (64, 1, 0)
+        assert features["registers"] > 0
+        assert 0 < features["waves"] < 1

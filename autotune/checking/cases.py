@@ -44,9 +44,8 @@ def _least_if(chosen: str, name: str, size: int) -> int:
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
     """Magnitudes over several octaves, and exact zeros."""
-    return tensor.mul_(torch.empty_like(tensor).uniform_(-6, 1.5).exp2_()).masked_fill_(
-        torch.rand_like(tensor) < 0.1, 0
-    )
+    scales = 2 ** torch.empty_like(tensor).uniform_(-6, 1.5)  # on CUDA, exp2 is compiled at its first call
+    return tensor.mul_(scales).masked_fill_(torch.rand_like(tensor) < 0.1, 0)
 
 
 def _negative(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,11 +12,12 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from search_quality import FEATURE_COLUMNS
+
 import autotune
 from autotune.core.device import Device, choose
 from autotune.core.space import Config, config_key
 from autotune.manifest.loading import Entry, load
-from autotune.search import PROGRAM_FEATURES
 from autotune.store.trials import TrialLog, by_config
 
 
@@ -36,13 +37,14 @@ def write(entry: Entry, configs: list[Config], device: Device, cache_dir: Path, 
         return False
     defaults, knobs = list(op.default_configs(workload, device)), {knob: None for each in configs for knob in each}
     with gzip.open(output, "wt", newline="") as file:
-        writer = csv.DictWriter(file, [*knobs, "time_ms", *PROGRAM_FEATURES, "default"])
+        writer = csv.DictWriter(file, [*knobs, "time_ms", *FEATURE_COLUMNS.values(), "default"])
         writer.writeheader()
         for config in configs:
             trial = trials[config_key(config)]
             row = {knob: int(value) if isinstance(value, bool) else value for knob, value in config.items()}
             time_ms = "" if trial.time_us is None else f"{trial.time_us / 1000:.6f}"
-            writer.writerow({**row, "time_ms": time_ms, **trial.features, "default": int(config in defaults)})
+            features = {FEATURE_COLUMNS[name]: value for name, value in trial.features.items()}
+            writer.writerow({**row, "time_ms": time_ms, **features, "default": int(config in defaults)})
     default = trials.get(config_key(op.default_config(workload, device) or {}))
     best = min((trial.time_us for trial in trials.values() if trial.time_us), default=None)
     summary = {"configs": len(configs), "best_us": best, "default_us": default and default.time_us}

@@ -2,8 +2,8 @@
 
 A file is a CSV, gzipped or not, with a column per knob and then `time_ms`, which is empty where the config failed.
 A combination with no row is invalid, and an empty cell is a knob that the row's `strategy` lacks.
-Columns after `time_ms` are optional: the program's features, such as `registers`, and `default`, which is 1 for each
-strategy's default config.
+Columns after `time_ms` are optional: the program's features, such as `program.registers`, and `default`, which is 1
+for each strategy's default config.
 The last line printed is JSON: the mean share of the optimum by budget.
 """
 
@@ -23,6 +23,7 @@ from autotune.core.space import Branch, Config, Space, config_key
 from autotune.manifest.options import SAMPLERS
 from autotune.search import PROGRAM_FEATURES, Observation, Prior, Search
 
+FEATURE_COLUMNS = {name: f"program.{name}" for name in PROGRAM_FEATURES}  # a knob may be called `threads` too
 BATCH = 8
 BUILD_TIME_SPREAD = 0.4  # of its logarithm
 
@@ -38,7 +39,7 @@ class RecordedSpace:
         configs = [{name: parse_value(row[name]) for name in knobs if row[name]} for row in rows]
         extras = [{name: text for name, text in row.items() if text and name not in knobs} for row in rows]
         self.features = {
-            config_key(config): {name: float(extra[name]) for name in PROGRAM_FEATURES if name in extra}
+            config_key(config): {name: float(extra[each]) for name, each in FEATURE_COLUMNS.items() if each in extra}
             for config, extra in zip(configs, extras, strict=True)
         }
         self.defaults = [config for config, extra in zip(configs, extras, strict=True) if extra.get("default") == "1"]

@@ -26,7 +26,7 @@ def autotune(*arguments: object) -> None:
 def times(folder: Path, name: str, tuned: Path, timed: Path, flags: list[str]) -> list[float]:
     autotune("tune", tuned, "--cache-dir", folder / name, *flags)
     autotune("bench", timed, "--cache-dir", folder / name, "--baseline", "eager", "-o", path := folder / f"{name}.json")
-    results = json.loads(path.read_text())["results"]
+    results = json.loads(path.read_text())["workloads"]
     if untuned := [each["id"] for each in results if each["source"] != "exact"]:
         sys.exit(f"no winner served {', '.join(untuned)}")
     return [each["time_us"] for each in results]

@@ -24,7 +24,7 @@ import autotune
 
 from . import arguments, backward, checking, cpu, cuda, reference
 from .activations import ACTIVATIONS
-from .problem import cost, like_activations
+from .problem import cost, like_activations, varied
 
 
 def _loses_to_compiler(workload: autotune.Workload, tuned: bool) -> bool:
@@ -44,6 +44,7 @@ _op = partial(
     torch_if_untuned=cpu.configs.loses_untuned,
     torch_if_compiled=_loses_to_compiler,
     cost=cost,
+    varies=varied,
 )
 _RESULTS = {"out": lambda input: like_activations(input), "mean": arguments.statistic, "rstd": arguments.statistic}
 _backward_op = partial(_op, scalars=["eps"], validate=arguments.check_backward)

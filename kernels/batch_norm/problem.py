@@ -9,13 +9,16 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 from autotune import TensorSpec, Workload
 
 from ..pieces.sizes import FLOATS
-from ..pieces.types import Index
+from ..pieces.types import Expr, Index
+from ..pieces.varying import symbol_of, with_numbers
 
 AFFINE_FIELDS = 3
+MOST_VARYING = 2**30  # elements, which leaves 32-bit indices room for positions past the end
 _ACTIVATIONS = ("input", "residual", "out", "x", "grad_out", "grad_input", "grad_residual")
 _PER_CHANNEL = ("running_mean", "running_var", "weight", "bias", "mean", "rstd", "variance")
 
@@ -35,15 +38,20 @@ class Problem:
     mean: TensorSpec | None
     rstd: TensorSpec | None
     variance: TensorSpec | None
+    varies: bool = False  # whether a kernel takes the batch at run time
+    bounded_batch: Expr | None = None  # the same symbol, with bounds that TileLang can see
 
     @classmethod
     def of(cls, workload: Workload) -> Problem:
         backward = "grad_out" in workload.tensors
         residual = bool(workload.statics.get("residual") or workload.tensors.get("residual"))
-        x = like_activations(workload["x" if backward else "input"])
+        x = like_activations(with_numbers(workload)["x" if backward else "input"])
         activation = workload.statics.get("activation", "relu" if "relu" in workload.op else None)
         training = workload.statics["training"]
-        return cls(backward, training, activation, residual, x, *map(workload.tensors.get, _PER_CHANNEL))
+        if (batch := symbol_of(workload)) is not None:
+            x = replace(x, shape=(batch, *x.shape[1:]))
+        vectors: dict[str, Any] = {name: workload.tensors.get(name) for name in _PER_CHANNEL}
+        return cls(backward, training, activation, residual, x, **vectors, varies=workload.varies)
 
     def with_sizes(self, samples: Index, channels: Index, plane: Index) -> Problem:
         """For a generic kernel, whose sizes are its parameters."""
@@ -51,12 +59,18 @@ class Problem:
 
     @property
     def generic(self) -> bool:
-        """Whether its sizes are known only at run time."""
+        """Whether its sizes, or its batch at least, are known only at run time."""
         return not isinstance(self.samples, int)
 
     @property
     def samples(self) -> int:
-        return self.x.shape[0] * (math.prod(self.x.shape[2:]) if self.x.strides else 1)
+        batch = self.x.shape[0] if self.bounded_batch is None else self.bounded_batch
+        return batch * self.pixels
+
+    @property
+    def pixels(self) -> int:
+        """The samples in each item of the batch."""
+        return math.prod(self.x.shape[2:]) if self.x.strides else 1
 
     @property
     def channels(self) -> int:
@@ -161,7 +175,19 @@ def like_activations(x: TensorSpec) -> TensorSpec:
 
 def layouts(workload: Workload) -> dict[str, TensorSpec]:
     """Every large tensor takes the layout of the results; one that has another is copied."""
-    return dict.fromkeys(_ACTIVATIONS, Problem.of(workload).x)
+    return dict.fromkeys(_ACTIVATIONS, Problem.of(workload.fixed()).x)
+
+
+def varied(workload: Workload) -> Workload | None:
+    """The batch varies. The plane does not, since a model with fixed shapes has several for one count of channels."""
+    x, large = workload.tensors.get("x") or workload["input"], workload.present.keys() & _ACTIVATIONS
+    batch = x.shape[0]
+    if x.strides != like_activations(x).strides or (1 << (batch - 1).bit_length()) * (x.numel // batch) > MOST_VARYING:
+        return None
+    pitches = ((spec.element_strides[0], spec.extent) for spec in map(workload.present.__getitem__, large))
+    if any(0 < pitch * batch < extent for pitch, extent in pitches):  # the batch is not outermost
+        return None
+    return replace(workload, dynamic={name: {0: "batch"} for name in sorted(large)})
 
 
 def supported(workload: Workload) -> bool:
@@ -170,7 +196,7 @@ def supported(workload: Workload) -> bool:
 
 def cost(workload: Workload) -> tuple[int, int, int]:
     """The least bytes to move, the flops, and the bytes if the second pass reads its operands again."""
-    problem = Problem.of(workload)
+    problem = Problem.of(workload.fixed())
     tensors = problem.operand_count + problem.adds_residual + problem.result_count
     read_twice = problem.operand_count if problem.training else 0
     flops = (8 if problem.backward else 5) * problem.x.numel

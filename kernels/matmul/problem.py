@@ -154,7 +154,7 @@ def varied(workload: Workload) -> Workload | None:
     if first.transposed:
         is_summed = workload.op != "linear" and not second.transposed
         dynamic = {left_name: {1: "depth"}, right_name: {0: "depth"}}
-        return replace(workload, dynamic=dynamic) if is_summed and second.width > 1 else None
+        return replace(workload, dynamic=dynamic) if is_summed and min(first.width, second.width) > 1 else None
     if first.height == 1 and first.width * left.itemsize % VECTOR_BYTES:  # more rows would be padded, and one is not
         return None
     dynamic = {left_name: {0: "rows"}}

@@ -12,6 +12,11 @@ def at_most(size: Index, limit: int) -> int:
     return min(size, limit) if isinstance(size, int) else limit
 
 
+def bounded(size: Expr, most: int) -> Expr:
+    """A size that is known to lie between 1 and `most`. TileLang then keeps its indices in 32 bits."""
+    return T.max(T.min(size, most), 1)
+
+
 def alias(buffer: Buffer, shape: Sequence[Index], dtype: str) -> Buffer:
     """The same memory with another shape and dtype. `T.view` counts bits in int32, which large tensors overflow."""
     return T.Tensor(tuple(shape), dtype, buffer.data)
@@ -55,3 +60,8 @@ def opaque(value: Expr) -> Expr:
     held = T.alloc_local((1,), value.dtype)
     held[0] = value
     return held[0]
+
+
+def once(value: Expr) -> Expr:
+    """For a division by a variable, which TileLang would repeat at each use. With `opaque` alone, vectors are lost."""
+    return T.bind(opaque(value))

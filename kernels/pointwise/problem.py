@@ -124,7 +124,7 @@ class Problem:
 
     def _with_symbol(self, walk: Walk, traced: Workload) -> Walk:
         """No term has the size of the outermost dimension, so only the counts change."""
-        count = math.prod((symbol_of(traced), *self.shape[1:]))
+        count = self._traced_count
         accesses = {name: replace(each, extent=traced.present[name].extent) for name, each in walk.accesses.items()}
         return replace(walk, count=count, run=count if walk.is_flat else walk.run, accesses=accesses)
 
@@ -132,8 +132,11 @@ class Problem:
         """The elements after the last whole `unit`. It is the number 0 where there can be none."""
         if self.traced is None:
             return self.count % unit
-        row = math.prod(self.shape[1:])
-        return row % unit and math.prod((symbol_of(self.traced), row)) % unit
+        return math.prod(self.shape[1:]) % unit and self._traced_count % unit
+
+    @property
+    def _traced_count(self) -> Index:
+        return next(iter(self.parameters[1].values())).numel
 
     def _access(self, spec: TensorSpec, width: int) -> Access:
         strides = layout.broadcast_strides(spec, self.shape)

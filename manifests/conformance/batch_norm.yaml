@@ -12,6 +12,9 @@ batch_norm:
     - {x_shape: [5, 3, 70001], dtypes: [float32], training: true, devices: [cuda]}
     - {x_shape: [2, 1], dtypes: [float16], training: true, devices: [cuda]}
     - {x_shape: [33, 72, 27, 29], dtypes: [bfloat16], memory_format: channels_last, devices: [cuda]}
+    - {x_shape: [11, 5, 3, 4], dtypes: [float16], training: true, varies: true}
+    - {x_shape: [9, 6, 52, 100], dtypes: [float16], devices: [cuda], varies: true}
+    - {x_shape: [33, 72, 27, 29], dtypes: [bfloat16], memory_format: channels_last, devices: [cuda], varies: true}
 
 batch_norm_backward:
   workloads:
@@ -21,6 +24,8 @@ batch_norm_backward:
     - {x_shape: [70, 301, 14, 14], dtypes: [float16], training: true, devices: [cuda]}
     - {x_shape: [301, 20, 7, 7], dtypes: [bfloat16], devices: [cuda]}
     - {x_shape: [20011, 24], dtypes: [float16], training: true, devices: [cuda]}
+    - {x_shape: [70, 301, 14, 14], dtypes: [float32], training: true, devices: [cuda], varies: true}
+    - {x_shape: [20011, 24], dtypes: [float16], training: true, devices: [cuda], varies: true}
 
 batch_norm_relu:
   workloads:

@@ -1,6 +1,7 @@
 """Whatever the size, there is a valid default, and the blocks cover each channel exactly."""
 
 import itertools
+import math
 
 import pytest
 from autotune_kernels.batch_norm.cuda.blocks import grid_blocks, grid_teams
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune import TensorSpec, ops
+from autotune.checking.cases import at_other_sizes
 from autotune.core.device import choose
 
 SIZES = st.one_of(st.integers(1, 70), st.integers(1, 5000), st.sampled_from([2**power for power in range(22)]))
@@ -35,6 +37,10 @@ def test_any_size_has_a_default_and_is_covered(shape, dtype, training, channels_
     op, workload = make_workload(shape, dtype, training, backward)
     for device in (A100, H100, choose("cpu")):
         assert op.accepts(op.default_config(workload, device), workload, device)
+        # One config must serve a whole range. Past millions of samples there may be none, and sizes stay fixed.
+        if (varied := op.varied(workload)) and math.prod(shape) < 2**24:
+            config = op.default_config(varied, device)
+            assert all(op.accepts(config, each, device) for each in (varied, *at_other_sizes(op, varied).values()))
     assert op.default_config(workload, H100)["strategy"] != "grid"  # an untuned call never needs the whole card
     for config in op.space(workload, H100, {"strategy": ["grid"]}):
         problem = Problem.of(workload)

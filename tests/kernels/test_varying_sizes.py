@@ -88,7 +88,7 @@ def tripling(x, mark):
     def main(x: T.Tensor(x.shape, "float32"), out: T.Tensor(x.shape, "float32")):
         with T.Kernel(1, threads=1):
             for row, column in T.grid(x.shape[0], x.shape[1]):
-                out[row, column] = x[row, column] * (3 + 0 * mark)
+                out[row, column] = x[row, column] * (3 - mark) + x[row, column] * mark
 
     return main
 
@@ -178,6 +178,14 @@ def test_sizes_that_outgrow_32_bit_indices_stay_fixed():
     assert not varied(sum_to_shape, input_shape=[2**20 + 1, 1024], shape=[1024])
     large = varied(ops.mm, m=2**19 + 1, n=4096, k=64)
     assert [[each.name for each in ops.mm.definition.serving(large, card)] for card in (A100, H100)] == [[], ["hopper"]]
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_varying_depth_needs_no_copy_whose_strides_would_vary(tf32):
+    op, row = ops.mm.definition, {"m": 64, "k": 99, "n": 64, "trans_a": True, "trans_b": False, "tf32": tf32}
+    (workload,) = workloads_of(op, row | {"varies": True})
+    assert [each.name for each in op.serving(workload, H100)] == ["mma" if tf32 else "fma"]
+    assert not op.varied(workload_of(ops.mm, torch.ones(1, 128)[:, ::2], torch.ones(64, 8)))
 
 
 def accesses(op, row, config, card):

@@ -23,23 +23,27 @@ def normalise(shapes, device):
 
 
 def test_two_hundred_batch_sizes_build_a_bounded_number_of_kernels(device, cache, monkeypatch):
-    monkeypatch.setattr(allowance, "PER_FAMILY", 2)
     monkeypatch.setattr(dispatch, "MOST_PLANS", 50)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        _, served = served_by(lambda: normalise([(size, 3, 20) for size in [*range(1, 201), 1]], device))
+    _, served = served_by(lambda: normalise([(size, 3, 20) for size in [*range(1, 201), 1]], device))
     assert served == {"default": 201}
-    assert len(list(cache.glob("binaries/*.so"))) == 3
+    assert len(list(cache.glob("binaries/*.json"))) <= (3 if device == "cpu" else 12)
     assert len(ops.batch_norm.dispatcher.plans) <= 50
-    (warning,) = [each for each in caught if each.category is autotune.AutotuneWarning]
-    assert "a kernel for any shape" in str(warning.message)
-    strategies = [
-        autotune.explain(ops.batch_norm, torch.empty(shape, device=device), None, None, training=True).config[
-            "strategy"
-        ]
+    reasons = [
+        autotune.explain(ops.batch_norm, torch.empty(shape, device=device), None, None, training=True).reason
         for shape in ((2, 3, 20), (300, 3, 20), (300, 4, 20))
     ]
-    assert [strategy == "generic" for strategy in strategies] == [False, True, False]
+    assert ["for batch from 257 to 512" in reason for reason in reasons] == [False, True, False]
+
+
+def test_lengths_past_the_limit_share_a_generic_kernel(device, cache, monkeypatch):
+    monkeypatch.setattr(allowance, "PER_OP", 1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        _, served = served_by(lambda: normalise([(4, 3, size) for size in range(20, 44, 4)], device))
+    assert served == {"default": 6}
+    assert len(list(cache.glob("binaries/*.json"))) == 3  # for one size, for any batch, and for any shape
+    (warning,) = [each for each in caught if each.category is autotune.AutotuneWarning]
+    assert "a kernel for any shape" in str(warning.message)
 
 
 def test_an_op_with_no_generic_kernel_falls_back_on_torch(cache, monkeypatch):

@@ -36,6 +36,7 @@ TEMPLATES = (
         valid=configs.channel_valid,
         default=configs.channel_default,
         scratch=["coefficients"],
+        pass_configs=PASS_CONFIGS["cpu"],
     ),
     _template(
         f"{__name__}.rows:rows",

@@ -9,6 +9,7 @@ import tilelang.language as T
 from autotune import Workload
 
 from ...pieces.buffers import opaque
+from ...pieces.passes import with_fixed_grid
 from ...pieces.signatures import ABSENT
 from ...pieces.types import Buffer, Index, PrimFunc
 from ..formulas import Backward, Formulas, Forward
@@ -22,6 +23,7 @@ from .task import Task, alloc_coefficients, column_of, stored_tensor, with_wide_
 def channel(workload: Workload, block: int, persistent: bool, parallel: bool) -> PrimFunc:
     problem = Problem.of(workload)
     count, block = problem.coefficient_count, min(block, along_planes(problem)[-1])
+    has_fixed_grid = persistent or not (parallel and problem.varies)
 
     if not problem.backward:
 
@@ -48,7 +50,7 @@ def channel(workload: Workload, block: int, persistent: bool, parallel: bool) ->
             else:
                 in_memory_order(formulas, tensors, coefficients, block, parallel)
 
-        return with_wide_vectors(forward, problem)
+        return with_fixed_grid(with_wide_vectors(forward, problem), has_fixed_grid)
 
     @T.prim_func
     def backward(
@@ -75,7 +77,7 @@ def channel(workload: Workload, block: int, persistent: bool, parallel: bool) ->
         else:
             in_memory_order(formulas, tensors, coefficients, block, parallel)
 
-    return with_wide_vectors(backward, problem)
+    return with_fixed_grid(with_wide_vectors(backward, problem), has_fixed_grid)
 
 
 @T.macro

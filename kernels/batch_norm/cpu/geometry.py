@@ -25,10 +25,10 @@ def converts_runs(problem: Problem, length: Index) -> bool:
 
 def along_planes(problem: Problem) -> tuple[Index, Index, int, Index]:
     """The shape for `channel`: samples, channels, and a plane's runs."""
-    length = problem.plane
-    if not problem.generic and converts_runs(problem, run_length(problem.plane)):
+    length, is_known = problem.plane, isinstance(problem.plane, int)
+    if is_known and converts_runs(problem, run_length(problem.plane)):
         length = run_length(problem.plane)
-    return problem.samples, problem.channels, 1 if problem.generic else problem.plane // length, length
+    return problem.samples, problem.channels, problem.plane // length if is_known else 1, length
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ class Matrix:
     def of(cls, problem: Problem, block: int) -> Matrix:
         """Narrow samples are put side by side, until a row is about `block` elements."""
         sample = problem.channels * problem.plane
-        folds = [each for each in range(1, max(block // sample, 1) + 1) if problem.samples % each == 0]
+        count = problem.pixels if problem.varies else problem.samples
+        folds = [each for each in range(1, max(block // sample, 1) + 1) if count % each == 0]
         fold = max(folds, key=lambda each: each * (8 if each * sample % HALF_VECTOR == 0 else 1))
         return cls(problem, fold, run_length(fold * sample))
 

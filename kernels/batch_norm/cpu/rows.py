@@ -27,7 +27,7 @@ def rows(workload: Workload, device: Device, block: int, parallel: bool) -> Prim
     matrix = Matrix.of(problem, block)
     # A task takes one run of a part of the rows. This many parts give every thread as many tasks.
     even = device.units // math.gcd(device.units, matrix.runs)
-    parts = max(min(even, matrix.rows // _LEAST_ROWS), 1) if parallel else 1
+    parts = 1 if not parallel else even if problem.varies else max(min(even, matrix.rows // _LEAST_ROWS), 1)
 
     if not problem.backward:
 
@@ -92,7 +92,7 @@ def by_rows(
 ) -> None:
     """`table` has what a pass needs of each column's channel, and `partials` each part's sums for each column."""
     problem, shape, length = formulas.problem, (matrix.rows, matrix.runs, matrix.length), matrix.length
-    span, rest = divmod(matrix.rows, parts)
+    span, rest = matrix.rows // parts, matrix.rows % parts if parts > 1 else 0
     in_grid, in_loop = (matrix.runs, 1) if parallel else (1, matrix.runs)
 
     if problem.reduces:
@@ -121,13 +121,30 @@ def by_rows(
         _solve(formulas, tensors, matrix, parts, table, partials)
 
     # The second pass. TileLang would not run a ragged grid in parallel.
-    with T.Kernel(parts, in_grid) as (part, outer):
-        for inner in T.serial(in_loop):
-            _write_rows(Task(formulas, Runs(problem, tensors, shape), 1), table, outer + inner, part * span, span)
-    if rest > 0:
-        with T.Kernel(1):
-            for run in T.serial(matrix.runs):
-                _write_rows(Task(formulas, Runs(problem, tensors, shape), 1), table, run, parts * span, rest)
+    if problem.varies and parts > 1:
+        _write_in_turns(formulas, tensors, matrix, parts, table)
+    else:
+        with T.Kernel(parts, in_grid) as (part, outer):
+            for inner in T.serial(in_loop):
+                _write_rows(Task(formulas, Runs(problem, tensors, shape), 1), table, outer + inner, part * span, span)
+        if rest > 0:
+            with T.Kernel(1):
+                for run in T.serial(matrix.runs):
+                    _write_rows(Task(formulas, Runs(problem, tensors, shape), 1), table, run, parts * span, rest)
+
+
+@T.macro
+def _write_in_turns(formulas: Formulas, tensors: Activations, matrix: Matrix, parts: int, table: Buffer) -> None:
+    """Nor would it use threads for parts whose size comes at run time. So they take turns at a few rows each."""
+    problem, shape, lap = formulas.problem, (matrix.rows, matrix.runs, matrix.length), parts * _LEAST_ROWS
+    with T.Kernel(parts, matrix.runs) as (part, run):
+        task = Task(formulas, Runs(problem, tensors, shape), 1)
+        for turn in T.serial(matrix.rows // lap):
+            _write_rows(task, table, run, turn * lap + part * _LEAST_ROWS, _LEAST_ROWS)
+    with T.Kernel(1):
+        task = Task(formulas, Runs(problem, tensors, shape), 1)
+        for last in T.serial(matrix.runs):
+            _write_rows(task, table, last, matrix.rows // lap * lap, matrix.rows % lap)
 
 
 def _column(problem: Problem, sample: Index, channel: Index, position: Index) -> Index:

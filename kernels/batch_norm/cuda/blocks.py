@@ -55,6 +55,10 @@ class Blocks:
         return ceil_div(self.positions, self.span)
 
     @property
+    def is_split(self) -> bool:
+        return self.splits > 1
+
+    @property
     def count(self) -> Index:
         return self.groups * self.splits
 
@@ -95,6 +99,34 @@ class Blocks:
         return max(min(self.room(device), ceil_div(self.count, device.units)), 1)
 
 
+@dataclass(frozen=True)
+class VaryingBlocks(Blocks):
+    """Blocks whose `positions` come at run time. So does their span, unless it `is_fixed`. None is persistent."""
+
+    whole: bool
+    is_fixed: bool
+    most_resident: int
+
+    @property
+    def is_split(self) -> bool:
+        return not self.whole
+
+    @property
+    def splits(self) -> int:
+        return 1 if self.whole else super().splits
+
+    @property
+    def full_steps(self) -> int:
+        return 0
+
+    @property
+    def steps(self) -> int:
+        return super().steps if self.is_fixed else self.streaming_steps
+
+    def resident(self, device: Device) -> int:
+        return super().resident(device) if self.whole else max(min(self.room(device), self.most_resident), 1)
+
+
 def _span(positions: int, most: int, granule: int) -> int:
     """Equal shares of at most about `most` positions."""
     return min(ceil_div(ceil_div(positions, ceil_div(positions, most)), granule) * granule, positions)
@@ -108,6 +140,22 @@ def _for_slopes(problem: Problem) -> int:
 def channel_blocks(problem: Problem, block: int, threads: int, persistent: bool, vector_bytes: int) -> Blocks:
     width = vector_width(problem, vector_bytes, problem.plane)
     vectors = problem.length // width
+    if problem.varies:
+        whole, span = block == WHOLE, max(block // width, 1)
+        return VaryingBlocks(
+            problem,
+            threads,
+            persistent,
+            width,
+            1,
+            vectors,
+            threads,
+            vectors if whole else span,
+            24,
+            whole,
+            not whole,
+            16,
+        )
     span = vectors if block == WHOLE else _span(vectors, max(block // width, 1), 32)
     working = 24 + persistent * _for_slopes(problem)
     return Blocks(problem, threads, persistent, width, 1, vectors, threads, span, working)
@@ -121,11 +169,17 @@ def column_blocks(
     width = vector_width(problem, WIDEST_LOAD, columns, problem.channels * problem.plane)
     stride = threads // (columns // width)
     wave = max(device.units * resident // ceil_div(problem.channels, group), 1)
+    working = 20 + (4 if problem.backward and not problem.activation else 5) * width
+    if problem.varies:
+        whole, samples = resident == WHOLE, problem.samples
+        span = samples if whole else ceil_div(samples, wave * max(stride, 1)) * stride
+        return VaryingBlocks(
+            problem, threads, persistent, width, group, samples, stride, span, working, whole, False, resident
+        )
     waves = ceil_div(problem.samples, wave * max(stride, 1) * LONGEST_RUN)
     most = max(ceil_div(problem.samples, wave * waves), least_steps * stride)
     span = problem.samples if resident == WHOLE else _span(problem.samples, most, max(stride, 1))
-    per_lane = 4 if problem.backward and not problem.activation else 5
-    return Blocks(problem, threads, persistent, width, group, problem.samples, stride, span, 20 + per_lane * width)
+    return Blocks(problem, threads, persistent, width, group, problem.samples, stride, span, working)
 
 
 def channels_in_vector(blocks: Blocks) -> int:
@@ -148,4 +202,4 @@ def grid_blocks(problem: Problem, device: Device, teams: int, threads: int, resi
 
 
 def flat_width(problem: Problem) -> int:
-    return vector_width(problem, WIDEST_LOAD, problem.x.numel)
+    return vector_width(problem, WIDEST_LOAD, math.prod(problem.x.shape[problem.varies :]))

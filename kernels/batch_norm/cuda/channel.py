@@ -16,7 +16,7 @@ from ...pieces.signatures import ABSENT, tensor
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
-from ..tensors import Activations, widened
+from ..tensors import Activations, widened, with_bounds
 from .blocks import Blocks, channel_blocks
 from .shares import Share, collect_sums, overlaps_launches, publish_sums
 from .sums import ChannelState
@@ -26,9 +26,10 @@ from .tile import Place, Tile
 def channel(
     workload: Workload, device: Device, block: int, threads: int, persistent: bool, vector_bytes: int
 ) -> PrimFunc:
-    problem = Problem.of(workload)
+    problem = with_bounds(Problem.of(workload))
     blocks = channel_blocks(problem, block, threads, persistent, vector_bytes)
-    channels, splits, sum_count = problem.channels, blocks.splits, problem.sum_count
+    channels, sum_count = problem.channels, problem.sum_count
+    splits = channel_blocks(Problem.of(workload), block, threads, persistent, vector_bytes).splits
 
     if not problem.backward:
 
@@ -44,13 +45,13 @@ def channel(
             mean: tensor(problem.saved),  # (channels,), like rstd; saved for the backward pass
             rstd: tensor(problem.saved),
             affine: tensor(problem.affine),  # (channels * 3,), if there is an activation to recompute
-            partials: T.Tensor((channels, splits, sum_count), "float32") if splits > 1 else ABSENT,
+            partials: T.Tensor((channels, splits, sum_count), "float32") if blocks.is_split else ABSENT,
             momentum: T.float32,
             eps: T.float32,
         ) -> None:
             formulas = Forward(problem, running_mean, running_var, weight, bias, mean, rstd, affine, momentum, eps)
             tensors = Activations(operands=[input], residual=residual, results=[out])
-            if splits == 1:
+            if not blocks.is_split:
                 whole_channels(blocks, device, formulas, tensors)
             else:
                 shared_channels(blocks, device, formulas, tensors, partials)
@@ -72,12 +73,12 @@ def channel(
         grad_residual: tensor(problem.x) if problem.residual else ABSENT,
         grad_weight: tensor(problem.gradient),  # (channels,), like grad_bias
         grad_bias: tensor(problem.gradient),
-        partials: T.Tensor((channels, splits, sum_count), "float32") if splits > 1 else ABSENT,
+        partials: T.Tensor((channels, splits, sum_count), "float32") if blocks.is_split else ABSENT,
         eps: T.float32,
     ) -> None:
         formulas = Backward(problem, weight, bias, mean, rstd, variance, grad_weight, grad_bias, eps)
         tensors = Activations(operands=[x, grad_out, out, residual], results=[grad_input, grad_residual])
-        if splits == 1:
+        if not blocks.is_split:
             whole_channels(blocks, device, formulas, tensors)
         else:
             shared_channels(blocks, device, formulas, tensors, partials)

@@ -12,13 +12,13 @@ import tilelang.language as T
 
 from autotune import Device, Workload
 
-from ...pieces.buffers import assign, at_most, opaque, row_of
+from ...pieces.buffers import assign, at_most, once, opaque, row_of
 from ...pieces.signatures import ABSENT, tensor
 from ...pieces.sizes import WARP, ceil_div
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
-from ..tensors import Activations, widened
+from ..tensors import Activations, widened, with_bounds
 from .blocks import Blocks, channels_in_vector, column_blocks
 from .shares import Share, collect_sums, overlaps_launches, publish_sums
 from .sums import ChannelState
@@ -28,10 +28,11 @@ from .tile import Place, Tile
 def columns(
     workload: Workload, device: Device, resident: int, threads: int, persistent: bool, group: int, least_steps: int
 ) -> PrimFunc:
-    problem = Problem.of(workload)
+    problem = with_bounds(Problem.of(workload))
     blocks = column_blocks(problem, device, resident, threads, persistent, group, least_steps)
-    channels, splits, sum_count = problem.channels, blocks.splits, problem.sum_count
-    merges = splits > 1 and problem.reduces
+    channels, sum_count = problem.channels, problem.sum_count
+    splits = column_blocks(Problem.of(workload), device, resident, threads, persistent, group, least_steps).splits
+    merges = blocks.is_split and problem.reduces
 
     if not problem.backward:
 
@@ -94,7 +95,7 @@ def by_columns(blocks: Blocks, device: Device, formulas: Formulas, tensors: Acti
             T.annotate_min_blocks_per_sm(blocks.resident(device))
             if overlaps:
                 T.pdl_trigger()
-            share = ColumnShare(blocks, widened(problem, index // blocks.splits), index % blocks.splits)
+            share = ColumnShare(blocks, widened(problem, _group_of(blocks, index)), _split_of(blocks, index))
             tile, lanes, total = Tile(blocks, tensors), ChannelState(formulas, blocks.width), ChannelState(formulas)
             _fetch_parameters(share, lanes, total)
             _sum_columns(share, tile, lanes, total)
@@ -103,8 +104,8 @@ def by_columns(blocks: Blocks, device: Device, formulas: Formulas, tensors: Acti
     with T.Kernel(blocks.count, threads=blocks.threads) as index:
         T.annotate_min_blocks_per_sm(blocks.resident(device))
         # The groups that were read last are still in L2. Reverse after dividing: TileLang miscompiles (c - i) // k.
-        group = blocks.groups - 1 - index // blocks.splits if two_launches else index // blocks.splits
-        share = ColumnShare(blocks, widened(problem, group), index % blocks.splits)
+        group = blocks.groups - 1 - _group_of(blocks, index) if two_launches else _group_of(blocks, index)
+        share = ColumnShare(blocks, widened(problem, group), _split_of(blocks, index))
         tile, lanes, total = Tile(blocks, tensors), ChannelState(formulas, blocks.width), ChannelState(formulas)
         _fetch_parameters(share, lanes, total)
 
@@ -139,6 +140,18 @@ def by_columns(blocks: Blocks, device: Device, formulas: Formulas, tensors: Acti
             tile.write(share.place(turn), lanes)
         if problem.has_records and share.leads() and share.split == 0:
             total.record(share.channel)
+
+
+def _group_of(blocks: Blocks, index: Expr) -> Expr:
+    return (
+        once(T.truncdiv(index, blocks.splits)) if blocks.problem.varies and blocks.is_split else index // blocks.splits
+    )
+
+
+def _split_of(blocks: Blocks, index: Expr) -> Expr:
+    return (
+        once(T.truncmod(index, blocks.splits)) if blocks.problem.varies and blocks.is_split else index % blocks.splits
+    )
 
 
 class ColumnShare(Share):

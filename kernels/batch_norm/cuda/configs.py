@@ -23,6 +23,7 @@ from .blocks import (
 )
 
 _WIDEST_PLANE = 1024  # of `columns`
+_LONGEST_WHOLE = 2**16  # elements of a channel that one block reads twice, by default
 
 
 def channel_covers(workload: Workload) -> bool:
@@ -52,8 +53,11 @@ def channel_default(workload: Workload, device: Device) -> dict[str, int] | None
     if problem.plane < 64 and problem.length > 256 and columns_default(workload, device):
         return None
     vectors = problem.length // vector_width(problem, WIDEST_LOAD, problem.plane)
-    whole = (WHOLE, min(max(1 << (vectors // 4).bit_length(), 32), 512), True)
-    for block, threads, persistent in (whole, (8192, 256, False), (32768, 256, False), (131072, 256, False)):
+    whole = (WHOLE, min(max(1 << (vectors // 4).bit_length(), 32), 512), not problem.varies)
+    split = [(8192, 256, False), (32768, 256, False), (131072, 256, False)]
+    # A channel that cannot stay on chip makes a fixed batch split. One that varies never stays.
+    is_long = problem.varies and problem.length > _LONGEST_WHOLE
+    for block, threads, persistent in (*split, whole) if is_long else (whole, *split):
         if channel_valid(workload, device, block, threads, persistent, WIDEST_LOAD):
             return {"block": block, "threads": threads, "persistent": persistent, "vector_bytes": WIDEST_LOAD}
     return None
@@ -73,6 +77,8 @@ def columns_valid(
     if not _launchable(resident, threads) or not 1 <= group <= threads or group >= 2 * problem.channels:
         return False
     blocks = column_blocks(problem, device, resident, threads, persistent, group, least_steps)
+    if persistent and problem.varies:
+        return False
     if least_steps != 1 and blocks == column_blocks(problem, device, resident, threads, persistent, group):
         return False
     row_bytes = group * problem.plane * problem.x.itemsize
@@ -117,7 +123,7 @@ def grid_covers(workload: Workload) -> bool:
     """Asynchronous copies move at least 4 bytes."""
     problem = Problem.of(workload)
     wide_enough = vector_width(problem, WIDEST_LOAD, problem.plane) * problem.x.itemsize >= 4
-    return supported(workload) and problem.reduces and problem.plane > 1 and wide_enough
+    return supported(workload) and problem.reduces and problem.plane > 1 and wide_enough and not problem.varies
 
 
 def grid_valid(workload: Workload, device: Device, block: int, threads: int, resident: int) -> bool:
@@ -176,7 +182,7 @@ def _sensible(blocks: Blocks, block: int, device: Device, lanes: int) -> bool:
     if blocks.stride >= 2 * blocks.span and blocks.threads > 32:  # most threads would idle
         return False
     if blocks.persistent:
-        return block == WHOLE and blocks.room(device) > 0
-    if block == WHOLE and blocks.tiles == 1:  # the persistent kernel, with a needless second read
+        return block == WHOLE and blocks.room(device) > 0 and not blocks.problem.varies
+    if block == WHOLE and blocks.tiles == 1 and not blocks.problem.varies:  # the persistent kernel, but reading twice
         return False
     return blocks.all_steps * lanes <= LONGEST_RUN and blocks.room(device) > 0

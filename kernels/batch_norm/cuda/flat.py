@@ -10,25 +10,26 @@ import tilelang.language as T
 
 from autotune import Device, Workload
 
+from ...pieces.buffers import at_most
 from ...pieces.signatures import ABSENT, tensor
 from ...pieces.sizes import ceil_div
 from ...pieces.types import Expr, Index, PrimFunc
 from ...pieces.vectors import Vectors
 from ..formulas import Forward
 from ..problem import Problem
-from ..tensors import widened
+from ..tensors import widened, with_bounds
 from .blocks import RESIDUAL_STEPS, flat_width
 from .sums import ChannelState
 from .tile import load_ahead
 
 
 def flat(workload: Workload, device: Device, block: int, threads: int, persistent: bool) -> PrimFunc:
-    problem = Problem.of(workload)
+    problem = with_bounds(Problem.of(workload))
     channels, plane, width = problem.channels, problem.plane, flat_width(problem)
-    vectors = problem.x.numel // width
+    vectors = problem.length * channels // width
     steps = block // (threads * width)  # vectors for each thread
     tiles = ceil_div(vectors, steps * threads)
-    blocks = min(tiles, device.units * (device.threads_per_unit // threads)) if persistent else tiles
+    blocks = at_most(tiles, device.units * (device.threads_per_unit // threads)) if persistent else tiles
 
     def place(first: Index, step: Index) -> tuple[Expr, Index]:
         """Whether there is a vector, and which. Neighbouring threads take neighbouring ones, so loads coalesce."""
@@ -56,7 +57,7 @@ def flat(workload: Workload, device: Device, block: int, threads: int, persisten
             thread = T.get_thread_binding()
             held = inputs.registers(steps)
             state = ChannelState(formulas)
-            for turn in T.serial(ceil_div(tiles, blocks)):
+            for turn in T.serial(ceil_div(tiles, blocks) if persistent else 1):
                 first = (widened(problem, turn) * blocks + index) * (steps * threads) + thread
 
                 # All loads come before any store, so that they are in flight together.

@@ -59,7 +59,7 @@ def blocked(workload: Workload, rows: int, columns: int, depth: int, lanes: int,
         epilogue = Epilogue(problem, out, addend, bias, beta, alpha)
         with T.Kernel(tiles if parallel else 1) as outer:
             T.import_source(_MULTIPLY_ADD)
-            own_buffers_if(problem.varies == "rows")
+            own_buffers_if(workload.varies)
             for inner in T.serial(1 if parallel else tiles):
                 index = outer + inner
                 tile = Tile.at(blocking, index)
@@ -92,7 +92,7 @@ def blocked(workload: Workload, rows: int, columns: int, depth: int, lanes: int,
 
         if blocking.is_staged:
             with T.Kernel(problem.rows) as out_row:
-                own_buffers_if(problem.varies == "rows")
+                own_buffers_if(workload.varies)
                 held = zeros(1, "float32")
                 for column in T.serial(problem.columns):
                     finish(epilogue, held, out_row, column, partials[out_row, column])

@@ -63,6 +63,12 @@ def _even_part(size: int, most: int) -> int:
     return ceil_div(size, ceil_div(size, most))
 
 
+def _typical(problem: Problem) -> Problem:
+    if problem.varies is None:
+        return problem
+    return replace(problem, rows=_TYPICAL) if problem.varies == "rows" else replace(problem, depth=_TYPICAL)
+
+
 def blocked_covers(workload: Workload) -> bool:
     return supported(workload) and spans_fit_int32(workload)
 
@@ -74,9 +80,9 @@ def blocked_valid(
         return False
     blocking = Blocking.of(workload, rows, columns, depth, lanes, parallel)
     problem = blocking.problem
-    if problem.varies:
-        problem = replace(problem, **{problem.varies: max(getattr(problem, problem.varies), _TYPICAL)})
-    limits = ((rows, problem.rows, 24), (columns, problem.columns, 64), (depth, problem.depth, 64))
+    typical = _typical(problem)
+    most_rows, most_depth = max(problem.rows, typical.rows), max(problem.depth, typical.depth)
+    limits = ((rows, most_rows, 24), (columns, problem.columns, 64), (depth, most_depth, 64))
     return (
         all(limit <= max(2 * size - 1, least) for limit, size, least in (*limits, (lanes, problem.columns, 16)))
         and 4 * (rows * columns + (rows + columns) * depth) <= _MOST_LOCAL_BYTES
@@ -93,9 +99,7 @@ def _within(sizes: tuple[int, ...], size: int) -> int:
 
 
 def blocked_default(workload: Workload, device: Device) -> dict[str, int]:
-    problem = Problem.of(workload)
-    if problem.varies:
-        problem = replace(problem, **{problem.varies: _TYPICAL})
+    problem = _typical(Problem.of(workload))
     has_32_registers = torch.backends.cpu.get_cpu_capability() == "AVX512"
     lanes = _within((64, 32, 16), problem.columns) if has_32_registers else 16
     tasks = _threads(problem, device)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from autotune import Device, Workload
 
 from ...pieces.sizes import WARP, ceil_div
-from ..problem import VECTOR_BYTES, Problem, round_up, spans_fit_int32, supported
+from ..problem import VECTOR_BYTES, Problem, output_of, round_up, spans_fit_int32, supported
 
 WARPGROUP = 128
 FMA_PADDING = 4  # floats after each run in shared memory, so that neighbouring runs start in other banks
@@ -150,11 +150,12 @@ def valid_if(fits: Callable[[Tiling], bool]) -> Callable[..., bool]:
 def hopper_covers(workload: Workload, device: Device) -> bool:
     if device.arch != "sm_90a" or not supported(workload):
         return False
+    if "depth" in workload.dynamic_sizes and output_of(workload).itemsize == 4:  # its copies' pitch would vary too
+        return False
     problem = Problem.of(workload)
     operands = problem.left, problem.right
     return (
         problem.uses_tensor_cores
-        and not (problem.varies == "depth" and problem.itemsize == 4)  # its copies' pitch would vary too
         and min(problem.columns, problem.depth) >= 8
         and all(each.width > 1 and each.pitch * problem.itemsize % VECTOR_BYTES == 0 for each in operands)
         and max(problem.rows, problem.columns, *(each.pitch for each in operands)) < 2**28

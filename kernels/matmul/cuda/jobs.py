@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import tilelang.language as T
 
-from ...pieces.buffers import opaque
+from ...pieces.buffers import once
 from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Expr, Index
 from ..operands import Epilogue
@@ -38,19 +38,14 @@ def _place_at_run_time(tiling: Tiling, job: Expr, band: int) -> tuple[Index, Ind
     """The same order, where the number of tiles is not known yet."""
     tile, share = job, 0
     if tiling.splits > 1:
-        share = _once(T.truncdiv(job, tiling.tiles))
+        share = once(T.truncdiv(job, tiling.tiles))
         tile = job - share * tiling.tiles
     first, within = tile // (band * tiling.tiles_across) * band, tile % (band * tiling.tiles_across)
     if tiling.swizzle == 1:
         return (first + within % band) * tiling.rows, within // band * tiling.columns, share
     height = T.min(band, tiling.tiles_down - first)
-    across = _once(T.truncdiv(within, height))
-    return _once(first + within - across * height) * tiling.rows, across * tiling.columns, share
-
-
-def _once(value: Expr) -> Expr:
-    """To divide by a variable is slow, and TileLang would do so again for each load. It keeps its vectors with this."""
-    return T.bind(opaque(value))
+    across = once(T.truncdiv(within, height))
+    return once(first + within - across * height) * tiling.rows, across * tiling.columns, share
 
 
 def neighbours(problem: Problem, width: int) -> Iterable[Expr]:

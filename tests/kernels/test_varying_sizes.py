@@ -105,13 +105,14 @@ def test_a_fixed_winner_serves_first_and_then_that_of_the_range(cache, tmp_path)
 
     tuned(1, {"x_shape": [20, 4], "varies": True})
     tuned(2, {"x_shape": [24, 4]})
+    built = set(cache.glob("binaries/*.json"))
     for rows, source, mark in [(17, "exact", 1), (32, "exact", 1), (24, "exact", 2), (33, "nearest", 1)]:
         x = torch.randn(rows, 4)
         choice = autotune.explain(varying_triple, x)
         assert (choice.source, choice.config, "for rows from" in choice.reason) == (source, {"mark": mark}, rows != 24)
         if source == "exact":
             assert served_by(lambda x=x: assert_close(varying_triple(x), 3 * x))[1] == {"exact": 1}
-    assert len(list(cache.glob("binaries/*.json"))) == 2
+    assert set(cache.glob("binaries/*.json")) == built
 
 
 def test_a_range_is_checked_at_its_ends_and_at_an_odd_size():

@@ -37,7 +37,7 @@ def finalists(study: Study) -> list[Config]:
     timed = sorted((each for each in study.trials.values() if each.time_us), key=lambda each: each.time_us or 0)
     passed = [trial.config for trial in timed]
     distinct: dict[tuple[str, str], Config] = {}
-    for trial in timed:
+    for trial in (each for each in timed if _may_win(target, each.config)):
         distinct.setdefault((trial.code, target.launch_of(trial.config)), trial.config)
     configs = list(distinct.values())[:_FINALISTS]
     configs += islice((config for config in passed if not _has_grid_barrier(target, config)), 1)

@@ -117,6 +117,14 @@ def test_an_unchanged_program_that_the_sample_missed_is_not_timed_again(folder, 
     assert not [each for each in spans if each["name"] in ("lower", "time")]
 
 
+def test_a_default_that_the_manifest_rules_out_does_not_win_for_its_twin(folder):
+    winner_files(folder / "cache")[0].unlink()
+    imports, space = [manifest(folder).with_name("doubled_1.py")], {"block": [4], "unused": [1]}
+    path = write_manifest(folder, "doubled", {"x_shape": [64]}, imports=imports, space=space)
+    (result,) = tune(path, cache_dir=folder / "cache")
+    assert result.config == {"block": 4, "unused": 1}
+
+
 def test_a_lone_search_is_asked_again_while_its_first_round_is_built(folder):
     path = write_manifest(
         folder,

@@ -19,7 +19,7 @@ ABSENT = object()
 MAX_PRODUCTS = 28
 SMALL_COUNT = 8
 """A number up to this more often counts stages or steps than it sizes a tile, and 3 is then as good as 4."""
-TOTAL_WEIGHT = 5.5
+TOTAL_WEIGHT = 7.5
 """The squared distance, in length scales, first assumed between opposite corners of a branch."""
 
 

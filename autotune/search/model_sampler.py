@@ -14,16 +14,22 @@ from autotune.search import opening, programs
 from autotune.search.observations import PROGRAM_FEATURES, Observation, relative_speeds
 from autotune.search.samplers import ConfigSampler, Knowledge
 from autotune.search.surrogate import Forecast, Surrogate, informative, one_thread
+from autotune.search.warm_start import OPENING
 
 MODEL_RESULTS = 4
 """Configs that must have run before a model is fitted."""
-ODD_SIZE_HANDICAP = 0.25
+OPENING_LOOKS, LOOKS = 2, 4
+CLEARLY_SLOWER = 0.7
+"""A branch gets `LOOKS` trials, unless its first ones have less than this share of the best speed."""
+ODD_SIZE_HANDICAP = 0.35
 """For a size that is not a power of two, in standard deviations of the model's score. Results soon outweigh it."""
 OPTIMISM = 4.0
 """Standard deviations in a neighbour's favour. One knob can be a cliff, which a smooth model would not look over."""
 MAX_POINTS = 128
-MAX_SCORED = 1500
+MAX_SCORED = 3000
 LEADERS = 4
+MARGIN = 0.25
+"""Standard deviations by which a config must beat the best to count as a gain. Near copies of the best do not."""
 ALONE = 0.75
 """The share of the budget for which a search that its priors may mislead goes on without them."""
 
@@ -51,7 +57,7 @@ class ModelSampler(ConfigSampler):
         ready = np.count_nonzero(speeds) >= MODEL_RESULTS and candidates.features.shape[1] > 0
         rows = itertools.chain(
             (self._inherit(row) for row in known.warm_start.winners if candidates.untried[row]),
-            self._cover_branches(),
+            self._cover_branches(is_guided),
             self._promising(results, leaders, is_guided) if ready else self._opening(),
         )
         with one_thread():
@@ -62,13 +68,21 @@ class ModelSampler(ConfigSampler):
         self._inherited.add(config_key(self.known.candidates.configs[row]))
         return row
 
-    def _cover_branches(self) -> Iterator[int]:
-        """A look at each branch, however small, and whatever the priors think of it."""
-        candidates = self.known.candidates
-        for branch in range(len(candidates.space.branches)):
-            rows = np.flatnonzero(candidates.branch == branch)
-            if rows.size and candidates.untried[rows].all():
-                yield self._open_with(rows)
+    def _cover_branches(self, is_guided: bool) -> Iterator[int]:
+        """A look at each branch, however small, and whatever the priors think of it. Without them, a few more."""
+        known, candidates = self.known, self.known.candidates
+        best = np.full(len(candidates.space.branches), np.nan)
+        levels = candidates.encoding.levels([result.config for result in known.results])
+        for own, speed in zip(levels, relative_speeds(known.results), strict=True):
+            branch = candidates.branch[candidates.rows_of(own[None])]
+            best[branch] = np.fmax(best[branch], speed or np.nan)
+        is_opening = len(known.asked) + len(self.planned) < OPENING
+        for looks in range(1 if is_guided else OPENING_LOOKS if is_opening else LOOKS):
+            for branch, speed in enumerate(best):
+                inside = candidates.branch == branch
+                rows = np.flatnonzero(inside & candidates.untried)
+                if rows.size and inside.sum() - rows.size <= looks and not speed < CLEARLY_SLOWER:
+                    yield self._open_with(rows)
 
     def _opening(self) -> Iterator[int]:
         while True:
@@ -95,7 +109,9 @@ class ModelSampler(ConfigSampler):
             forecast.expect_result(len(rows) + index)
         is_short = known.warm_start.effort(known.results) < 1
         for turn in itertools.islice(itertools.count(len(results) + len(awaited)), len(rows)):
-            allowed, merit = candidates.untried[rows], forecast.log_expected_improvement(best)
+            allowed = candidates.untried[rows]
+            # Expected improvement alone prefers the unknown to the last few percent of a smooth peak.
+            merit = forecast.log_expected_improvement(best + MARGIN) if turn % 8 else forecast.mean
             if turn % 4 == 3 and (near := allowed & (changes.min(axis=0) == 1)).any():
                 allowed, merit = near, forecast.mean + OPTIMISM * forecast.spread
             elif is_short and turn % 2 == 0 and (near := allowed & (changes[0] == 1)).any():

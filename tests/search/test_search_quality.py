@@ -123,9 +123,16 @@ def test_the_opening_spreads_over_each_knob_and_spends_little_on_a_small_strateg
     space = Space([Branch({"strategy": ["large"], **knobs}), Branch({"strategy": ["small"], "e": range(8)})])
     openings = [Search(space, budget=64, seed=seed).ask(8) for seed in range(20)]
     small = [sum(config["strategy"] == "small" for config in configs) for configs in openings]
-    assert (min(small), statistics.median(small)) == (1, 1)
+    assert (min(small), statistics.median(small)) == (2, 2)
     values = [len({config.get(name) for config in configs} - {None}) for configs in openings for name in knobs]
-    assert statistics.fmean(values) > 3.8  # random search has 3.5
+    assert statistics.fmean(values) > 3.6  # six random draws have 3.3
+
+
+@pytest.mark.parametrize(("small_us", "trials"), [(11.0, 4), (30.0, 2)], ids=["close", "clearly slower"])
+def test_a_small_strategy_is_dropped_only_once_it_is_clearly_slower(run, small_us, trials):
+    space = Space([Branch({"strategy": ["large"], "a": range(200)}), Branch({"strategy": ["small"], "b": range(8)})])
+    seen = run(Search(space, budget=10), lambda config: 10 + config["a"] / 100 if "a" in config else small_us)
+    assert sum("b" in result.config for result in seen) == trials
 
 
 def test_a_program_that_is_not_built_has_its_features_estimated():

@@ -21,6 +21,8 @@ MODEL_RESULTS = 4
 OPENING_LOOKS, LOOKS = 2, 4
 CLEARLY_SLOWER = 0.7
 """A branch gets `LOOKS` trials, unless its first ones have less than this share of the best speed."""
+SECOND_CHANCE = 24
+"""From this many results on, the model may go back to such a branch."""
 ODD_SIZE_HANDICAP = 0.35
 """For a size that is not a power of two, in standard deviations of the model's score. Results soon outweigh it."""
 OPTIMISM = 4.0
@@ -70,19 +72,25 @@ class ModelSampler(ConfigSampler):
 
     def _cover_branches(self, is_guided: bool) -> Iterator[int]:
         """A look at each branch, however small, and whatever the priors think of it. Without them, a few more."""
-        known, candidates = self.known, self.known.candidates
-        best = np.full(len(candidates.space.branches), np.nan)
-        levels = candidates.encoding.levels([result.config for result in known.results])
-        for own, speed in zip(levels, relative_speeds(known.results), strict=True):
-            branch = candidates.branch[candidates.rows_of(own[None])]
-            best[branch] = np.fmax(best[branch], speed or np.nan)
+        known, candidates, is_slower = self.known, self.known.candidates, self._slower_branches()
         is_opening = len(known.asked) + len(self.planned) < OPENING
         for looks in range(1 if is_guided else OPENING_LOOKS if is_opening else LOOKS):
-            for branch, speed in enumerate(best):
+            for branch in np.flatnonzero(~is_slower):
                 inside = candidates.branch == branch
                 rows = np.flatnonzero(inside & candidates.untried)
-                if rows.size and inside.sum() - rows.size <= looks and not speed < CLEARLY_SLOWER:
+                if rows.size and inside.sum() - rows.size <= looks:
                     yield self._open_with(rows)
+
+    def _slower_branches(self) -> np.ndarray:
+        """Whether each branch has proved clearly slower than the best."""
+        candidates, results = self.known.candidates, self.known.results
+        best, looks = np.zeros((2, len(candidates.space.branches)))
+        levels = candidates.encoding.levels([result.config for result in results])
+        for own, speed in zip(levels, relative_speeds(results), strict=True):
+            branch = candidates.branch[candidates.rows_of(own[None])]
+            best[branch] = np.maximum(best[branch], speed)
+            looks[branch] += speed > 0
+        return (looks >= OPENING_LOOKS) & (best < CLEARLY_SLOWER)
 
     def _opening(self) -> Iterator[int]:
         while True:
@@ -96,6 +104,9 @@ class ModelSampler(ConfigSampler):
     def _promising(self, results: Sequence[Observation], leaders: Sequence[Config], is_guided: bool) -> Iterator[int]:
         known, candidates = self.known, self.known.candidates
         rows = np.flatnonzero(candidates.untried)
+        if len(results) < SECOND_CHANCE:
+            rivals = rows[~self._slower_branches()[candidates.branch[rows]]]
+            rows = rivals if len(rivals) >= OPENING else rows
         by_knob = np.ascontiguousarray(candidates.levels[rows].T)
         changes = (by_knob != candidates.encoding.levels(leaders)[:, :, None]).sum(axis=1, dtype=np.int16)
         if len(rows) > MAX_SCORED:  # those fewest knobs away from a leader, and a sample of the rest

@@ -86,7 +86,7 @@ class WarmStart:
         error = self.error(results) if self._points >= THOROUGH_POINTS else math.inf
         if self._candidates.is_large:
             is_edited = any(prior.distance == 0 and prior.has_ended for prior in self._modelled)
-            return 1 / 3 if error <= GOOD_ERROR else 1 / 2 if is_edited and error <= EDITED_ERROR else 1.0
+            return 1 / 2 if error <= (EDITED_ERROR if is_edited else GOOD_ERROR) else 1.0
         effort = min(max(error / USELESS_ERROR, 1 / 4), 1.0)
         # A lone observation is a finished search's winner.
         if error < math.inf or any(prior.has_ended or len(prior.observations) == 1 for prior in self._modelled):

@@ -49,7 +49,7 @@ class Surrogate:
         self._offset, self._scale = targets.mean(), max(targets.std(), 0.01)
         targets = (targets - self._offset) / self._scale
         # Rprop: a hyperparameter's step grows while its gradient keeps its sign, and halves when that turns.
-        step, last = np.full(len(self._expected), 0.4), 0.0
+        step, last = np.full(len(self._expected), 0.4), np.zeros(len(self._expected))
         for _ in range(TUNING_STEPS):
             gradient = self._gradient(features, targets, doubt)
             step *= np.where(gradient * last < 0, 0.5, np.where(gradient * last > 0, 1.2, 1.0))

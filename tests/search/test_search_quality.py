@@ -179,7 +179,7 @@ def test_the_benchmark_ends_with_its_json_line(tmp_path, last_line_of):
 
 def test_columns_after_the_time_are_not_knobs(tmp_path, last_line_of):
     rows = [f"{x},{1 + abs(x - 40) / 50},{32 * x or ''},{int(x == 9)},note" for x in range(100)]
-    (space := tmp_path / "space.csv").write_text("\n".join(["x,time_ms,threads,default,other", *rows]))
+    (space := tmp_path / "space.csv").write_text("\n".join(["x,time_ms,program.threads,default,other", *rows]))
     arguments = ["--seeds", 1, "--budgets", 32, "--pending", 16, "--from-default"]
     assert last_line_of("search_quality.py", space, *arguments) == {"32": 1.0}
     assert last_line_of("warm_quality.py", space, space, "--seeds", 1, "--change", 0) == {"worst_ratio": 1.0}

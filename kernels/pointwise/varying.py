@@ -13,6 +13,7 @@ from autotune import TensorSpec, Workload
 from ..pieces.varying import as_rows
 from . import layout
 from .problem import FormulaOf, problem_of
+from .reduction import Reduction
 
 
 def varied(formula_of: FormulaOf, workload: Workload) -> Workload | None:
@@ -41,6 +42,8 @@ def varied_sum(workload: Workload, input: TensorSpec, shape: tuple[int, ...]) ->
     if not kept or kept != input.shape[-len(kept) :] or (rows := as_rows(input, len(kept))) is None:
         return None
     if rows.shape[0] == 1 or rows.element_strides[-1] != 1 or not _can_grow(rows, input.numel):
+        return None
+    if Reduction.of(rows, kept).along:  # a kernel would load several rows as one vector, which must divide their number
         return None
     return replace(workload, tensors={"input": rows}, statics={"shape": kept}, dynamic={"input": {0: "rows"}})
 

@@ -5,6 +5,7 @@ import json
 import random
 import re
 from collections import Counter
+from itertools import product
 
 import pytest
 import tilelang.language as T
@@ -12,14 +13,16 @@ import torch
 import torch.nn.functional as F
 import yaml
 from autotune_kernels.pointwise.definition import sum_to_shape
-from conformance import any_layout
-from helpers import A100, H100, entries, request_for, served_by, tune, workload_of, write_manifest
+from autotune_kernels.pointwise.reduction import Reduction
+from conformance import any_layout, check_requests
+from helpers import A100, H100, ROOT, entries, request_for, served_by, tune, workload_of, write_manifest
 from torch import Tensor, nn
 from torch.testing import assert_close
 
 import autotune
 from autotune import TensorSpec, ops
 from autotune.checking.cases import at_other_sizes
+from autotune.core.device import choose
 from autotune.manifest.rows import workloads_of
 
 
@@ -167,6 +170,35 @@ def test_a_flat_kernel_serves_any_shape_and_layout(device, cache, call_path):
         x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
         assert_close(ops.relu(x), x.relu(), check_stride=True)
     assert len(list(cache.glob("binaries/*.json"))) == 3
+
+
+def test_a_sum_whose_rows_vary_never_takes_them_as_vectors():
+    """Where all the sums are of the same memory, its rows are neighbours. Whole vectors would drop the last few."""
+    op, rng, count = sum_to_shape.definition, random.Random(0), 0
+    for _ in range(200):
+        shape = [rng.randint(2, 9), *(rng.randint(1, 3) for _ in range(rng.randint(1, 3)))]
+        x = any_layout(torch.ones([rng.choice([1, size]) for size in shape]), rng).expand(shape)
+        if varied := op.varied(workload_of(sum_to_shape, x, tuple(shape[1:]))):
+            assert not Reduction.of(varied["input"], varied["shape"]).along, (shape, x.stride())
+            count += 1
+    assert count > 20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["matmul", "pointwise", "batch_norm"])
+def test_a_kernel_is_right_at_the_sizes_that_its_check_leaves_out(family, cache):
+    card, rng, requests = choose("cuda"), random.Random(0), []
+    for entry in entries(ROOT / "manifests" / "conformance" / f"{family}.yaml"):
+        op, workload = entry.op, entry.workload
+        if workload.varies:
+            ((least, greatest),) = workload.ranges.values()
+            sizes = {least + 1, greatest * 3 // 4, greatest - 1, rng.randint(least, greatest)}
+            for config, size in product(op.default_configs(workload, card), sorted(sizes)):
+                resized = op.workload_like(workload, op.facts(workload.resized(lambda *_, size=size: size)))
+                requests.append(request_for(op, resized, config, card))
+    assert requests
+    for request in requests:  # one at a time, since those of a range share their binary
+        check_requests([request], cache)
 
 
 def test_sizes_that_outgrow_32_bit_indices_stay_fixed():

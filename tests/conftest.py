@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -28,12 +29,15 @@ STARTUP = Path(__file__).parent / "support" / "startup"
 
 def pytest_configure():
     """Speeds up this process and those that it starts, pytest-xdist's workers among them."""
+    # A shell starts a background job with SIGINT ignored, which every process that a test interrupts would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     keep_rewrites()
     background.LowPriorityPool = WarmBackgroundPool
     prover._pool = WarmPool(builds=False, outlives_thread=True)
     if str(STARTUP) not in sys.path:
         sys.path.insert(0, str(STARTUP))  # autotune's workers are given this process's path
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+    os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, the other tests leave its workers no time
     # Lowering starts a solver many times over. If glibc gives its memory back each time, page faults double the cost.
     os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
     os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(256 << 20))

@@ -32,6 +32,7 @@ def accumulate_kernel(device, fault):
         os.kill(os.getpid(), signal.SIGSEGV)
     # Reading a pipe that nobody writes keeps the real compiler waiting.
     preludes = {"compiler_hangs": f'#include "{os.environ.get("FAULTY_PIPE")}"\n', "hangs": _LINGER if cuda else None}
+    prelude = preludes.get(fault) or f"// {fault}\n"  # so no two are twins
     stray = {"writes_past_the_end": SIZE + 5, "segfaults": 2**44}.get(fault)
     spare = 2**40 if fault == "exhausts_memory" else 1
 
@@ -42,7 +43,7 @@ def accumulate_kernel(device, fault):
         out: T.Tensor((SIZE,), "float32"),
         spare_room: T.Tensor((spare,), "float32"),
     ):
-        with T.Kernel(1, threads=32, prelude=preludes.get(fault) or f"// {fault}\n"):  # so no two are twins
+        with T.Kernel(1, threads=32, prelude=prelude):
             for i in T.Parallel(SIZE):
                 if fault != "skips_the_update":
                     total[i] += x[i]

@@ -62,8 +62,7 @@ class Allocation:
 
 def _span(spec: TensorSpec) -> int:
     """Bytes from its first element to the end of its last."""
-    last = sum((size - 1) * stride for size, stride in zip(spec.shape, spec.element_strides, strict=True))
-    return (last + 1) * spec.itemsize if spec.numel else 0
+    return spec.extent * spec.itemsize if spec.numel else 0
 
 
 def _bytes_of(tensor: torch.Tensor, block: torch.Tensor) -> torch.Tensor:

@@ -28,7 +28,7 @@ def signature_of(entry: Section) -> dict[str, Any] | None:
 
 def plain_rows(signature: dict[str, Any] | None, row: Section) -> Iterator[Section]:
     """The row in our own keys, once for each of its `dtype_cases`. Any other row is given back as it is."""
-    if signature is None or any(key.endswith("_shape") for key in row):
+    if signature is None or any(key.endswith("_shape") and key not in (signature.get("params") or ()) for key in row):
         yield row
         return
     for case in as_list(row.get("dtype_cases")) or [{}]:

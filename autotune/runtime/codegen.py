@@ -124,7 +124,7 @@ _PROTECT_HIDDEN = """\
 if _grad_enabled() and $x is not None:  # a second derivative may be taken
     $x = _refuse_derivative($x, $saved *_gradients)"""
 
-LAYOUTS = {"shapes": "shape", "strides": "stride()"}
+LAYOUTS = {"shapes": "shape", "strides": "stride()", "dtypes": "dtype"}
 """What a `backward` may know of the tensor arguments without saving them."""
 
 _UNROLLED = """\

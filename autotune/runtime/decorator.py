@@ -179,7 +179,7 @@ def op(
     backward: Annotated[
         Callable[..., Mapping[str, torch.Tensor | None]] | None,
         Option(
-            "A callback from `grad_<output>`, real arguments and outputs, `needs`, `shapes` and `strides` to "
+            "A callback from `grad_<output>`, real arguments and outputs, `needs`, `shapes`, `strides` and `dtypes` to "
             "gradients by argument name. The tensors that it names are saved."
         ),
     ] = None,

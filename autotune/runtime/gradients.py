@@ -28,6 +28,7 @@ def backward_workloads(
     saved |= {f"grad_{name}": (layouts or {}).get(name, outputs[name]) for name in op.public_names}
     offered = {
         "strides": {name: (spec := forward.tensors.get(name)) and spec.element_strides for name in op.names},
+        "dtypes": {name: (spec := forward.tensors.get(name)) and spec.torch_dtype for name in op.names},
         **forward.statics,
         **forward.scalars,
         **{name: spec and _stand_in(spec) for name, spec in saved.items()},

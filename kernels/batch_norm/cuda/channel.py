@@ -18,7 +18,7 @@ from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
 from ..tensors import Activations, widened, with_bounds
 from .blocks import Blocks, channel_blocks
-from .shares import Share, collect_sums, overlaps_launches, publish_sums
+from .shares import Share, collect_sums, last_turn, overlaps_launches, publish_sums
 from .sums import ChannelState
 from .tile import Place, Tile
 
@@ -104,7 +104,7 @@ def whole_channels(blocks: Blocks, device: Device, formulas: Formulas, tensors: 
         state.solve()
 
         # The second pass starts with the last tile, which is still in registers.
-        tile.write(along_channel(share, blocks.tiles - 1), state)
+        tile.write(along_channel(share, last_turn(blocks)), state)
         for turn in T.serial(blocks.tiles - 1):
             tile.load(along_channel(share, turn))
             tile.write(along_channel(share, turn), state)
@@ -140,13 +140,13 @@ def shared_channels(blocks: Blocks, device: Device, formulas: Formulas, tensors:
         share = Share(blocks, widened(problem, channel), index % splits)
         tile, state = Tile(blocks, tensors), ChannelState(formulas)
         state.fetch(0, share.channel)
-        tile.load(along_channel(share, blocks.tiles - 1))
+        tile.load(along_channel(share, last_turn(blocks)))
         if overlaps:
             T.pdl_sync()  # nothing above needs the first launch to have ended
         collect_sums(partials, state, share)
         state.sums.reduce_block(share.thread, blocks.threads, splits)
         state.solve()
-        tile.write(along_channel(share, blocks.tiles - 1), state)
+        tile.write(along_channel(share, last_turn(blocks)), state)
         for turn in T.serial(blocks.tiles - 1):
             tile.load(along_channel(share, turn))
             tile.write(along_channel(share, turn), state)

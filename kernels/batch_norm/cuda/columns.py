@@ -20,7 +20,7 @@ from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
 from ..tensors import Activations, widened, with_bounds
 from .blocks import Blocks, channels_in_vector, column_blocks
-from .shares import Share, collect_sums, overlaps_launches, publish_sums
+from .shares import Share, collect_sums, last_turn, overlaps_launches, publish_sums
 from .sums import ChannelState
 from .tile import Place, Tile
 
@@ -113,7 +113,7 @@ def by_columns(blocks: Blocks, device: Device, formulas: Formulas, tensors: Acti
         if problem.reduces and not two_launches:
             _sum_columns(share, tile, lanes, total)
         else:
-            tile.load(share.place(blocks.tiles - 1))
+            tile.load(share.place(last_turn(blocks)))
         if merges:
             if overlaps:
                 T.pdl_sync()
@@ -133,7 +133,7 @@ def by_columns(blocks: Blocks, device: Device, formulas: Formulas, tensors: Acti
             assign(lanes.coefficients, lane, row_of(solved, share.channel_in_group(lane)))
 
         # The second pass goes backwards, since what was read last is still in L2.
-        tile.write(share.place(blocks.tiles - 1), lanes)
+        tile.write(share.place(last_turn(blocks)), lanes)
         for done in T.serial(blocks.tiles - 1):
             turn = opaque(blocks.tiles - 2 - done)  # or TileLang would make (c - i) // k of it
             tile.load(share.place(turn))

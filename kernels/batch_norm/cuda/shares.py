@@ -8,7 +8,7 @@ import tilelang.language as T
 
 from autotune import Device
 
-from ...pieces.buffers import row_of
+from ...pieces.buffers import once, row_of
 from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Expr, Index
 from .blocks import Blocks
@@ -39,6 +39,12 @@ class Share:
         """Whether this thread writes for its team."""
         end = T.min((self.group + 1) * self.blocks.group, self.blocks.problem.channels)
         return T.And(self.member == 0, self.channel < end)
+
+
+def last_turn(blocks: Blocks) -> Index:
+    """Hidden if it is symbolic. TileLang would test `(-steps >> 3) + tiles`, which CUDA 13.0's ptxas gets wrong."""
+    last = blocks.tiles - 1
+    return last if isinstance(last, int) else once(last)
 
 
 def overlaps_launches(device: Device) -> bool:

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../manifest.schema.json
 # Tags: `speed` is the large embedding-bag set, `small` the tables of PyTorch's operator_benchmark, and `more` the rest.
-# The number of indices is no part of a key, so a row's winner serves any number of them.
+# The number of indices is given to a kernel at run time, so the winner of a row also serves the sizes around it.
 embedding_bag:
   workloads:
     - &large

@@ -1,7 +1,7 @@
 # Knobs of the embedding ops. The validity rules are in kernels/embedding/cuda/configs.py.
 #
 # On CUDA a team of up to 32 threads takes a row. `chunks` is the vectors of it that each thread holds, so more chunks
-# make a smaller team. `unroll` is the rows that a team loads at once, or in a dense gradient the rows that it writes.
+# make a smaller team. `unroll` is the rows that a team loads at once, or in `counted` and `radix` the rows that it writes.
 cuda:
   gather:
     chunks: [1, 2, 4]
@@ -11,6 +11,10 @@ cuda:
     chunks: [1, 2, 4]
     unroll: [2, 4, 8, 16]
     threads: [64, 256]
+  scan:
+    chunks: [1, 2]
+    unroll: [1, 4]
+    threads: [64, 128]
   counted:
     chunks: [1, 2]
     unroll: [2, 4, 8]

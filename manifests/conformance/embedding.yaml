@@ -21,9 +21,11 @@ qat_embedding_bag:
 embedding_backward:
   workloads:
     - {grad_out_shape: [2503, 20], input_shape: [2503], num_weights: 41, padding_idx: 3, scale_grad_by_freq: true, dtypes: [float16]}
+    - {grad_out_shape: [203, 20], input_shape: [203], num_weights: 11, padding_idx: 3, scale_grad_by_freq: true, dtypes: [float16], devices: [cuda]}
 
 embedding_bag_backward:
   workloads:
+    - {grad_out_shape: [17, 300], input_shape: [101], num_weights: 41, input_dtype: int32, devices: [cuda]}
     - {grad_out_shape: [17, 19], input_shape: [1203], num_weights: 41, mode: max, input_dtype: int32}
     - {grad_out_shape: [301, 136], input_shape: [9001], num_weights: 2003, padding_idx: 0, dtypes: [bfloat16], devices: [cuda]}
 

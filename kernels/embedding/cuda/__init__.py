@@ -2,7 +2,8 @@
 
 gather     `embedding`: copies rows
 pool       `embedding_bag`: sums a bag's rows, or takes their mean or maximum
-counted    the table's dense gradient, in few launches, but not deterministic, and not for max mode
+scan       the table's dense gradient for a few lookups, in one launch; not for max mode
+counted    the same for any number, in few launches, but not deterministic, and not for max mode
 radix      the same by a stable sort, for every mode
 spread     the values of a bag's sparse gradient
 dot        the gradient of `per_sample_weights`
@@ -36,6 +37,7 @@ TEMPLATES = {
     "lookup": [_template(f"{__name__}.gather:gather", default=configs.gather_default)],
     "bag": [_template(f"{__name__}.pool:pool", default=configs.pool_default)],
     "dense_gradient": [
+        _template(f"{__name__}.scan:scan", covers=configs.scan_covers, default=configs.scan_default),
         _dense(f"{__name__}.counted:counted", covers=configs.counted_covers, scratch=_SCRATCH),
         _dense(f"{__name__}.radix:radix", scratch=[*_SCRATCH, "tallies", "totals"]),
     ],

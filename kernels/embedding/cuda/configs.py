@@ -11,6 +11,8 @@ from ...pieces.sizes import WARP, ceil_div
 from ..problem import Problem, supported
 
 _MOST_HELD = 16  # vectors that a thread loads ahead: 64 registers
+_MOST_SCANNED = 256  # lookups; one team adds them all if they are of one row
+_MOST_COMPARISONS = 2**24  # of a lookup with a row; they then take about as long as the launches that they save
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,14 @@ def counted_covers(workload: Workload, deterministic: bool) -> bool:
     return supported(workload) and not deterministic and Problem.of(workload).mode != "max"
 
 
+def scan_covers(workload: Workload) -> bool:
+    problem = Problem.of(workload)
+    lookups = problem.tensors["input"].numel
+    comparisons = lookups * problem.rows * Layout.of(problem, 1).tiles
+    is_small = lookups <= _MOST_SCANNED and comparisons <= _MOST_COMPARISONS
+    return supported(workload) and problem.mode != "max" and is_small
+
+
 def _chunks(workload: Workload) -> int:
     """Finding a row's range costs shuffles and divisions in each thread, so it suits small teams."""
     return 4 if Problem.of(workload).observes and is_valid(workload, 4) else 2 if is_valid(workload, 8) else 1
@@ -77,6 +87,10 @@ def gather_default(workload: Workload) -> dict[str, int]:
 def pool_default(workload: Workload) -> dict[str, int]:
     chunks = _chunks(workload)
     return {"chunks": chunks, "unroll": 8 // chunks, "threads": 64}
+
+
+def scan_default() -> dict[str, int]:
+    return {"chunks": 1, "unroll": 4, "threads": 128}
 
 
 def dense_default() -> dict[str, int]:

@@ -65,6 +65,11 @@ class Team:
         width = self.layout.width
         return wide(self.readable_vector(self.tile, element // width) * width + element % width)
 
+    def vote(self, condition: Expr) -> Expr:
+        """A word whose bit `lane` is that lane's condition."""
+        of_warp = T.cast(T.ballot_sync(condition, self.mask), "uint32") & self.mask
+        return of_warp >> T.cast(T.get_thread_binding() % WARP - self.lane, "uint32")
+
     @inline
     def all_reduce(self, register: Buffer, combine: Callable[[Expr, Expr], Expr]) -> None:
         other = T.alloc_var(register.dtype)

@@ -51,3 +51,21 @@ add:
     - {input_shape: [2048, 4096], other_shape: [2048, 4096], dtypes: [float16], devices: [cuda], tags: [speed]}
     - &bias {input_shape: [16, 256, 56, 56], other_shape: [256, 1, 1], direction: both, dtypes: [float32], devices: [cpu], tags: [cpu]}
     - {<<: *bias, dtypes: [float16], devices: [cuda], tags: [speed]}
+
+silu:
+  workloads:
+    - {input_shape: [8192, 3072], dtypes: [bfloat16], direction: both, devices: [cuda], tags: [speed]}
+    - {input_shape: [1024, 1024], dtypes: [float32], direction: both, tags: [cpu]}
+gelu:
+  workloads:
+    - &exact {input_shape: [8192, 3072], dtypes: [bfloat16], direction: both, devices: [cuda], tags: [speed]}
+    - {<<: *exact, approximate: tanh}
+    - {input_shape: [1024, 1024], dtypes: [float32], direction: both, tags: [cpu]}
+
+silu_and_mul:
+  workloads:
+    - &gated {input_shape: [8192, 5632], other_shape: [8192, 5632], dtypes: [bfloat16], direction: both, devices: [cuda], tags: [speed]}
+    - {input_shape: [1024, 1024], other_shape: [1024, 1024], dtypes: [float32], direction: both, tags: [cpu]}
+gelu_and_mul:
+  workloads:
+    - {<<: *gated, approximate: tanh}

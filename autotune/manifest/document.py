@@ -36,7 +36,7 @@ class Reader:
 
     def entries(self, document: Document) -> list[Entry]:
         root = document.root
-        read = [(op, root[name], list(self._entries_of(op, root[name]))) for name, op in self._ops(document)]
+        read = [(op, root[name], list(self._entries_of(op, name, root[name]))) for name, op in self._ops(document)]
         everything = [entry for _, _, entries in read for entry in entries]
         spaces = [self._space(op, section, [*entries, *everything]) for op, section, entries in read]
         # A backward workload takes the space that the file gives to its own op.
@@ -76,8 +76,9 @@ class Reader:
             others = "" if near else " (`imports` adds ops, and --skip-unknown leaves them out)"
             self.mistakes.add(root.error(name, f"unknown op {name!r}; {hint}{others}"))
 
-    def _entries_of(self, op: Op, entry: Section) -> Iterator[Entry]:
+    def _entries_of(self, op: Op, name: str, entry: Section) -> Iterator[Entry]:
         self._check_keys(op, entry)
+        implied = getattr(op.rows, "by_alias", {}).get(name, {})
         rows, signature = entry.get("workloads"), tileops.signature_of(entry)
         lines = rows.lines if isinstance(rows, Items) else [entry.lines.get("workloads", entry.line)]
         for row, line in zip(as_list(rows), lines, strict=False):
@@ -89,6 +90,7 @@ class Reader:
             elif not self.wanted or op in self.wanted or _has_direction(row) or "also" in row:
                 with self.mistakes.collecting(row, None):
                     for plain in tileops.plain_rows(signature, row):
+                        plain = plain.with_values(implied | plain) if implied else plain
                         for called, each in with_its_equals(op, plain, self.known):
                             yield from read_entries(called, each, self.mistakes, self.rehearsals)
 

@@ -3,6 +3,7 @@
 A pointwise op has no kernel of its own. It gives a formula, such as `input + other`, and the same few kernels
 evaluate any formula on each element. Only `sum_to_shape` has others.
 
+    activations.py              SiLU and GELU, alone and as gates
     formula/                    how a formula is written, differentiated and turned into TileLang
     fuse/                       `autotune.fuse`, which makes a formula and an op of a user's function
     cuda/, cpu/                 the kernels; `signature.py` declares their parameters
@@ -47,14 +48,14 @@ def templates(formula_of: FormulaOf) -> list[Template]:
     ]
 
 
-def _pointwise_op(formula_of: FormulaOf, **options: Any) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+def pointwise_op(formula_of: FormulaOf, **options: Any) -> Callable[[Callable[..., Tensor]], Any]:
     """`autotune.op` for a formula with one result, `out`."""
+    options.setdefault("tolerance", partial(reference.tolerance_of_result, formula_of))
     return autotune.op(
         *templates(formula_of),
         outputs={"out": partial(arguments.output, formula_of, "out")},
         zeros_if_empty=True,
         pure_backward=True,
-        tolerance=partial(reference.tolerance_of_result, formula_of),
         reference_dtype=torch.float32,
         cost=partial(arguments.cost, formula_of),
         varies=partial(varying.varied, formula_of),
@@ -139,7 +140,7 @@ def _unary_op(name: str) -> Callable[..., Tensor]:
 
     function: Callable[..., Tensor] = rounding if name == "round" else plain
     function.__qualname__, function.__doc__ = name, f"`{name}` of each element, as in PyTorch."
-    op = _pointwise_op(
+    op = pointwise_op(
         _unary_formula,
         name=name,
         aliases=[f"{name.capitalize()}FwdOp"],
@@ -160,7 +161,7 @@ def _mul_scalar_backward(grad_out: Tensor, other: float) -> Gradients:
     return {"input": mul_scalar(grad_out, other)}
 
 
-@_pointwise_op(
+@pointwise_op(
     always(Formula.of({"out": Value("tensor", "input") * Value("scalar", "other", "float32")})),
     scalars=["other"],
     autocast="keep",
@@ -210,7 +211,7 @@ def reduced(gradient: Tensor, shape: Sequence[int], scale: float = 1.0) -> Tenso
 # Addition
 
 
-@_pointwise_op(
+@pointwise_op(
     always(Formula.of({"out": Value("tensor", "input") + Value("scalar", "other", "float32")})),
     scalars=["other"],
     autocast="keep",
@@ -268,7 +269,7 @@ def _add_route(
     return add, {"input": input, "other": other, "alpha": alpha}
 
 
-@_pointwise_op(
+@pointwise_op(
     _add_formula,
     aliases=["AddFwdOp"],
     scalars=["alpha"],

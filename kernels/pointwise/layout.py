@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -58,6 +59,13 @@ def dense(shape: Sequence[int], order: Sequence[int], dtype: str) -> TensorSpec:
     return TensorSpec(tuple(shape), dtype, tuple(strides))
 
 
+def merged(spec: TensorSpec, shape: Sequence[int], groups: list[list[int]]) -> TensorSpec:
+    """The view that has one dimension for each group of the axes of `shape`."""
+    own, strides = (1,) * (len(shape) - spec.ndim) + spec.shape, broadcast_strides(spec, shape)
+    sizes = [math.prod(shape[axis] for axis in axes) if any(own[axis] > 1 for axis in axes) else 1 for axes in groups]
+    return TensorSpec(tuple(sizes), spec.dtype, tuple(strides[axes[-1]] for axes in groups), spec.align)
+
+
 class Term(NamedTuple):
     """Adds `index // divisor % size * stride` to an offset. The outermost has no `size`."""
 
@@ -68,17 +76,17 @@ class Term(NamedTuple):
 
 def terms_of(dimensions: Iterable[tuple[int, int]]) -> tuple[Term, ...]:
     """From sizes and strides, innermost first. Dimensions that continue each other in memory become one."""
-    merged: list[tuple[int, int, int]] = []
+    runs: list[tuple[int, int, int]] = []
     count = 1
     for size, stride in dimensions:
         if size != 1 and stride != 0:
-            last_divisor, last_size, last_stride = merged[-1] if merged else (0, 0, 0)
+            last_divisor, last_size, last_stride = runs[-1] if runs else (0, 0, 0)
             if last_divisor * last_size == count and last_stride * last_size == stride:
-                merged[-1] = last_divisor, last_size * size, last_stride
+                runs[-1] = last_divisor, last_size * size, last_stride
             else:
-                merged.append((count, size, stride))
+                runs.append((count, size, stride))
         count *= size
-    return tuple(Term(divisor, None if divisor * size == count else size, stride) for divisor, size, stride in merged)
+    return tuple(Term(divisor, None if divisor * size == count else size, stride) for divisor, size, stride in runs)
 
 
 def offset(terms: Sequence[Term], index: Index) -> Index:

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from .activations import gelu, gelu_and_mul, silu, silu_and_mul
 from .definition import OPS
 
 
@@ -14,7 +15,7 @@ class _Op:
     op: ClassVar[Callable[..., Tensor]]
     tune: bool = False
 
-    def _run(self, *tensors: Tensor, **options: float) -> Tensor:
+    def _run(self, *tensors: Tensor, **options: float | str) -> Tensor:
         op = type(self).op
         return (op.tuning if self.tune else op)(*tensors, **options)  # type: ignore[attr-defined]
 
@@ -48,9 +49,34 @@ class _Add(_Op):
         return self._run(input, other, alpha=self.alpha)
 
 
-_BASES = {"relu": _Activation, "hardswish": _Activation, "round": _Round, "add": _Add}
-CLASSES = {
-    (title := f"{name.capitalize()}FwdOp"): type(title, (_BASES.get(name, _Unary),), {"op": op, "__module__": __name__})
-    for name, op in OPS.items()
-}
+@dataclass
+class _Gelu(_Op):
+    approximate: str = "none"
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return self._run(input, approximate=self.approximate)
+
+
+class _Gated(_Op):
+    options: ClassVar[dict[str, str]] = {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The first half of the last dimension is the gate."""
+        return self._run(*x.tensor_split(2, -1), **self.options)
+
+
+def _class(title: str, base: type[_Op], op: Callable[..., Tensor], **members: object) -> type[_Op]:
+    return type(title, (base,), {"op": op, "__module__": __name__, **members})
+
+
+_BASES: dict[str, type[_Op]] = {"relu": _Activation, "hardswish": _Activation, "round": _Round, "add": _Add}
+_CLASSES = (
+    *(_class(f"{name.capitalize()}FwdOp", _BASES.get(name, _Unary), op) for name, op in OPS.items()),
+    _class("SiluFwdOp", _Activation, silu),
+    _class("GeluFwdOp", _Gelu, gelu),
+    _class("SiluAndMulFwdOp", _Gated, silu_and_mul),
+    _class("GeluAndMulFwdOp", _Gated, gelu_and_mul),
+    _class("GeluTanhAndMulFwdOp", _Gated, gelu_and_mul, options={"approximate": "tanh"}),
+)
+CLASSES = {each.__name__: each for each in _CLASSES}
 globals().update(CLASSES)  # where pickle looks for them

@@ -4,7 +4,6 @@ Dimensions that continue each other in every tensor become one, and the outermos
 broadcasting one workload stands for all shapes, and with a bias one stands for all numbers of rows.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -28,7 +27,7 @@ def varied(formula_of: FormulaOf, workload: Workload) -> Workload | None:
             groups[-1].append(axis)
         else:
             groups.append([axis])
-    views = {name: _merged(spec, shape, groups) for name, spec in specs.items()}
+    views = {name: layout.merged(spec, shape, groups) for name, spec in specs.items()}
     dynamic = {name: {0: "rows" if len(groups) > 1 else "count"} for name, view in views.items() if view.shape[0] > 1}
     if not all(_can_grow(views[name], problem.count) for name in dynamic):
         return None
@@ -52,12 +51,6 @@ def _broadcasts(spec: TensorSpec, shape: Sequence[int]) -> bool:
     """An argument that the formula does not read may have any shape."""
     pairs = zip(reversed(spec.shape), reversed(shape), strict=False)
     return spec.ndim <= len(shape) and all(own in (1, full) for own, full in pairs)
-
-
-def _merged(spec: TensorSpec, shape: Sequence[int], groups: list[list[int]]) -> TensorSpec:
-    own, strides = (1,) * (len(shape) - spec.ndim) + spec.shape, layout.broadcast_strides(spec, shape)
-    sizes = [math.prod(shape[axis] for axis in axes) if any(own[axis] > 1 for axis in axes) else 1 for axes in groups]
-    return TensorSpec(tuple(sizes), spec.dtype, tuple(strides[axes[-1]] for axes in groups), spec.align)
 
 
 def _can_grow(view: TensorSpec, count: int) -> bool:

@@ -64,3 +64,18 @@ sum_to_shape:
     - {input_shape: [9, 7, 200], shape: [7, 1], dtypes: [float16]}
     - {input_shape: [701, 136], shape: [136], dtypes: [float32]}
     - {input_shape: [7, 101, 136], shape: [136], dtypes: [bfloat16], varies: true}
+
+silu: *unary
+gelu: *unary
+
+silu_and_mul:
+  workloads:
+    - {input_shape: [9, 262], dtypes: [bfloat16]}
+
+gelu_and_mul:
+  workloads:
+    - {input_shape: [7, 151], other_shape: [7, 151], approximate: tanh, dtypes: [float16]}
+
+activation_backward:
+  workloads:
+    - {grad_out_shape: [9, 130], input_shape: [9, 130], other_shape: [9, 130], function: gelu_tanh}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeAlias
@@ -152,6 +153,25 @@ def _round(input: Value, *, decimals: int = 0) -> Value:
     return Value("round", Value("quotient", input, scale)) * scale
 
 
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is the sigmoid of 2 u
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+GELUS = {"none": "gelu", "tanh": "gelu_tanh"}  # by `approximate`
+SHARES: dict[str, Method] = {
+    "silu": lambda x: x.sigmoid(),
+    "gelu": lambda x: (x * -math.sqrt(0.5)).erfc() * 0.5,
+    "gelu_tanh": lambda x: (x * (x * x * GELU_CUBIC + GELU_LINEAR)).sigmoid(),
+}
+"""Each activation is `x * share(x)`. These forms do not cancel at negative `x`, as `1 + erf` and `1 + tanh` do."""
+
+
+def activated(function: str, input: Value, inplace: bool = False) -> Value:
+    return refuse(f"{function} in place") if inplace else input * SHARES[function](input)
+
+
+def _gelu(input: Value, approximate: str = "none") -> Value:
+    return activated(GELUS[approximate], input) if approximate in GELUS else refuse("this form of gelu")
+
+
 def _unary(op: str, input: Value, inplace: bool = False) -> Value:
     return refuse(f"{op} in place") if inplace else Value(op, input)
 
@@ -166,6 +186,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{op: partial(_binary, op) for op in _BINARY},
     **{op: partial(_with_alpha, op) for op in ("add", "sub")},
     "div": _div,
+    "gelu": _gelu,
+    "silu": partial(activated, "silu"),
     "pow": _pow,
     "round": _round,
     "square": lambda input: _pow(input, 2),

@@ -16,6 +16,7 @@ import autotune
 from autotune import TensorSpec, Workload
 
 from .. import routes
+from ..activations import ACTIVATIONS
 from ..arguments import cost, output
 from ..definition import reduced, templates
 from ..formula.derivatives import gradients
@@ -46,7 +47,8 @@ def fuse(function: Callable[..., Tensor] | None = None, /, *, name: str | None =
     traced = trace(function, title)
     if name is None:
         if inspect.isfunction(function) and title.isidentifier() and title.isascii():
-            name = f"fused_{title}" if title in autotune.ops.__all__ else title
+            # An activation is what people fuse most, and their manifests and winners go by its plain name.
+            name = f"fused_{title}" if title in autotune.ops.__all__ and title not in ACTIVATIONS else title
         else:
             name = f"fused_{traced.variant[:8]}"
     return _Fused(function, name, traced).op

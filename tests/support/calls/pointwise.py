@@ -44,3 +44,11 @@ def draw(rng, device):
     yield Call(ops.add, torch.add, (tensor([4, 9], torch.float32), tensor([9], torch.float32)), {"alpha": 3})
     yield Call(ops.add, torch.add, (tensor([9], torch.float32), tensor([9], torch.float32)), {"alpha": 3})
     yield Call(ops.add, torch.add, (tensor(shape(), torch.float16), 1.5), {"alpha": -2})
+    for approximate, dtype in zip(("none", "tanh"), rng.sample(FLOATS, 2), strict=True):
+        full, close, form = shape(), rounding(dtype), {"approximate": approximate}
+        yield Call(ops.gelu, F.gelu, (tensor(full, dtype),), form, {}, close, same_strides=False)
+        gated = lambda input, other, approximate: F.gelu(input, approximate=approximate) * other  # noqa: E731
+        yield Call(ops.gelu_and_mul, gated, (tensor(full, dtype), tensor(full, dtype)), form, close, close, False)
+    yield Call(ops.silu, F.silu, (tensor(shape(), torch.float32),))
+    halves = tensor([5, 48], torch.float32).chunk(2, -1)
+    yield Call(ops.silu_and_mul, lambda input, other: F.silu(input) * other, halves)

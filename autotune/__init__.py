@@ -30,7 +30,17 @@ if TYPE_CHECKING:
     from .dropin.decorator import tuned
     from .dropin.patch import patch_tilelang
     from .manifest.imports import load_op
-    from .patching.declarations import Fusion, Layer, Step, register_function, register_fusion, register_layer
+    from .patching.declarations import (
+        Fusion,
+        Layer,
+        Pattern,
+        Step,
+        register_function,
+        register_fusion,
+        register_layer,
+        register_loss,
+        register_pattern,
+    )
     from .patching.patch import patch, unpatch
     from .runtime.decorator import op
     from .runtime.dispatch import stats, wait
@@ -48,6 +58,7 @@ __all__ = [
     "Layer",
     "ManifestError",
     "NotTunedError",
+    "Pattern",
     "Step",
     "Template",
     "TensorSpec",
@@ -67,6 +78,8 @@ __all__ = [
     "register_function",
     "register_fusion",
     "register_layer",
+    "register_loss",
+    "register_pattern",
     "stats",
     "tune",
     "tuned",
@@ -83,6 +96,7 @@ _HOMES = {
     "Device": "core.device",
     "Fusion": "patching.declarations",
     "Layer": "patching.declarations",
+    "Pattern": "patching.declarations",
     "Step": "patching.declarations",
     "Template": "definition.template",
     "TensorSpec": "core.workload",
@@ -98,6 +112,8 @@ _HOMES = {
     "register_function": "patching.declarations",
     "register_fusion": "patching.declarations",
     "register_layer": "patching.declarations",
+    "register_loss": "patching.declarations",
+    "register_pattern": "patching.declarations",
     "stats": "runtime.dispatch",
     "tune": "commands.tune",
     "tuned": "dropin.decorator",

@@ -189,6 +189,13 @@ is_alias_of = _find("torch._C:_is_alias_of", _shares_storage)
 may_be_view = _find("torch:Tensor._is_view", lambda tensor: True)
 
 
+# Tensors that compute their values when they are first read. Without these names, none is made.
+make_wrapper = _find("torch:Tensor._make_wrapper_subclass", None)
+refuse_data_pointer = _find("torch._C:_set_throw_on_mutable_data_ptr", lambda tensor: None)
+without_dispatch = _find("torch._C:_DisableTorchDispatch", None)
+can_defer = None not in (make_wrapper, without_dispatch) and without_function_modes is not contextlib.nullcontext
+
+
 def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)

@@ -8,5 +8,9 @@ proxies.py), which yields a graph and guards (trace.py, metadata.py). Fusions ar
 which then becomes a function (lowering.py) that serves every call whose guards hold. A forward that cannot be traced
 runs as it was written, with ops in place of the functions (functions.py).
 
+Patterns, such as a norm that is written out, are found in the same graph (terms.py, patterns.py, replacement.py), or in
+that of a helper function (helpers.py). A language model's loss is found while it runs (heads.py, logits.py,
+loss.py).
+
 docs/architecture.md says why neither `torch.fx.symbolic_trace` nor Dynamo does the tracing.
 """

@@ -69,6 +69,12 @@ def goes_above_own_type(code: CodeType) -> bool:
     )
 
 
+def reads_own_forward(code: CodeType) -> bool:
+    """As in `type(self).forward is ...`, by which a wrapper asks whether a subclass has overridden it."""
+    names = [each.argval for each in _instructions(code) if each.opname.startswith("LOAD_")]
+    return any(names[at : at + 3] == ["type", *code.co_varnames[:1], "forward"] for at in range(len(names)))
+
+
 @lru_cache(maxsize=1024)
 def tests_for_none(code: CodeType) -> bool:
     return any(each.opname == "IS_OP" or each.opname.endswith("_NONE") for each in _instructions(code))

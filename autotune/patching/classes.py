@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable
 from functools import cache
@@ -85,12 +86,19 @@ def derive(
         raise Declined("its metaclass would hear of a new class")
     if _goes_above_own_type(original):
         raise Declined("its class calls super(type(self), self), which no subclass can do")
+    if (
+        "forward" in members
+        and inspect.isfunction(original.forward)
+        and bytecode.reads_own_forward(original.forward.__code__)
+    ):
+        raise Declined("its forward asks whether a subclass has overridden it")
 
     def reduce(self: Module, protocol: int) -> Any:
         default = object.__reduce_ex__(self, 2)
         return (*new, *default[2:]) if type(self) is derived else default
 
-    members |= {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {name: getattr(original, name) for name in ("__qualname__", "__doc__")}
+    members["__module__"] = vars(original).get("__module__", original.__module__)  # a layer's is no plain text
     try:
         members |= {"__reduce_ex__": reduce, "_derived_from": original}
         theirs: Any = type(original)

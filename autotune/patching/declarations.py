@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, wraps
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -88,11 +88,34 @@ class Fusion:
         return " + ".join(step.name for step in self.steps)
 
 
+@dataclass(frozen=True)
+class Pattern:
+    """A computation that models write out in several steps, and that one call can do.
+
+    Each of the `spellings` computes it in PyTorch, from the same parameters. Those are annotated as `Tensor` or
+    `float`, or else stand for any value. `run` takes the dtype that the result must have and then those arguments, and
+    gives None for a call that it cannot serve. A spelling may return a tuple: its result, and then earlier values that
+    the forward may go on to use. `run` then does too. With `fuses`, only `patch(fuse=True)` looks for it.
+    """
+
+    name: str
+    spellings: tuple[Callable[..., Any], ...]
+    run: Callable[..., Any]
+    fuses: bool = False
+
+
+class Loss(NamedTuple):
+    of_logits: Callable[..., torch.Tensor]
+    of_product: Callable[..., torch.Tensor]
+
+
 constructed: WeakValueDictionary[int, Module] = WeakValueDictionary()
 """By identity, the layers that a user built from our classes, and that `unpatch` so leaves alone."""
 
 _layers: dict[type[Module], type[Module]] = {}
 _fusions: list[Fusion] = []
+_patterns: list[Pattern] = []
+_losses: list[Loss] = []
 _functions: dict[int, tuple[Callable[..., Any], Any]] = {}  # by identity: not all that a forward reads can be hashed
 
 
@@ -153,6 +176,27 @@ def register_fusion(fusion: Fusion) -> None:
     _fusions.append(fusion)
 
 
+def register_pattern(pattern: Pattern) -> None:
+    """Have `patch` look for this pattern. Where several end in the same step, the first to be registered wins."""
+    if not isinstance(pattern, Pattern):
+        raise DefinitionError(f"register_pattern takes an autotune.Pattern, not {pattern!r}")
+    if not isinstance(pattern.spellings, tuple) or not pattern.spellings or not all(map(callable, pattern.spellings)):
+        raise DefinitionError(f"the spellings of the pattern {pattern.name} must be a tuple of one or more functions")
+    _patterns.append(pattern)
+
+
+def register_loss(of_logits: Callable[..., torch.Tensor], of_product: Callable[..., torch.Tensor]) -> None:
+    """Have these compute `F.cross_entropy` of a language model's logits.
+
+    One takes `(logits, target)` and the other `(input, weight, target, linear_bias=)`, for logits that were never
+    computed. Both also take `weight`, `ignore_index`, `reduction`, `label_smoothing` and the result's `out_dtype`.
+    """
+    if not (callable(of_logits) and callable(of_product)):
+        raise DefinitionError(f"register_loss takes two functions, not {of_logits!r} and {of_product!r}")
+    is_built_in = getattr(of_product, "__module__", "").partition(".")[0] == BUILT_IN
+    _losses.insert(0 if is_built_in else len(_losses), Loss(of_logits, of_product))
+
+
 @cache
 def layers() -> dict[type[Module], type[Module]]:
     """Each layer that is replaced, and its replacement. A subclass comes before its bases."""
@@ -182,3 +226,14 @@ def has_longer(fusion: Fusion) -> bool:
 def fusions() -> tuple[Fusion, ...]:
     import_layers()
     return tuple(_fusions)
+
+
+def patterns() -> tuple[Pattern, ...]:
+    """A user's come first, though the built-in ones may have been imported before."""
+    import_layers()
+    return tuple(sorted(_patterns, key=lambda each: each.spellings[0].__module__.partition(".")[0] == BUILT_IN))
+
+
+def loss() -> Loss:
+    import_layers()
+    return _losses[-1]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Node
 from torch.nn import Module
 from torch.nn.modules import module as hooks
 from torch.nn.utils import parametrize
@@ -17,16 +18,16 @@ from ..core import torch_private
 from ..core.errors import warn_once
 from ..runtime.codegen import GUARD_FAILED
 from ..runtime.watching import is_watched
-from . import declarations, functions, matching
-from .classes import check_changeable, derive, layer_mixins
-from .lowering import Variant, lower, saves_calls, serves_functions
+from . import declarations, functions, heads, matching
+from .classes import check_changeable, derive, layer_mixins, unpatched
+from .lowering import MAX_VARIANTS, Variant, lower, saves_calls, serves_functions
 from .matching import Match
 from .metaclass import disguised
-from .module_tracer import is_generated, is_plain, trace_forward
+from .module_tracer import is_generated, is_plain, likely_arguments, trace_forward
+from .patterns import replace_patterns
 from .report import Declined
 from .trace import Trace
 
-MAX_VARIANTS = 16
 _LARGEST_BLOCK = 40  # modules. Above them little is left to save, and any change would cost a long trace
 _LIKELY_RANKS = (4, 3, 2, 5)
 
@@ -35,7 +36,9 @@ class Reach(NamedTuple):
     """What a generated forward does that the module's own does not."""
 
     fuses: bool
-    swaps: bool  # ops take the place of the registered functions that it calls
+    swaps: bool  # ops take the place of the registered functions that it calls, and of the patterns that it computes
+    watches_logits: bool = False  # a language model's head is inside it
+    defers_logits: bool = False
 
 
 @dataclass
@@ -45,6 +48,7 @@ class Findings:
     swaps: bool = False
     matches: list[Match] = field(default_factory=list)
     reasons: dict[Module, str] = field(default_factory=dict)  # for layers that it calls and does not fuse
+    patterns: list[str] = field(default_factory=list)  # the names of those in its own code
     is_fusable: bool = False  # it calls a function with which a fusion begins
     declined: str | None = None  # why it cannot be traced
 
@@ -60,11 +64,11 @@ def replace_forward(module: Module, reach: Reach, classes: dict[Hashable, type[M
         original = original.forward.original
     # Hooks come and go, so they decide what runs now, but not whether the module gets a forward.
     traces = _usual_traces(module, reach, assume_no_hooks=True)
-    if reach.swaps and not any(map(serves_functions, traces)) and not _can_redirect(original):
-        reach = Reach(reach.fuses, swaps=False)
     found = _findings(module, traces, reach)
+    if reach.swaps and not any(map(serves_functions, traces)) and not _can_redirect(original):
+        reach, found.swaps = reach._replace(swaps=False), False
     is_quicker = reach.fuses and is_block(module) and any(map(saves_calls, traces))
-    if not (was_replaced or reach.swaps or is_quicker or _fuses_itself(found.matches)):
+    if not (was_replaced or reach.swaps or reach.watches_logits or is_quicker or _fuses_itself(found.matches)):
         found.matches.clear()
         return found
     key = (id(original), reach, *traces[0].guards)
@@ -92,26 +96,37 @@ def _can_redirect(kind: type[Module]) -> bool:
 
 def _findings(module: Module, traces: list[Trace], reach: Reach) -> Findings:
     found = Findings(reach.swaps, declined=traces[0].declined if all(trace.declined for trace in traces) else None)
-    for trace in traces if reach.fuses else ():
-        matches, reasons = ([], {}) if trace.declined else matching.find(trace)
+    for trace in traces:
+        own = [
+            node for node in trace.graph.nodes if reach.fuses and matching.op_of(node) and node.meta["owner"] is module
+        ]
+        found.is_fusable |= any(matching.begins(node, fusion) for node in own for fusion in declarations.fusions())
+        matches, reasons, calls = _rewrite(trace, reach)
         found.matches += matches
         found.reasons |= reasons
-        own = (node for node in trace.graph.nodes if matching.op_of(node) and node.meta["owner"] is module)
-        found.is_fusable |= any(matching.begins(node, fusion) for node in own for fusion in declarations.fusions())
+        found.patterns = found.patterns or [call.meta["pattern"] for call in calls if call.meta["owner"] is module]
+    if reach.swaps and not any(map(serves_functions, traces)):
+        found.patterns = functions.patterns_in_helpers(unpatched(type(module)))
     return found
+
+
+def _rewrite(trace: Trace, reach: Reach) -> tuple[list[Match], dict[Module, str], list[Node]]:
+    """Fusions have the first choice. Patterns are then replaced in the graph."""
+    matches, reasons = matching.find(trace) if reach.fuses and not trace.declined else ([], {})
+    return matches, reasons, replace_patterns(trace, reach.fuses, [node for match in matches for node in match.nodes])
+
+
+def has_patterns(module: Module, fuses: bool) -> bool:
+    """Whether its own code computes any."""
+    reach = Reach(fuses, swaps=True)
+    calls = (call for trace in _usual_traces(module, reach, assume_no_hooks=True) for call in _rewrite(trace, reach)[2])
+    return any(call.meta["owner"] is module for call in calls)
 
 
 def _usual_traces(module: Module, reach: Reach, **assumptions: Any) -> list[Trace]:
     """With a tensor for each required argument: as the module is now, and in both modes if they matter."""
-    required = [
-        parameter
-        for parameter in inspect.signature(module.forward).parameters.values()
-        if parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
-    ]
     for rank in _LIKELY_RANKS:
-        tensor = torch.empty((2,) * rank, device="cpu")
-        args = tuple(tensor for parameter in required if parameter.kind is not parameter.KEYWORD_ONLY)
-        kwargs = {parameter.name: tensor for parameter in required if parameter.kind is parameter.KEYWORD_ONLY}
+        args, kwargs = likely_arguments(inspect.signature(module.forward), rank)
         traces = [trace_forward(module, args, kwargs, swaps=reach.swaps, **assumptions)]
         if not (traces[0].declined and traces[0].read_sizes):
             break
@@ -132,8 +147,9 @@ def _trace_ahead(module: Module) -> None:
 
 
 def _variant(trace: Trace, original: type[Module], reach: Reach) -> Variant:
-    matches = matching.find(trace)[0] if reach.fuses and not trace.declined else []
-    variant = lower(trace, matches, original, reach.swaps)
+    matches, forward = _rewrite(trace, reach)[0], f"{trace.name_of(original)}.forward"
+    forward = f"{trace.name_of(functions.on_ops)}({forward})" if reach.swaps else forward
+    variant = lower(trace, matches, original.__name__, f"{forward}(self, *args, **kwargs)")
     vars(variant)["fuses"] = _fuses_itself(matches)
     return variant
 
@@ -148,24 +164,29 @@ def _generated_class(original: type[Module], reach: Reach) -> type[Module]:
             with suppress(AttributeError):  # a part that refers back to it is still being restored
                 _trace_ahead(self)
 
-    forward = disguised(_dispatcher(original, reach, variants), original.forward)
+    dispatcher = _dispatcher(original, reach, variants)
+    forward = disguised(
+        heads.watching(dispatcher, reach.defers_logits) if reach.watches_logits else dispatcher, original.forward
+    )
+    forward.handles_logits = reach.watches_logits
     forward.generated, forward.original, forward.reach, forward.variants = forward, original, reach, variants
     mixins, methods = (layer_mixins(original), functions.redirected_methods(original)) if reach.swaps else ((), {})
     return derive(original, (_new_fused, (original, *reach)), mixins, **methods, forward=forward, __setstate__=restore)
 
 
-def _new_fused(original: type[Module], fuses: bool = True, swaps: bool = False) -> Module:
+def _new_fused(original: type[Module], fuses: bool = True, swaps: bool = False, *logits: bool) -> Module:
     """Pickles name this function."""
     declarations.layers()  # in a new process, the families have yet to register anything
-    return object.__new__(_generated_class(original, Reach(fuses, swaps)))
+    return object.__new__(_generated_class(original, Reach(fuses, swaps, *logits)))
 
 
 def _dispatcher(original: type[Module], reach: Reach, variants: list[Variant]) -> Callable[..., Any]:
     # It gets other globals, and so reads these from its closure.
     registry, watched, failed, on_ops, trace_again = hooks, is_watched, GUARD_FAILED, functions.on_ops, _trace_again
+    is_traced = reach.fuses or reach.swaps
 
     def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not (
+        if is_traced and not (
             registry._global_forward_hooks
             or registry._global_forward_pre_hooks
             or registry._global_backward_hooks

@@ -7,7 +7,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -58,6 +58,16 @@ def wrap(trace: Trace, value: Any, source: str, label: str = "an argument") -> A
             return tuple(items)
         trace.copied = label
         return immutable_list(items)
+    if kind is partial:
+        source = trace.bind(source, partial)
+        trace.guard(
+            f"type({source}) is {trace.name_of(partial)} and tuple({source}.keywords) == {tuple(value.keywords)!r}"
+        )
+        function, leading = (wrap(trace, getattr(value, name), f"{source}.{name}", label) for name in ("func", "args"))
+        named = {
+            name: wrap(trace, each, f"{source}.keywords[{name!r}]", label) for name, each in value.keywords.items()
+        }
+        return FunctionProxy(partial(function, *leading, **named))
     proxy = _code_proxy(trace, value)
     if proxy is None and not callable(value) and not isinstance(value, ModuleType):
         return trace.wrap_object(trace, value, source)

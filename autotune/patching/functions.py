@@ -1,13 +1,14 @@
 """Puts ops in place of the PyTorch functions that a module's own code calls, such as `F.linear`.
 
 The code is not changed. A copy of its function runs with globals that give the op in place of the function.
-That works whatever the code does, and so serves the forwards that cannot be traced.
+That works whatever the code does, and so serves the forwards that cannot be traced. A helper that computes a pattern
+is replaced in the same way.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -15,37 +16,16 @@ from typing import Any
 from torch.compiler import is_compiling
 from torch.nn import Module
 
-from ..core.errors import ArgumentError, UnsupportedError
 from ..core.torch_private import dynamo_callback
-from ..runtime import settings
-from ..runtime.watching import count_torch_call, is_watched
+from ..runtime.watching import is_watched
 from . import bytecode
+from .calls import call_op
 from .declarations import is_part_of_layer, stand_in
+from .helpers import patterns_in, with_patterns
 from .metaclass import disguised
-from .module_tracer import is_generated
+from .module_tracer import has_global_hooks, has_own_call, is_generated, is_plain
 
 _LIBRARIES = ("torch", "autotune", "autotune_kernels")
-
-
-def attempt(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """None if the op refuses the arguments. PyTorch may take them, and otherwise raises what it always did."""
-    try:
-        return run(*args, **kwargs)
-    except (ArgumentError, UnsupportedError, TypeError):
-        if not settings.current().allow_torch:
-            raise
-        return None
-
-
-def call_op(op: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """As `attempt`, which is written out to save a call."""
-    try:
-        return op(*args, **kwargs)
-    except (ArgumentError, UnsupportedError, TypeError):
-        if not settings.current().allow_torch:
-            raise
-    count_torch_call()
-    return function(*args, **kwargs)
 
 
 def is_library_code(function: Any) -> bool:
@@ -66,16 +46,38 @@ def _contents(cell: CellType) -> Any:
     return None if cell == CellType() else cell.cell_contents
 
 
-def _calls_any(function: Any, seen: set[Any], kind: type = object) -> bool:
-    """Whether it names a registered function, or a helper or a method of `kind` that does."""
+def _named(function: Any, seen: set[Any], kind: type = object) -> Iterator[Any]:
+    """What it names, and what its helpers and the methods of `kind` that it uses do."""
     if type(function) is not FunctionType or function in seen:
-        return False
+        return
     seen.add(function)
     named = [path[-1] for path in _paths(function)]
-    helpers = [each for each in named if type(each) is FunctionType and not is_library_code(each)]
+    yield from named
+    helpers = [each for each in map(_code_of, named) if type(each) is FunctionType and not is_library_code(each)]
     names = {name for dotted in bytecode.dotted_names(function.__code__) for name in dotted[1:2]}
     methods = [_method(owner, name) for owner in kind.__mro__ for name in names & vars(owner).keys()]
-    return any(map(stand_in, named)) or any(_calls_any(each, seen, kind) for each in (*helpers, *methods))
+    for each in (*helpers, *methods):
+        yield from _named(each, seen, kind)
+
+
+def _code_of(helper: Any) -> Any:
+    """Some libraries wrap a helper in a module, so that they can exchange it."""
+    if not isinstance(helper, Module) or helper._modules or type(forward := type(helper).forward) is not FunctionType:
+        return helper
+    return helper if bytecode.needs_own_globals(forward.__code__) else forward
+
+
+def _patterns_of(value: Any) -> tuple[str, ...]:
+    return patterns_in(value) if type(value) is FunctionType and not is_library_code(value) else ()
+
+
+def _calls_any(function: Any, kind: type = object) -> bool:
+    """Whether it may come to a registered function, or to a helper that computes a pattern."""
+    return any(stand_in(each) or _patterns_of(each) for each in _named(function, set(), kind))
+
+
+def patterns_in_helpers(kind: type[Module]) -> list[str]:
+    return [name for each in _named(kind.forward, set(), kind) for name in _patterns_of(each)]
 
 
 def _method(owner: type, name: str) -> Any:
@@ -87,7 +89,7 @@ def _method(owner: type, name: str) -> Any:
 
 def class_calls_any(kind: type[Module]) -> bool:
     """Whether its forward may come to a registered function, other than in a submodule."""
-    return _calls_any(kind.forward, set(), kind)
+    return _calls_any(kind.forward, kind)
 
 
 def redirected_methods(kind: type[Module]) -> dict[str, Any]:
@@ -129,8 +131,12 @@ def _redirected(function: FunctionType, code: CodeType) -> FunctionType:
     for *namespaces, last in () if is_library_code(function) else _paths(function):
         if op := stand_in(last):
             table[id(last)] = _stand_in(last, table, partial(call_op, op, last))
-        elif type(last) is FunctionType and not is_library_code(last) and _calls_any(last, set()):
+        elif _patterns_of(last):
+            table[id(last)] = _stand_in(last, table, with_patterns(last))
+        elif type(last) is FunctionType and not is_library_code(last) and _calls_any(last):
             table[id(last)] = _stand_in(last, table, partial(_call_redirected, last))
+        elif isinstance(last, Module) and not is_library_code(code_of := _code_of(last)) and _calls_any(code_of):
+            table[id(last)] = _stand_in(last, table, partial(_call_module, last))
         else:
             continue
         table |= {id(namespace): _stand_in(namespace, table) for namespace in namespaces}
@@ -146,6 +152,12 @@ def _redirected(function: FunctionType, code: CodeType) -> FunctionType:
 
 def _call_redirected(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     return redirected(function)(*args, **kwargs)
+
+
+def _call_module(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    if has_global_hooks() or not is_plain(module) or has_own_call(type(module)):
+        return module(*args, **kwargs)
+    return redirected(type(module).forward)(module, *args, **kwargs)
 
 
 def _stand_in(real: Any, table: dict[int, Any], call: Any = None) -> Any:

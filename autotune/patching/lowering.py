@@ -11,17 +11,19 @@ from torch.nn import Module
 
 from ..core.errors import UnsupportedError
 from ..runtime.codegen import Call, IfElse, Namespace, Source, Statement, unrolled
-from .functions import attempt, call_op, on_ops
+from .calls import attempt, call_op
 from .matching import Match, op_of
 from .trace import Trace, rechecked
 
+MAX_VARIANTS = 16
 _CALLS_THAT_PAY = 3  # for the entry into a generated forward
 
-Variant = Callable[[Module, tuple[Any, ...], dict[str, Any]], Any]
+Variant = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """A function of `(self, args, kwargs)`. It gives `GUARD_FAILED`, having done nothing, unless its trace holds."""
 
 
-def lower(trace: Trace, matches: list[Match], original: type[Module], swaps: bool) -> Variant:
+def lower(trace: Trace, matches: list[Match], owner: str, as_written: str) -> Variant:
+    """`as_written` is the expression that serves if the trace gains nothing."""
     guards = [*trace.guards]
     if matches or serves_functions(trace) or saves_calls(trace):
         if not (matches or serves_functions(trace)):  # a compiled graph has no calls to save
@@ -32,16 +34,15 @@ def lower(trace: Trace, matches: list[Match], original: type[Module], swaps: boo
         *nodes, output = trace.graph.nodes
         statements, result = [*_statements(nodes, output, matches, trace.namespace)], _operands(output.args[0], {})
     else:
-        forward = f"{trace.name_of(original)}.forward"
-        forward = f"{trace.name_of(on_ops)}({forward})" if swaps else forward
-        statements, result = [], Source(f"{forward}(self, *args, **kwargs)")
+        statements, result = [], Source(as_written)
     parameters = ("self", "args", "kwargs")
-    return unrolled("fused_forward", original.__name__, parameters, statements, result, guards, trace.namespace)
+    return unrolled("fused_forward", owner, parameters, statements, result, guards, trace.namespace)
 
 
 def serves_functions(trace: Trace) -> bool:
     """Whether it has calls for ops, and nothing can break its guards in the middle."""
-    return not (trace.declined or trace.opaque_calls) and any(map(op_of, trace.graph.nodes))
+    calls = (node for node in trace.graph.nodes if op_of(node) or "pattern" in node.meta)
+    return not (trace.declined or trace.opaque_calls) and any(calls)
 
 
 def saves_calls(trace: Trace) -> bool:

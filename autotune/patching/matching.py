@@ -129,7 +129,7 @@ def _spells(node: Node, step: Step) -> bool:
 def _extend(trace: Trace, match: Match, user: Node, step: Step) -> None:
     value, operands = match.nodes[-1], _operands(user)
     _check_options(trace, match, user, step)
-    in_place = _writes_in_place(trace, user)
+    in_place = changes_an_operand(trace, user)
     if in_place and operands[0] is value:
         # Later readers see what the step wrote, as in `out.relu_(); return out`.
         value.replace_all_uses_with(user, delete_user_cb=lambda reader: reader > user)
@@ -145,7 +145,7 @@ def _extend(trace: Trace, match: Match, user: Node, step: Step) -> None:
             match.leading.append(other)
         # The fused call may save it for the backward pass, which the step did not.
         later = (each for each in other.users if each > user and each.args[:1] == (other,))
-        if any(_writes_in_place(trace, each) for each in later):
+        if any(changes_an_operand(trace, each) for each in later):
             raise Declined(f"the other operand of the {step.name} after it is overwritten later")
         match.operands.append(other)
         match.site = user
@@ -161,9 +161,9 @@ def _extend_by_gate(trace: Trace, match: Match, gate: Node, step: Step) -> None:
     value, (product,) = match.nodes[-1], gate.users
     _check_options(trace, match, gate, step)
     _check_options(trace, match, product, _MULTIPLY)
-    if _writes_in_place(trace, product) and _operands(product)[0] is value:
+    if changes_an_operand(trace, product) and _operands(product)[0] is value:
         value.replace_all_uses_with(product, delete_user_cb=lambda reader: reader > product)
-    if len(value.users) > 2 or _writes_in_place(trace, gate):
+    if len(value.users) > 2 or changes_an_operand(trace, gate):
         raise Declined(f"the value before the {step.name} is also used elsewhere")
     match.gates[product] = gate
     match.nodes += [gate, product]
@@ -209,7 +209,7 @@ def _is_new_tensor(node: Any) -> bool:
     return is_fusable or isinstance(node.meta.get("module"), _RETURN_NEW_TENSORS) or bool(op_of(node))
 
 
-def _writes_in_place(trace: Trace, node: Node) -> bool:
+def changes_an_operand(trace: Trace, node: Node) -> bool:
     if node.op != "call_module":
         return writes_in_place(node)
     in_place = bool(getattr(node.meta["module"], "inplace", False))
@@ -225,7 +225,7 @@ def _check_crossing(trace: Trace, match: Match, node: Node) -> None:
     if node > match.site or node.op == "get_attr" or not node.all_input_nodes:
         return
     start = match.nodes[0]
-    if _writes_in_place(trace, node):
+    if changes_an_operand(trace, node):
         target = node.args[0] if node.args and "out" not in node.kwargs else None
         is_later = isinstance(target, Node) and _is_new_tensor(target) and target > start
         is_state = getattr(target, "op", "") == "get_attr" and _is_new_tensor(match.input)  # such as a count of batches

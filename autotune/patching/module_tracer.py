@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.compiler import is_compiling
 from torch.fx.immutable_collections import immutable_list
 from torch.nn import functional
+from torch.nn.modules import module as hooks
 
 from . import bytecode, declarations
 from .function_tracer import wrap
@@ -25,11 +27,33 @@ _CALLING = ("__call__", "_call_impl")
 def trace_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Trace:
     """If the result is `declined`, its guards say for which calls that holds."""
     trace = Trace(_wrap_object, module, **options)
+    return _run(trace, lambda: TracedModule(trace, module, "self").forward, args, kwargs)
+
+
+def trace_helper(helper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+    """The same for a function that a forward calls, which takes the place of `self`."""
+    trace = Trace(_wrap_object, helper, swaps=True)
+    return _run(trace, lambda: wrap(trace, helper, "self"), args, kwargs)
+
+
+def likely_arguments(signature: inspect.Signature, rank: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tensor for each required one."""
+    required = [
+        each
+        for each in signature.parameters.values()
+        if each.default is each.empty and each.kind is not each.VAR_KEYWORD
+    ]
+    tensor = torch.empty((2,) * rank, device="cpu")
+    args = tuple(tensor for each in required if each.kind is not each.KEYWORD_ONLY)
+    return args, {each.name: tensor for each in required if each.kind is each.KEYWORD_ONLY}
+
+
+def _run(trace: Trace, find: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
     trace.guard(f"len(args) == {len(args)} and " + (f"tuple(kwargs) == {tuple(kwargs)!r}" if kwargs else "not kwargs"))
     try:
         positional = [wrap(trace, value, f"args[{index}]") for index, value in enumerate(args)]
         named = {name: wrap(trace, value, f"kwargs[{name!r}]") for name, value in kwargs.items()}
-        result = TracedModule(trace, module, "self").forward(*positional, **named)
+        result = find()(*positional, **named)
         if _holds(result, immutable_list):  # the graph would return a copy
             raise Declined("it returns a list that it did not make")
         trace.record("output", "output", result)
@@ -54,6 +78,15 @@ def is_plain(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or module._compiled_call_impl is not None
         or "forward" in module.__dict__
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
     )
 
 
@@ -161,8 +194,10 @@ class TracedModule(TracedObject):
         outer = trace.inlined_call, trace.owner, trace.swaps
         try:
             with trace.undone_on_error():
-                if _has_own_call(kind):
+                if has_own_call(kind):
                     raise Declined("its class has its own __call__")
+                if is_generated(kind.forward) and kind.forward.handles_logits:  # type: ignore[attr-defined]
+                    raise Declined("it makes or watches logits")
                 self.guard_class()
                 trace.guard(plain)
                 self._guard_call()
@@ -185,7 +220,7 @@ class TracedModule(TracedObject):
     def _call_late(self, args: tuple[Any, ...], kwargs: dict[str, Any], plain: str) -> Any:
         """An opaque call may have replaced this module or given it a hook, so it is called and not traced through."""
         trace, kind = self.trace, type(self.target)
-        if not _is_leaf(self.target) or _has_own_call(kind):
+        if not _is_leaf(self.target) or has_own_call(kind):
             self.guard_class(recheck=False)
             return self._record(args, kwargs, opaque=f"it runs {AFTER_OPAQUE}")
         trace.guard_fusion(f"type({self.variable}) is {trace.name_of(kind)}")
@@ -232,7 +267,7 @@ class _Children(Mapping[str, Any]):
         return len(self.__parent.target._modules)
 
 
-def _has_own_call(kind: type[nn.Module]) -> bool:
+def has_own_call(kind: type[nn.Module]) -> bool:
     methods = ((getattr(kind, name), getattr(nn.Module, name)) for name in _CALLING)
     return not all(own is usual and _is_pytorchs(own) for own, usual in methods)
 

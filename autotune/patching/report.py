@@ -20,6 +20,7 @@ class Report:
     names: dict[Module, str]
     swapped: list[Module] = field(default_factory=list)
     not_swapped: dict[Module, str] = field(default_factory=dict)
+    found: list[str] = field(default_factory=list)  # the name of a pattern, for each place that has it
     fused: dict[Module, str] = field(default_factory=dict)  # by the name of the fusion
     not_fused: dict[Module, str] = field(default_factory=dict)
     not_traced: dict[Module, str] = field(default_factory=dict)
@@ -29,6 +30,8 @@ class Report:
         if self.fused or self.not_fused:
             counts = ", ".join(f"{count} with {name}" for name, count in Counter(self.fused.values()).items())
             summary += f", {len(self.fused)} fused" + (f" ({counts})" if counts else "")
+        if self.found:
+            summary += "\n  found: " + ", ".join(f"{count} {name}" for name, count in Counter(self.found).items())
         sections = {"not swapped": self.not_swapped, "not fused": self.not_fused, "not traced": self.not_traced}
         return "\n".join([summary, *(line for title, left in sections.items() for line in self._lines(title, left))])
 

@@ -38,7 +38,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
     def __init__(
         self,
         wrap_object: Callable[[Trace, Any, str], Any],
-        root: torch.nn.Module,
+        root: Any,
         swaps: bool,
         assume_training: bool | None = None,
         assume_no_hooks: bool = False,

@@ -150,6 +150,10 @@ def inline(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: 
     code, name = function.__code__, trace.name_of(function)
     bytecode.check(code)
     trace.guard(f"{name}.__code__ is {trace.name_of(code)}", recheck=False)  # notebooks reload code in place
+    for kind in ("__defaults__", "__kwdefaults__"):
+        if held := getattr(function, kind):  # Dynamo cannot compare them
+            compiling = trace.name_of(torch.compiler.is_compiling)
+            trace.guard(f"{compiling}() or {name}.{kind} is {trace.name_of(held)}", recheck=False)
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     closure = tuple(cell if variable == "__class__" else _wrap_cell(trace, cell, variable) for variable, cell in cells)
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx.immutable_collections import immutable_list
 from torch.nn import functional
 from torch.nn.modules import module as hooks
 
 from . import bytecode, declarations
 from .function_tracer import wrap
-from .object_tracer import TracedObject
+from .object_tracer import TracedObject, has_own_method
 from .proxies import ObjectProxy
 from .report import Declined
 from .trace import AFTER_OPAQUE, Trace
@@ -76,8 +76,8 @@ def is_plain(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or module._compiled_call_impl is not None
-        or "forward" in module.__dict__
+        or not (is_dynamo_compiling() or module._compiled_call_impl is None)  # Dynamo would inline that too
+        or has_own_method(module, "forward")
     )
 
 

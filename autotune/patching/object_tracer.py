@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from types import FunctionType, MemberDescriptorType
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from .function_tracer import inline, wrap
 from .proxies import FunctionProxy, ObjectProxy
 from .report import Declined
@@ -17,6 +19,13 @@ from .trace import AFTER_OPAQUE, Trace
 MISSING = object()
 _FIELDS = (MemberDescriptorType, type(vars(namedtuple("Record", "field"))["field"]))
 _DICT_READERS = ("__getitem__", "__contains__", "__iter__", "__len__", "get", "keys", "values", "items")
+
+
+def has_own_method(target: Any, name: str) -> bool:
+    """Whether it has been given one in place of its class's."""
+    if is_dynamo_compiling():
+        getattr(target, name)  # Dynamo guards on an attribute that is read, and not on a look into `__dict__`
+    return name in target.__dict__
 
 
 @dataclass
@@ -68,7 +77,7 @@ class TracedObject:
             if not isinstance(declared, FunctionType | staticmethod) and name not in _DICT_READERS:
                 raise Declined(f"it uses {kind.__name__}.{name}, which tracing cannot follow")
             if hasattr(self.target, "__dict__"):
-                self.trace.guard(f"{name!r} not in {self.variable}.__dict__")
+                self.trace.guard(f"not {self.trace.name_of(has_own_method)}({self.variable}, {name!r})")
             return self.method(name)
         if hasattr(declared, "__get__") and not isinstance(declared, _FIELDS) and not is_shadowed:
             raise Declined(f"it uses the descriptor {name}")

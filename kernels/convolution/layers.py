@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from autotune import Layer, register_function, register_layer
 from autotune.watching import is_fx_tracing, is_watched
@@ -24,9 +25,11 @@ class Conv2d(Layer, torch.nn.Conv2d, replaces=torch.nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
-            if is_monkeypatched(self) or "_conv_forward" in self.__dict__:
+            if is_monkeypatched(Conv2d) or "_conv_forward" in self.__dict__:
                 return torch.nn.Conv2d.forward(self, input)
-            if type(self) is Conv2d and self.padding_mode == "zeros" and not is_watched(False):  # the short way
+            # The short way. A compiled graph goes the long one, so that it guards on `_conv_forward`.
+            is_usual = type(self) is Conv2d and self.padding_mode == "zeros"
+            if is_usual and not (is_dynamo_compiling() or is_watched(False)):
                 weight, bias = weight_and_bias(self)
                 return conv2d.nowait(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
             if not is_fx_tracing():  # which follows parameters only as attributes
@@ -37,7 +40,7 @@ class Conv2d(Layer, torch.nn.Conv2d, replaces=torch.nn.Conv2d):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Subclasses override this, so `forward` must go through it."""
         if not torch.jit.is_scripting():  # noqa: SIM102
-            if is_monkeypatched(self):
+            if is_monkeypatched(Conv2d):
                 return torch.nn.Conv2d._conv_forward(self, input, weight, bias)
         is_padded = self.padding_mode != "zeros"
         if is_padded:

@@ -24,7 +24,7 @@ class Linear(Layer, torch.nn.Linear, replaces=torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
-            if is_monkeypatched(self):
+            if is_monkeypatched(Linear):
                 return torch.nn.Linear.forward(self, input)
             if not (is_watched() or getattr(input, "is_nested", False)):
                 weight, bias = weight_and_bias(self)

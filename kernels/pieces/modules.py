@@ -6,13 +6,15 @@ from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 
 def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
     """Without `Module.__getattr__`, which takes up to a microsecond for each."""
-    own, parameters = layer.__dict__, layer._parameters
-    if "weight" in parameters and "bias" in parameters and "weight" not in own and "bias" not in own:
-        return parameters["weight"], parameters["bias"]  # type: ignore[return-value]
+    if not is_dynamo_compiling():  # which would guard on each of these tests
+        own, parameters = layer.__dict__, layer._parameters
+        if "weight" in parameters and "bias" in parameters and "weight" not in own and "bias" not in own:
+            return parameters["weight"], parameters["bias"]  # type: ignore[return-value]
     # Pruning, parametrizations and replicas keep them elsewhere.
     return layer.weight, layer.bias  # type: ignore[return-value]
 
@@ -41,7 +43,10 @@ def _if_pytorchs(function: Any) -> Any:
 
 
 def is_monkeypatched(layer: Any) -> bool:
-    """Tools for LoRA, tiling and profiling put their own code in place of PyTorch's, and that must then run."""
+    """Tools for LoRA, tiling and profiling put their own code in place of PyTorch's, and that must then run.
+
+    Pass the class where you can: torch.compile then guards on the answer once, and not for each layer.
+    """
     for owner, name, shipped in layer._shipped:  # noqa: SIM110 - a generator would take three times as long
         if getattr(owner, name) is not shipped:
             return True

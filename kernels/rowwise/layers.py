@@ -23,7 +23,7 @@ class LayerNorm(Layer, torch.nn.LayerNorm, replaces=torch.nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
-            if is_monkeypatched(self):
+            if is_monkeypatched(LayerNorm):
                 return torch.nn.LayerNorm.forward(self, input)
             if not (is_watched() or getattr(input, "is_nested", False)):
                 weight, bias = weight_and_bias(self)
@@ -39,7 +39,7 @@ class RMSNorm(Layer, torch.nn.RMSNorm, replaces=torch.nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if is_monkeypatched(self):
+            if is_monkeypatched(RMSNorm):
                 return torch.nn.RMSNorm.forward(self, x)
             if not (is_watched() or getattr(x, "is_nested", False)):
                 return rms_norm.nowait(x, self.normalized_shape, weight_of(self), self.eps)

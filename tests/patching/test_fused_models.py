@@ -135,6 +135,50 @@ def test_distributed_data_parallel(tmp_path):
         torch.distributed.destroy_process_group()
 
 
+def doubled(self, x):
+    return 2 * x
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "replacement"),
+    [
+        ("bn", "forward", lambda x: x - 1),
+        ("conv", "_conv_forward", lambda x, weight, bias: x - 1),
+        ("", "finish", lambda x: x - 1),
+    ],
+)
+def test_a_compiled_model_notices_a_method_that_one_module_is_given_later(owner, method, replacement):
+    class Block(nn.Module):
+        finish = doubled
+
+        def __init__(self):
+            super().__init__()
+            self.conv, self.bn = nn.Conv2d(SHAPE[1], SHAPE[1], 1), nn.BatchNorm2d(SHAPE[1])
+
+        def forward(self, x):
+            return self.finish(self.bn(self.conv(x)).relu())
+
+    model, patched = with_patched(Block(), fuse=True)
+    compiled, x = torch.compile(patched, backend="eager", fullgraph=True), torch.randn(SHAPE)
+    with autotune.configure(on_miss="torch", allow_torch=True):
+        compiled(x)
+        for each in (model, patched):
+            setattr(each.get_submodule(owner), method, replacement)
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_a_later_change_to_a_forwards_defaults_is_followed():
+    def forward(self, x, scale=2, *, shift=0):
+        return self.relu(self.bn(x)) * scale + shift
+
+    model, patched = with_patched(net(forward), fuse=True)
+    x = torch.randn(SHAPE)
+    with autotune.configure(on_miss="torch", allow_torch=True):
+        for kind, defaults in [("__defaults__", (2,)), ("__defaults__", (3,)), ("__kwdefaults__", {"shift": 1})]:
+            setattr(forward, kind, defaults)
+            torch.testing.assert_close(patched(x), model(x))
+
+
 @pytest.mark.parametrize("compile_first", [False, True])
 def test_compiling_the_whole_graph(device, compile_first):
     shift, graphs = 1.0, []

@@ -53,7 +53,7 @@ def _lookup_gradient(
     clip: _Quantization | None,
 ) -> dict[str, Tensor]:
     indices = input.flatten()
-    values = grad_out.reshape(indices.shape[0], grad_out.shape[-1]).contiguous()
+    values = (grad_out if input.ndim == 1 else grad_out.reshape(indices.shape[0], grad_out.shape[-1])).contiguous()
     padded = indices == padding_row(padding_idx, rows) if sparse and padding_idx is not None else None
     if not sparse:
         values = backward_ops.embedding_backward(values, indices, rows, padding_idx, by_frequency)

@@ -1,5 +1,15 @@
 # Knobs of conv2d and its gradients. The validity rules are in the `configs.py` files under kernels/convolution.
 cuda:
+  # A tile of the matrix product; kernels/convolution/cuda/dense/im2col_configs.py says what its rows and columns are.
+  im2col: &im2col
+    rows: [64, 128, 192, 256, 384]
+    columns: [32, 64, 96, 128, 160, 192, 224, 256]
+    warpgroups: [1, 2, 3] # those that multiply
+    alternate: [false, true] # whether each has tiles of its own, so that one multiplies during the other's epilogue
+    multicast: [none, left, right] # the operand whose loads a cluster of two blocks shares
+    swizzle: [1, 4, 8] # tiles are taken in strips of this height
+    splits: [1, 2, 3, 4, 5, 7, 8, 11, 16, 22, 32, 44, 64, 128] # shares of the depth, which a second launch adds
+  folded: *im2col
   # A tile of the matrix product. Its columns are what is contiguous in the result: pixels in NCHW, otherwise channels.
   gather:
     rows: [16, 32, 64, 128]

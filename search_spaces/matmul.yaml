@@ -2,6 +2,15 @@
 #
 # A block computes `rows` by `columns` of the result, in steps of `depth` along the reduced dimension.
 cuda:
+  ring:
+    rows: [64, 128, 192, 256, 384]
+    columns: [8, 16, 32, 64, 96, 128, 160, 192, 224, 256]
+    warpgroups: [1, 2, 3] # those that multiply
+    alternate: [false, true] # whether each has tiles of its own, so that one multiplies during the other's epilogue
+    multicast: [none, left, right] # the operand whose loads a cluster of two blocks shares
+    swizzle: [1, 4, 8] # tiles are taken in strips of this height
+    splits: [1, 2, 3, 4, 5, 7, 8, 11, 16, 22, 32, 44, 64, 128] # shares of the depth, which a second launch adds
+    swap: [false, true] # whether the transpose is computed, since a tile can have 8 columns but not 8 rows
   hopper:
     rows: [16, 64, 128, 256]
     columns: [32, 64, 128, 192, 256]

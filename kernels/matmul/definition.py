@@ -3,6 +3,7 @@
 The strategies are in `cuda/` and `cpu/`; start with `cuda/mma.py`. `problem.py` says what they know of a call,
 `layouts.py` which tensors are copied for them, and `operands.py` how they read and write them. `arguments.py`
 validates calls, `reference.py` has what kernels are checked on, and `backward.py` the gradients.
+`fused.py` has the ops that add an activation to `linear`.
 """
 
 from typing import Any
@@ -74,7 +75,7 @@ def _addmm_backward(
 vars(_addmm_backward)["only_for"] = {"mat1": ["mat2"], "mat2": ["mat1"]}
 
 
-def _has_no_depth(left: object, right: object, axis: int) -> bool:
+def has_no_depth(left: object, right: object, axis: int) -> bool:
     """Then the result is the addend's, not zeros. One step of zeros gives it, and keeps the gradients connected."""
     if not isinstance(left, Tensor) or left.numel() or not isinstance(right, Tensor):
         return False
@@ -86,7 +87,7 @@ def _addmm_route(
 ) -> Route:
     if out is not None:
         return to_out(addmm, out, input=input, mat1=mat1, mat2=mat2, beta=beta, alpha=alpha)
-    if _has_no_depth(mat1, mat2, 0) and mat2.ndim == 2:
+    if has_no_depth(mat1, mat2, 0) and mat2.ndim == 2:
         padded = {"mat1": functional.pad(mat1, (0, 1)), "mat2": functional.pad(mat2, (0, 0, 0, 1))}
         return addmm, {"input": input, **padded, "beta": beta, "alpha": alpha}
     return None
@@ -116,7 +117,7 @@ vars(_linear_backward)["only_for"] = {"input": ["weight"], "weight": ["input"]}
 
 
 def _linear_route(input: Tensor, weight: Tensor, bias: Tensor | None) -> Route:
-    if bias is not None and _has_no_depth(input, weight, -1):
+    if bias is not None and has_no_depth(input, weight, -1):
         return linear, {"input": functional.pad(input, (0, 1)), "weight": functional.pad(weight, (0, 1)), "bias": bias}
     return None
 

@@ -142,6 +142,15 @@ def as_linear(workload: Workload) -> Workload | None:
     return Workload("linear", {"input": rows, "weight": weight, "bias": addend}, workload.statics)
 
 
+def first_product(workload: Workload) -> Workload:
+    """The `linear` that a fused op begins with. Any other op is its own."""
+    if workload.op in ROLES:
+        return workload
+    tensors = {name: workload.tensors.get(name) for name in ROLES["linear"]}
+    dynamic = {name: sizes for name, sizes in workload.dynamic.items() if name in tensors}
+    return replace(workload, op="linear", tensors=tensors, statics={"tf32": workload["tf32"]}, dynamic=dynamic)
+
+
 def varied(workload: Workload) -> Workload | None:
     """A product's rows vary with a batch. So does the depth of a weight's gradient, which is a sum over them."""
     left_name, right_name, addend_name = ROLES[workload.op]

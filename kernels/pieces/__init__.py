@@ -6,6 +6,7 @@ For kernels, which import TileLang:
     vectors, sums wide loads and stores, and reductions, on CUDA
     halves        16-bit floats on a CPU
     half_vectors  float16 there, with the processor's own conversions
+    hopper/       the main loop of matrix products and convolutions on Hopper
 
 For declarations, which must not:
     types, sizes  type aliases, constants and arithmetic

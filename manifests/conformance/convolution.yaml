@@ -6,6 +6,7 @@ conv2d:
     - {input_shape: [3, 24, 21, 38], weight_shape: [40, 24, 3, 3], bias_shape: [40], padding: [1, 0], dtypes: [float16], label: dense-halo-planes, devices: [cuda]}
     - {input_shape: [2, 40, 19, 35], weight_shape: [72, 40, 2, 3], bias_shape: [72], padding: [2, 1], dilation: [2, 1], dtypes: [bfloat16], label: dense-halo-pixels, memory_format: channels_last, devices: [cuda]}
     - {input_shape: [2, 51, 13, 11], weight_shape: [21, 17, 5, 3], bias_shape: [21], stride: [2, 1], padding: [1, 2], dilation: [1, 2], groups: 3, dtypes: [float16], label: dense-single-elements, devices: [cuda]}
+    - {input_shape: [19, 3, 37, 41], weight_shape: [40, 3, 5, 4], bias_shape: [40], stride: 2, padding: [2, 1], dtypes: [float16], label: dense-folded, memory_format: channels_last, devices: [cuda]}
     # Wide accesses with narrow ones at their ends, several strips, and partial sums from several blocks.
     - {input_shape: [9, 3, 37, 72], weight_shape: [6, 1, 3, 3], padding: 1, groups: 3, dtypes: [float16], direction: both, devices: [cuda], label: depthwise-wide}
     # Rows of the input and the output that are aligned differently.
@@ -26,6 +27,7 @@ conv2d_input_gradient:
     - {grad_out_shape: [2, 6, 11, 17], weight_shape: [6, 1, 5, 3], input_size: [2, 3, 13, 19], padding: 1, dilation: [1, 2], groups: 3}
     - {grad_out_shape: [3, 24, 22, 22], weight_shape: [24, 19, 3, 2], input_size: [3, 19, 18, 23], padding: [3, 0], dtypes: [bfloat16], label: dense-halo-odd-rows, devices: [cuda]}
     - {grad_out_shape: [2, 72, 9, 4], weight_shape: [72, 12, 3, 4], input_size: [2, 24, 17, 14], stride: [2, 4], padding: [1, 3], dilation: [1, 2], groups: 2, dtypes: [float32], label: dense-phases-tf32, memory_format: channels_last, devices: [cuda]}
+    - {grad_out_shape: [9, 88, 10, 12], weight_shape: [88, 72, 3, 3], input_size: [9, 72, 19, 24], stride: 2, padding: 1, dtypes: [bfloat16], label: dense-im2col-phases, memory_format: channels_last, devices: [cuda]}
 
 conv2d_weight_gradient:
   workloads:

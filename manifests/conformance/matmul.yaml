@@ -16,3 +16,11 @@ linear:
     - {input_shape: [3, 37, 203], weight_shape: [90, 203], bias_shape: [90], tf32: true, devices: [cuda]}
     - {input_shape: [3, 5, 203], weight_shape: [90, 203], bias_shape: [90], varies: true}
     - {input_shape: [3, 37, 2056], weight_shape: [90, 2056], tf32: true, devices: [cuda], varies: true}
+
+linear_activation:
+  workloads:
+    - {input_shape: [3, 437, 200], weight_shape: [328, 200], bias_shape: [328], residual_shape: [3, 437, 328], dtypes: [float16], devices: [cuda], varies: true}
+
+linear_glu:
+  workloads:
+    - {m: 301, k: 136, n: 200, saves: true, dtypes: [bfloat16], devices: [cuda]}

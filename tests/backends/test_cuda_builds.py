@@ -43,5 +43,5 @@ def test_every_strategy_builds(manifest, card):
         for each in build([request.program for request in chosen.values()])
     ]
     # One library holds all that are built with the same options.
-    expected = Counter(repr(request.template.pass_configs) for request in chosen.values())
+    expected = Counter(repr((each.template.pass_configs, each.template.compile_flags)) for each in chosen.values())
     assert Counter(outcomes) == Counter(expected.values())

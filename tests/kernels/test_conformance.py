@@ -26,7 +26,7 @@ def test_every_built_in_op_has_conformance_rows():
 @pytest.mark.parametrize("manifest", [each for each in MANIFESTS if each.stem in CALLS], ids=lambda path: path.stem)
 def test_drawn_calls_give_pytorchs_results_and_gradients(manifest, device):
     calls = CALLS[manifest.stem].draw(random.Random(0), device)
-    assert check_all(calls, device) >= {entry.op.name for entry in entries(manifest)}
+    assert check_all(calls, device) >= {entry.op.name for entry in entries(manifest) if entry.op.templates_for(device)}
 
 
 @pytest.mark.parametrize("manifest", MANIFESTS, ids=lambda path: path.stem)

@@ -138,7 +138,8 @@ def test_untuned_calls_use_a_halo_only_where_it_pays(direction, last):
         return op.default_config(workload, H100)["strategy"]
 
     assert strategy(*MAIN) == strategy(*MAIN, padding=1) == ("halo_sums" if direction == "weight" else "halo")
-    assert strategy(*MAIN, stride=2) == strategy((1, 32, 14, 14), MAIN[1]) == "gather"
+    assert strategy(*MAIN, stride=2) == ("im2col" if last else "gather")
+    assert strategy((1, 32, 14, 14), MAIN[1]) == "gather"
 
 
 def each_strategy(call, card):

@@ -52,7 +52,7 @@ def test_transposed_and_sliced_operands_are_not_copied():
 
 
 def test_float32_uses_tensor_cores_only_with_tf32():
-    for tf32, strategies in ((False, ["fma"]), (True, ["hopper", "mma"])):
+    for tf32, strategies in ((False, ["fma"]), (True, ["ring", "hopper", "mma"])):
         assert [each.name for each in ADDMM.serving(workload_for(64, 64, 64, "float32", tf32=tf32), H100)] == strategies
 
 

@@ -28,7 +28,9 @@ def test_each_strategy_reads_each_layout(dtype, tf32, cache):
         row = {"m": m, "k": k, "n": n, "trans_a": trans_a, "trans_b": trans_b, "dtypes": [dtype], "tf32": tf32}
         (workload,) = workloads_of(op, row | {"input_shape": rng.choice([[m, n], [m, 1], [n]])})
         for branch in op.space(workload, device).branches:
-            requests += [request_for(op, workload, config, device) for config in rng.sample(list(branch), 2)]
+            # `ring` exists on some cards only, and must not change which tensors are drawn next.
+            drawing = random.Random(m) if branch.knobs["strategy"] == ["ring"] else rng
+            requests += [request_for(op, workload, config, device) for config in drawing.sample(list(branch), 2)]
     check_requests(requests, cache)
 
 

@@ -210,7 +210,8 @@ def test_sizes_that_outgrow_32_bit_indices_stay_fixed():
     assert not varied(ops.relu, input_shape=[2**30 + 1])
     assert not varied(sum_to_shape, input_shape=[2**20 + 1, 1024], shape=[1024])
     large = varied(ops.mm, m=2**19 + 1, n=4096, k=64)
-    assert [[each.name for each in ops.mm.definition.serving(large, card)] for card in (A100, H100)] == [[], ["hopper"]]
+    serving = [[each.name for each in ops.mm.definition.serving(large, card)] for card in (A100, H100)]
+    assert serving == [[], ["ring", "hopper"]]
 
 
 @pytest.mark.parametrize("tf32", [False, True])

@@ -2,6 +2,8 @@
 
 depthwise/window.py   depthwise, whenever a thread's weights and rows fit in registers
 depthwise/direct.py   any other depthwise problem: huge kernels, strides or multipliers
+dense/im2col.py       channels-last on Hopper, in one group
+dense/folded.py       the same with few channels, as in a stem
 dense/halo.py         16-bit floats, a stride of 1 and large images: the forward pass and the input's gradient
 dense/halo_sums.py    the weight's gradient of the same
 dense/gather.py       every problem that is not depthwise, as a matrix product
@@ -14,7 +16,7 @@ import autotune
 from ...pieces.passes import PASS_CONFIGS
 from ...pieces.spaces import space_file
 from ..problem import layouts
-from .dense import gather_configs, halo_configs
+from .dense import folded_configs, gather_configs, halo_configs, im2col_configs
 from .depthwise import configs as depthwise_configs
 
 _template = partial(
@@ -40,6 +42,21 @@ _GATHER = _template(
     default=gather_configs.default,
     scratch=["partials"],
 )
+_IM2COL = _template(
+    f"{__name__}.dense.im2col:im2col",
+    covers=im2col_configs.covers,
+    valid=im2col_configs.valid,
+    default=im2col_configs.default,
+    layouts=im2col_configs.layouts,
+    scratch=["partials"],
+)
+_FOLDED = _template(
+    f"{__name__}.dense.folded:folded",
+    covers=folded_configs.covers,
+    valid=folded_configs.valid,
+    default=folded_configs.default,
+    scratch=["images", "filters", "partials"],
+)
 _HALO = _template(
     f"{__name__}.dense.halo:halo",
     covers=halo_configs.covers,
@@ -57,12 +74,16 @@ _HALO_SUMS = _template(
 _CONVOLUTION = (
     _window(f"{__name__}.depthwise.window:window"),
     _direct(f"{__name__}.depthwise.direct:direct"),
+    _IM2COL,
+    _FOLDED,
     _HALO,
     _GATHER,
 )
 _WEIGHT_GRADIENT = (
     _window(f"{__name__}.depthwise.window:weight_gradient", scratch=["partials"]),
     _direct(f"{__name__}.depthwise.direct:weight_gradient", scratch=["partials"]),
+    _IM2COL,
+    _FOLDED,
     _HALO_SUMS,
     _GATHER,
 )

@@ -1,6 +1,7 @@
 """The CUDA strategies.
 
-- `hopper`: TMA and wgmma, on an H100. It is the fastest wherever TMA can read the operands.
+- `ring`: TMA and wgmma, on the main loop that convolutions share. fused.py gives it other epilogues.
+- `hopper`: the same in `T.wgmma_gemm`, with fewer choices of tile. TMA fetches its addend too.
 - `mma`: tensor cores, on any card and for any size.
 - `fma`: exact float32, which tensor cores do not have.
 """
@@ -12,7 +13,7 @@ import autotune
 from ...pieces.passes import PASS_CONFIGS
 from ...pieces.spaces import space_file
 from .. import layouts
-from . import configs
+from . import configs, ring_configs
 
 # TileLang pipelines these kernels, guards their copies and places their barriers.
 _PIPELINED = {
@@ -23,7 +24,19 @@ _PIPELINED = {
 }
 _template = partial(autotune.Template, device="cuda", space=space_file("matmul"), strided=True, scratch=["partials"])
 
+_ring = partial(
+    _template,
+    name="ring",
+    covers=ring_configs.covers,
+    valid=ring_configs.valid,
+    default=ring_configs.default,
+    pass_configs=PASS_CONFIGS["cuda"],
+)
+
+# Care for float32's subnormal numbers would add a third to an activation's instructions.
+FUSED_TEMPLATES = (_ring(f"{__name__}.fused:fused", layouts=layouts.for_fused, compile_flags=["--ftz=true"]),)
 TEMPLATES = (
+    _ring(f"{__name__}.ring:ring", layouts=layouts.for_tma),
     _template(
         f"{__name__}.hopper:hopper",
         covers=configs.hopper_covers,

@@ -244,11 +244,17 @@ def _tilings(
         yield Tiling(problem, device, rows, columns, depth, count, threads, swizzle, splits)
 
 
-def hopper_default(workload: Workload, device: Device) -> dict[str, int] | None:
+def is_better_in_place(workload: Workload) -> bool:
+    """Whether a copy of an operand for TMA might cost more than TMA saves. `mma` needs none."""
     problem = Problem.of(workload)
-    may_be_copied = problem.itemsize == 4 or problem.left.width % 8 or problem.right.width % 8
-    if may_be_copied and min(problem.rows, problem.columns, problem.depth) < 512 and spans_fit_int32(workload):
-        return None  # `mma` reads such operands in place
+    may_be_copied = problem.itemsize == 4 or problem.left.width % 8 != 0 or problem.right.width % 8 != 0
+    return may_be_copied and min(problem.rows, problem.columns, problem.depth) < 512 and spans_fit_int32(workload)
+
+
+def hopper_default(workload: Workload, device: Device) -> dict[str, int] | None:
+    if is_better_in_place(workload):
+        return None
+    problem = Problem.of(workload)
     tilings = _tilings(problem, device, _HOPPER, (128 // problem.itemsize, 32), (6, 4, 3, 2), sums=64)
     looping = (each._replace(persistent=each.jobs > device.units) for each in tilings)
     return _best(hopper_fits, 8192 // problem.itemsize, looping, (*_KNOBS, "persistent", "cluster"))

@@ -2,6 +2,7 @@ from functools import wraps
 from itertools import product
 
 import torch
+import torch.nn.functional as F
 from conformance import Call, any_layout
 
 from autotune import ops
@@ -19,7 +20,7 @@ def _exactly(function):
     return wraps(function)(run)
 
 
-THEIRS = {"addmm": _exactly(torch.addmm), "mm": _exactly(torch.mm), "linear": _exactly(torch.nn.functional.linear)}
+THEIRS = {"addmm": _exactly(torch.addmm), "mm": _exactly(torch.mm), "linear": _exactly(F.linear)}
 
 
 def call_of(name, *tensors, **options):
@@ -43,8 +44,31 @@ def drawn_call(name, sizes, dtype, rng, device, differentiated=True):
     return call_of(name, addend, tensor(rows, depth), tensor(depth, columns), beta=-0.5, alpha=rng.choice([1, 1.5]))
 
 
+def _activated(input, weight, bias, residual):
+    return F.gelu(F.linear(input, weight, bias)) + residual
+
+
+def _gated(input, weight, up_weight):
+    return F.silu(F.linear(input, weight)) * F.linear(input, up_weight)
+
+
+def fused_calls(rng):
+    def tensors(*shapes):
+        return tuple(any_layout(torch.randn(each).half().cuda() / 4, rng).requires_grad_() for each in shapes)
+
+    def linear_activation(input, weight, bias, residual):
+        return ops.linear_activation(input, weight, bias, "gelu", residual)
+
+    input, weight, tolerance = (3, 50, 72), (136, 72), {"rtol": 4e-3, "atol": 2e-2}
+    given = tensors(input, weight, (136,), (3, 50, 136))
+    yield Call(linear_activation, _exactly(_activated), given, {}, tolerance, tolerance, same_strides=False)
+    yield Call(ops.linear_glu, _exactly(_gated), tensors(input, weight, weight), {}, tolerance, tolerance)
+
+
 def draw(rng, device):
     for name, dtype in product(THEIRS, DTYPES) if device == "cuda" else zip(THEIRS, DTYPES, strict=True):
         sizes = [rng.choice([1, 8]) * rng.randint(1, 40) for _ in range(3)]
         # The gradients of the others are calls of `mm`, and each costs a build.
         yield drawn_call(name, sizes, dtype, rng, device, differentiated=name != "mm" or device == "cuda")
+    if device == "cuda":
+        yield from fused_calls(rng)

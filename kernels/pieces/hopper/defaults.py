@@ -1,0 +1,84 @@
+"""The config of an untuned call: of a few good tiles, the one that a model of the card finds fastest."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from autotune import Device
+
+from .product import STEP_BYTES, Product
+from .tiling import KNOBS, Tiling
+
+# Rows, columns, warpgroups, and whether they alternate.
+_TILES = (
+    *((128, columns, 2, False) for columns in (256, 224, 192, 160, 128, 96, 64, 32)),
+    *((256, columns, 2, False) for columns in (128, 64)),
+    *((192, columns, 3, False) for columns in (192, 128, 96)),
+    *((128, columns, 2, True) for columns in (192, 128, 96, 64)),
+    *((64, columns, 2, True) for columns in (256, 128)),
+    *((64, columns, 1, False) for columns in (256, 192, 128, 64, 32)),
+    *((256, columns, 2, True) for columns in (64, 32)),
+    (384, 128, 3, False),
+)
+_SWAPPED = tuple((rows, columns, 1, False) for rows in (128, 64) for columns in (16, 32))
+_SPLITS = (1, 2, 3, 4, 5, 7, 8, 11, 16, 22, 32, 44, 64, 128)
+
+# In clock cycles, or in bytes for each. They were fitted to the times of products and convolutions of real models.
+_SUMS_PER_CYCLE = 32  # that the tensor cores take through a step
+_IDLE_COLUMNS = 8  # what the start of each wgmma is worth
+_FILL_RATE, _STORE_RATE = 98, 26  # of one multiprocessor
+_POWER_RATE = 300  # traffic costs power, and so slows even a product that the tensor cores limit
+_MEMORY_RATE, _SHARE_RATE = 2400, 1800  # of the card
+_LATENCY, _STEP, _EPILOGUE, _CLUSTER, _SECOND_LAUNCH = 900, 150, 370, 2400, 1300
+_TRANSPOSE = 3  # for each row and column of a stage
+_UNSTAGED = 3  # how much longer single elements take to store
+_EXPOSED = 0.27  # the share of an epilogue that alternating does not hide
+
+
+def candidates(product: Product, device: Device, may_swap: bool) -> Iterator[Tiling]:
+    tiles = [(tile, False) for tile in _TILES] + [(tile, True) for tile in _SWAPPED if may_swap]
+    for (tile, swap), multicast in itertools.product(tiles, ("none", "right", "left")):
+        for splits in _SPLITS:
+            tiling = Tiling(product, device, *tile, multicast, 1, splits, swap)
+            if splits > 1 and tiling.jobs > 3 * device.units:
+                break
+            if tiling.is_valid():
+                in_strips = tiling._replace(swizzle=8 // tiling.cluster_shape[0])
+                yield in_strips if tiling.jobs_across > 8 and in_strips.is_valid() else tiling
+
+
+def _limited(*times: float) -> float:
+    """Of things that overlap: the longest, and somewhat more if others come near it."""
+    return float(sum(each**3 for each in times) ** (1 / 3))
+
+
+def cycles(tiling: Tiling) -> float:
+    product, rows, columns, (below, beside) = tiling.product, tiling.rows, tiling.columns, tiling.cluster_shape
+    multiplying = rows * (columns + _IDLE_COLUMNS) / _SUMS_PER_CYCLE + tiling.transposes * _TRANSPOSE * (rows + columns)
+    multiplying += STEP_BYTES * (rows / beside + columns / below) / _POWER_RATE
+    step = _limited(multiplying, tiling.stage_bytes / _FILL_RATE, _LATENCY / (tiling.stages - 1) + _STEP)
+    loop = step * tiling.steps / product.phase_count
+    stored = rows * columns * (4 if tiling.splits > 1 else product.itemsize) * (1 if tiling.is_staged else _UNSTAGED)
+    epilogue = _EPILOGUE + stored / _STORE_RATE
+    if tiling.alternate:
+        busy = tiling.turns * (max(loop, epilogue) + _EXPOSED * epilogue) + epilogue
+    else:
+        busy = tiling.turns * (loop + epilogue)
+    results = product.rows * product.columns * product.phase_count
+    operands = sum(each.view.span for each in tiling.operands)
+    adding = _SECOND_LAUNCH + 4 * results * tiling.splits / _SHARE_RATE if tiling.splits > 1 else 0
+    moving = (operands + results) * product.itemsize / _MEMORY_RATE
+    return _limited(busy, moving) + adding + _CLUSTER * (tiling.cluster - 1)
+
+
+@lru_cache(maxsize=256)
+def _best(product: Product, device: Device, may_swap: bool) -> Tiling | None:
+    return min(candidates(product, device, may_swap), key=cycles, default=None)
+
+
+def best(product: Product, device: Device, may_swap: bool = False) -> dict[str, Any] | None:
+    tiling = _best(product, device, may_swap)
+    return None if tiling is None else {name: getattr(tiling, name) for name in KNOBS if may_swap or name != "swap"}

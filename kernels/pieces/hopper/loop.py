@@ -1,0 +1,198 @@
+"""The main loop: a block for each multiprocessor, whose warps have one role each and meet only at barriers.
+
+One thread, the *loader*, fills a ring of stages through TMA. It runs ahead into the next job, so the ring is full again
+when an epilogue ends. The warpgroups multiply from the ring. They either share each tile, or `alternate`: each then has
+tiles of its own, and the tensor cores work for one while the other is in its epilogue.
+
+A barrier flips its parity each time that everyone has arrived, so its n-th use waits for the parity `n % 2`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tilelang.language as T
+
+from ..buffers import once
+from ..sizes import WARP, ceil_div
+from ..types import Buffer, Expr, Index
+from . import results, shares, tma, wgmma
+from .results import Epilogue
+from .tiling import BAND_ROWS, SLAB_BYTES, SLAB_ROWS, WARPGROUP, Tiling
+
+_MOST_RUNS = 256  # in a box
+
+
+class Job(NamedTuple):
+    """A block's part of a job."""
+
+    row: Index
+    column: Index
+    share: Index
+    phase: Index
+    steps: Index
+
+
+@T.macro
+def multiply(tiling: Tiling, left: Buffer, rights: Sequence[Buffer], epilogue: Epilogue, partials: Buffer) -> None:
+    """The launches of a product. `partials` has `tiling.partials_shape`, and is needed only if the depth is split."""
+    product, stages, cluster = tiling.product, tiling.stages, tiling.cluster
+    tensors = (rights, [left]) if tiling.swap else ([left], rights)
+    threads, team_warps = (tiling.warpgroups + 1) * WARPGROUP, tiling.team * WARPGROUP // WARP
+    destination = epilogue if tiling.splits == 1 else shares.unfinished(partials)
+    alloc_cluster_barrier = T.alloc_cluster_barrier if cluster > 1 else T.alloc_barrier
+
+    with T.Kernel(tiling.clusters * cluster, threads=threads, cluster_dims=cluster if cluster > 1 else None) as block:
+        T.import_source(wgmma.source(tiling) + results.SOURCE)
+        left_ring = T.alloc_shared((stages, tiling.rows * product.step_depth), product.dtype)
+        right_ring = T.alloc_shared((stages, tiling.columns * product.step_depth), product.dtype)
+        slabs = T.alloc_shared((tiling.warps, tiling.slabs, SLAB_BYTES // 4), "uint32") if tiling.is_staged else None
+        filled = T.alloc_barrier([1] * stages)  # a stage has arrived
+        emptied = alloc_cluster_barrier([cluster * team_warps] * stages)  # every warp is done with it
+        if tiling.alternate:
+            handed = T.alloc_barrier([team_warps] * 2)  # the other warpgroup has started its last step
+        warp = _natural(T.shfl_sync(T.get_thread_binding() // WARP, 0))  # so the compiler knows that its lanes agree
+        lane = T.get_thread_binding() % WARP
+        turns = ceil_div(tiling.jobs - block // cluster, tiling.clusters)
+        count = T.alloc_var("int32", init=0)  # of steps: the ring goes on from one job to the next
+        T.pdl_sync()  # all of the above may overlap the end of the previous launch
+        if tiling.splits > 1:
+            T.pdl_trigger()  # lets the launch that adds the shares start early
+
+        # The loader.
+        if warp >= tiling.warps:
+            if tiling.warpgroups > 1:
+                T.dec_max_nreg(tiling.registers[0])
+            if warp == tiling.warps:  # registers are given up by whole warpgroups, so three of its warps idle
+                if T.shuffle_elect(WARP):
+                    for turn in T.serial(turns):
+                        job = _job(tiling, block, turn)
+                        for step in T.unroll(job.steps, unroll_factor=1):  # nvcc would unroll it, and spill
+                            stage = T.truncmod(count, stages)
+                            depth = (job.share * tiling.steps + step) * product.step_depth
+                            # With the other parity, the first lap of the ring does not wait.
+                            T.mbarrier_wait_parity(emptied[stage], ~T.truncdiv(count, stages) & 1)
+                            T.mbarrier_arrive_expect_tx(filled[stage], tiling.stage_bytes)
+                            _fetch(tiling, "left", tensors[0], job, depth, block % cluster, left_ring, stage, filled)
+                            _fetch(tiling, "right", tensors[1], job, depth, block % cluster, right_ring, stage, filled)
+                            count += 1
+                T.sync_warp()
+
+        # The warps that multiply.
+        else:
+            if tiling.warpgroups > 1:
+                T.inc_max_nreg(tiling.registers[1])
+            sums = T.alloc_local((tiling.bands, tiling.columns // 2), "float32")
+            stored = T.alloc_local((1,), "int32")  # slabs, so far
+            stored[0] = 0
+            rings = once(wgmma.address_of(left_ring)), once(wgmma.address_of(right_ring))
+            warpgroup = warp >> 2
+            first_band = 0 if tiling.team == 1 else warpgroup * tiling.bands
+            for turn in T.serial(turns):
+                job = _job(tiling, block, turn)
+                if turn % 2 == warpgroup if tiling.alternate else True:
+                    place = results.Place(job.row + first_band * BAND_ROWS + (warp & 3) * SLAB_ROWS, *job[1:4])
+                    results.prefetch(tiling, destination, place)
+                    if product.phases:  # there may be no step
+                        for index in T.unroll(tiling.sums):
+                            sums[index // (tiling.columns // 2), index % (tiling.columns // 2)] = 0
+                    if tiling.alternate:
+                        T.mbarrier_wait_parity(handed[warpgroup], (turn + 1) // 2 + 1 & 1)
+                    T.warpgroup_fence_operand(sums, num_regs=tiling.sums)
+                    for step in T.serial(job.steps):
+                        stage = T.truncmod(count + step, stages)
+                        T.mbarrier_wait_parity(filled[stage], T.truncdiv(count + step, stages) & 1)
+                        if tiling.transposes:  # while the last step is still being multiplied
+                            wgmma.transpose(tiling, (left_ring, right_ring), stage, warp)
+                        wgmma.multiply(tiling, sums, rings, stage, first_band, step > 0)
+                        T.wait_wgmma(1)  # one step stays in flight, so the tensor cores never drain
+                        if step > 0:
+                            _release(tiling, emptied, count + step - 1)
+                    if tiling.alternate and lane == 0:
+                        T.mbarrier_arrive(handed[1 - warpgroup])
+                    T.wait_wgmma(0)
+                    T.warpgroup_fence_operand(sums, num_regs=tiling.sums)
+                    if job.steps > 0:
+                        _release(tiling, emptied, count + job.steps - 1)
+                    results.store(tiling, destination, place, sums, slabs, warp, stored)
+                count += job.steps
+            if tiling.is_staged:
+                T.tma_store_wait(0)  # the slabs must outlive their copies
+
+        if cluster > 1:
+            T.cluster_sync()  # a block's barriers must outlive the arrivals of the other
+
+    if tiling.splits > 1:
+        shares.add(tiling, epilogue, partials)
+
+
+def _job(tiling: Tiling, block: Expr, turn: Expr) -> Job:
+    """Jobs run down strips of `swizzle` tiles, so that those in flight together share more of their operands in L2."""
+    product, (below, beside) = tiling.product, tiling.cluster_shape
+    tile, share, phase, steps = turn * tiling.clusters + block // tiling.cluster, 0, 0, tiling.steps
+    if product.phases:  # they differ in length, so each block takes them all in rotation
+        count = product.phases.count
+        tile, phase = tile // count, _natural((tile + tile // count // max(tiling.clusters // count, 1)) % count)
+        steps = once(product.phases.steps(phase))
+    elif tiling.splits > 1:
+        share, tile = _divided(tile, tiling.jobs_down * tiling.jobs_across)
+        # A depth that varies may end before the share starts. One step of zeros then clears its sums.
+        steps = once(T.max(T.min(steps, product.steps - share * steps), 1))
+    if tiling.swizzle == 1:
+        down, across = _divided(tile, tiling.jobs_across)
+    else:
+        strip, within = _divided(tile, tiling.swizzle * tiling.jobs_across)
+        across, down = _divided(within, T.min(tiling.swizzle, tiling.jobs_down - strip * tiling.swizzle))
+        down += strip * tiling.swizzle
+    row, column = _natural(down * below + block % below), _natural(across * beside + block % beside)
+    return Job(row * tiling.rows, column * tiling.width, share, phase, steps)
+
+
+def _divided(index: Expr, size: Index) -> tuple[Expr, Expr]:
+    quotient = _natural(T.truncdiv(index, size))
+    return quotient, index - quotient * size
+
+
+def _natural(index: Expr) -> Expr:
+    """Computed once, and known not to be negative, which spares each division of it a test of its sign."""
+    return T.max(once(index), 0)
+
+
+@T.macro
+def _fetch(
+    tiling: Tiling,
+    side: str,
+    tensors: Sequence[Buffer],
+    job: Job,
+    depth: Expr,
+    rank: Index,
+    ring: Buffer,
+    stage: Expr,
+    filled: Buffer,
+) -> None:
+    """Fills one side of a stage. If a cluster shares that side, each block fetches half of the runs for both."""
+    operand, is_shared = tiling.operands[side == "right"], tiling.multicast == side
+    start, extent = (job.row, tiling.rows) if side == "left" else (job.column, tiling.width)
+    step_depth, length = tiling.product.step_depth, tiling.run_length(operand, extent)
+    breadth = extent // ceil_div(extent, _MOST_RUNS) if operand.along_depth else length  # a box's rows or columns
+    runs = (breadth if operand.along_depth else step_depth) // (1 + is_shared)
+    skipped = rank * runs if is_shared else 0
+    for factor in tuple(range(len(tensors))):  # TileLang would rename a tensor after the loop's variable
+        for box in T.unroll(extent // breadth):
+            first = start + box * breadth
+            spot = (first + skipped, depth) if operand.along_depth else (first, depth + skipped)
+            tma.load(
+                tma.tensor_map(tensors[factor], operand.view, runs, length, rounds=True),
+                operand.view,
+                operand.corner(*spot, job.phase),
+                ring[stage, (factor * extent + box * breadth) * step_depth + skipped * length],
+                filled[stage],
+                is_shared,
+            )
+
+
+@T.macro
+def _release(tiling: Tiling, emptied: Buffer, count: Expr) -> None:
+    """Tells the loader of each block in the cluster that this warp is done with a stage."""
+    lane = T.get_thread_binding() % WARP
+    if lane < tiling.cluster:
+        T.mbarrier_arrive(emptied[T.truncmod(count, tiling.stages)], lane if tiling.cluster > 1 else None)

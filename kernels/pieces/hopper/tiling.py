@@ -1,0 +1,240 @@
+"""How a config cuts a product into jobs, what that takes of a multiprocessor, and which configs are valid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from autotune import Device, Workload
+
+from ..sizes import WARP, ceil_div
+from ..types import Index
+from .product import STEP_BYTES, Operand, Product
+
+WARPGROUP = 128
+BAND_ROWS = 64
+"""Of one wgmma."""
+SLAB_ROWS = 16
+"""A warp's part of them."""
+SLAB_BYTES = SLAB_ROWS * STEP_BYTES
+_BARRIER_BYTES = 1024  # the ring after them is aligned to this
+_LEAST_STAGES, _MOST_STAGES = 3, 16
+_MOST_SUMS = {1: 192, 2: 192, 3: 128}  # per thread, by the number of warpgroups
+_MOST_PARTIALS = 2**26
+_MOST_INDEXED = 2**31 - 2**24  # threads index in int32, whereas TMA reaches any element
+
+
+class Tiling(NamedTuple):
+    """A config on a product. A *job* is a cluster's tiles of the result, over one share of the depth or in one phase.
+
+    `rows`, `columns`, `left` and `right` are those of the tensor cores. If `swap`, they compute the transpose.
+    """
+
+    product: Product
+    device: Device
+    rows: int
+    columns: int
+    warpgroups: int
+    alternate: bool
+    multicast: str
+    swizzle: int
+    splits: int
+    swap: bool = False
+
+    @classmethod
+    def of(cls, product: Product, device: Device, knobs: Mapping[str, Any]) -> Tiling:
+        return cls(product, device, **{name: knobs[name] for name in KNOBS if name in knobs})
+
+    @property
+    def operands(self) -> tuple[Operand, Operand]:
+        return (self.product.right, self.product.left) if self.swap else (self.product.left, self.product.right)
+
+    @property
+    def extents(self) -> tuple[Index, Index]:
+        return (self.product.columns, self.product.rows) if self.swap else (self.product.rows, self.product.columns)
+
+    @property
+    def width(self) -> int:
+        """The columns of the result in a tile."""
+        return self.columns // self.product.factors
+
+    # Jobs.
+
+    @property
+    def cluster_shape(self) -> tuple[int, int]:
+        """Blocks that share the right operand lie below each other, and those that share the left side by side."""
+        return 1 + (self.multicast == "right"), 1 + (self.multicast == "left")
+
+    @property
+    def cluster(self) -> int:
+        return math.prod(self.cluster_shape)
+
+    @property
+    def jobs_down(self) -> Index:
+        return ceil_div(self.extents[0], self.rows * self.cluster_shape[0])
+
+    @property
+    def jobs_across(self) -> Index:
+        return ceil_div(self.extents[1], self.width * self.cluster_shape[1])
+
+    @property
+    def jobs(self) -> Index:
+        return self.jobs_down * self.jobs_across * self.splits * self.product.phase_count
+
+    @property
+    def clusters(self) -> int:
+        most = self.device.units // self.cluster
+        return min(self.jobs, most) if isinstance(self.jobs, int) else most
+
+    @property
+    def turns(self) -> Index:
+        """The most jobs that a cluster takes."""
+        return ceil_div(self.jobs, self.clusters)
+
+    @property
+    def steps(self) -> Index:
+        """The most in a job."""
+        return ceil_div(self.product.steps, self.splits)
+
+    def blocks_for(self, items: Index, per_block: int) -> Index:
+        """Of another launch of the same function.
+
+        TileLang gives them all this cluster's size, and lets each start early. So each must also begin with `pdl_sync`.
+        """
+        return ceil_div(items, per_block * self.cluster) * self.cluster
+
+    # A block.
+
+    @property
+    def team(self) -> int:
+        """The warpgroups that share a tile."""
+        return 1 if self.alternate else self.warpgroups
+
+    @property
+    def bands(self) -> int:
+        """Of 64 rows, in each warpgroup."""
+        return self.rows // (BAND_ROWS * self.team)
+
+    @property
+    def sums(self) -> int:
+        """In each thread."""
+        return self.bands * self.columns // 2
+
+    @property
+    def warps(self) -> int:
+        """Those that multiply."""
+        return self.warpgroups * WARPGROUP // WARP
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For each thread of the loader's warpgroup, and of the others. A single other one has all that it can use."""
+        held = self.sums + 32 * self.transposes
+        if self.warpgroups == 2:
+            return (40, 232) if held > 128 else (56, 224)
+        return (32, 160) if held > 96 else (56, 152)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.rows + self.columns) * STEP_BYTES
+
+    @property
+    def slabs(self) -> int:
+        """Of each warp. With two it fills one while the other leaves, but not at the cost of a ring's third stage."""
+        return 2 if self._stages_beside(2) >= _LEAST_STAGES else 1
+
+    @property
+    def stages(self) -> int:
+        return min(self._stages_beside(self.slabs * self.is_staged), _MOST_STAGES)
+
+    def _stages_beside(self, slabs: int) -> int:
+        free = self.device.shared_bytes_per_block - _BARRIER_BYTES - self.warps * slabs * SLAB_BYTES
+        return free // self.stage_bytes
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether results leave through shared memory, in whole vectors. If not, each thread stores its own."""
+        has_vectors = self.splits > 1 or self.product.columns * self.product.itemsize % 16 == 0
+        return has_vectors and not self.swap and self.width % 32 == 0
+
+    @property
+    def partials_shape(self) -> tuple[int, Index, int]:
+        """The sums of each share. Rows are made of whole vectors."""
+        return self.splits, self.product.rows, ceil_div(self.product.columns, 4) * 4
+
+    @property
+    def transposes(self) -> bool:
+        """Whether threads must transpose each stage, as wgmma does that only for 16-bit operands."""
+        return self.product.itemsize == 4 and not all(each.along_depth for each in self.operands)
+
+    def run_length(self, operand: Operand, extent: int) -> int:
+        """Of the boxes that fill `extent` rows or columns of a stage."""
+        depth = self.product.step_depth
+        return depth if operand.along_depth else math.gcd(depth, extent, operand.unit)
+
+    # Validity. These see numbers only.
+
+    def is_valid(self) -> bool:
+        return self._is_regular() and self._can_run() and self._can_win()
+
+    def _is_regular(self) -> bool:
+        """A manifest may give the knobs any values."""
+        return (
+            self.warpgroups in ((2,) if self.alternate else _MOST_SUMS)
+            and self.multicast in ("none", "left", "right")
+            and min(self.rows, self.columns, self.swizzle, self.splits) >= 1
+            and self.rows <= 384
+            and self.columns
+            <= (192 if self.warpgroups == 3 else 256)  # an instruction must fit the registers at launch
+            and self.rows % (BAND_ROWS * self.team) == 0
+            and self.columns % (8 * self.product.factors) == 0
+        )
+
+    def _can_run(self) -> bool:
+        product, (left, right) = self.product, self.operands
+        shared = {"left": (left, self.rows), "right": (right, self.width)}.get(self.multicast)
+        if shared and (shared[0].view.window or shared[1] % 16):
+            return False
+        if product.phases and (self.splits > 1 or not self.is_staged):
+            return False
+        is_indexed = product.phases or not self.is_staged
+        return (
+            self.sums + 32 * self.transposes <= _MOST_SUMS[self.warpgroups]
+            and self.stages >= _LEAST_STAGES
+            and min(self.run_length(left, self.rows), self.run_length(right, self.width)) >= 8 * product.itemsize
+            and (product.factors == 1 or (self.splits == 1 and not self.swap))
+            and not (is_indexed and product.rows * product.columns * product.phase_count > _MOST_INDEXED)
+            and (self.splits == 1 or math.prod(self.partials_shape) <= _MOST_PARTIALS)
+            and (self.splits - 1) * self.steps < product.steps
+        )
+
+    def _can_win(self) -> bool:
+        """Its tiles suit the problem, it keeps the card busy, and no knob has a value that changes nothing."""
+        (rows, columns), blocks, units = self.extents, self.jobs * self.cluster, self.device.units
+        is_small = self.rows * self.columns < min(rows, 128) * min(columns, 64)
+        is_idle = 4 * blocks < units and self.steps > 32 and self.splits < units // 2
+        return (
+            self.rows * self.cluster_shape[0] <= max(2 * rows - 1, BAND_ROWS)
+            and self.width * self.cluster_shape[1] <= max(2 * columns - 1, 32)
+            and not (is_idle or (is_small and blocks > 4 * units))
+            and (self.splits == 1 or (blocks <= 3 * units and self.steps > 1))
+            and (self.turns > 1 or not self.alternate)
+            and (not self.swap or self.product.rows <= min(self.columns * 2, 128))
+            and (self.swizzle == 1 or (self.turns > 1 and self.jobs_across > 1 and self.swizzle < 2 * self.jobs_down))
+        )
+
+
+KNOBS = Tiling._fields[2:]
+
+
+def valid_for(product_of: Callable[[Workload], Product]) -> Callable[..., bool]:
+    """A template's `valid`. A search asks about each config of one workload in turn, so the last product is kept."""
+    kept: tuple[Workload, Product] | None = None
+
+    def valid(workload: Workload, device: Device, **knobs: Any) -> bool:
+        nonlocal kept
+        if (last := kept) is None or last[0] is not workload:
+            last = kept = workload, product_of(workload)
+        return Tiling.of(last[1], device, knobs).is_valid()
+
+    return valid

@@ -1,0 +1,256 @@
+"""The main loop that products and convolutions share on Hopper: what TMA is told, and what only a card can show."""
+
+import inspect
+import itertools
+import math
+import random
+
+import pytest
+import torch
+from autotune_kernels.convolution.cuda.dense import im2col_configs
+from autotune_kernels.convolution.cuda.dense.folded_configs import folded_problem
+from autotune_kernels.convolution.problem import problem_of
+from conformance import build_together, check_requests
+from helpers import H100, request_for, workload_of
+
+from autotune import ops
+from autotune.core.device import choose
+from autotune.manifest.rows import workloads_of
+from autotune.runtime import kernels
+from autotune.runtime.launch import make_launch
+from autotune.store.binaries import Binaries
+
+DIRECTIONS = ("forward", "input", "weight")
+PRODUCTS = ("addmm", "linear_activation", "linear_glu")
+STRATEGIES = ("ring", "im2col", "folded")
+
+
+def drawn_convolution(rng, direction, ins, batch, dtype, device):
+    """An op, its arguments and its options. Values are small integers, whose sums are exact."""
+
+    def tensor(*shape):
+        return torch.empty(shape, dtype=dtype, device=device, memory_format=torch.channels_last).random_(-2, 3)
+
+    stride, padding = rng.choices([1, 1, 2, 3], k=2), rng.choices([0, 1, 3], k=2)
+    dilation = [rng.choice([1, 2]) if each == 1 and ins > 8 else 1 for each in stride]
+    input = tensor(batch, ins, rng.randint(7, 10), rng.randint(7, 10))
+    weight = tensor(rng.choice([8, 40, 72]), ins, *rng.choices([1, 1, 2, 3, 4], k=2))
+    grad_out = tensor(*torch.conv2d(input.to("meta"), weight.to("meta"), None, stride, padding, dilation).shape)
+    function, *arguments = {
+        "forward": (ops.conv2d, input, weight),
+        "input": (ops.conv2d_input_gradient, grad_out, weight, input.shape),
+        "weight": (ops.conv2d_weight_gradient, grad_out, input, weight.shape),
+    }[direction]
+    return function, arguments, {"stride": stride, "padding": padding, "dilation": dilation, "channels_last": True}
+
+
+def box(memory, view, corner, runs, length):
+    """What TMA copies, by the rules in the PTX manual."""
+    spots = [[corner[1] + run, *corner[2:]] for run in range(runs)]
+    if window := view.window:
+        ends = [size + upper for size, upper in zip(view.sizes[1:3], window.upper, strict=True)]
+        across, down = map(range, window.lower, ends, window.stride)
+        first = (corner[3] * len(down) + down.index(corner[2])) * len(across) + across.index(corner[1])
+        places = [divmod(pixel, len(across)) for pixel in range(first, first + runs)]
+        spots = [[across[x] + corner[4], down[y % len(down)] + corner[5], y // len(down)] for y, x in places]
+        assert min(corner[4:]) >= 0
+    spots, within = torch.tensor(spots), corner[0] + torch.arange(length)
+    inside = ((spots >= 0) & (spots < torch.tensor(view.sizes[1:]))).all(1)[:, None] & (within < view.sizes[0])
+    return memory[((spots @ torch.tensor(view.pitches))[:, None] + within) * inside] * inside
+
+
+def stage(memory, operand, extent, depth, step_depth, phase):
+    """All of an operand's rows or columns, for one step."""
+    if operand.along_depth:
+        return box(memory, operand.view, operand.corner(0, depth, phase), extent, step_depth)
+    length = math.gcd(step_depth, operand.unit)
+    corners = [operand.corner(start, depth, phase) for start in range(0, extent, length)]
+    return torch.cat([box(memory, operand.view, each, step_depth, length).T for each in corners])[:extent]
+
+
+def computed(problem, product, arguments):
+    *specs, result = im2col_configs.tensors_of(problem).values()
+    memories = [spec.empty("cpu").copy_(each) for spec, each in zip(specs, arguments, strict=False)]
+    memories = [each.as_strided((each.numel(),), (1,)).double() for each in memories]
+    sides = list(zip(memories, (product.left, product.right), (product.rows, product.columns), strict=True))
+    matrix = torch.full((result.numel // product.columns, product.columns), math.nan)
+    for phase in range(product.phase_count):
+        sums = torch.zeros(product.rows, product.columns)
+        for step in range(product.phases.steps(phase) if product.phases else product.steps):
+            left, right = (stage(*side, step * product.step_depth, product.step_depth, phase) for side in sides)
+            sums += left @ right.T
+        for row in range(product.rows):
+            place, limits = product.phases.result_row(row, phase) if product.phases else (row, [])
+            if all(index < limit for index, limit in limits):
+                matrix[place] = sums[row]
+    return matrix.as_strided(result.shape, result.element_strides)
+
+
+def expected(function, arguments, options):
+    return (
+        function.definition.reference(*(x.double() if torch.is_tensor(x) else x for x in arguments), **options)
+        .round()
+        .float()
+    )
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_the_boxes_make_the_convolution(direction):
+    rng = random.Random(0)
+    for _ in range(16):
+        dtype = rng.choice([torch.float16, torch.float32])
+        function, arguments, options = drawn_convolution(rng, direction, rng.choice([16, 80]), 2, dtype, "cpu")
+        problem = problem_of(workload_of(function, *arguments, **options))
+        actual = computed(problem, im2col_configs.product_of(problem), arguments)
+        assert torch.equal(actual, expected(function, arguments, options)), problem
+
+
+def test_a_folded_convolution_is_the_same_one():
+    def fold(tensor, spec, stride, padding):
+        height, width = (size * step for size, step in zip(spec.shape[2:], stride, strict=True))
+        padded = torch.nn.functional.pad(tensor, (padding[1], width, padding[0], height))[:, :, :height, :width]
+        blocks = [padded[:, :, y :: stride[0], x :: stride[1]] for y, x in itertools.product(*map(range, stride))]
+        return torch.cat([*blocks, torch.zeros(spec.shape)], 1)[:, : spec.shape[1]]
+
+    rng = random.Random(0)
+    for _ in range(12):
+        function, (input, weight), options = drawn_convolution(rng, "forward", 3, 2, torch.float16, "cpu")
+        problem = problem_of(workload_of(function, input, weight, **options))
+        inner, stride = folded_problem(problem), problem.stride
+        folded = fold(input, inner.input, stride, problem.padding), fold(weight, inner.weight, stride, (0, 0))
+        actual = computed(inner, im2col_configs.product_of(inner, joins_taps=True), folded)
+        assert torch.equal(actual, expected(function, (input, weight), options)), problem
+
+
+def drawn_product(rng, name):
+    m, k, n = rng.choice([rng.randint(1, 40), rng.randint(2000, 9000)]), rng.randint(8, 700), rng.randint(8, 900)
+    m, k, n = (size if rng.random() < 0.2 else -size // 8 * -8 for size in (m, k, n))
+    row = {"m": m, "k": k, "n": n, "tf32": True}
+    row |= {"dtypes": [rng.choice(["float16", "bfloat16", "float32"])]}
+    if name == "addmm":
+        row |= {"trans_a": rng.random() < 0.5, "trans_b": rng.random() < 0.5}
+        row |= {"input_shape": rng.choice([[m, n], [m, 1], [n]])}
+    else:
+        row |= {"saves": rng.random() < 0.5, "activation": rng.choice(["relu", "gelu", "gelu_tanh", "silu"])}
+    if name == "linear_activation":
+        row |= {"bias_shape": [n]} | rng.choice([{}, {"residual_shape": [m, n]}])
+    op = getattr(ops, name).definition
+    (workload,) = workloads_of(op, row)
+    return op, (rng.random() < 0.3 and op.varied(workload)) or workload
+
+
+def large_convolution(rng, direction, device):
+    ins, dtype = rng.choice([3, 32, 64, 96]), rng.choice([torch.float16, torch.bfloat16, torch.float32])
+    return drawn_convolution(rng, direction, ins, rng.randint(300, 500), dtype, device)
+
+
+def drawn(rng, kind):
+    if kind in PRODUCTS:
+        return drawn_product(rng, kind)
+    function, arguments, options = large_convolution(rng, kind, "meta")
+    return function.definition, workload_of(function, *arguments, **options)
+
+
+def branches(op, workload, card):
+    templates = [each for each in op.serving(workload, card) if each.name in STRATEGIES]
+    return [(each, each.branch(workload, card, {}, {"strategy": each.name})) for each in templates]
+
+
+@pytest.mark.parametrize("kind", [*PRODUCTS, *DIRECTIONS])
+def test_a_default_lies_in_the_space(kind):
+    rng, found = random.Random(0), 0
+    for _ in range(12):
+        op, workload = drawn(rng, kind)
+        for template, branch in branches(op, workload, H100):
+            if config := template.default_config(workload, H100, {"strategy": template.name}):
+                assert config in branch, workload
+                found += 1
+    assert found >= 4
+
+
+@pytest.fixture
+def card():
+    if (card := choose("cuda")).arch != "sm_90a":
+        pytest.skip("needs Hopper")
+    return card
+
+
+def test_a_gate_leaves_tf32_to_pytorch():
+    op, row = ops.linear_glu.definition, {"m": 512, "k": 512, "n": 512, "tf32": True}
+    workloads = [workloads_of(op, row | {"dtypes": [dtype]})[0] for dtype in ("float16", "float32")]
+    assert [len(op.serving(each, H100)) for each in workloads] == [1, 0]
+
+
+def drawn_requests(rng, op, workload, card):
+    """One for each strategy, unless none of its configs is valid with the splits that are drawn."""
+    for _, branch in branches(op, workload, card):
+        knobs = {**branch.knobs, "splits": rng.choice([[1], [1], [2, 3, 7]])}
+        configs = ({name: rng.choice(values) for name, values in knobs.items()} for _ in range(2000))
+        if config := next(filter(branch.valid, configs), None):
+            yield request_for(op, workload, config, card)
+
+
+def launched(request, cache, *arguments, **options):
+    given = inspect.signature(request.op.reference).bind(*arguments, **options)
+    given.apply_defaults()
+    return make_launch(request, kernels.obtain(request, Binaries(cache)))(*given.arguments.values())[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_drawn_configs_of_a_product_pass_the_check(name, card, cache):
+    rng, requests = random.Random(1), []
+    while len(requests) < 6:
+        requests += drawn_requests(rng, *drawn_product(rng, name), card)
+    check_requests(requests, cache)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_drawn_configs_of_a_convolution_are_exact(direction, card, cache):
+    rng, cases = random.Random(1), []
+    while len(cases) < 6:
+        function, arguments, options = call = large_convolution(rng, direction, "cuda")
+        workload = workload_of(function, *arguments, **options)
+        cases += [(each, *call) for each in drawn_requests(rng, function.definition, workload, card)]
+    build_together([request for request, *_ in cases], cache)
+    for request, function, arguments, options in cases:
+        actual = launched(request, cache, *arguments, **options)
+        assert torch.equal(actual, expected(function, arguments, options).to(actual.dtype)), request
+
+
+@pytest.mark.gpu
+def test_im2col_rounds_to_tf32(card):
+    """A filter of one tap shows each pixel as the tensor cores got it."""
+    input = torch.randn(8, 32, 16, 16, device="cuda").contiguous(memory_format=torch.channels_last)
+    input.view(torch.int32).bitwise_or_(1)  # no ties
+    rounded = ((input.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+    weight = torch.eye(32, device="cuda").view(32, 32, 1, 1)
+    assert torch.equal(ops.conv2d.with_config(strategy="im2col")(input, weight, padding=1)[..., 1:-1, 1:-1], rounded)
+
+
+@pytest.mark.gpu
+@pytest.mark.huge
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_past_int32(direction, card, cache):
+    """Only the two images at the ends are not zero, so PyTorch need only be asked about those."""
+
+    def call_on(images):
+        return {
+            "forward": (ops.conv2d, images, weight),
+            "input": (ops.conv2d_input_gradient, images, weight, images.shape),
+            "weight": (ops.conv2d_weight_gradient, images, images, weight.shape),
+        }[direction]
+
+    options = {"dtype": torch.float16, "device": "cuda", "memory_format": torch.channels_last}
+    images, weight = (torch.empty(each, **options).random_(-2, 3) for each in ((2100, 64, 128, 128), (64, 64, 3, 3)))
+    images[1:-1] = 0
+    images[:, :, :-32] = 0  # so that sums of squares fit float16
+    function, *arguments = call_on(images)
+    op, workload = function.definition, workload_of(function, *arguments, padding=1)
+    request = request_for(op, workload, op.default_config(workload, card), card)
+    assert request.config["strategy"] == "im2col"
+    actual = launched(request, cache, *arguments, padding=1)
+    wanted = expected(function, call_on(images[[0, -1]])[1:], {"padding": 1}).half()
+    assert torch.equal(actual if direction == "weight" else actual[[0, -1]], wanted)
+    assert direction == "weight" or not actual[1:-1].any()

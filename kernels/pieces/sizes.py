@@ -4,6 +4,8 @@ import platform
 
 import torch
 
+from autotune import Device
+
 from .types import Index
 
 FLOATS = ("float16", "bfloat16", "float32")
@@ -18,6 +20,11 @@ HALF_VECTOR = 16
 def converts_halves() -> bool:
     """Whether this processor can run half_vectors.py. All that have AVX2 have F16C."""
     return platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def is_hopper_or_later(device: Device) -> bool:
+    """Such a card has clusters, and may start a launch while the one before it ends."""
+    return int(device.arch.removeprefix("sm_").rstrip("af")) >= 90
 
 
 def ceil_div(size: Index, part: Index) -> Index:

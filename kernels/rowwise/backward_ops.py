@@ -12,7 +12,7 @@ from torch import Tensor
 import autotune
 from autotune import Device, TensorSpec, Workload
 
-from . import arguments, checking, cpu, reference
+from . import arguments, checking, cpu, cuda, reference
 from .problem import Problem, outputs_of, plainest, varied
 
 
@@ -21,12 +21,13 @@ def _output(name: str, workload: Workload) -> TensorSpec | None:
 
 
 def _loses_untuned(workload: Workload, device: Device) -> bool:
-    return cpu.loses_untuned(Problem.of(workload), device)
+    return (cuda if device.kind == "cuda" else cpu).loses_untuned(Problem.of(workload), device)
 
 
 def rowwise_op(*outputs: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:
     def declare(function: Callable[..., Any]) -> Any:
         return autotune.op(
+            *cuda.TEMPLATES,
             *cpu.TEMPLATES,
             outputs={name: partial(_output, name) for name in outputs},
             zeros_if_empty=True,
@@ -73,7 +74,13 @@ def layer_norm_backward(
     return reference.norm_gradients(grad_out, input, normalized_shape, weight, mean, rstd, *options)
 
 
-@rowwise_op("grad_input", "grad_weight", "grad_copy", inputs=checking.RMS_NORM_BACKWARD_INPUTS)
+@rowwise_op(
+    "grad_input",
+    "grad_weight",
+    "grad_copy",
+    inputs=checking.RMS_NORM_BACKWARD_INPUTS,
+    baseline=reference.rms_norm_backward,
+)
 def rms_norm_backward(
     grad_out: Tensor,
     input: Tensor,
@@ -104,7 +111,7 @@ def log_softmax_backward(grad_out: Tensor, out: Tensor, dim: int, input_dtype: t
     return reference.softmax_gradient(grad_out, out, dim, input_dtype, is_log=True)
 
 
-@rowwise_op("grad_input", inputs=checking.LOSS_BACKWARD_INPUTS)
+@rowwise_op("grad_input", inputs=checking.LOSS_BACKWARD_INPUTS, baseline=reference.cross_entropy_backward)
 def cross_entropy_backward(
     grad_out: Tensor,
     input: Tensor,

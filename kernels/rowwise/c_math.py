@@ -20,7 +20,7 @@ ROWWISE float rowwise_max(float so_far, float x) { return fmaxf(so_far, x); }
 ROWWISE float rowwise_rsqrt(float x) { return rsqrtf(x); }
 ROWWISE float rowwise_as_float16(float x) { return float(half_t(x)); }
 ROWWISE float rowwise_as_bfloat16(float x) { return float(bfloat16_t(x)); }
-ROWWISE unsigned rowwise_sign(int count) { return unsigned(count) >> 31; }
+ROWWISE int rowwise_sign(int count) { return unsigned(count) >> 31; }
 ROWWISE void rowwise_bad_target() { assert(!"a target of cross_entropy is out of range"); }
 // In a loop, nvcc may split a plain store of 16 bytes into four.
 ROWWISE void rowwise_store(void* place, const void* value) {

@@ -8,6 +8,7 @@ from autotune.watching import is_watched
 
 from ..pieces.modules import as_shipped, is_monkeypatched, weight_and_bias, weight_of
 from .definition import layer_norm, rms_norm
+from .reference import default_eps
 
 __all__ = ["LayerNorm", "RMSNorm"]
 
@@ -42,5 +43,6 @@ class RMSNorm(Layer, torch.nn.RMSNorm, replaces=torch.nn.RMSNorm):
             if is_monkeypatched(RMSNorm):
                 return torch.nn.RMSNorm.forward(self, x)
             if not (is_watched() or getattr(x, "is_nested", False)):
-                return rms_norm.nowait(x, self.normalized_shape, weight_of(self), self.eps)
+                eps = default_eps(x.dtype) if self.eps is None else self.eps  # the op would take longer to find it
+                return rms_norm.nowait(x, self.normalized_shape, weight_of(self), eps)
         return torch.nn.functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)

@@ -200,6 +200,36 @@ def layer_norm_backward(
     )
 
 
+def rms_norm_backward(
+    grad_out: Tensor,
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None,
+    rstd: Tensor,
+    grad_sum: Tensor | None,
+    with_grad_weight: bool,
+    copy_dtype: Dtype,
+    weight_offset: float,
+    round_first: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """PyTorch has a kernel for this only on CUDA, and for tensors of one dtype."""
+    is_alike = all(each is None or each.dtype == input.dtype for each in (grad_out, weight))
+    if not (input.is_cuda and is_alike) or weight_offset:
+        options = (grad_sum, with_grad_weight, None, copy_dtype, weight_offset, round_first)
+        gradients = norm_gradients(grad_out, input, normalized_shape, weight, None, rstd, *options)
+        return gradients[0], gradients[1], gradients[3]
+    saved, has_grad_weight = (
+        _by_row(rstd.to(wide_dtype(input)).contiguous(), normalized_shape),
+        with_grad_weight and weight is not None,
+    )
+    gradient, grad_weight = torch.ops.aten._fused_rms_norm_backward(
+        grad_out.contiguous(), input, normalized_shape, saved, weight, [True, has_grad_weight]
+    )
+    gradient = gradient if grad_sum is None else gradient + grad_sum
+    copy = None if copy_dtype is None else gradient.to(copy_dtype, copy=True)
+    return gradient.to(input.dtype), grad_weight if has_grad_weight else None, copy
+
+
 def softmax_gradient(grad_out: Tensor, out: Tensor, dim: int | None, input_dtype: Dtype, is_log: bool) -> Tensor:
     dim, y = implied_dim(dim, out.ndim), out.to(wide_dtype(out))
     grad_out = grad_out.to(y.dtype)
@@ -296,7 +326,7 @@ def cross_entropy_gradient(
     if target.is_floating_point():
         shares = target.to(wide)
     else:
-        counts, index = _classes(target, ignore_index)
+        counts, index = _classes(target.reshape(peak.shape), ignore_index)
         scale = scale.where(counts, 0)
         shares = torch.zeros_like(input, dtype=wide).scatter_(dim, index.unsqueeze(dim), 1.0)
     if label_smoothing:
@@ -305,3 +335,26 @@ def cross_entropy_gradient(
         shares = shares * per_class(weight, input)
     probabilities = (input.to(wide) - peak.unsqueeze(dim) - log_sum.unsqueeze(dim)).exp()
     return ((probabilities * shares.sum(dim, keepdim=True) - shares) * scale.unsqueeze(dim)).to(input.dtype)
+
+
+def cross_entropy_backward(
+    grad_out: Tensor,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    peak: Tensor,
+    log_sum: Tensor,
+    divisor: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> Tensor:
+    """The ops of PyTorch's own backward pass, after the log-softmax that its forward pass would have saved."""
+    if input.ndim != 2 or target.is_floating_point() or label_smoothing:
+        saved = (peak, log_sum, divisor)
+        return cross_entropy_gradient(grad_out, input, target, weight, *saved, ignore_index, label_smoothing)
+    dtype, aten = torch.promote_types(input.dtype, grad_out.dtype), torch.ops.aten
+    scale = (grad_out if divisor is None else grad_out / divisor).to(dtype).expand(peak.shape)
+    logs = input.log_softmax(1, dtype)
+    of_logs = aten.nll_loss_backward(scale, logs, target, _cast(weight, dtype), 0, ignore_index, logs.new_zeros(()))
+    return aten._log_softmax_backward_data(of_logs, logs, 1, dtype).to(input.dtype)

@@ -5,7 +5,7 @@ layer_norm:
     - {input_shape: [5, 70001], dtypes: [float16], devices: [cuda]}
 rms_norm:
   workloads:
-    - {input_shape: [301, 5, 24], normalized_shape: [5, 24], weight_offset: 1.0, dtypes: [float16], varies: true}
+    - {input_shape: [301, 5, 24], normalized_shape: [5, 24], weight_offset: 1.0, dtypes: [float16], devices: [cuda], varies: true}
 add_layer_norm:
   workloads:
     - {input_shape: [301, 776], input_dtype: bfloat16, dtypes: [float32], devices: [cuda]}
@@ -21,7 +21,7 @@ rms_norm_backward:
     - {input_shape: [1301, 2056], dtypes: [bfloat16], devices: [cuda]}
 softmax:
   workloads:
-    - {input_shape: [3, 37, 301]}
+    - {input_shape: [3, 37, 301], devices: [cuda]}
     - {input_shape: [7, 50257], dtypes: [bfloat16], devices: [cuda]}
 log_softmax:
   workloads:

@@ -242,3 +242,9 @@ def test_pytorch_gives_the_same_gradient_in_place_of_a_backward_kernel(name, dev
         ours = with_gradient(getattr(ops, name), name, x)
     assert f"{name}_backward" in (tmp_path / "calls.yaml").read_text()
     assert_close(ours, with_gradient(getattr(F, name), name, x))
+
+
+def test_a_cpu_rounds_every_float16_sum_as_pytorch_does():
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).view(-1, 64)
+    for other in every.roll(1), every.roll(3073), every[torch.randperm(len(every))]:
+        assert_close(ops.add_rms_norm(every, other, (64,))[1], every + other, rtol=0, atol=0, equal_nan=True)

@@ -9,7 +9,7 @@ import tilelang.language as T
 from autotune import Workload
 
 from ...pieces.buffers import own_buffers_if
-from ...pieces.halves import as_stored, narrow, widen
+from ...pieces.halves import as_stored
 from ...pieces.signatures import ABSENT, Absent
 from ...pieces.sizes import FLOATS, ceil_div
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
@@ -17,6 +17,8 @@ from ..c_math import SOURCE, exp, greater, lowest, minus
 from ..problem import Problem
 from ..programs import program
 from ..row import Element, Exponentials, Row, Schedule, Term, Terms, present, store, wanted, when
+from .halves import SOURCE as HALVES
+from .halves import narrow, widen
 
 _MOST_KEPT = 2**18  # exponentials. More would not stay in the cache
 _MOST_IN_A_SUM = 256  # terms, before a lane's sum is moved to a longer one
@@ -42,19 +44,19 @@ class Tasks(Schedule):
         return ceil_div(self.outer, self.block)
 
     def rounded(self, value: Expr, dtype: str) -> Expr:
-        return value if dtype == "float32" else widen(T.bind(narrow(T.bind(value), dtype)), dtype)
+        return value if dtype == "float32" else widen(T.bind(narrow(value, dtype)), dtype)
 
     def load(self, tensor: Buffer, *index: Index) -> Expr:
         dtype = self.dtype_of(tensor)
         return widen(tensor[_padded(tensor, index)], dtype) if dtype in FLOATS else tensor[_padded(tensor, index)]
 
     def put(self, tensor: Buffer, index: Sequence[Index], value: Expr) -> None:
-        store(tensor, _padded(tensor, index), narrow(T.bind(value), self.dtype_of(tensor)))
+        store(tensor, _padded(tensor, index), narrow(value, self.dtype_of(tensor)))
 
     @contextmanager
     def _grid(self, count: Index, parallel: bool = False) -> Iterator[Expr]:
         with T.Kernel(count if parallel else 1) as task:
-            T.import_source(SOURCE)
+            T.import_source(SOURCE + HALVES)
             own_buffers_if(True)
             with T.serial(1 if parallel else count) as turn:
                 yield task if parallel else turn

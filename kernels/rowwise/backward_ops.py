@@ -13,7 +13,7 @@ import autotune
 from autotune import Device, TensorSpec, Workload
 
 from . import arguments, checking, cpu, cuda, reference
-from .problem import Problem, outputs_of, plainest, varied
+from .problem import outputs_of, plainest, varied
 
 
 def _output(name: str, workload: Workload) -> TensorSpec | None:
@@ -21,7 +21,7 @@ def _output(name: str, workload: Workload) -> TensorSpec | None:
 
 
 def _loses_untuned(workload: Workload, device: Device) -> bool:
-    return (cuda if device.kind == "cuda" else cpu).loses_untuned(Problem.of(workload), device)
+    return cuda.loses_untuned(workload, device) if device.kind == "cuda" else cpu.loses_untuned(workload)
 
 
 def rowwise_op(*outputs: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:

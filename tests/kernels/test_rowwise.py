@@ -41,28 +41,29 @@ def arguments_of(name, x):
         return (torch.full(x.shape[:1], x.shape[1] - 1, device=x.device),), {"reduction": "none"}
     if "softmax" in name:
         return (-1,), {}
-    return (x.shape[-1:], torch.linspace(1, 2, x.shape[-1], device=x.device).to(x.dtype)), {"eps": 1e-5}
+    return (x.shape[-1:], torch.linspace(1, 2, x.shape[-1]).to(x)), {"eps": 1e-5}
 
 
 def with_gradient(function, name, x):
     arguments, options = arguments_of(name, x)
     out = function(x := x.detach().requires_grad_(), *arguments, **options)
     # A row's sum is small. In log-softmax it multiplies the rounding of the saved result, as it does in PyTorch.
-    given = (torch.arange(out.numel(), device=x.device).cos() + 2 / x.shape[1]).view(out.shape).to(out.dtype)
+    given = (torch.arange(out.numel()).cos() + 2 / x.shape[1]).view(out.shape).to(out)
     return out.detach(), torch.autograd.grad(out, x, given)[0]
 
 
 def assert_like_pytorch(name, x):
-    """The first row's mean of 1e4 has three decimals in float32."""
-    for ours, theirs in zip(
-        *(with_gradient(each, name, x) for each in (getattr(ops, name), exactly(getattr(F, name)))), strict=True
-    ):
-        tolerance = 1.6e-2 if x.itemsize == 2 else 2e-5
-        of_first = max(tolerance, 5e-3 * (name == "layer_norm"))
-        assert_close(ours[0], theirs[0], rtol=of_first, atol=of_first)
-        assert_close(
-            ours[1:], theirs[1:], rtol=tolerance, atol=tolerance, equal_nan=True, msg=lambda text: f"{name}: {text}"
-        )
+    """On a CPU: on CUDA, PyTorch's float64 RMS norm makes a whole row NaN for one infinity."""
+    found, expected = (
+        with_gradient(getattr(ops, name), name, x),
+        with_gradient(exactly(getattr(F, name)), name, x.cpu()),
+    )
+    tolerance = 1.6e-2 if x.itemsize == 2 else 2e-5
+    of_first = max(tolerance, 5e-3 * (name == "layer_norm"))  # its mean of 1e4 has three decimals in float32
+    options = {"equal_nan": True, "msg": lambda text: f"{name}: {text}"}
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours[0].cpu(), theirs[0], rtol=of_first, atol=of_first, **options)
+        assert_close(ours[1:].cpu(), theirs[1:], rtol=tolerance, atol=tolerance, **options)
 
 
 def test_hard_rows(device):

@@ -3,7 +3,7 @@
 import platform
 
 import autotune
-from autotune import Device, Workload
+from autotune import Workload
 
 from ...pieces.passes import PASS_CONFIGS
 from ...pieces.spaces import space_file
@@ -46,8 +46,9 @@ TEMPLATES = (
 )
 
 
-def loses_untuned(problem: Problem, device: Device) -> bool:
+def loses_untuned(workload: Workload) -> bool:
     """A row that is short or not contiguous fills no vectors. Each pass converts float16, or rounds a sum, by hand."""
+    problem = Problem.of(workload)
     rounds_often = problem.op == "add_layer_norm" and problem.specs["sum"].itemsize == 2
     converts = rounds_often or any(spec.dtype == "float16" for spec in problem.read)
     return problem.inner > 1 or problem.width < 32 or converts

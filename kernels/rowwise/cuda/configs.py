@@ -100,6 +100,9 @@ def columns_default() -> Config:
     return {"steps": 32, "threads": 128}
 
 
-def loses_untuned(problem: Problem, device: Device) -> bool:
-    """With a thread for each row, a few long rows leave the card idle."""
-    return problem.inner > 1 and problem.width > 64 and problem.rows < 256 * device.units
+def loses_untuned(workload: Workload, device: Device) -> bool:
+    """With a thread for each row, a few long rows leave the card idle. Column sums are slow outside registers."""
+    problem = Problem.of(workload)
+    if problem.inner > 1:
+        return problem.width > 64 and problem.rows < 256 * device.units
+    return problem.column_sums > 0 and problem.rows > device.units and registers_default(workload, device) is None

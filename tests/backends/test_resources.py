@@ -75,7 +75,8 @@ def test_lean_headers_give_the_same_machine_code_and_name_the_real_files(monkeyp
     )
     op, matrix = autotune.ops.linear.definition, TensorSpec((1024, 1024), "bfloat16")
     workload = op.workload({"input": matrix, "weight": matrix, "bias": None})
-    program = request_for(op, workload, op.default_config(workload, H100), H100).program
+    config = next(each for each in op.default_configs(workload, H100) if each["strategy"] == "hopper")
+    program = request_for(op, workload, config, H100).program  # it includes TileLang's wgmma instructions
     (lean,) = (each.descriptors[program] for each in build([program]))
     monkeypatch.setattr("autotune.backends.cuda._is_plain", lambda kernel: False)
     (whole,) = (each.descriptors[program] for each in build([program]))

@@ -92,7 +92,7 @@ class KernelCall:
         usual = {name: plain(each.default) for name, each in inspect.signature(function).parameters.items()}
         self._usual = next((each for each in self.configs if all(usual.get(k) == v for k, v in each.items())), None)
         self.described: Mapping[str, Any] = {}  # for the lines that repeat its failures
-        self._draws_floats = False  # in a second case, beside given ones
+        self._draws_floats = False  # in further cases, beside given ones
         self._checks = code_hash(profile.ref_prog, profile.manual_check_prog)
         self.has_reference = profile.ref_prog is not None and not profile.skip_check
 
@@ -207,7 +207,9 @@ class KernelCall:
         op = self._op(shapes, tensors)
         if values is not None:
             as_given = AS_GIVEN if self.has_reference else (GIVEN,)  # a vote meets both poisons on each case
-            op.cases = (GIVEN, "typical") if are_incidental or self._draws_floats else as_given
+            # Blank values show nothing, and on a single draw a wrong sum is near enough about once in fifty.
+            drawn = ("typical", "wide") if self._draws_floats else ("typical",) * are_incidental
+            op.cases = (GIVEN, *drawn) if drawn else as_given
         else:
             kind = self.profile.supply_type.name
             other = ("supplied-again", kind) if self.has_reference else ("small", "Auto")

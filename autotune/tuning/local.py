@@ -277,7 +277,7 @@ class LocalExecutor:
         if lost.suspects:
             return
         if lost.status != "memory":
-            if self._start_again(pipeline, lost.message):
+            if lost.status != "machine" and self._start_again(pipeline, lost.message):  # the values may be to blame
                 return
             pipeline.running.end("failed", f"the workload cannot be prepared: {lost.message}")
         elif pipeline.was_crowded:

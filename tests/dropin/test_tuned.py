@@ -217,7 +217,7 @@ def test_a_new_dynamic_size_is_checked_before_it_is_served(device, no_search):
         assert torch.equal(kernel(x), -x)
 
 
-def test_configs_are_compared_though_a_knob_sizes_their_workspace(device):
+def test_configs_are_compared_though_a_knob_sizes_their_workspace(device, capfd):
     def supply(params):
         """On these, the config that skips a part would pass."""
         return [torch.zeros(each.shape, dtype=each.torch_dtype(), device=device) for each in params]
@@ -225,6 +225,7 @@ def test_configs_are_compared_though_a_knob_sizes_their_workspace(device):
     configs = [{"parts": 2, "skipped": 1}, {"parts": 3} | SLOW, {"parts": 4} | FAST]
     kernel = autotune.tuned(configs=lambda: configs, supply_prog=supply)(splitter(device))()
     assert kernel.check == AGREES
+    assert "1 failed (1 wrong)" in capfd.readouterr().err  # on CUDA, the part that it skips is near 0 in the first draw
     assert kernel.config in (configs[2:] if device == "cpu" else configs[1:])
     x, sums, out = (torch.randn(size, device=device) for size in (12, kernel.config["parts"], 1))
     assert kernel(x, sums, out) == []

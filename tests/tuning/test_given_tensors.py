@@ -20,6 +20,8 @@ from autotune.core.device import choose
 from autotune.manifest.options import TuningOptions
 from autotune.runtime.dispatch import forget_plans
 from autotune.store.winners import Winner
+from autotune.tuning.local import LocalExecutor
+from autotune.workers.events import Done, Lost
 from autotune.workers.prover import prover
 
 
@@ -99,6 +101,18 @@ def test_an_op_that_needs_special_floats_is_checked_on_the_given_ones_alone(monk
     assert greatest_of_sorted.tune(x, 5, progress=False).status == "cached"
     monkeypatch.setattr(prover, "check", None)
     assert_served(greatest_of_sorted, x, 5)
+
+
+def test_a_fault_of_the_machine_is_no_reason_to_check_on_fewer_values(monkeypatch):
+    on_event, faults = LocalExecutor._on_event, [Lost("machine", "its worker was stopped by SIGTERM")]
+
+    def losing_the_first_job(self, pipeline, event):
+        if not faults or isinstance(event, Done):
+            on_event(self, pipeline, faults.pop() if faults else event)
+
+    monkeypatch.setattr(LocalExecutor, "_on_event", losing_the_first_job)
+    with pytest.raises(autotune.BuildError, match="stopped by SIGTERM"):
+        hasty_sums.tune(*segments(SHORT), progress=False)
 
 
 def test_aliased_and_updated_arguments_are_copied_as_they_are_for_every_run(cache):

@@ -140,6 +140,8 @@ def _served_by(op: Any) -> Any:
         loss = _Loss(op, weight, -100 if ignore_index is None else ignore_index, reduction, label_smoothing)
         given = [each for each in (*tensors, target, weight) if each is not None]
         is_whole = is_traced() or is_watched(False) or target.numel() <= CHUNK_ROWS
+        # With 50,257 words, GPT-2's gradients were 5% off on an H200. Chunks in cuBLAS's unaligned kernels are suspect.
+        is_whole = is_whole or (input.is_cuda and len(linear_weight) % 2 == 1 and given[0].itemsize == 2)
         with torch.autocast(kind, enabled=False):
             if is_whole or any(map(is_func_wrapped, given)) or (weight is not None and weight.requires_grad):
                 total = loss.at_once(*tensors, target.flatten())  # type: ignore[arg-type,call-arg]

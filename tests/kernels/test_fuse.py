@@ -25,6 +25,13 @@ Count = TypeAliasType("Count", int)
 Shaped = type("Shaped", (), {"array_type": torch.Tensor})  # as jaxtyping makes them
 
 
+@pytest.fixture(autouse=True)
+def built_in_gelu_is_not_hidden():
+    """From the manifests of later tests, by the function of that name below."""
+    yield
+    registry._ops.pop("gelu", None)
+
+
 def hardswish(x):
     return x * torch.clamp(x + 3, 0, 6) / 6
 

@@ -309,3 +309,19 @@ def test_linear_cross_entropy_with_nothing_to_score_and_with_bad_arguments():
         ops.linear_cross_entropy(x, weight.t(), ignored)
     with pytest.raises(autotune.ArgumentError, match="an int64 class for each row"):
         ops.linear_cross_entropy(x, weight, ignored[1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("words", [50257, 50264])
+def test_gradients_for_a_real_vocabulary_are_as_exact_as_pytorchs(words, monkeypatch):
+    monkeypatch.setattr(chunked, "CHUNK_ROWS", 1024)
+    hidden, weight = torch.randn(8192, 768, device="cuda") + 0.5, torch.randn(words, 768, device="cuda") * 0.02
+    target = torch.randint(30000, (8192,), device="cuda")
+
+    def derivatives(loss, dtype):
+        leaves = [each.bfloat16().to(dtype).requires_grad_() for each in (hidden, weight)]
+        return torch.autograd.grad(loss(*leaves, target), leaves)
+
+    exact = derivatives(lambda x, w, target: F.cross_entropy(F.linear(x, w), target), torch.float32)
+    for found, expected in zip(derivatives(ops.linear_cross_entropy, torch.bfloat16), exact, strict=True):
+        assert (found - expected).norm() < 0.01 * expected.norm()

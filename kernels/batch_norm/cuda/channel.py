@@ -13,12 +13,13 @@ import tilelang.language as T
 from autotune import Device, Workload
 
 from ...pieces.signatures import ABSENT, tensor
+from ...pieces.sizes import is_hopper_or_later
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
 from ..tensors import Activations, widened, with_bounds
 from .blocks import Blocks, channel_blocks
-from .shares import Share, collect_sums, last_turn, overlaps_launches, publish_sums
+from .shares import Share, collect_sums, last_turn, publish_sums
 from .sums import ChannelState
 from .tile import Place, Tile
 
@@ -115,7 +116,7 @@ def whole_channels(blocks: Blocks, device: Device, formulas: Formulas, tensors: 
 @T.macro
 def shared_channels(blocks: Blocks, device: Device, formulas: Formulas, tensors: Activations, partials: Buffer) -> None:
     """A launch for each pass, with `splits` blocks for each channel."""
-    problem, splits, overlaps = blocks.problem, blocks.splits, overlaps_launches(device)
+    problem, splits, overlaps = blocks.problem, blocks.splits, is_hopper_or_later(device)
 
     # The first pass: each block leaves the sums of its share in `partials`.
     with T.Kernel(problem.channels * splits, threads=blocks.threads) as index:

@@ -14,13 +14,13 @@ from autotune import Device, Workload
 
 from ...pieces.buffers import assign, at_most, once, opaque, row_of
 from ...pieces.signatures import ABSENT, tensor
-from ...pieces.sizes import WARP, ceil_div
+from ...pieces.sizes import WARP, ceil_div, is_hopper_or_later
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
 from ..tensors import Activations, widened, with_bounds
 from .blocks import Blocks, channels_in_vector, column_blocks
-from .shares import Share, collect_sums, last_turn, overlaps_launches, publish_sums
+from .shares import Share, collect_sums, last_turn, publish_sums
 from .sums import ChannelState
 from .tile import Place, Tile
 
@@ -88,7 +88,7 @@ def by_columns(blocks: Blocks, device: Device, formulas: Formulas, tensors: Acti
     """`lanes` is for the channels whose elements a thread holds, and `total` for the one that its team finishes."""
     problem, merges = blocks.problem, partials is not ABSENT
     two_launches = merges and not blocks.persistent
-    overlaps = two_launches and overlaps_launches(device)
+    overlaps = two_launches and is_hopper_or_later(device)
 
     if two_launches:
         with T.Kernel(blocks.count, threads=blocks.threads) as index:

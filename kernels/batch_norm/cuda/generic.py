@@ -13,13 +13,14 @@ from autotune import Device, TensorSpec, Workload
 
 from ...pieces.buffers import alias, opaque
 from ...pieces.signatures import ABSENT, as_size, tensor_of_any_size
+from ...pieces.sizes import is_hopper_or_later
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
 from ..formulas import Backward, Formulas, Forward
 from ..problem import Problem
 from ..tensors import Activations, widened
 from .columns import by_columns
 from .generic_configs import GenericBlocks, Sizes, generic_blocks
-from .shares import Share, collect_sums, overlaps_launches, publish_sums
+from .shares import Share, collect_sums, publish_sums
 from .sums import ChannelState
 from .tile import Place, Tile
 
@@ -123,7 +124,7 @@ def by_channel(
 ) -> None:
     """The launches of channel.py, and inference too."""
     problem, two_launches = blocks.problem, partials is not ABSENT
-    overlaps = two_launches and overlaps_launches(device)
+    overlaps = two_launches and is_hopper_or_later(device)
 
     if two_launches:
         with T.Kernel(blocks.count, threads=blocks.threads) as index:

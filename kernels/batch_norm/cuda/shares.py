@@ -6,8 +6,6 @@ would add in another order on each run.
 
 import tilelang.language as T
 
-from autotune import Device
-
 from ...pieces.buffers import once, row_of
 from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Expr, Index
@@ -45,11 +43,6 @@ def last_turn(blocks: Blocks) -> Index:
     """Hidden if it is symbolic. TileLang would test `(-steps >> 3) + tiles`, which CUDA 13.0's ptxas gets wrong."""
     last = blocks.tiles - 1
     return last if isinstance(last, int) else once(last)
-
-
-def overlaps_launches(device: Device) -> bool:
-    """From Hopper on, a second launch may start early, and load its first tile while the first launch ends."""
-    return int(device.arch.strip("sm_a")) >= 90
 
 
 @T.macro

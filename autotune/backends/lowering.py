@@ -18,6 +18,7 @@ from ..core.device import Device
 from ..core.errors import BuildError, DefinitionError
 from ..core.workload import digest, dtype_name
 from . import BACKENDS, names, resources
+from .clusters import waiting_for_earlier_launches
 from .isolation import tilelang_at_work
 from .program import FLAGS, Descriptor, Program
 
@@ -65,6 +66,7 @@ def lower(program: Program) -> Lowered:
     if backend.TAKES_POINTERS:
         lowered.descriptor.update(_describe_c_call(program, lowered.device_module))
     else:
+        lowered.device_module = waiting_for_earlier_launches(lowered.device_module)
         resources.require_launchable(resources.of_launches(lowered.device_module, ""), program.device)
         functions = lowered.device_module.functions.values()
         lowered.descriptor["grid_barrier"] = any(each.attrs.get("use_cooperative_groups") for each in functions)

@@ -82,5 +82,11 @@ def _after_forward(input: Tensor, target: Tensor, weight: Tensor | None, ignore_
     }
 
 
+def _likely(input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> dict[str, Tensor]:
+    """Every class counts as much as the target. A wide row's true probabilities would all lie within the tolerance."""
+    found = _after_forward(input, target, weight, ignore_index)
+    return found | {"log_sum": input.float().mean(reference.class_dim(input)) - found["peak"]}
+
+
 LOSS_INPUTS: Inputs = {"typical": _targets, "large": _large_logits}
-LOSS_BACKWARD_INPUTS: Inputs = {"typical": _after_forward}
+LOSS_BACKWARD_INPUTS: Inputs = {"typical": _after_forward, "likely": _likely}

@@ -5,9 +5,11 @@ Most tests have one width, so that they share their kernels.
 
 import copy
 import math
+from pathlib import Path
 
 import pytest
 import torch
+from autotune_kernels.rowwise.backward_ops import cross_entropy_backward
 from calls.rowwise import exactly
 from conformance import prebuild
 from helpers import H100, served_by, workload_of
@@ -17,7 +19,11 @@ from torch.testing import assert_close
 
 import autotune
 from autotune import ops
+from autotune.checking.check import WrongResultError, check
+from autotune.core.device import choose
 from autotune.manifest.loading import load
+from autotune.workers.checker import Checker
+from autotune.workers.task import Task
 
 WIDTH = 301
 NAMES = ("layer_norm", "rms_norm", "softmax", "log_softmax", "cross_entropy")
@@ -243,6 +249,25 @@ def test_pytorch_gives_the_same_gradient_in_place_of_a_backward_kernel(name, dev
         ours = with_gradient(getattr(ops, name), name, x)
     assert f"{name}_backward" in (tmp_path / "calls.yaml").read_text()
     assert_close(ours, with_gradient(getattr(F, name), name, x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_check_sees_one_lost_probability_in_a_wide_row(dtype):
+    function, logits = cross_entropy_backward, torch.empty(4, 50257, dtype=dtype)
+    one, per_row = torch.empty(()), torch.empty(4)
+    workload = workload_of(function, one, logits, per_row.long(), None, per_row, per_row, one)
+    checker = Checker(Task.of(function.definition, workload, choose("cpu"), Path(), None, timeout=30))
+
+    def check_with(lost):
+        def kernel(*arguments):
+            return (function.definition.reference(*arguments).index_fill_(1, torch.tensor(lost, dtype=int), 0),)
+
+        for case in checker.make_cases(checker.recipes):
+            check(case, lambda _: kernel, checker.tolerances, logits.device, 0xFF)
+
+    check_with(lost=[])
+    with pytest.raises(WrongResultError):
+        check_with(lost=[50255])
 
 
 def test_a_cpu_rounds_every_float16_sum_as_pytorch_does():

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core.errors import ArgumentError, UnsupportedError
 from ..runtime import settings
-from ..runtime.watching import count_torch_call
+from ..runtime.watching import count_torch_call, is_left_to_torch
 
 
 def attempt(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -22,6 +22,8 @@ def attempt(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def call_op(op: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """As `attempt`, which is written out to save a call."""
+    if args and is_left_to_torch(op, args[0]):
+        return function(*args, **kwargs)
     try:
         return op(*args, **kwargs)
     except (ArgumentError, UnsupportedError, TypeError):

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, wraps
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, functional
 
-from ..core.errors import DefinitionError
+from ..core.errors import DefinitionError, suggest
 from ..definition.families import BUILT_IN, import_layers
 from ..runtime.watching import is_watched
 from .metaclass import ReplacementMeta, disguised, original_of
@@ -28,22 +28,55 @@ class Layer(metaclass=ReplacementMeta):
     or TorchScript has to see: these run the `forward` of the replaced class. A layer that defines `forward` itself must
     tell them apart with `autotune.watching`.
 
+    `stands_for` names what the replaced `forward` calls: methods of its class, or functions of `torch.nn.functional`.
+
     A layer may add no state, since `patch` only changes the class of an existing module.
     """
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    _shipped = ()  # type: tuple[tuple[Any, str, Any], ...]
+
+    def __init_subclass__(cls, stands_for: Sequence[str] = (), **options: Any) -> None:
         super().__init_subclass__(**options)
         layer: Any = cls
         original: Any = original_of(cls)
+        if original is not cls:
+            cls._shipped = tuple(_as_shipped(original, name) for name in ("forward", *stands_for))
         if original is not cls and hasattr(cls, "tuned_forward") and layer.forward is original.forward:
             layer.forward = _choosing_forward(original)
 
+    @classmethod
+    def is_monkeypatched(cls) -> bool:
+        """Whether a tool, as for LoRA or profiling, has replaced code that the layer stands for. That must then run.
+
+        Call it on the class where you can: torch.compile then guards on the answer once, and not for each layer.
+        """
+        for owner, name, shipped in cls._shipped:  # noqa: SIM110 - a generator would take three times as long
+            if getattr(owner, name) is not shipped:
+                return True
+        return False
+
+
+def _as_shipped(original: type[Module], name: str) -> tuple[Any, str, Any]:
+    """Where the code is kept, and the code. That is None if PyTorch's has been replaced already."""
+    owner = original if hasattr(original, name) else functional
+    if not hasattr(owner, name):
+        raise DefinitionError(f"stands_for names {name!r}, which neither {original.__name__} nor F has")
+    is_replaced = (owner is functional or original.__module__.startswith("torch.")) and not is_pytorchs(
+        getattr(owner, name)
+    )
+    return owner, name, None if is_replaced else getattr(owner, name)
+
+
+def is_pytorchs(function: Any) -> bool:
+    """By its globals, since `functools.wraps` copies `__module__`."""
+    return inspect.isbuiltin(function) or getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
+
 
 def _choosing_forward(original: type[Module]) -> Any:
-    watched, theirs = is_watched, original.forward  # the forward gets other globals
+    watched = is_watched  # the forward gets other globals
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if original.forward is not theirs or watched():
+        if self.is_monkeypatched() or watched():
             return original.forward(self, *args, **kwargs)
         return self.tuned_forward(*args, **kwargs)
 
@@ -96,12 +129,16 @@ class Pattern:
     `float`, or else stand for any value. `run` takes the dtype that the result must have and then those arguments, and
     gives None for a call that it cannot serve. A spelling may return a tuple: its result, and then earlier values that
     the forward may go on to use. `run` then does too. With `fuses`, only `patch(fuse=True)` looks for it.
+
+    `saves` names the parameters that `run` keeps for the backward pass; by default, it may keep any. Where the model's
+    own code would not have kept one, and so is free to overwrite it, `run` gets a copy.
     """
 
     name: str
     spellings: tuple[Callable[..., Any], ...]
     run: Callable[..., Any]
     fuses: bool = False
+    saves: tuple[str, ...] | None = None
 
 
 class Loss(NamedTuple):
@@ -182,6 +219,9 @@ def register_pattern(pattern: Pattern) -> None:
         raise DefinitionError(f"register_pattern takes an autotune.Pattern, not {pattern!r}")
     if not isinstance(pattern.spellings, tuple) or not pattern.spellings or not all(map(callable, pattern.spellings)):
         raise DefinitionError(f"the spellings of the pattern {pattern.name} must be a tuple of one or more functions")
+    names = {name for spelling in pattern.spellings for name in inspect.signature(spelling).parameters}
+    for name in set(pattern.saves or ()) - names:
+        raise DefinitionError(f"the pattern {pattern.name} saves {name!r}; {suggest(name, names)}")
     _patterns.append(pattern)
 
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 from torch.nn import Module
-from torch.nn.modules import module as hooks
 from torch.nn.utils import parametrize
 
 from ..core import torch_private
@@ -23,7 +22,7 @@ from .classes import check_changeable, derive, layer_mixins, unpatched
 from .lowering import MAX_VARIANTS, Variant, lower, saves_calls, serves_functions
 from .matching import Match
 from .metaclass import disguised
-from .module_tracer import is_generated, is_plain, likely_arguments, trace_forward
+from .module_tracer import has_global_hooks, is_generated, is_plain, likely_arguments, trace_forward
 from .patterns import replace_patterns
 from .report import Declined
 from .trace import Trace
@@ -182,17 +181,12 @@ def _new_fused(original: type[Module], fuses: bool = True, swaps: bool = False, 
 
 def _dispatcher(original: type[Module], reach: Reach, variants: list[Variant]) -> Callable[..., Any]:
     # It gets other globals, and so reads these from its closure.
-    registry, watched, failed, on_ops, trace_again = hooks, is_watched, GUARD_FAILED, functions.on_ops, _trace_again
+    hooked, watched, failed = has_global_hooks, is_watched, GUARD_FAILED
+    on_ops, trace_again = functions.on_ops, _trace_again
     is_traced = reach.fuses or reach.swaps
 
     def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_traced and not (
-            registry._global_forward_hooks
-            or registry._global_forward_pre_hooks
-            or registry._global_backward_hooks
-            or registry._global_backward_pre_hooks
-            or watched(False)
-        ):
+        if is_traced and not (hooked() or watched(False)):
             for variant in variants:
                 result = variant(self, args, kwargs)
                 if result is not failed:

@@ -42,13 +42,8 @@ def wrap(trace: Trace, value: Any, source: str, label: str = "an argument") -> A
         return trace.record_tensor(value, source)
     if isinstance(value, torch.nn.Module):
         return trace.wrap_object(trace, value, source)
-    if value is None or kind is bool:
-        trace.guard(f"{source} is {value}")
-        return value
     if kind in CONSTANT_TYPES:
-        is_literal = kind in (int, str) or (kind is float and math.isfinite(value))
-        written = repr(value) if is_literal else trace.name_of(value)
-        trace.guard(f"type(found := {source}) is {trace.name_of(kind)} and found == {written}")
+        trace.guard(_is_still(trace, source, value))
         return value
     if kind in (tuple, list):
         source = trace.bind(source, kind)
@@ -150,10 +145,7 @@ def inline(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: 
     code, name = function.__code__, trace.name_of(function)
     bytecode.check(code)
     trace.guard(f"{name}.__code__ is {trace.name_of(code)}", recheck=False)  # notebooks reload code in place
-    for kind in ("__defaults__", "__kwdefaults__"):
-        if held := getattr(function, kind):  # Dynamo cannot compare them
-            compiling = trace.name_of(torch.compiler.is_compiling)
-            trace.guard(f"{compiling}() or {name}.{kind} is {trace.name_of(held)}", recheck=False)
+    _guard_defaults(trace, function)
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     closure = tuple(cell if variable == "__class__" else _wrap_cell(trace, cell, variable) for variable, cell in cells)
 
@@ -170,6 +162,30 @@ def inline(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: 
     if trace.opaque_calls and bytecode.tests_for_none(code):
         raise Declined("it tests for None, and calls a module that has hooks or cannot be traced")
     return result
+
+
+def _guard_defaults(trace: Trace, function: FunctionType) -> None:
+    name = trace.name_of(function)
+    if held := function.__defaults__:  # Dynamo cannot tell whether it is the same tuple
+        source, compiling = f"{name}.__defaults__", trace.name_of(torch.compiler.is_compiling)
+        trace.guard(f"{_is_still(trace, source, held)} if {compiling}() else {source} is {trace.name_of(held)}", False)
+    for key, value in (function.__kwdefaults__ or {}).items():
+        trace.guard(_is_still(trace, f"({name}.__kwdefaults__ or {{}}).get({key!r}, ...)", value), recheck=False)
+
+
+def _is_still(trace: Trace, source: str, value: Any) -> str:
+    kind = type(value)
+    if value is None or kind is bool:
+        return f"{source} is {value}"
+    if kind in (tuple, list):
+        items = (f" and {_is_still(trace, f'{source}[{index}]', each)}" for index, each in enumerate(value))
+        return f"type({source}) is {kind.__name__} and len({source}) == {len(value)}{''.join(items)}"
+    if kind not in CONSTANT_TYPES:
+        return f"{source} is {trace.name_of(value)}"
+    is_literal = kind in (int, str) or (kind is float and math.isfinite(value))
+    written = repr(value) if is_literal else trace.name_of(value)
+    test = "found != found" if kind is float and math.isnan(value) else f"found == {written}"
+    return f"type(found := {source}) is {trace.name_of(kind)} and {test}"
 
 
 def _wrap_cell(trace: Trace, cell: CellType, label: str) -> CellType:

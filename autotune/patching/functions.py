@@ -121,7 +121,12 @@ def on_ops(function: Any) -> Any:
 
 def redirected(function: Any) -> Any:
     """The function itself, if it names no registered function or would notice the change."""
-    return _redirected(function, function.__code__) if type(function) is FunctionType else function
+    if type(function) is not FunctionType:
+        return function
+    copy = _redirected(function, function.__code__)
+    if copy.__defaults__ is not function.__defaults__ or copy.__kwdefaults__ is not function.__kwdefaults__:
+        copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    return copy
 
 
 @lru_cache(maxsize=1024)
@@ -145,9 +150,7 @@ def _redirected(function: FunctionType, code: CodeType) -> FunctionType:
     cells = [
         CellType(table[key]) if (key := id(_contents(cell))) in table else cell for cell in function.__closure__ or ()
     ]
-    copy = FunctionType(code, _Globals(function, table), None, function.__defaults__, tuple(cells))
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    return FunctionType(code, _Globals(function, table), closure=tuple(cells))
 
 
 def _call_redirected(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,7 +30,7 @@ FEWEST_WORDS = 4096
 FEWEST_LOGITS = 2**22  # with fewer, watching them would take the host longer than their copy takes the device
 FEWEST_DEFERRED_ROWS = 4096  # with fewer, a chunk and its gradient save too little to pay for the copies
 
-_call: ContextVar[logits.Call | None] = ContextVar("call", default=None)
+_call: ContextVar[_ModelCall | None] = ContextVar("call", default=None)
 _habits: WeakKeyDictionary[nn.Module, dict[Hashable, logits.Habit]] = WeakKeyDictionary()
 
 
@@ -94,30 +95,47 @@ def watching(dispatcher: Callable[..., Any], may_defer: bool) -> Callable[..., A
     return forward
 
 
+@dataclass(slots=True)
+class _ModelCall:
+    """Its logits are watched only once they turn out to be large, which spares each step of decoding."""
+
+    model: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    may_defer: bool
+    watched: logits.Call | None = None
+
+    def watch(self) -> logits.Call:
+        if self.watched is None:
+            given = (name for name, value in (*enumerate(self.args), *self.kwargs.items()) if value is not None)
+            habit = _habits.setdefault(self.model, {}).setdefault((torch.is_grad_enabled(), *given), logits.Habit())
+            self.watched = logits.Call(habit, self.may_defer)
+        return self.watched
+
+
 def _run_watched(
     forward: Callable[..., Any], may_defer: bool, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     if _call.get() or torch_private.dynamo_callback() or is_watched(False):
         return forward(model, *args, **kwargs)
-    given = (name for name, value in (*enumerate(args), *kwargs.items()) if value is not None)
-    habit = _habits.setdefault(model, {}).setdefault((torch.is_grad_enabled(), *given), logits.Habit())
-    call = logits.Call(habit, may_defer)
-    token = _call.set(call)
+    token = _call.set(call := _ModelCall(model, args, kwargs, may_defer))
     try:
         result = forward(model, *args, **kwargs)
-        habit.returns_copy |= call.make_copies()
+        if call.watched:
+            call.watched.habit.returns_copy |= call.watched.make_copies()
         return result
     finally:
         _call.reset(token)
-        call.end()
+        if call.watched:
+            call.watched.end()
 
 
 def _score(head: Any, layer: type[nn.Module], input: Tensor) -> Tensor:
-    call = _call.get()
-    if call is None or not _is_ordinary(input) or is_checkpointed():
+    outer = _call.get()
+    is_large = outer and type(input) is Tensor and input.numel() * head.out_features >= FEWEST_LOGITS * head.in_features
+    if not (outer and is_large and _is_ordinary(input)) or is_checkpointed():
         return layer.forward(head, input)
-    if input.numel() * head.out_features < FEWEST_LOGITS * head.in_features:
-        return layer.forward(head, input)
+    call = outer.watch()
     if call.may_defer and call.habit.needs_only_loss and (dtype := _deferred_dtype(head, input)):
         return logits.deferred_product(call, input, head.weight, head.bias, dtype)
     result = layer.forward(head, input)
@@ -151,7 +169,7 @@ def _deferred_dtype(head: Any, input: Tensor) -> torch.dtype | None:
         all(_is_ordinary(each) and each.device == input.device and (is_cast or each.dtype == dtype) for each in tensors)
         and input.shape[-1] == head.in_features
         and is_plain(head)
-        and all(getattr(owner, name) is shipped for owner, name, shipped in getattr(head, "_shipped", ()))
+        and not head.is_monkeypatched()
     )
     # These need each call to go as the last one did, or to leave the same memory filled.
     must_repeat = (

@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.nn.modules import module as hooks
 
 from . import bytecode, declarations
+from .declarations import is_pytorchs
 from .function_tracer import wrap
 from .object_tracer import TracedObject, has_own_method
 from .proxies import ObjectProxy
@@ -107,7 +108,7 @@ def _is_leaf(module: nn.Module) -> bool:
     if module._modules or isinstance(module, nn.Identity | nn.Sequential):
         return False
     if (theirs := _replaced(kind) or kind).__module__.startswith("torch.nn.modules."):
-        return all(_is_pytorchs(getattr(*place)) for place in _code_of(theirs))
+        return all(is_pytorchs(getattr(*place)) for place in _code_of(theirs))
     return theirs is not kind
 
 
@@ -119,14 +120,9 @@ def _replaced(kind: type[nn.Module]) -> type[nn.Module] | None:
 
 def _code_of(theirs: type[nn.Module]) -> list[tuple[Any, str]]:
     """Where a program can replace what a layer computes: its forward, and the functions of `F` that this names."""
-    named = bytecode.dotted_names(theirs.forward.__code__) if _is_pytorchs(theirs.forward) else ()
+    named = bytecode.dotted_names(theirs.forward.__code__) if is_pytorchs(theirs.forward) else ()
     functions = sorted(name[1] for name in named if name[0] == "F" and name[1:] and hasattr(functional, name[1]))
     return [(theirs, "forward"), *((functional, name) for name in functions)]
-
-
-def _is_pytorchs(function: Any) -> bool:
-    """By its globals, since `functools.wraps` copies `__module__`."""
-    return inspect.isbuiltin(function) or getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
 
 
 class TracedModule(TracedObject):
@@ -269,7 +265,7 @@ class _Children(Mapping[str, Any]):
 
 def has_own_call(kind: type[nn.Module]) -> bool:
     methods = ((getattr(kind, name), getattr(nn.Module, name)) for name in _CALLING)
-    return not all(own is usual and _is_pytorchs(own) for own, usual in methods)
+    return not all(own is usual and is_pytorchs(own) for own, usual in methods)
 
 
 def _holds(value: Any, kind: Any) -> bool:

@@ -24,8 +24,9 @@ from ..core.errors import (
     warn_once,
 )
 from ..core.workload import TensorSpec, Workload
-from ..definition.calling import call_by_name
+from ..definition.calling import call_by_name, evaluate, parameters_of
 from ..definition.op import Op
+from ..store.winners import Winners
 from . import call_values, kernels, misses, native, settings, stand_in, variants
 from .autocast import Casts, call_with_casts, casts_itself, repeat_casts
 from .background import jobs
@@ -77,6 +78,7 @@ def forget_plans() -> None:
     for dispatcher in list(_dispatchers):
         dispatcher.plans.clear()
         dispatcher.evidence.clear()
+        dispatcher.idle_on_cpu.clear()
     extension.forget()
     for callback in after_forgetting:
         callback()
@@ -103,6 +105,7 @@ class Dispatcher:
         self.build_limits: defaultdict[Path, BuildLimit] = plain.build_limits if plain else defaultdict(BuildLimit)
         self.evidence: dict[Path, Evidence] = plain.evidence if plain else {}  # both are by cache folder
         self.stand_ins: dict[Hashable, StandIn] = {}  # apart from the plans, so that a call which waits finds none
+        self.idle_on_cpu: dict[Settings | None, bool] = {}  # whether PyTorch serves every call on a CPU
         self._recomputed: set[str] = set()  # workloads that PyTorch has stood in for under checkpointing
         self._outputs = op.output_names
         self._handed: dict[str, Launch] = {}
@@ -111,6 +114,7 @@ class Dispatcher:
     def forget(self) -> None:
         """Make later calls plan again."""
         self.plans.clear()
+        self.idle_on_cpu.clear()
         extension.forget()
 
     @torch_private.never_compiled
@@ -310,6 +314,8 @@ class Dispatcher:
             return Plan("torch", partial(_counted, count, self._torch_plan(workload).launch))
         if found := self._resolution(workload, place, active, waits).find():
             return found if isinstance(found, StandIn) else self._kernel_plan(found, active)
+        if place.kind == "cpu" and active not in self.idle_on_cpu:
+            self.idle_on_cpu[active] = _is_idle(self.op, place, active)
         plan = self._torch_plan(workload)
         if workload.key in self._recomputed:  # a second pass may be to come, and must save what the first did
             plan.through_torch = None
@@ -355,6 +361,14 @@ class Dispatcher:
 
     def _torch_plan(self, workload: Workload) -> Plan:
         return Plan("torch", *torch_launches(self.op, workload))
+
+
+def _is_idle(op: Op, device: Device, active: Settings) -> bool:
+    """Whether PyTorch serves every workload on this kind of device."""
+    rule = op.torch_if_untuned
+    if active.on_miss != "nearest" or (callable(rule) and any(each.name != "device" for each in parameters_of(rule))):
+        return False
+    return bool(evaluate(rule, {"device": device})) and not Winners(active.cache_dir).has_any(op.name, device.kind)
 
 
 def _dispatcher_of(op: Op) -> Dispatcher:

@@ -13,7 +13,9 @@ from torch.nn import Module
 from ..core import torch_private
 from ..core.torch_private import dispatch_mode_count, has_function_mode, is_exporting, is_jit_tracing
 from . import dispatch
+from .settings import state
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _GETATTR = Module.__getattr__  # torch.fx replaces it while it traces, which is quicker to see than its flag
 
 
@@ -31,6 +33,20 @@ def is_watched(by_layer: bool = True) -> bool:
         return False
     if by_layer:
         count_torch_call()
+    return True
+
+
+def is_left_to_torch(op: Any, tensor: Any) -> bool:
+    """Whether no kernel of the op can serve a tensor on this device, so that the caller may skip it. That is counted.
+
+    It is known only on a CPU, of an op that has no winners there and whose `torch_if_untuned` holds for any workload.
+    A step of decoding is mostly such calls, and the way through the op would make it up to a tenth slower.
+    """
+    if is_dynamo_compiling() or not op.dispatcher.idle_on_cpu.get(state.active):
+        return False
+    if type(tensor) not in _PLAIN or not tensor.is_cpu or dispatch_mode_count() or is_jit_tracing():
+        return False
+    dispatch.counts["torch"] += 1
     return True
 
 

@@ -166,6 +166,11 @@ class Winners:
         names = {first_of(path).name for place in places for path in place.glob(f"{own.name[:SHARED_DIGITS]}*.json")}
         return [winner for name in sorted(names) for winner in self._find(own.with_name(name))]
 
+    def has_any(self, op: str, kind: str) -> bool:
+        """For any workload of the op, on any device of this kind."""
+        places = (place for folder in (self.folder, *self.shipped_folders(op)) for place in folder.glob(f"*/{op}"))
+        return any(kind_of(place.parent.name) == kind and any(place.glob("*.json")) for place in places)
+
     def stored_as(self, workload: Workload, device: Device) -> Workload:
         """What tuning it stores a winner for. A winner whose key has no ranges is that of the ones it was timed in."""
         if workload.is_ranged or not (sizes := workload.dynamic_sizes):

@@ -12,7 +12,7 @@ from torch import Tensor
 from autotune import Fusion, Layer, Step, register_function, register_fusion, register_layer
 from autotune.watching import is_traced, is_watched
 
-from ..pieces.modules import as_shipped, is_monkeypatched, torch_forward, weight_and_bias
+from ..pieces.modules import torch_forward, weight_and_bias
 from .definition import batch_norm, batch_norm_activation, batch_norm_relu
 from .reference import unversioned
 from .steps import ADD, OTHER_ACTIVATIONS, RELU
@@ -25,7 +25,7 @@ class _TunedBatchNorm(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
-            if is_monkeypatched(self):
+            if self.is_monkeypatched():
                 return super().forward(input)  # type: ignore[misc]
             if not is_watched():
                 return batch_norm.nowait(input, *begin_batch(self, input))
@@ -63,24 +63,18 @@ def begin_batch(layer: Any, input: Tensor) -> tuple[Any, ...]:
 
 
 @register_layer
-class BatchNorm1d(_TunedBatchNorm, torch.nn.BatchNorm1d, replaces=torch.nn.BatchNorm1d):
+class BatchNorm1d(_TunedBatchNorm, torch.nn.BatchNorm1d, replaces=torch.nn.BatchNorm1d, stands_for=["batch_norm"]):
     """`torch.nn.BatchNorm1d`, on tuned kernels."""
 
-    _shipped = as_shipped(torch.nn.BatchNorm1d, "batch_norm")
-
 
 @register_layer
-class BatchNorm2d(_TunedBatchNorm, torch.nn.BatchNorm2d, replaces=torch.nn.BatchNorm2d):
+class BatchNorm2d(_TunedBatchNorm, torch.nn.BatchNorm2d, replaces=torch.nn.BatchNorm2d, stands_for=["batch_norm"]):
     """`torch.nn.BatchNorm2d`, on tuned kernels."""
 
-    _shipped = as_shipped(torch.nn.BatchNorm2d, "batch_norm")
-
 
 @register_layer
-class BatchNorm3d(_TunedBatchNorm, torch.nn.BatchNorm3d, replaces=torch.nn.BatchNorm3d):
+class BatchNorm3d(_TunedBatchNorm, torch.nn.BatchNorm3d, replaces=torch.nn.BatchNorm3d, stands_for=["batch_norm"]):
     """`torch.nn.BatchNorm3d`, on tuned kernels."""
-
-    _shipped = as_shipped(torch.nn.BatchNorm3d, "batch_norm")
 
 
 def _run_with_relu(layer: torch.nn.Module, input: Tensor, residual: Tensor | None = None) -> Tensor:

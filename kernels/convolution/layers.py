@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from autotune import Layer, register_function, register_layer
 from autotune.watching import is_fx_tracing, is_watched
 
-from ..pieces.modules import as_shipped, is_monkeypatched, weight_and_bias
+from ..pieces.modules import weight_and_bias
 from .definition import conv2d
 
 __all__ = ["Conv2d"]
@@ -18,14 +18,12 @@ register_function(torch.nn.functional.conv2d, conv2d)
 
 
 @register_layer
-class Conv2d(Layer, torch.nn.Conv2d, replaces=torch.nn.Conv2d):
+class Conv2d(Layer, torch.nn.Conv2d, replaces=torch.nn.Conv2d, stands_for=["conv2d", "_conv_forward"]):
     """`torch.nn.Conv2d`, on tuned kernels."""
-
-    _shipped = as_shipped(torch.nn.Conv2d, "conv2d", "_conv_forward")
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
-            if is_monkeypatched(Conv2d) or "_conv_forward" in self.__dict__:
+            if Conv2d.is_monkeypatched() or "_conv_forward" in self.__dict__:
                 return torch.nn.Conv2d.forward(self, input)
             # The short way. A compiled graph goes the long one, so that it guards on `_conv_forward`.
             is_usual = type(self) is Conv2d and self.padding_mode == "zeros"
@@ -40,7 +38,7 @@ class Conv2d(Layer, torch.nn.Conv2d, replaces=torch.nn.Conv2d):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Subclasses override this, so `forward` must go through it."""
         if not torch.jit.is_scripting():  # noqa: SIM102
-            if is_monkeypatched(Conv2d):
+            if Conv2d.is_monkeypatched():
                 return torch.nn.Conv2d._conv_forward(self, input, weight, bias)
         is_padded = self.padding_mode != "zeros"
         if is_padded:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.ao.nn import qat
 
 from autotune import Layer, register_function, register_layer
-from autotune.watching import is_watched
+from autotune.watching import is_left_to_torch, is_watched
 
-from ..pieces.modules import as_shipped, is_monkeypatched, torch_forward, weight_of
+from ..pieces.modules import torch_forward, weight_of
 from . import indices
 from .definition import embedding, embedding_bag, qat_embedding, qat_embedding_bag
 from .observing import table_of
@@ -23,9 +23,9 @@ register_function(torch.nn.functional.embedding, embedding)
 register_function(torch.nn.functional.embedding_bag, embedding_bag)
 
 
-def _serve(layer: Any, function: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
-    if is_monkeypatched(layer):
-        return layer._shipped[0][0].forward(layer, *inputs)
+def _serve(layer: Any, theirs: Any, function: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+    if layer.is_monkeypatched():
+        return theirs.forward(layer, *inputs)
     if is_watched() or _has_no_shape(inputs[0]):
         return layer._torch_forward(*inputs)
     return function(layer, *inputs)
@@ -100,49 +100,46 @@ def _uncompiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 @register_layer
-class Embedding(Layer, torch.nn.Embedding, replaces=torch.nn.Embedding):
+class Embedding(Layer, torch.nn.Embedding, replaces=torch.nn.Embedding, stands_for=["embedding"]):
     """`torch.nn.Embedding`, on tuned kernels."""
 
-    _shipped = as_shipped(torch.nn.Embedding, "embedding")
     _torch_forward = torch_forward(torch.nn.Embedding)
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
-            return _serve(self, _look_up, input)
+            if is_left_to_torch(embedding.nowait, input):
+                return torch.nn.Embedding.forward(self, input)
+            return _serve(self, torch.nn.Embedding, _look_up, input)
         return self._torch_forward(input)
 
 
 @register_layer
-class EmbeddingBag(Layer, torch.nn.EmbeddingBag, replaces=torch.nn.EmbeddingBag):
+class EmbeddingBag(Layer, torch.nn.EmbeddingBag, replaces=torch.nn.EmbeddingBag, stands_for=["embedding_bag"]):
     """`torch.nn.EmbeddingBag`, on tuned kernels."""
 
-    _shipped = as_shipped(torch.nn.EmbeddingBag, "embedding_bag")
     _torch_forward = torch_forward(torch.nn.EmbeddingBag)
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         if not torch.jit.is_scripting():
-            return _serve(self, _pool, input, offsets, per_sample_weights)
+            return _serve(self, torch.nn.EmbeddingBag, _pool, input, offsets, per_sample_weights)
         return self._torch_forward(input, offsets, per_sample_weights)
 
 
 @register_layer
-class QATEmbedding(Layer, qat.Embedding, replaces=qat.Embedding):
+class QATEmbedding(Layer, qat.Embedding, replaces=qat.Embedding, stands_for=["embedding"]):
     """`torch.ao.nn.qat.Embedding`, which quantizes only the rows that are looked up."""
 
-    _shipped = as_shipped(qat.Embedding, "embedding")
     _torch_forward = torch_forward(qat.Embedding)
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return _serve(self, _uncompiled(_look_up_quantized), input)
+            return _serve(self, qat.Embedding, _uncompiled(_look_up_quantized), input)
         return self._torch_forward(input)
 
 
 @register_layer
-class QATEmbeddingBag(Layer, qat.EmbeddingBag, replaces=qat.EmbeddingBag):
+class QATEmbeddingBag(Layer, qat.EmbeddingBag, replaces=qat.EmbeddingBag, stands_for=["embedding_bag"]):
     """`torch.ao.nn.qat.EmbeddingBag`, which quantizes only the rows that are looked up."""
-
-    _shipped = as_shipped(qat.EmbeddingBag, "embedding_bag")
 
     def _torch_forward(self, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
         """PyTorch's own has no annotations, so TorchScript would not let it be passed None."""
@@ -162,5 +159,5 @@ class QATEmbeddingBag(Layer, qat.EmbeddingBag, replaces=qat.EmbeddingBag):
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         if not torch.jit.is_scripting():
-            return _serve(self, _uncompiled(_pool_quantized), input, offsets, per_sample_weights)
+            return _serve(self, qat.EmbeddingBag, _uncompiled(_pool_quantized), input, offsets, per_sample_weights)
         return self._torch_forward(input, offsets, per_sample_weights)

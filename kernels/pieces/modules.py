@@ -1,9 +1,7 @@
 """What the families' layers share."""
 
-import inspect
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
@@ -29,25 +27,3 @@ def torch_forward(layer: type[nn.Module]) -> Callable[..., Tensor]:
     """To be stored as `_torch_forward`: TorchScript cannot compile `super()`, and goes by a function's own name."""
     forward = layer.forward
     return FunctionType(forward.__code__, forward.__globals__, "_torch_forward", forward.__defaults__)
-
-
-def as_shipped(layer: type[nn.Module], function: str, *methods: str) -> tuple[tuple[Any, str, Any], ...]:
-    """To be stored as `_shipped`: the code of PyTorch's that a layer's op stands for. `function` is one of `F`."""
-    places = [*((layer, name) for name in ("forward", *methods)), (nn.functional, function)]
-    return tuple((owner, name, _if_pytorchs(getattr(owner, name))) for owner, name in places)
-
-
-def _if_pytorchs(function: Any) -> Any:
-    module = getattr(function, "__globals__", {}).get("__name__", "")  # `wraps` would have copied `__module__`
-    return function if inspect.isbuiltin(function) or module.startswith("torch.") else None
-
-
-def is_monkeypatched(layer: Any) -> bool:
-    """Tools for LoRA, tiling and profiling put their own code in place of PyTorch's, and that must then run.
-
-    Pass the class where you can: torch.compile then guards on the answer once, and not for each layer.
-    """
-    for owner, name, shipped in layer._shipped:  # noqa: SIM110 - a generator would take three times as long
-        if getattr(owner, name) is not shipped:
-            return True
-    return False

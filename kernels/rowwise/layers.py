@@ -6,7 +6,7 @@ from torch import Tensor
 from autotune import Layer, register_function, register_layer
 from autotune.watching import is_watched
 
-from ..pieces.modules import as_shipped, is_monkeypatched, weight_and_bias, weight_of
+from ..pieces.modules import weight_and_bias, weight_of
 from .definition import layer_norm, rms_norm
 from .reference import default_eps
 
@@ -17,14 +17,12 @@ register_function(torch.nn.functional.rms_norm, rms_norm)
 
 
 @register_layer
-class LayerNorm(Layer, torch.nn.LayerNorm, replaces=torch.nn.LayerNorm):
+class LayerNorm(Layer, torch.nn.LayerNorm, replaces=torch.nn.LayerNorm, stands_for=["layer_norm"]):
     """`torch.nn.LayerNorm`, on tuned kernels."""
-
-    _shipped = as_shipped(torch.nn.LayerNorm, "layer_norm")
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, and only in this spelling
-            if is_monkeypatched(LayerNorm):
+            if LayerNorm.is_monkeypatched():
                 return torch.nn.LayerNorm.forward(self, input)
             if not (is_watched() or getattr(input, "is_nested", False)):
                 weight, bias = weight_and_bias(self)
@@ -33,14 +31,12 @@ class LayerNorm(Layer, torch.nn.LayerNorm, replaces=torch.nn.LayerNorm):
 
 
 @register_layer
-class RMSNorm(Layer, torch.nn.RMSNorm, replaces=torch.nn.RMSNorm):
+class RMSNorm(Layer, torch.nn.RMSNorm, replaces=torch.nn.RMSNorm, stands_for=["rms_norm"]):
     """`torch.nn.RMSNorm`, on tuned kernels."""
-
-    _shipped = as_shipped(torch.nn.RMSNorm, "rms_norm")
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if is_monkeypatched(RMSNorm):
+            if RMSNorm.is_monkeypatched():
                 return torch.nn.RMSNorm.forward(self, x)
             if not (is_watched() or getattr(x, "is_nested", False)):
                 eps = default_eps(x.dtype) if self.eps is None else self.eps  # the op would take longer to find it

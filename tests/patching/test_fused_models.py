@@ -167,16 +167,31 @@ def test_a_compiled_model_notices_a_method_that_one_module_is_given_later(owner,
         torch.testing.assert_close(compiled(x), model(x))
 
 
-def test_a_later_change_to_a_forwards_defaults_is_followed():
-    def forward(self, x, scale=2, *, shift=0):
-        return self.relu(self.bn(x)) * scale + shift
+@pytest.mark.parametrize("way", ["traced", "compiled", "untraceable"])
+def test_a_later_change_to_a_forwards_defaults_is_followed(way):
+    def forward(self, x, scale=2, sizes=(1, 2), after=torch.sin, *, shift=0):
+        return after(self.relu(self.bn(x)) * scale + shift) * sizes[1]
 
-    model, patched = with_patched(net(forward), fuse=True)
+    def untraceable(self, x, scale=2, sizes=(1, 2), after=torch.sin, *, shift=0):
+        with torch.no_grad():
+            return after(torch.mm(x[0, 0], x[0, 0].t()) * scale + shift) * sizes[1]
+
+    own = untraceable if way == "untraceable" else forward
+    model, patched = with_patched(net(own), fuse=True)
+    torch.compiler.reset()
+    run = torch.compile(patched, backend="eager", fullgraph=True) if way == "compiled" else patched
     x = torch.randn(SHAPE)
     with autotune.configure(on_miss="torch", allow_torch=True):
-        for kind, defaults in [("__defaults__", (2,)), ("__defaults__", (3,)), ("__kwdefaults__", {"shift": 1})]:
-            setattr(forward, kind, defaults)
-            torch.testing.assert_close(patched(x), model(x))
+        for change in [
+            lambda: None,
+            lambda: setattr(own, "__defaults__", (3, (1, 2), torch.sin)),
+            lambda: setattr(own, "__defaults__", (2, (1, 3), torch.sin)),
+            lambda: setattr(own, "__defaults__", (2, (1, 2), torch.cos)),
+            lambda: own.__kwdefaults__.update(shift=2),
+            lambda: setattr(own, "__kwdefaults__", {"shift": 1}),
+        ]:
+            change()
+            torch.testing.assert_close(run(x), model(x), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("compile_first", [False, True])

@@ -1,14 +1,19 @@
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import served_by
+from helpers import served_by, workload_of
 from patch_models import SHAPE, Initialised, ResNet, check_same, with_patched
+from stored_winners import store_winner
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import autotune
+from autotune import ops, watching
+from autotune.core.device import choose
+from autotune.runtime.dispatch import forget_plans
 
 pytestmark = pytest.mark.quick
 
@@ -211,3 +216,25 @@ def test_only_the_classes_that_are_named_are_swapped():
     assert [
         isinstance(layer, autotune.nn.Conv2d | autotune.nn.BatchNorm2d | autotune.nn.Linear) for layer in model
     ] == [False, True, True]
+
+
+def test_a_layer_skips_an_op_that_has_nothing_to_offer_on_a_cpu(tmp_path):
+    layer, x, op = autotune.nn.Linear(16, 8).requires_grad_(False), torch.randn(4, 16), ops.linear.definition
+
+    def is_skipped():
+        assert served_by(lambda: layer(x[:2]))[1] == {"torch": 1}
+        return watching.is_left_to_torch(ops.linear.nowait, x)
+
+    with autotune.configure(cache_dir=tmp_path, allow_torch=True, on_miss="nearest"):
+        assert is_skipped()
+        assert is_skipped()
+        assert not watching.is_left_to_torch(ops.linear.nowait, x.to("meta"))
+        with autotune.configure(on_miss="error"), pytest.raises(autotune.NotTunedError):
+            layer(x)
+        with autotune.record(tmp_path / "calls.yaml"):
+            layer(x)
+        assert "linear" in (tmp_path / "calls.yaml").read_text()
+        workload, device = workload_of(ops.linear, x, layer.weight, layer.bias), choose("cpu")
+        store_winner(tmp_path, SimpleNamespace(op=op, workload=workload), device, op.default_config(workload, device))
+        forget_plans()
+        assert not is_skipped()

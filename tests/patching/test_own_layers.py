@@ -94,6 +94,18 @@ def test_a_mode_gets_the_replaced_forward(x):
         assert served_by(lambda: TunedSine()(x))[1] == {"torch": 1}
 
 
+def test_a_layer_knows_when_the_code_that_it_stands_for_is_replaced(monkeypatch):
+    class Tuned(autotune.Layer, nn.Mish, replaces=nn.Mish, stands_for=["mish"]):
+        def tuned_forward(self, x):
+            return "tuned"
+
+    assert Tuned()(1) == "tuned"
+    monkeypatch.setattr(F, "mish", lambda x, inplace: "replaced")
+    assert (Tuned.is_monkeypatched(), Tuned()(1)) == (True, "replaced")
+    with pytest.raises(autotune.DefinitionError, match="stands_for names 'mush'"):
+        type(Tuned)("Misspelt", (autotune.Layer, nn.Mish), {"__module__": ""}, replaces=nn.Mish, stands_for=["mush"])
+
+
 def fusions_in(model, patched, x):
     fused.clear()
     assert_close(patched(x), model(x))

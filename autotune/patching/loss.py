@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..core.torch_private import without_autocast
+from ..core.torch_private import is_alias_of, without_autocast
 from ..runtime.watching import is_checkpointed
 from . import declarations
 from .calls import attempt
@@ -92,6 +92,8 @@ def loss_from(source: Source, steps: Sequence[Step], args: Sequence[Any], kwargs
     if weights:
         loss = attempt(ops.of_product, rows, weights[0], target, linear_bias=(*weights, None)[1], **given)
     else:
+        if torch.is_grad_enabled() and rows.requires_grad and is_alias_of(rows, source.tensors[0]):
+            rows = rows.clone()  # the op saves them and PyTorch's loss does not, so the caller may overwrite them
         loss = attempt(ops.of_logits, rows, target, **given)
     if loss is None or not loss.requires_grad:
         return loss

@@ -140,7 +140,7 @@ def _extend(trace: Trace, match: Match, user: Node, step: Step) -> None:
         if not isinstance(other, Node):
             raise Declined(f"the {step.name} after it takes a constant")
         if other is operands[0]:
-            if in_place and not (_is_new_tensor(other) and len(other.users) == 1):
+            if in_place and not (is_new_tensor(other) and len(other.users) == 1):
                 raise Declined(f"the {step.name} after it overwrites a tensor that may be used elsewhere")
             match.leading.append(other)
         # The fused call may save it for the backward pass, which the step did not.
@@ -202,7 +202,7 @@ def _default_options(layer: type[nn.Module]) -> dict[str, Any]:
     return {each.name: each.default for each in named if each.name not in ("inplace", "min_value", "max_value")}
 
 
-def _is_new_tensor(node: Any) -> bool:
+def is_new_tensor(node: Any) -> bool:
     if not isinstance(node, Node) or node.meta.get("opaque"):
         return False
     is_fusable = any(begins(node, fusion) for fusion in declarations.fusions())
@@ -227,8 +227,8 @@ def _check_crossing(trace: Trace, match: Match, node: Node) -> None:
     start = match.nodes[0]
     if changes_an_operand(trace, node):
         target = node.args[0] if node.args and "out" not in node.kwargs else None
-        is_later = isinstance(target, Node) and _is_new_tensor(target) and target > start
-        is_state = getattr(target, "op", "") == "get_attr" and _is_new_tensor(match.input)  # such as a count of batches
+        is_later = isinstance(target, Node) and is_new_tensor(target) and target > start
+        is_state = getattr(target, "op", "") == "get_attr" and is_new_tensor(match.input)  # such as a count of batches
         if not (is_later or is_state):
             raise Declined("an in-place operation in the middle of the pattern might change its input")
     if any(each.op != "get_attr" for each in start.all_input_nodes if each is not match.input):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.fx import Node, map_arg
 
 from . import declarations
+from .aliases import SMALL_LAYERS, is_exposed, is_private, reads_layout
 from .declarations import Pattern
 from .matching import changes_an_operand
 from .module_tracer import TracedModule
@@ -22,7 +23,6 @@ from .terms import Bindings, Matcher, computes, is_same
 from .trace import TensorProxy, Trace
 
 _PRODUCTS = (nn.functional.linear, torch.addmm, torch.mm)
-_OPENED_LAYERS = (nn.SiLU, nn.GELU, nn.Sigmoid, nn.Tanh, nn.LayerNorm, nn.RMSNorm, nn.Linear)
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class _Search:
             isinstance(module, ours) for theirs, ours in declarations.layers().items() if isinstance(module, theirs)
         )
         if not (
-            isinstance(module, _OPENED_LAYERS) and is_swapped and call.args and call.args == (*call.all_input_nodes,)
+            isinstance(module, SMALL_LAYERS) and is_swapped and call.args and call.args == (*call.all_input_nodes,)
         ):
             return None
         outer, trace.guards, trace.swaps = (trace.guards, trace.swaps), {}, True
@@ -115,13 +115,15 @@ class _Search:
         is_lowered, pattern = self._feeds_one_product(last), spelling.pattern
         if sum(map(computes, inner)) + (is_lowered and pattern.fuses) < 2 or not self._can_merge(inner, results):
             return None
-        steps = Steps(operands, inner, results, self.results)
+        saved = (pattern.saves is None or each.target in pattern.saves for each in spelling.parameters)
+        at_risk = [index for index, each in enumerate(saved) if each and not is_private(self.trace, operands[index])]
+        steps = Steps(operands, inner, results, self.results, at_risk)
         function = replacement(pattern, [*spelling.parameters.values()], steps, is_lowered)
         return self._put_call(function, operands, inner, results, spelling.pattern.name)
 
     def _feeds_one_product(self, node: Node) -> bool:
         """Whether a matrix product alone reads its values. Under autocast, that rounds them to 16 bits."""
-        readers = [each for each in node.users if each in self.own and not _reads_sizes(each)]
+        readers = [each for each in node.users if each in self.own and not reads_layout(each, ("shape", "ndim"))]
         if len(readers) != 1:
             return False
         if (reader := readers[0]).op == "call_module":
@@ -157,8 +159,10 @@ class _Search:
                 if computes(node) or node in self.results or any(each in others for each in node.all_input_nodes):
                     return False
                 shared.update(node.all_input_nodes)
-        # The caller could ask for the gradient of a value that it is given, which would lack the pattern's part.
-        if any(user < last or user.op == "output" for each in others for user in each.users if _is_live(user, inner)):
+        if any(user < last for each in others for user in each.users if _is_live(user, inner)):
+            return False
+        # The op may save such a value. And a caller who asked for its gradient would lack the pattern's part.
+        if any(is_exposed(self.trace, each) for each in others):
             return False
         node = inner[0]
         while (node := node.next) is not last:
@@ -211,10 +215,6 @@ def _fits(operand: Any, kind: type) -> bool:
     nested: list[Node] = []
     map_arg(operand, lambda node: nested.append(node))
     return not nested and (kind is object or (kind is float and type(operand) in (int, float)))
-
-
-def _reads_sizes(node: Node) -> bool:
-    return node.target in ("size", "dim") or (node.target is getattr and node.args[1] in ("shape", "ndim"))
 
 
 def _is_live(user: Node, inner: Collection[Node]) -> bool:

@@ -11,8 +11,9 @@ from torch.compiler import is_compiling
 from torch.fx import Node, map_arg
 
 from ..core.device import KINDS
-from ..core.torch_private import is_any_autocast_enabled
+from ..core.torch_private import is_alias_of, is_any_autocast_enabled, is_func_transforming
 from ..runtime.codegen import Call, Source, unrolled
+from ..runtime.watching import unwatched
 from .calls import attempt, call_op
 from .declarations import Pattern
 from .matching import op_of
@@ -29,6 +30,15 @@ class Steps(NamedTuple):
     nodes: Sequence[Node]
     results: Sequence[Node]
     layers: Mapping[Node, Node]  # by the call of a layer, the node that stands for it
+    at_risk: Sequence[int]  # the operands that the op may save, and that other code may overwrite
+
+
+class _Form(NamedTuple):
+    """What the calls as written make of one kind of operands."""
+
+    dtype: torch.dtype
+    is_contiguous: bool
+    copied: list[int]  # the operands at risk that these calls do not save
 
 
 def replacement(
@@ -37,16 +47,22 @@ def replacement(
     """A function from the operands to a tuple of the results. `is_lowered`: the first one's reader follows autocast."""
     in_torch, on_ops = (_as_written(pattern.name, steps, with_ops) for with_ops in (False, True))
     run, is_single = pattern.run, len(steps.results) == 1
-    seen: dict[Any, tuple[torch.dtype, bool] | None] = {}
+    seen: dict[Any, _Form | None] = {}
 
     def serve(*values: Any) -> tuple[Tensor, ...]:
-        if not is_compiling():  # the compiler fuses the calls itself, and with their neighbours
-            key = (is_any_autocast_enabled() and tuple(map(_autocast_dtype, KINDS)), *map(_form, values))
-            if key not in seen:
-                seen[key] = _result_form(in_torch, values, is_lowered) if all(map(_fits, values, kinds)) else None
-            if (form := seen[key]) and (found := attempt(run, form[0], *values)) is not None:
+        if is_compiling() or is_func_transforming():  # the compiler fuses the calls itself, and with their neighbours
+            return on_ops(*values)
+        casts = is_any_autocast_enabled() and tuple(map(_autocast_dtype, KINDS))
+        if (key := (casts, torch.is_grad_enabled(), *map(_form, values))) not in seen:
+            fits = all(map(_fits, values, kinds))
+            seen[key] = _result_form(in_torch, pattern, values, steps.at_risk, is_lowered) if fits else None
+        if form := seen[key]:
+            given = [*values]
+            for index in form.copied:
+                given[index] = values[index].clone()
+            if (found := attempt(run, form.dtype, *given)) is not None:
                 first, *others = (found,) if is_single else found
-                return first.contiguous() if form[1] else first, *others
+                return first.contiguous() if form.is_contiguous else first, *others
         return on_ops(*values)
 
     serve.__name__ = pattern.name
@@ -54,12 +70,13 @@ def replacement(
 
 
 def _form(value: Any) -> Any:
-    """All that has a say in the result's dtype, or in whether it is contiguous."""
+    """All that has a say in a `_Form`."""
     if type(value) not in _PLAIN or value.is_nested or value.layout is not torch.strided:
         return type(value)
     if value.is_contiguous():
-        return value.dtype, value.ndim, value.is_cpu
-    return value.dtype, value.is_cpu, value.shape.count(1), *sorted(range(value.ndim), key=value.stride().__getitem__)
+        return value.dtype, value.is_cpu, value.requires_grad, value.ndim
+    order = sorted(range(value.ndim), key=value.stride().__getitem__)
+    return value.dtype, value.is_cpu, value.requires_grad, value.shape.count(1), *order
 
 
 def _autocast_dtype(kind: str) -> torch.dtype | None:
@@ -72,15 +89,38 @@ def _fits(value: Any, kind: type) -> bool:
     return kind is object or (kind is float and type(value) in (int, float))
 
 
-def _result_form(as_written: Callable[..., Any], values: Sequence[Any], is_lowered: bool) -> tuple[torch.dtype, bool]:
-    """Its dtype, and whether it is contiguous. Casts, autocast and the operands' order all count, so it is run."""
-    result, *_ = as_written(*(each.detach() if isinstance(each, Tensor) else each for each in values))
+def _result_form(
+    as_written: Callable[..., Any], pattern: Pattern, values: Sequence[Any], at_risk: Sequence[int], is_lowered: bool
+) -> _Form | None:
+    """Casts, autocast and the operands' order all count, so the calls are run.
+
+    No mode or hook may see that, since a checkpoint's second pass must make the same calls as its first.
+    """
+    unsaved = [index for index in at_risk if isinstance(values[index], Tensor)]
+
+    def note(saved: Tensor) -> None:
+        unsaved[:] = [index for index in unsaved if not is_alias_of(saved, values[index])]
+
+    with unwatched(), torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
+        result, *others = as_written(*values)
+        if others and [each.dtype for each in others] != _further_dtypes(pattern, values):
+            return None
     kind = result.device.type
-    return (is_lowered and kind in KINDS and _autocast_dtype(kind)) or result.dtype, result.is_contiguous()
+    dtype = (is_lowered and kind in KINDS and _autocast_dtype(kind)) or result.dtype
+    return _Form(dtype, result.is_contiguous(), unsaved * result.requires_grad)
+
+
+def _further_dtypes(pattern: Pattern, values: Sequence[Any]) -> list[torch.dtype] | None:
+    """`run` is told only the first result's dtype. It gives the others as a spelling does, with no casts."""
+    try:
+        with torch.no_grad():
+            return [each.dtype for each in pattern.spellings[0](*values)[1:]]
+    except RuntimeError:  # it needs those casts
+        return None
 
 
 def _as_written(name: str, steps: Steps, with_ops: bool) -> Callable[..., tuple[Tensor, ...]]:
-    operands, nodes, results, layers = steps
+    operands, nodes, results, layers, _ = steps
     parameters = [f"operand_{index}" for index in range(len(operands))]
 
     def variable(node: Node) -> Source:

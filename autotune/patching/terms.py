@@ -167,6 +167,11 @@ def computes(node: Node) -> bool:
     )
 
 
+def is_arithmetic(node: Node) -> bool:
+    """Whether it is known to give a new tensor, and never a view."""
+    return computes(node) and _read(node).op not in ("call", "flatten")
+
+
 class Matcher:
     """Compares a pattern's terms with those of a trace. Each leaf of a pattern stands for any one value."""
 

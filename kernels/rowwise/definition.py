@@ -47,7 +47,7 @@ def _layer_norm_route(input: Any, normalized_shape: Any, weight: Any, bias: Any,
     if out_dtype is not None or not is_widened(input):
         return None
     shared = {"normalized_shape": normalized_shape, "weight": weight, "bias": bias, "eps": eps}
-    return layer_norm, {"input": input, **shared, "out_dtype": torch.float32}
+    return layer_norm, {"input": routes.kept_apart(input, weight, bias), **shared, "out_dtype": torch.float32}
 
 
 @_norm_op(
@@ -120,6 +120,7 @@ def _rms_norm_route(
 ) -> Route:
     if not (changes := routes.rms_changes(input, input, eps, out_dtype)):
         return None
+    input = routes.kept_apart(input, weight) if "out_dtype" in changes else input
     shared = {"normalized_shape": normalized_shape, "weight": weight, "eps": eps, "out_dtype": out_dtype}
     return rms_norm, {"input": input, **shared, "weight_offset": weight_offset, "round_first": round_first, **changes}
 

@@ -1,7 +1,7 @@
 """Calls that are served as other calls.
 
-Where autocast gives PyTorch's function a float32 result, a route asks the op for one. Its kernel then reads the 16-bit
-input as it is.
+Where autocast gives PyTorch's function a float32 result, a route asks the op for one. Its kernel then reads 16-bit
+values, and no float32 copy of them.
 """
 
 from __future__ import annotations
@@ -31,6 +31,12 @@ def is_widened(input: Any, on_cpu: bool = False) -> bool:
         if input.is_cuda
         else on_cpu and input.is_cpu and torch.is_autocast_enabled("cpu")
     )
+
+
+def kept_apart(input: Tensor, *parameters: Any) -> Tensor:
+    """For a widened norm. PyTorch's saves its float32 copy for the backward pass, so the input may be overwritten."""
+    is_saved = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in (input, *parameters))
+    return input.clone() if is_saved else input
 
 
 def rms_changes(input: Any, residual: Any, eps: float | None, out_dtype: torch.dtype | None) -> dict[str, Any]:

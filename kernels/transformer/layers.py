@@ -3,6 +3,7 @@
 Each function gets the dtype that the model's code would give, and gives None for shapes that its op does not take.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -23,10 +24,17 @@ from .loss import linear_cross_entropy
 __all__: list[str] = []
 
 _ACTIVATIONS: dict[str, Any] = {"silu": silu, "gelu": gelu, "gelu_tanh": gelu}
+_SAVED = {  # for the backward pass
+    **dict.fromkeys(("layer_norm", "rms_norm", "silu", "gelu"), ("x", "weight")),
+    **dict.fromkeys(("add_layer_norm", "add_rms_norm"), ("weight",)),
+    **dict.fromkeys(("silu_and_mul", "gelu_and_mul"), ("gate", "up")),
+    "rotary_embedding": ("cos", "sin"),
+}
 
 
 def _register(name: str, run: Callable[..., Any], *written: Callable[..., Any], fuses: bool = False) -> None:
-    register_pattern(Pattern(name, written, run, fuses))
+    saves = tuple(each for each in _SAVED[name] if each in inspect.signature(written[0]).parameters)
+    register_pattern(Pattern(name, written, run, fuses, saves))
 
 
 # Norms
@@ -43,6 +51,10 @@ def _scales_rows(x: Tensor, *vectors: Tensor | None) -> bool:
 def _norm(op: Any, dtype: torch.dtype, x: Tensor, eps: float, *vectors: Tensor, **options: float) -> Tensor | None:
     if not _scales_rows(x, *vectors):
         return None
+    if op is layer_norm and x.is_cpu and x.itemsize == 2 and torch.is_grad_enabled():
+        vectors = tuple(
+            each.float() for each in vectors
+        )  # where PyTorch serves, it would sum their gradients in 16 bits
     if x.is_contiguous():
         return op.nowait(x, x.shape[-1:], *vectors, eps=eps, out_dtype=dtype, **options)
     # The model's code keeps the order of its input's memory, as for heads that have been transposed.
@@ -143,6 +155,8 @@ def _rotate(interleaved: bool, dtype: torch.dtype, x: Tensor, cos: Tensor, sin: 
     for own, full in zip(table, shape[-len(table) :], strict=True):
         if own != 1 and own != full:
             return None
+    if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():  # only then is it saved
+        x = x.clone()
     return _in(dtype, rotary_embedding.nowait(x if cos.dtype == dtype else _widened(dtype, x), cos, sin, interleaved))
 
 

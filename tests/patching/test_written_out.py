@@ -199,6 +199,24 @@ def test_an_add_is_fused_only_on_request_and_never_if_the_sum_is_returned(ops_in
 
 
 @without_builds
+def test_a_sum_that_the_model_widens_is_not_rounded():
+    def forward(self, x):
+        total = x.float() + x.flip(0).float()
+        return self.norm(total) * 0 + total
+
+    model, patched = with_patched(of(forward, norm=lm.Norm()))
+    assert_close(patched(X.bfloat16()), model(X.bfloat16()), rtol=0, atol=0)
+
+
+@without_builds
+def test_a_written_out_layer_norm_sums_its_gradients_in_float32():
+    model, patched = with_patched(of(lambda s, x: centred(s, x).to(x.dtype)).bfloat16())
+    x = torch.randn(4096, lm.WIDTH, generator=torch.Generator().manual_seed(0)).bfloat16()
+    found, expected = (torch.autograd.grad(each(x).sum(), each.bias) for each in (patched, model))
+    assert_close(found, expected)
+
+
+@without_builds
 def test_hooks_and_new_settings_are_followed(ops_in):
     model, patched = with_patched(nn.Sequential(lm.Norm(), lm.Gated(nn.GELU())))
     patched(X)
@@ -334,5 +352,7 @@ def test_a_pattern_of_your_own(monkeypatch):
     model, patched = with_patched(of(lambda s, x: (torch.sin(x) + x.sin()) * 3))
     assert_close(patched(X), model(X))
     assert calls == [(torch.float32, 3)]
+    with pytest.raises(autotune.DefinitionError, match="saves 'y'"):
+        autotune.register_pattern(autotune.Pattern("misspelt", (doubled_sine,), run, saves=("y",)))
     with pytest.raises(autotune.DefinitionError, match="must be a tuple of one or more functions"):
         autotune.register_pattern(autotune.Pattern("none", (), run))

@@ -152,7 +152,7 @@ def _untuned(
 ) -> Iterator[Choice]:
     if on_miss == "nearest":
         yield from islice(_nearest(op, workload, device, settings, miss), _NEIGHBOURS)
-    for default in op.default_configs(workload, device):
+    for default in op.default_configs(workload.for_any_size(), device):  # which may then suit several ranges
         yield Choice("default", default, f"{miss}; this is the template's default")
     for config in islice(op.space(workload, device), _OTHERS):
         yield Choice("default", config, f"{miss}; this is the next config of its space")
@@ -172,8 +172,10 @@ def _doubt(
 
 
 def _nearest(op: Op, workload: Workload, device: Device, settings: Settings, miss: str) -> Iterator[Choice]:
-    seen = []
-    for _, winner in Winners(settings.cache_dir).nearest(workload, device, _SHIPPED_REACH):
+    seen, winners = [], Winners(settings.cache_dir)
+    for _, winner in winners.nearest(workload, device, _SHIPPED_REACH):
+        if workload.varies and not (winner.sizes or winners.is_own(winner)):  # each range would build another kernel
+            continue
         config = _allowed(winner, settings)
         if config is not None and config not in seen and fits(winner, config, op, workload, device):
             seen.append(config)

@@ -19,11 +19,13 @@ Gradients = dict[str, Tensor]
 def written_out(grad_out: Tensor) -> Tensor:
     """One copy of a gradient that the products would each copy: that of a sum, or one whose rows are unevenly spaced.
 
-    The kernels that then read it can serve any number of rows.
+    The kernels that then read it can serve any number of rows. So a batch of one that is stored by columns, as
+    attention's keys have it, is copied as a larger batch would be.
     """
-    if grad_out.is_contiguous() or (any(grad_out.stride()) and as_rows(TensorSpec.of(grad_out))):
+    if grad_out.is_contiguous():
         return grad_out
-    return grad_out.contiguous()
+    has_rows = any(grad_out.stride()) and as_rows(TensorSpec.of(grad_out))
+    return grad_out if has_rows and (grad_out.ndim < 3 or grad_out.stride(-1) <= 1) else grad_out.contiguous()
 
 
 def _product_like(mm: Product, strides: tuple[int, ...], left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:

@@ -36,7 +36,9 @@ def _backward_of(is_forward: bool) -> Callable[..., dict[str, Tensor]]:
         found = {}
         if "input" in needs:
             other = rotary_embedding_backward if is_forward else rotary_embedding
-            found["input"] = other(grad_out, cos, sin, interleaved)
+            # The keys' gradient may be stored by columns. A kernel that copied it would serve only this length.
+            by_rows = grad_out.contiguous() if grad_out.stride(-1) > 1 else grad_out
+            found["input"] = other(by_rows, cos, sin, interleaved)
         if "cos" in needs:
             found["cos"] = (grad_out * input).sum_to_size(cos.shape)
         if "sin" in needs:

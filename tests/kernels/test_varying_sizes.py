@@ -5,6 +5,7 @@ import json
 import random
 import re
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -24,6 +25,8 @@ from autotune import TensorSpec, ops
 from autotune.checking.cases import at_other_sizes
 from autotune.core.device import choose
 from autotune.manifest.rows import workloads_of
+from autotune.runtime import settings
+from autotune.runtime.selection import _untuned
 
 
 class Attention(nn.Module):
@@ -53,9 +56,45 @@ def test_a_patched_model_builds_few_kernels_for_many_lengths(device, cache):
         assert_close(results, step(theirs, x), rtol=1e-3, atol=2e-3)
     built = Counter(json.loads(path.read_text())["op"] for path in cache.glob("binaries/*.json"))
     assert built["linear"] <= 12
-    assert (
-        built["mm"] + built["sum_to_shape"] if device == "cpu" else max(built["mm"] / 2, built["sum_to_shape"])
-    ) <= 12
+    assert built["mm"] + built["sum_to_shape"] <= 12
+
+
+@pytest.mark.parametrize(
+    ("card", "inner", "outer", "more"),
+    [
+        (H100, 768, 3072, {"dtypes": "bfloat16"}),
+        (H100, 768, 30522, {"dtypes": "float16"}),
+        (H100, 3072, 768, {"tf32": True}),
+        (H100, 256, 256, {"tf32": False}),
+        (A100, 4096, 4096, {"dtypes": "float16"}),
+    ],
+)
+def test_the_ranges_of_a_linear_layers_backward_pass_take_six_kernels(card, inner, outer, more, cache, monkeypatch):
+    """The first two sizes take the other six. Some of these shapes are near those of shipped winners."""
+    monkeypatch.delenv("AUTOTUNE_SHIPPED_WINNERS", raising=False)
+    kernels, active = set(), replace(settings.current(), allow_torch=False)
+    for rows in (2**power - 1 for power in range(2, 15)):
+        for function, row in [
+            (ops.mm, {"m": rows, "k": outer, "n": inner, "trans_b": False} | more),
+            (ops.mm, {"m": outer, "k": rows, "n": inner, "trans_a": True, "trans_b": False} | more),
+            (sum_to_shape, {"input_shape": [rows, outer], "shape": [outer], "dtypes": more.get("dtypes", "float32")}),
+        ]:
+            (workload,) = workloads_of(op := function.definition, row | {"varies": True})
+            config = next(_untuned(op, workload, card, active, "nearest", "")).config
+            assert op.accepts(config, workload, card)
+            kernels.add((workload.for_any_size().key, str(config)))
+    assert len(kernels) <= 6
+
+
+@pytest.mark.parametrize("op", ["linear", "rotary_embedding"])
+def test_a_gradient_that_attention_stores_by_columns_needs_no_kernel_for_each_length(op, tmp_path):
+    with autotune.record(path := tmp_path / "calls.yaml"):
+        for length in range(3, 100, 7):
+            x, weight = torch.randn(1, length, 8, requires_grad=True), torch.randn(8, 8, requires_grad=True)
+            angles = [torch.randn(length, 8)] * 2
+            out = ops.linear(x, weight, weight[0]) if op == "linear" else ops.rotary_embedding(x, *angles)
+            out.backward(torch.randn(1, 8, length).mT)
+    assert {each.workload.varies for each in entries(path)} == {True}
 
 
 def recorded(tmp_path, lengths):

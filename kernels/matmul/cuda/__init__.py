@@ -13,7 +13,7 @@ import autotune
 from ...pieces.passes import PASS_CONFIGS
 from ...pieces.spaces import space_file
 from .. import layouts
-from . import configs, ring_configs
+from . import configs, ranges, ring_configs
 
 # TileLang pipelines these kernels, guards their copies and places their barriers.
 _PIPELINED = {
@@ -29,7 +29,7 @@ _ring = partial(
     name="ring",
     covers=ring_configs.covers,
     valid=ring_configs.valid,
-    default=ring_configs.default,
+    default=ranges.with_tma(ranges.shared(ring_configs.default, ranges.of_ring)),
     pass_configs=PASS_CONFIGS["cuda"],
 )
 
@@ -41,7 +41,7 @@ TEMPLATES = (
         f"{__name__}.hopper:hopper",
         covers=configs.hopper_covers,
         valid=configs.valid_if(configs.hopper_fits),
-        default=configs.hopper_default,
+        default=ranges.with_tma(configs.hopper_default),
         layouts=layouts.for_tma,
         pass_configs=PASS_CONFIGS["cuda"],
     ),
@@ -49,7 +49,7 @@ TEMPLATES = (
         f"{__name__}.mma:mma",
         covers=configs.mma_covers,
         valid=configs.valid_if(configs.mma_fits),
-        default=configs.mma_default,
+        default=ranges.shared(configs.mma_default, ranges.of_mma),
         layouts=layouts.for_vectors,
         pass_configs=_PIPELINED,
     ),
@@ -57,7 +57,7 @@ TEMPLATES = (
         f"{__name__}.fma:fma",
         covers=configs.fma_covers,
         valid=configs.valid_if(configs.fma_fits),
-        default=configs.fma_default,
+        default=ranges.shared(configs.fma_default, ranges.of_fma),
         layouts=layouts.for_vectors,
         pass_configs=_PIPELINED,
     ),

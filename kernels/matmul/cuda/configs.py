@@ -18,6 +18,7 @@ _RESERVED_BYTES = 3072  # barriers, a broadcast addend and alignment
 _ENOUGH_IN_FLIGHT = 96 << 10  # bytes, to hide the latency of TMA
 
 # What defaults are chosen from.
+Estimates = Iterator[tuple[dict[str, int], float]]  # valid configs, with their cycles
 _Shapes = Sequence[tuple[int, int]]  # rows and columns
 _HOPPER = ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (16, 128), (16, 64))
 _MMA = ((128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (16, 128), (32, 64), (16, 64), (32, 32))
@@ -227,12 +228,16 @@ def _cycles(tiling: Tiling, products_per_cycle: int) -> float:
     return ceil_div(tiling.jobs, units) * (tiling.steps * step + _JOB_CYCLES + area / 16) + summing
 
 
-def _best(
+def _estimates(
     fits: Callable[[Tiling], bool], products_per_cycle: int, tilings: Iterable[Tiling], knobs: Sequence[str]
-) -> dict[str, int] | None:
+) -> Estimates:
+    for tiling in filter(fits, tilings):
+        yield {name: getattr(tiling, name) for name in knobs}, _cycles(tiling, products_per_cycle)
+
+
+def _best(estimates: Estimates) -> dict[str, int] | None:
     """Of those that take equally long, the first."""
-    best = min(filter(fits, tilings), key=lambda tiling: _cycles(tiling, products_per_cycle), default=None)
-    return None if best is None else {name: getattr(best, name) for name in knobs}
+    return min(estimates, key=lambda each: each[1], default=(None,))[0]
 
 
 def _tilings(
@@ -257,15 +262,22 @@ def hopper_default(workload: Workload, device: Device) -> dict[str, int] | None:
     problem = Problem.of(workload)
     tilings = _tilings(problem, device, _HOPPER, (128 // problem.itemsize, 32), (6, 4, 3, 2), sums=64)
     looping = (each._replace(persistent=each.jobs > device.units) for each in tilings)
-    return _best(hopper_fits, 8192 // problem.itemsize, looping, (*_KNOBS, "persistent", "cluster"))
+    return _best(_estimates(hopper_fits, 8192 // problem.itemsize, looping, (*_KNOBS, "persistent", "cluster")))
+
+
+def mma_estimates(workload: Workload, device: Device) -> Estimates:
+    problem = Problem.of(workload)
+    tilings = _tilings(problem, device, _MMA, (32, 64), (3, 4, 2), sums=128)
+    return _estimates(mma_fits, 2048 // problem.itemsize, tilings, _KNOBS)
 
 
 def mma_default(workload: Workload, device: Device) -> dict[str, int] | None:
-    problem = Problem.of(workload)
-    return _best(
-        mma_fits, 2048 // problem.itemsize, _tilings(problem, device, _MMA, (32, 64), (3, 4, 2), sums=128), _KNOBS
-    )
+    return _best(mma_estimates(workload, device))
+
+
+def fma_estimates(workload: Workload, device: Device) -> Estimates:
+    return _estimates(fma_fits, 64, _tilings(Problem.of(workload), device, _FMA, (16, 32), (3, 4, 2), sums=16), _KNOBS)
 
 
 def fma_default(workload: Workload, device: Device) -> dict[str, int] | None:
-    return _best(fma_fits, 64, _tilings(Problem.of(workload), device, _FMA, (16, 32), (3, 4, 2), sums=16), _KNOBS)
+    return _best(fma_estimates(workload, device))

@@ -104,10 +104,10 @@ def recipes(
     if given is None:
         return _generated(op, workload, timed)
     own = Recipe(GIVEN, workload, None, given=given, kept=tuple(workload.present))
-    if kept == "none":
+    if kept == "none" and op.cases is None:  # else its configs' tensors may differ in size, and must be drawn alike
         return [own, *_generated(op, workload, timed)]
     found = [replace(own, name=name) for name in AS_GIVEN]
-    return found + (_with_other_floats(op, own) if kept == "integers" else [])
+    return found + (_with_other_floats(op, own) if kept != "all" else [])
 
 
 def _with_other_floats(op: Op, own: Recipe) -> list[Recipe]:

@@ -47,9 +47,10 @@ class Op:
     name: str
     inputs: Mapping[str, Callable[..., Any]]  # an existing kernel's `supply_prog` may fill it later
     function: OpFunction[...]  # what users call; `autotune.op` sets it
-    # An op that stands for a call of `tilelang.autotune` sets these four.
+    # An op that stands for a call of `tilelang.autotune` sets these five.
     cases: Collection[str] | None = None  # the only ones that it is checked on
     expect: Callable[[dict[str, Any]], dict[str, torch.Tensor]] | None = None  # gives the results in any shapes
+    has_blank_values = False  # so that a check on the given ones alone would show nothing
     needs_majority = True  # to have a winner with no reference
     call: Mapping[str, Any] | None = None  # how to make it again, which its winner keeps
 

@@ -129,9 +129,10 @@ class TunedFunction(AutoTuneImpl):
             key = self._without_scalars(key, args, kwargs) if self._has_scalars else key
             key = (*key, tuple(kwargs))
         try:
-            kernel, passed = self._warm[key]
-        except (KeyError, TypeError):
-            kernel, passed = self._serve(key, args, kwargs)
+            served = self._warm.get(key)
+        except TypeError:
+            served = None
+        kernel, passed = served or self._serve(key, args, kwargs)  # not in the handler, which its errors would quote
         if passed is None or wants_kernel:
             return kernel
         count = len(args)

@@ -151,7 +151,7 @@ class TunedKernel(JITKernel):
         for place, config in enumerate(panel[: 1 if self.is_pinned else None]):
             try:
                 order = panel[place:] + panel[:place]
-                binary = proved(self.call, problem, inputs, order, self._cache_dir, self._options)
+                binary = proved(self.call, problem, inputs, order, self._cache_dir, self._options, self.winner, False)
             except (BuildError, ArgumentError) as error:
                 failures.append(error)
             else:

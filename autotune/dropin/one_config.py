@@ -26,7 +26,7 @@ def kernel_with(
     config = call.admit(knobs, tuned.winner.config)
     others = (each["config"] for each in tuned.winner.finalists if each["config"] != config)
     panel, cache_dir = [config, *others], settings.current().cache_dir
-    binary = proved(call, problem, inputs, panel, cache_dir, options, tuned.winner)
+    binary = proved(call, problem, inputs, panel, cache_dir, options, tuned.winner, True)
     time_us = (tuned.winner.finalist(config) or {}).get("time_us", math.nan)  # it is not timed
     kernel = TunedKernel(call, problem, replace(tuned.winner, config=config, time_us=time_us), binary, options, False)
     kernel.is_pinned = True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -40,6 +40,7 @@ from .signature import Declared, ShapeError, Shapes, Signature, free_name
 
 _STAND_IN = "no_input"  # an op needs a tensor, and a kernel may only have outputs
 _MOST_PROBES = 256
+_DRAWN = ("typical", "wide", "negative")  # on a single draw, a wrong sum is near enough about once in fifty
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class KernelCall:
         usual = {name: plain(each.default) for name, each in inspect.signature(function).parameters.items()}
         self._usual = next((each for each in self.configs if all(usual.get(k) == v for k, v in each.items())), None)
         self.described: Mapping[str, Any] = {}  # for the lines that repeat its failures
-        self._draws_floats = False  # in further cases, beside given ones
+        self._drawn: tuple[str, ...] = ()  # the cases of random floats, beside given ones
         self._checks = code_hash(profile.ref_prog, profile.manual_check_prog)
         self.has_reference = profile.ref_prog is not None and not profile.skip_check
 
@@ -163,16 +164,20 @@ class KernelCall:
                 continue
             if self.has_reference and not self.signature.outputs and not self.expected(problem):
                 self.has_reference = False  # it is only there to be timed
-            self._draws_floats = not (self.has_reference or inputs.are_incidental) and self._has_blank_input(problem)
-            return self._problem(problem.shapes, problem.values, inputs.are_incidental)
+            # A reference's tolerance is meant for its author's values, so those suffice unless they may hide a fault.
+            if not self.has_reference or any(self._constants(problem.values)):
+                self._drawn = _DRAWN
+            elif inputs.are_incidental:
+                self._drawn = _DRAWN[:1]
+            return self._problem(problem.shapes, problem.values, self._drawn)
         raise failures.get(True) or failures[False]
 
-    def _has_blank_input(self, problem: Problem) -> bool:
-        """Inputs that were only meant to be timed may be all zeros or ones, on which most configs agree."""
+    def _constants(self, values: Mapping[str, Any] | None) -> Iterator[bool]:
+        """For each float input, whether it is all zeros or the like. It may be only for timing, or for a warm-up."""
         read = (name for name in self.signature.tensors if self.signature.access[name] == READ)
-        tensors = [problem.values[name] for name in read] if problem.values else []
+        tensors = [values[name] for name in read] if values else []
         floats = (bits(each.detach()) for each in tensors if each.is_floating_point() and each.numel() > 1)
-        return any(bool(each.min() == each.max()) for each in floats)
+        return (bool(each.min() == each.max()) for each in floats)
 
     def problem(self, declared: Declared, inputs: Inputs, config: Config) -> Problem:
         """For a config that has these parameters."""
@@ -189,7 +194,7 @@ class KernelCall:
             absent = (name for name in (*self.signature.tensors, _STAND_IN) if values.get(name) is None)
             specs = self._tensors(shapes)
             values |= shapes.scalars | {name: specs[name].empty("cpu").zero_() for name in absent if name in specs}
-        return self._problem(shapes, values, inputs.are_incidental)
+        return self._problem(shapes, values, self._drawn)
 
     def _kernel_params(self, function: Any) -> list[KernelParam]:
         slots = self.signature.access
@@ -200,16 +205,16 @@ class KernelCall:
     def _tensors(self, shapes: Shapes) -> dict[str, TensorSpec]:
         return {name: shapes.specs[name] for name in self.signature.tensors} or {_STAND_IN: TensorSpec((1,), "int32")}
 
-    def _problem(self, shapes: Shapes, values: Mapping[str, Any] | None, are_incidental: bool) -> Problem:
+    def _problem(self, shapes: Shapes, values: Mapping[str, Any] | None, drawn: Sequence[str]) -> Problem:
         tensors, statics = self._tensors(shapes), dict[str, Any]()
         for name, value in self._statics.items():
             statics[free_name(name, {*RESERVED, *self.signature.access, *self._knob_names, *statics})] = plain(value)
         op = self._op(shapes, tensors)
         if values is not None:
             as_given = AS_GIVEN if self.has_reference else (GIVEN,)  # a vote meets both poisons on each case
-            # Blank values show nothing, and on a single draw a wrong sum is near enough about once in fifty.
-            drawn = ("typical", "wide") if self._draws_floats else ("typical",) * are_incidental
-            op.cases = (GIVEN, *drawn) if drawn else as_given
+            op.cases = (*as_given, *drawn)
+            # A later input may well be a constant, such as a bias or a first state.
+            op.has_blank_values = next(self._constants(values), False) and not self.profile.skip_check
         else:
             kind = self.profile.supply_type.name
             other = ("supplied-again", kind) if self.has_reference else ("small", "Auto")
@@ -290,7 +295,9 @@ class KernelCall:
     def with_recorded_reference(self, problem: Problem) -> Problem:
         """For a `ref_prog` that cannot run in a worker, as one that calls another TileLang kernel cannot."""
         values = problem.values or self.values_of(problem)
-        recorded = replace(self._problem(problem.shapes, values, False), workload=problem.workload)
+        recorded = replace(
+            self._problem(problem.shapes, values, self._drawn * (not self.has_reference)), workload=problem.workload
+        )
         recorded.op.inputs = problem.op.inputs  # they are part of what a proof is kept under
         recorded.op.expect, vars(recorded.op)["baseline"] = None, None
         if self.has_reference:

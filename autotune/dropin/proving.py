@@ -39,16 +39,19 @@ def proved(
     panel: Sequence[Config],
     cache_dir: Path,
     options: TuningOptions,
-    winner: Winner | None = None,
+    known: Winner,
+    is_its_own: bool,
 ) -> Binary:
     """The binary of the panel's first config. With no reference, it must agree with the others.
+
+    The `known` winner tells whether random floats are valid. Its proofs count only if it is this problem's own.
 
     Raises `BuildError` if it cannot be built, or does not pass.
     """
     config, binaries = panel[0], Binaries(cache_dir)
     task = _task(call, problem, cache_dir, options)
     binary = binaries.find(task.request(config))
-    if binary and _proofs(task, config, binary).prove(winner):
+    if binary and _proofs(task, config, binary).prove(known if is_its_own else None):
         return binary
     if call.device.kind == "cuda" and torch.cuda.is_current_stream_capturing():
         raise UnsupportedError(f"{call.name} cannot be checked while a CUDA graph is captured; call it once before")
@@ -64,8 +67,8 @@ def proved(
     ]
 
     def check(posed: Problem) -> tuple[str, str]:
-        given = replace(_task(call, posed, cache_dir, options), tensors=posed.snapshot, witnesses=tuple(witnesses))
-        return prover.check(replace(given, kept="all") if posed.snapshot else given, given.candidate(config, binary))
+        given = replace(_task(call, posed, cache_dir, options), witnesses=tuple(witnesses)).on(posed.snapshot, known)
+        return prover.check(given, given.candidate(config, binary))
 
     status, message = check(own)
     if status == "unchecked" and call.profile.ref_prog:

@@ -114,7 +114,8 @@ def search(
             raise UnsupportedError(f"autotune cannot honour this manual_check_prog, which runs in a worker: {refusal}")
         run = attempt(recorded)
     if reason := run.results[0].reason:
-        raise TuningError(f"Auto-tuning failed for {call.name}: {reason}{_advice(call, reason)}")
+        advice = _advice(call, reason, problem.op.has_blank_values and " inputs" in reason)
+        raise TuningError(f"Auto-tuning failed for {call.name}: {reason}{advice}")
     (study,) = run.studies.values()
     winner = study.target.current_winner()
     if winner is None or (binary := study.target.binary(winner.config)) is None:
@@ -131,12 +132,16 @@ def _refusal(call: KernelCall, problem: Problem, cache_dir: Path) -> str | None:
     return whole.partition(": ")[2] if isinstance(whole, str) else None
 
 
-def _advice(call: KernelCall, reason: str) -> str:
+def _advice(call: KernelCall, reason: str, is_blank: bool) -> str:
     advice = ""
     if TIED in reason or UNSTEADY in reason:
         advice = "Give it a ref_prog; or, if results may differ, rtol and atol, manual_check_prog or skip_check=True. "
     elif "differs from the reference" in reason:
         advice = "If a few elements may be far off, give it a max_mismatched_ratio above 0.01. "
+    if is_blank:
+        advice += (
+            "Its first float input is a constant, so random floats decide; if it needs special ones, give it those. "
+        )
     return f"\n{advice}`autotune show --op {call.name}` has each failure."
 
 

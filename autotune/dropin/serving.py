@@ -39,7 +39,7 @@ def kernel_for(
     winner = _stored(call, problem, options)
     if known := winner or (sibling and sibling.call.configs == call.configs and sibling.winner):
         try:
-            binary = proved(call, problem, inputs, panel_of(known), active.cache_dir, options, winner)
+            binary = proved(call, problem, inputs, panel_of(known), active.cache_dir, options, known, known is winner)
             return TunedKernel(call, problem, known, binary, options, searched=False)
         except CompilerMissingError:
             raise

@@ -106,9 +106,10 @@ def store_winner(study: Study, candidates: Sequence[Candidate], timed: Timed, ou
     )
     target.save(winner, incumbent)
     if study.doubt:
+        advice = "; if it needs special values, give it an inputs= generator of them" * (target.op.call is None)
         warn_once(
             f"{target.op.name} is checked on your values alone, since no config passes on generated ones "
-            f"({study.doubt}); if it needs special values, give it an inputs= generator of them"
+            f"({study.doubt}){advice}"
         )
     return study.result("tuned", winner)
 

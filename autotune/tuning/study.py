@@ -93,6 +93,8 @@ class Study:
         target = self.target
         if not (doubt and target.task.tensors) or target.task.kept == "all" or knows_valid_inputs(target.op):
             return False
+        if target.op.has_blank_values:
+            return False
         self.doubt, target.task = doubt, replace(target.task, kept="all")
         self.new_trials, self.pending = {}, set()
         self.read_history()

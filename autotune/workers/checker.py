@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,6 +14,7 @@ from ..checking.agreement import Ballot, Differ, Poll
 from ..checking.cases import Case, Recipe, make_case, recipes
 from ..checking.check import POISONS, MakeLaunch, WrongResultError, check, difference, run
 from ..checking.existing import KernelChecks
+from ..checking.given import AS_GIVEN
 from ..core.device import Device
 from ..core.errors import CheckError
 from ..core.space import Config
@@ -76,8 +78,20 @@ class Checker:
         for voter in voters:
             poll.add(voter, lambda voter: self.ballot(*voter, case), self.differ(case))
         for voter, passes, message in poll.verdicts():
-            if voter is voters[0] and not passes:
+            if voter is voters[0] and not passes and not self.is_chaotic(*voters[-1], case):
                 raise WrongResultError(message)
+
+    def is_chaotic(self, config: Config, kernel: Kernel, case: Case) -> bool:
+        """Whether floats that were drawn in place of the user's are unfit for a vote, as they are for a solver.
+
+        If a change in their last bits changes the results, then so may the order of a right kernel's arithmetic.
+        """
+        recipe = case.recipe
+        if self.task.tensors is None or recipe.name in AS_GIVEN or self.op.has_blank_values:
+            return False
+        nudged = replace(recipe, reshape_values=lambda tensor: _nudged(recipe.reshape_values(tensor)))
+        ours, *others = (self.ballot(config, kernel, each) for each in (case, *self.make_cases([nudged])))
+        return any(each.difference(ours, self.differ(case)) for each in others)
 
     def ballot(self, config: Config, kernel: Kernel, case: Case) -> Ballot:
         run_with = partial(run, case, self._launcher(config, kernel, case), self.device.torch)
@@ -95,6 +109,11 @@ class Checker:
     def _allowed(self, case: Case) -> dict[str, Tolerance]:
         workload = case.recipe.workload
         return self.tolerances if workload is self.workload else tolerances(self.op, workload)
+
+
+def _nudged(tensor: torch.Tensor) -> torch.Tensor:
+    tensor.view(-1)[::5].mul_(1 + max(torch.finfo(tensor.dtype).eps, 2**-21))
+    return tensor
 
 
 def where(case: Case) -> str:

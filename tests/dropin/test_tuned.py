@@ -9,7 +9,7 @@ import tilelang
 import torch
 from tilelang.autotuner import AutoTuner, set_autotune_inputs
 from tilelang.autotuner.tuner import AutoTuneImpl
-from tuned_kernels import accumulator, differencer, doubler, jit, splitter, tiler
+from tuned_kernels import accumulator, differencer, doubler, jit, peaker, splitter, tiler
 
 import autotune
 from autotune.commands.cache.listing import list_winners
@@ -190,7 +190,7 @@ def test_pointers_and_a_size_that_occurs_only_inside_another(device):
     with set_autotune_inputs(x, y, 6):
         kernel = autotune.tuned(configs={"unroll": [1, 2]})(differencer(device))()
     kernel(x, y, 6)
-    assert (kernel.check, kernel.winner.kept) == (AGREES, "all")
+    assert kernel.check == AGREES
     assert torch.equal(y, x.diff() + 3)
     for inputs, cause in [((x, y, 9), r"y must be float32\[9\]"), ((x[:6], y, 6), r"x must be float32\[5\]")]:
         with pytest.raises(autotune.ArgumentError, match=cause):
@@ -230,6 +230,30 @@ def test_configs_are_compared_though_a_knob_sizes_their_workspace(device, capfd)
     x, sums, out = (torch.randn(size, device=device) for size in (12, kernel.config["parts"], 1))
     assert kernel(x, sums, out) == []
     torch.testing.assert_close(out[0], x.sum())
+
+
+def test_a_fault_that_the_given_values_hide_does_not_win(no_search):
+    function, x = autotune.tuned(configs=[{"floor": 0.0}, SLOW, FAST])(peaker("cpu")), torch.rand(32, 2)
+    with set_autotune_inputs(x):
+        kernel = function()
+        no_search()
+        with pytest.raises(autotune.BuildError, match="disagrees with the other configs on the typical inputs"):
+            function.with_config(floor=0.0)()
+    assert torch.equal(kernel(-x), (-x).amax(1))
+
+
+@pytest.mark.parametrize("options", [{}, {"ref_prog": lambda x: x.amin(1)}])
+def test_zeros_alone_never_settle_what_random_floats_have_put_in_doubt(options):
+    function = autotune.tuned(configs=[{"floor": 0.0}, FAST], **options)(peaker("cpu"))
+    with set_autotune_inputs(torch.zeros(32, 2)), pytest.raises(RuntimeError, match="first float input is a constant"):
+        function()
+
+
+def test_random_floats_that_magnify_rounding_condemn_no_config(capfd):
+    function = autotune.tuned(configs=[SLOW, {"laps": 3}, {"last_bit": True}])(peaker("cpu"))
+    with set_autotune_inputs(torch.rand(32, 2)):
+        assert function(rounds=60).config == {"last_bit": True}
+    assert "failed" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -121,3 +121,23 @@ def differencer(device):
         return main
 
     return differences
+
+
+def peaker(device):
+    """The greatest of each pair, after `rounds` of a map that is tame from 0 to 1, and chaotic below."""
+    nap = napping(device)
+
+    @jit(device, out_idx=-1)
+    def peaks(rounds=0, laps=0, floor=-1e30, last_bit=False):
+        @T.prim_func
+        def main(x: T.Tensor((32, 2), "float32"), y: T.Tensor((32,), "float32")):
+            with T.Kernel(1, threads=1):
+                nap(laps)
+                for i in T.serial(32):
+                    y[i] = T.max(T.max(x[i, 0], floor), x[i, 1]) * (1 + 1e-6 * last_bit)
+                    for _ in T.serial(rounds):
+                        y[i] = T.if_then_else(y[i] >= 0, y[i], 3.9 * T.max(y[i], -0.99) * (1 + T.max(y[i], -0.99)))
+
+        return main
+
+    return peaks

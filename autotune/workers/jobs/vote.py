@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from ...checking.agreement import UNDECIDED, Ballot, Poll
-from ...checking.cases import Case
+from ...checking.cases import Case, Recipe
 from ..checker import where
 from ..evaluator import Evaluator
 from ..task import Candidate
@@ -33,13 +33,27 @@ def decide(trials: Trials, indices: Sequence[int]) -> dict[int, str]:
     for recipe in trials.evaluator.recipes:
         polls: dict[str, Poll[Candidate]] = {}
         _vote(trials, indices, recipe.name, polls)
-        for voter, passes, message in (each for poll in polls.values() for each in poll.verdicts()):
+        for voter, passes, message in (each for poll in polls.values() for each in _verdicts(trials, poll, recipe)):
             index = places[id(voter)]
             if not passes:
                 trials.fail(index, "wrong", message)
             elif index not in passed or message == UNDECIDED:  # later cases may have lost it its company
                 passed[index] = message
     return passed
+
+
+def _verdicts(trials: Trials, poll: Poll[Candidate], recipe: Recipe) -> list[tuple[Candidate, bool, str]]:
+    """None from a case on which right configs may disagree."""
+    verdicts = list(poll.verdicts())
+    if trials.task.tensors is None or all(passes for _, passes, _ in verdicts):
+        return verdicts
+    leader = max(verdicts, key=lambda each: each[1])[0]
+    evaluator = trials.evaluator_of(leader)
+    for case in evaluator.make_cases(each for each in evaluator.recipes if each.name == recipe.name):
+        with trials.blaming(trials.candidates.index(leader)):
+            if evaluator.is_chaotic(leader.config, evaluator.kernel(leader), case):
+                return []
+    return verdicts
 
 
 def _vote(trials: Trials, indices: Sequence[int], name: str, polls: dict[str, Poll[Candidate]]) -> None:

@@ -16,9 +16,14 @@ _REWRITING = {"cuda": ("cuda_postproc", "c_host_postproc"), "cpu": ("c_host_post
 _THIS_PROCESS = uuid.uuid4().hex
 
 
+def _if_imported(module: str, name: str) -> Any:
+    """None too while another thread is still importing it, as one that loads a kernel in the background does."""
+    return getattr(sys.modules.get(module), name, None)
+
+
 def _registered(name: str) -> Any:
-    ffi = sys.modules.get("tvm_ffi")  # nothing can be registered without it
-    return ffi and ffi.get_global_func(f"tilelang_callback_{name}", allow_missing=True)
+    find = _if_imported("tvm_ffi", "get_global_func")  # nothing can be registered without it
+    return find and find(f"tilelang_callback_{name}", allow_missing=True)
 
 
 def rewrite_code(kind: str) -> bool:
@@ -41,10 +46,10 @@ def identity(kind: str, get_program: Callable[[], Program]) -> list[str]:
 
 def _own_compiler(kind: str) -> str | None:
     """If TileLang's call of nvcc has been replaced, a mark that no other process has: nothing tells what it does."""
-    stock = sys.modules.get("tilelang.cuda.backend")
+    stock = _if_imported("tilelang.cuda.backend", "tilelang_callback_cuda_compile")
     if kind != "cuda" or stock is None:
         return None
-    is_stock = _runs(_registered("cuda_compile"), stock.tilelang_callback_cuda_compile.__code__)
+    is_stock = _runs(_registered("cuda_compile"), stock.__code__)
     return None if is_stock else _THIS_PROCESS
 
 

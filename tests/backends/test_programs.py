@@ -3,7 +3,9 @@
 import enum
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 
 import pytest
 import tilelang
@@ -246,6 +248,12 @@ def register():
     tvm_ffi.register_global_func(names[1], stock, override=True)
     if tvm_ffi.get_global_func(names[0], allow_missing=True):
         tvm_ffi.remove_global_func(names[0])
+
+
+def test_a_module_that_another_thread_is_still_importing_has_no_callbacks(monkeypatch):
+    for name in ("tvm_ffi", "tilelang.cuda.backend"):
+        monkeypatch.setitem(sys.modules, name, ModuleType(name))
+    assert callbacks.identity("cuda", lambda: pytest.fail("it traced")) == []
 
 
 @pytest.mark.nvcc

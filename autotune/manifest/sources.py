@@ -64,6 +64,10 @@ def files_of(paths: Sequence[Path], mistakes: Mistakes) -> list[Path]:
         except OSError as error:
             mistakes.add(f"{path}: cannot be read: {error.strerror}")
             continue
+        if path.suffix == ".py":
+            cause = "a manifest is YAML. Name this file in one's `imports`, or tune a script with `autotune run`"
+            mistakes.add(f"{path}: {cause}")
+            continue
         if not found:
             mistakes.add(f"{path}: the folder has no {', '.join(_SUFFIXES)} file; folders inside it are not searched")
         for each in found:

@@ -3,6 +3,7 @@
 import re
 import sys
 
+import pytest
 from helpers import ROOT, cli, logged_trials
 
 
@@ -22,6 +23,7 @@ def test_an_unedited_script_is_tuned_once_and_keeps_its_output_and_status(tmp_pa
     assert len(logged_trials(tmp_path)) == 2
 
 
-def test_a_bad_flag_is_refused_before_the_script_runs():
-    done = cli("run", "--trials", 0, "--", "echo", "ran")
-    assert (done.returncode, done.stdout, "trials" in done.stderr) == (2, "", True)
+@pytest.mark.parametrize(("ours", "pythons", "cause"), [(["--trials", 0], "-u", "trials"), ([], "-uI", "python -I")])
+def test_a_bad_flag_is_refused_before_the_script_runs(ours, pythons, cause):
+    done = cli("run", *ours, "--", sys.executable, pythons, "-c", "print('ran')")
+    assert (done.returncode, done.stdout, cause in done.stderr) == (2, "", True)

@@ -63,8 +63,9 @@ def test_the_mistakes_of_all_files_come_at_once(folder):
     (folder / "b.YML").write_text("\n" + ROW % (-1, "a"))
     (folder / "bare").mkdir()
     with pytest.raises(autotune.ManifestError) as caught:
-        ids([folder, folder / "bare", folder / "gone.yaml"])
+        ids([folder, folder / "bare", folder / "gone.yaml", folder / "script.py"])
     causes = ["broken YAML", "b.YML:2: x_shape must", "bare: the folder has no", "gone.yaml: cannot be read"]
+    causes.append("script.py: a manifest is YAML")
     assert all(cause in line for cause, line in zip(causes, str(caught.value).splitlines(), strict=True))
 
 

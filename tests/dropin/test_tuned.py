@@ -225,7 +225,7 @@ def test_configs_are_compared_though_a_knob_sizes_their_workspace(device, capfd)
     configs = [{"parts": 2, "skipped": 1}, {"parts": 3} | SLOW, {"parts": 4} | FAST]
     kernel = autotune.tuned(configs=lambda: configs, supply_prog=supply)(splitter(device))()
     assert kernel.check == AGREES
-    assert "1 failed (1 wrong)" in capfd.readouterr().err  # on CUDA, the part that it skips is near 0 in the first draw
+    assert "1 failed (1 wrong)" in capfd.readouterr().err
     assert kernel.config in (configs[2:] if device == "cpu" else configs[1:])
     x, sums, out = (torch.randn(size, device=device) for size in (12, kernel.config["parts"], 1))
     assert kernel(x, sums, out) == []

@@ -163,7 +163,6 @@ def _deferred_dtype(head: Any, input: Tensor) -> torch.dtype | None:
         and torch.is_grad_enabled()
         and any(each.requires_grad for each in tensors)
         and dtype != torch.float16  # its gradients need the loss's scale, and so the product a second time
-        and not (input.is_cuda and head.out_features % 2 and dtype != torch.float32)  # it would not be chunked
     )
     is_plain_product = (
         all(_is_ordinary(each) and each.device == input.device and (is_cast or each.dtype == dtype) for each in tensors)

@@ -50,6 +50,17 @@ class _Loss:
         return (self.weight[target.clamp(0, len(self.weight) - 1)] * counts).sum(dtype=torch.float64)
 
 
+def _sum_over_classes(gradient: Tensor, weight: Tensor, out: Tensor) -> None:
+    """For a chunk's few rows cuBLAS splits so long a sum, and adds up the parts in the result's dtype.
+
+    In 16 bits, those without the target would be lost beside the one that has it, and all rows would err one way.
+    """
+    if out.is_cuda and out.itemsize == 2:
+        out.copy_(torch.mm(gradient, weight, out_dtype=torch.float32))
+    else:
+        torch.mm(gradient, weight, out=out)
+
+
 def _in_chunks(
     loss: _Loss, tensors: Sequence[Any], target: Tensor, seed: Tensor | None, needs: Sequence[bool]
 ) -> tuple[Tensor, list[Tensor | None]]:
@@ -75,7 +86,7 @@ def _in_chunks(
         (gradient,) = torch.autograd.grad(part, logits, seed[chunk] if seed.ndim else seed)
         del logits, part
         if grad_input is not None:
-            torch.mm(gradient, weight, out=grad_input[chunk])
+            _sum_over_classes(gradient, weight, grad_input[chunk])
         if grad_weight is not None:
             grad_weight.addmm_(gradient.t(), input[chunk])
         elif needs[1]:
@@ -140,8 +151,6 @@ def _served_by(op: Any) -> Any:
         loss = _Loss(op, weight, -100 if ignore_index is None else ignore_index, reduction, label_smoothing)
         given = [each for each in (*tensors, target, weight) if each is not None]
         is_whole = is_traced() or is_watched(False) or target.numel() <= CHUNK_ROWS
-        # With 50,257 words, GPT-2's gradients were 5% off on an H200. Chunks in cuBLAS's unaligned kernels are suspect.
-        is_whole = is_whole or (input.is_cuda and len(linear_weight) % 2 == 1 and given[0].itemsize == 2)
         with torch.autocast(kind, enabled=False):
             if is_whole or any(map(is_func_wrapped, given)) or (weight is not None and weight.requires_grad):
                 total = loss.at_once(*tensors, target.flatten())  # type: ignore[arg-type,call-arg]

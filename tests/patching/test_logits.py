@@ -312,7 +312,7 @@ def test_linear_cross_entropy_with_nothing_to_score_and_with_bad_arguments():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("words", [50257, 50264])
+@pytest.mark.parametrize("words", [50257, 30522, 50264])
 def test_gradients_for_a_real_vocabulary_are_as_exact_as_pytorchs(words, monkeypatch):
     monkeypatch.setattr(chunked, "CHUNK_ROWS", 1024)
     hidden, weight = torch.randn(8192, 768, device="cuda") + 0.5, torch.randn(words, 768, device="cuda") * 0.02
@@ -323,5 +323,7 @@ def test_gradients_for_a_real_vocabulary_are_as_exact_as_pytorchs(words, monkeyp
         return torch.autograd.grad(loss(*leaves, target), leaves)
 
     exact = derivatives(lambda x, w, target: F.cross_entropy(F.linear(x, w), target), torch.float32)
-    for found, expected in zip(derivatives(ops.linear_cross_entropy, torch.bfloat16), exact, strict=True):
-        assert (found - expected).norm() < 0.01 * expected.norm()
+    found = [each.float() for each in derivatives(ops.linear_cross_entropy, torch.bfloat16)]
+    # The sum over the rows is a last bias's gradient. It shows a small error that they all share.
+    for ours, expected in (*zip(found, exact, strict=True), (found[0].sum(0), exact[0].sum(0))):
+        assert (ours - expected).norm() < 0.01 * expected.norm()

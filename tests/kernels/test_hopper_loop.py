@@ -12,9 +12,11 @@ from autotune_kernels.convolution.cuda.dense.folded_configs import folded_proble
 from autotune_kernels.convolution.problem import problem_of
 from conformance import build_together, check_requests
 from helpers import H100, request_for, workload_of
+from torch.testing import assert_close
 
 from autotune import ops
 from autotune.core.device import choose
+from autotune.definition.modes import MODES
 from autotune.manifest.rows import workloads_of
 from autotune.runtime import kernels
 from autotune.runtime.launch import make_launch
@@ -122,6 +124,24 @@ def test_a_folded_convolution_is_the_same_one():
         assert torch.equal(actual, expected(function, (input, weight), options)), problem
 
 
+@pytest.mark.parametrize("direction", DIRECTIONS[:2])
+def test_a_folded_convolution_of_one_row_of_one_image_is_traced(direction):
+    """TileLang makes a plain number of each index along a size of 1."""
+    input, weight, grad_out = (
+        torch.empty(shape, dtype=torch.float16, device="meta", memory_format=torch.channels_last)
+        for shape in ((1, 3, 1, 2**25 - 1), (72, 3, 1, 5), (1, 72, 1, 2**24 - 2))
+    )
+    function, *arguments = (
+        (ops.conv2d, input, weight)
+        if direction == "forward"
+        else (ops.conv2d_input_gradient, grad_out, weight, input.shape)
+    )
+    op, workload = function.definition, workload_of(function, *arguments, stride=2, channels_last=True)
+    request = request_for(op, workload, op.default_config(workload, H100), H100)
+    assert request.config["strategy"] == "folded"
+    assert request.program
+
+
 def drawn_product(rng, name):
     m, k, n = rng.choice([rng.randint(1, 40), rng.randint(2000, 9000)]), rng.randint(8, 700), rng.randint(8, 900)
     m, k, n = (size if rng.random() < 0.2 else -size // 8 * -8 for size in (m, k, n))
@@ -217,6 +237,52 @@ def test_drawn_configs_of_a_convolution_are_exact(direction, card, cache):
     for request, function, arguments, options in cases:
         actual = launched(request, cache, *arguments, **options)
         assert torch.equal(actual, expected(function, arguments, options).to(actual.dtype)), request
+
+
+def with_nans(direction, ins, kernel, stride, dtype, device):
+    """A call whose images have NaNs and infinities, also in their corners."""
+
+    def tensor(*shape):
+        return torch.randint(-2, 3, shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
+
+    torch.manual_seed(0)
+    input, weight = tensor(48, ins, 30, 33), tensor(40, ins, *kernel)
+    grad_out = tensor(*torch.conv2d(input.to("meta"), weight.to("meta"), None, stride, 1).shape)
+    images = grad_out if direction == "input" else input
+    spots = [(0, 0), (-1, -1), (4, 5), (5, 4), (6, 6), (-2, -3)]
+    for image, ((y, x), value) in enumerate(itertools.product(spots, [math.nan, math.inf, -math.inf])):
+        images[-image, image % 2, y, x] = value
+    function, *arguments = {
+        "forward": (ops.conv2d, input, weight, torch.arange(40).to(dtype)),
+        "input": (ops.conv2d_input_gradient, grad_out, weight, input.shape),
+        "weight": (ops.conv2d_weight_gradient, grad_out, input, weight.shape),
+    }[direction]
+    options = {"stride": stride, "padding": 1}
+    wanted = expected(function, arguments, options).to(device, dtype)
+    return function, [x.to(device) if torch.is_tensor(x) else x for x in arguments], options, wanted
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_nan_reaches_only_the_sums_that_it_is_part_of(direction, card, cache):
+    """No kernel here is a multiple of its stride, and no count of channels fills a step."""
+    MODES["conv_tf32"].write(True)
+    cases = []
+    for *problem, knobs in [
+        (3, (7, 7), (2, 2), torch.bfloat16, {"strategy": "folded"}),
+        (3, (5, 3), (2, 2), torch.float32, {"strategy": "folded", "splits": 2}),
+        (5, (2, 4), (3, 2), torch.float16, {"strategy": "folded", "multicast": "right"}),
+        (48, (3, 3), (2, 2), torch.float16, {"strategy": "im2col"}),
+    ]:
+        function, arguments, options, _ = call = with_nans(direction, *problem, "cuda")
+        op, workload = function.definition, workload_of(function, *arguments, **options)
+        (branch,) = (branch for each, branch in branches(op, workload, card) if each.name == knobs["strategy"])
+        config = max(branch, key=lambda config: len(config.items() & knobs.items()))
+        cases.append((request_for(op, workload, config, card), *call[1:]))
+    build_together([request for request, *_ in cases], cache)
+    for request, arguments, options, wanted in cases:
+        actual = launched(request, cache, *arguments, **options)
+        assert_close(actual, wanted, rtol=0, atol=0, equal_nan=True, msg=f"{request.workload} {request.config}")
 
 
 @pytest.mark.gpu

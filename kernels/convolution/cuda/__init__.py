@@ -55,7 +55,8 @@ _FOLDED = _template(
     covers=folded_configs.covers,
     valid=folded_configs.valid,
     default=folded_configs.default,
-    scratch=["images", "filters", "partials"],
+    scratch=["images", "filters", "partials", "not_finite"],
+    zeroed=["not_finite"],
 )
 _HALO = _template(
     f"{__name__}.dense.halo:halo",

@@ -36,6 +36,11 @@ def folded_problem(problem: Problem) -> Problem:
     )
 
 
+def adds_taps(problem: Problem) -> bool:
+    """Whether folding pads the kernel with zeros."""
+    return any(taps % stride for taps, stride in zip(problem.kernel, problem.stride, strict=True))
+
+
 def product_of(problem: Problem) -> Product:
     return im2col_configs.product_of(folded_problem(problem), joins_taps=problem.direction != "input")
 

@@ -1,10 +1,13 @@
 """What the conformance test does not see of the CPU kernels: their threads, and the shapes that they cover."""
 
+import math
 from dataclasses import replace
 
 import pytest
+import torch
 from conformance import check_requests
 from helpers import request_for
+from torch.testing import assert_close
 
 from autotune import ops
 from autotune.core.device import choose
@@ -33,6 +36,19 @@ def test_every_strategy_runs_on_several_threads(shared_cache):
     check_requests(requests, shared_cache)
     assert {each.config["strategy"] for each in requests} == {"planes", "pixels", "rows"}
     assert all("omp parallel" in Binaries(shared_cache).find(each).source for each in requests)
+
+
+@pytest.mark.parametrize(("weight", "options"), [((6, 3, 3, 3), {"stride": 2}), ((6, 1, 5, 3), {"padding": 1})])
+def test_a_nan_reaches_only_the_weights_that_it_meets(weight, options):
+    """With the stride, no tap reads the last column."""
+    options = options | {"groups": 6 // weight[1]}
+    input = torch.randint(-2, 3, (3, 6, 21, 22)).float()
+    for channel, (y, x) in enumerate([(-1, -1), (0, 0), (4, 5), (-1, 3), (4, -1), (5, -2)]):
+        input[channel % 3, channel, y, x] = [math.nan, math.inf][channel % 2]
+    grad_out = torch.conv2d(input, torch.empty(weight), **options).random_(-2, 3)
+    expected = torch.nn.grad.conv2d_weight(input.double(), weight, grad_out.double(), **options).float()
+    actual = ops.conv2d_weight_gradient(grad_out, input, weight, **options)
+    assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])

@@ -10,6 +10,7 @@ import tilelang.language as T
 
 from autotune import Device, Workload
 
+from ...pieces.halves import widen
 from ...pieces.sizes import ceil_div
 from ...pieces.types import Buffer, Expr, Index, PrimFunc
 from ..problem import problem_of
@@ -135,7 +136,41 @@ def weight_gradient(workload: Workload, device: Device, band: int, chunk: int, t
                         total += partials[(part, *sizes.place_of(out, into, y * problem.kernel[1] + x))]
                     results.store((out, into, y, x), total)
 
+            # The zero of a spare position may have met a NaN or an infinity.
+            for (out,) in tasks(problem.out_channels, parallel=False):
+                if _has_nan(results, out):
+                    for into, y, x in T.grid(inner, *problem.kernel):
+                        if T.isnan(results.at(out, into, y, x)):
+                            results.store((out, into, y, x), _plain_sum(sizes, gradients, inputs, (out, into, y, x)))
+
     return main
+
+
+@T.macro
+def _has_nan(weights: Floats, out: Index) -> Expr:
+    """Among an output channel's. It has no branch, so that g++ vectorises it."""
+    size = math.prod(weights.spec.shape[1:])
+    found = T.alloc_var("int32", init=0)
+    for index in T.serial(size):
+        found |= T.cast(T.isnan(widen(weights.flat[out * size + index], weights.spec.dtype)), "int32")
+    return found != 0
+
+
+@T.macro
+def _plain_sum(sizes: SumSizes, gradients: Floats, inputs: Floats, entry: tuple[Index, ...]) -> Expr:
+    """One weight's gradient. It stops at a NaN, so that many of them cost little."""
+    (out, into, down, across), rows, columns = entry, sizes.band.rows, sizes.band.columns
+    total = T.alloc_var("float64", init=0)
+    for sample, row in T.grid(sizes.problem.batch, rows.size):
+        if not T.isnan(total):
+            for column in T.serial(columns.size):
+                y = row * rows.step + rows.lead + down * rows.dilation
+                x = column * columns.step + columns.lead + across * columns.dilation
+                value = T.alloc_var("float32", init=0)
+                if y >= 0 and y < rows.source_size and x >= 0 and x < columns.source_size:
+                    value = inputs.at(sample, out // sizes.outer * sizes.inner + into, y, x)
+                total += T.cast(value * gradients.at(sample, out, row, column), "float64")
+    return T.cast(total, "float32")
 
 
 @T.macro

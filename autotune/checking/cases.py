@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from ..core.workload import TensorSpec, Workload, range_around
 from ..definition.calling import call_by_name
 from ..definition.op import Op, as_results
 from . import integers
-from .compare import Calibration, Error
+from .compare import Calibration, Error, nearest_tf32
 from .given import AS_GIVEN, GIVEN, GivenTensors, Kept, keep_out_of_core_dumps
 from .tensors import Allocation, aliases_of, allocate, overlaps
 
@@ -91,6 +92,15 @@ class Case:
                 own = _results(op, workload, self.values, None) if op.reference_dtype else self.expected
                 return {name: Calibration(exact[name], Error.of(own[name], exact[name])) for name in self.expected}
         return {}
+
+    def as_with_tf32(self, name: str) -> Iterator[torch.Tensor]:
+        """The result with two float32 arguments rounded to TF32, for each two that may be a product's operands."""
+        workload = self.recipe.workload
+        floats = [each for each, spec in workload.present.items() if spec.dtype == "float32"]
+        for operands in combinations(floats, min(len(floats), 2)):
+            rounded = {each: nearest_tf32(self.values[each]) for each in operands}
+            with _unless_refused():
+                yield _results(self.op, workload, self.values | rounded, self.op.reference_dtype)[name]
 
 
 def _random_state(device: torch.device) -> list[Any]:

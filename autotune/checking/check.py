@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..core.workload import TensorSpec
-from ..definition.tolerance import Tolerance, declared
+from ..definition.tolerance import Tolerance, allows_tf32, declared
 from .cases import Case
 from .compare import compare, too_many_steps
 from .existing import KernelChecks
@@ -102,9 +102,18 @@ def _difference(
 ) -> str | None:
     """A declared tolerance is the whole rule. A default one is only the quick way to pass."""
     difference, is_float8 = compare(actual, expected, tolerance), actual.is_floating_point() and actual.itemsize == 1
-    if not (difference or is_float8) or name in declared(case.op, case.recipe.workload):
-        return difference
+    if not (difference or is_float8):
+        return None
+    if name in declared(case.op, case.recipe.workload):
+        return None if difference and _is_right_in_tf32(case, name, actual, tolerance) else difference
     if is_float8:
         return difference or too_many_steps(actual, expected)
     calibration = case.calibrations.get(name) if case.op.has_reference else None
     return None if calibration and calibration.admits(actual, tolerance) else difference
+
+
+def _is_right_in_tf32(case: Case, name: str, actual: torch.Tensor, tolerance: Tolerance) -> bool:
+    """Rounding errs in proportion to a sum's terms, which may dwarf the result that a tolerance goes by."""
+    if not (case.op.has_reference and allows_tf32(case.op, case.recipe.workload, tolerance)):
+        return False
+    return any(compare(actual, each, tolerance) is None for each in case.as_with_tf32(name))

@@ -59,6 +59,12 @@ def compare(actual: Tensor, expected: Tensor, tolerance: Tolerance, share: float
     return f"{count} of {expected.numel()} elements; {example}" if count > share * expected.numel() else None
 
 
+def nearest_tf32(tensor: Tensor) -> Tensor:
+    """Of float32 values, which lose their last 13 bits."""
+    rounded = ((tensor.view(torch.int32) + (1 << 12)) >> 13 << 13).view(torch.float32)
+    return rounded.where(tensor.isfinite(), tensor)
+
+
 def too_many_steps(actual: Tensor, expected: Tensor) -> str | None:
     """A float8 result may be a step from the reference's only near a tie, and those are rare."""
     count = sum(int((_error(got, wanted.to(got.dtype)) > 0).sum()) for got, wanted in _chunks(actual, expected))

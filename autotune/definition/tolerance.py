@@ -30,6 +30,7 @@ _BY_DTYPE = {
     "bfloat16": Tolerance(2e-2, 0, 2e-2),
 }
 _BY_DTYPE |= {"complex64": _BY_DTYPE["float32"], "complex128": _BY_DTYPE["float64"]}
+_TF32_MODES, _TF32_STEP = ("tf32", "conv_tf32"), 2**-10
 
 
 def _default(spec: TensorSpec) -> Tolerance:
@@ -60,6 +61,11 @@ def declared(op: Op, workload: Workload) -> dict[str, Tolerance]:
         for name, each in given.items()
         if each is not None
     }
+
+
+def allows_tf32(op: Op, workload: Workload, tolerance: Tolerance) -> bool:
+    """Whether a kernel may round its operands to TF32. A tolerance below one step of it says that it may not."""
+    return tolerance.rtol >= _TF32_STEP and any(workload.statics[each] for each in _TF32_MODES if each in op.modes)
 
 
 def of_kernels(op: Op) -> tuple[float, float] | None:

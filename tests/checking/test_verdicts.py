@@ -71,6 +71,34 @@ def test_a_split_sum_passes_and_none_of_its_mutations_does(dtype, length):
     assert [name for name, kernel in MUTATIONS.items() if failure(dot, kernel, *specs) is None] == []
 
 
+def rounded(kernel, bits=10):
+    """To so many bits after the point. TF32 keeps 10."""
+
+    def nearest(x):
+        fraction, exponent = x.frexp()
+        return torch.ldexp((fraction * 2 ** (bits + 1)).round(), exponent - bits - 1)
+
+    return lambda x, y: kernel(nearest(x), nearest(y))
+
+
+def test_tf32_passes_where_its_terms_are_far_larger_than_the_typical_result():
+    def among_zeros(kernel):
+        return lambda x, y: torch.nn.functional.pad(kernel(x, y), (0, 2**15))
+
+    def passes(kernel, tolerance=(4e-3, 0, 4e-3)):
+        specs = [((256, 512), "float32")] * 2
+        return failure(among_zeros(dot), among_zeros(kernel), *specs, modes=["tf32"], tolerance=tolerance) is None
+
+    assert not passes(rounded(dot))
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    assert passes(rounded(dot))
+    assert not passes(rounded(dot), tolerance=1e-4)
+    assert not passes(rounded(dot), tolerance=None)
+    wrong = {name: rounded(kernel) for name, kernel in MUTATIONS.items()}
+    wrong |= {"sum in half precision": lambda x, y: in_halves(x.half(), y.half()).float(), "bfloat16": rounded(dot, 7)}
+    assert [name for name, kernel in wrong.items() if passes(kernel)] == []
+
+
 def attention(q, k):
     return ((q @ k.T) / 24).softmax(1) @ k
 

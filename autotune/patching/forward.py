@@ -149,7 +149,7 @@ def _variant(trace: Trace, original: type[Module], reach: Reach) -> Variant:
     matches, forward = _rewrite(trace, reach)[0], f"{trace.name_of(original)}.forward"
     forward = f"{trace.name_of(functions.on_ops)}({forward})" if reach.swaps else forward
     variant = lower(trace, matches, original.__name__, f"{forward}(self, *args, **kwargs)")
-    vars(variant)["fuses"] = _fuses_itself(matches)
+    vars(variant).update(fuses=_fuses_itself(matches), is_untraceable=trace.declined and not trace.opaque_calls)
     return variant
 
 
@@ -200,8 +200,14 @@ def _dispatcher(original: type[Module], reach: Reach, variants: list[Variant]) -
     return forward
 
 
-def _as_written(forward: Any) -> Any:
-    return functions.on_ops(forward.original.forward) if forward.reach.swaps else forward.original.forward
+def _stop_tracing(forward: Any) -> None:
+    """From now on it runs as written, and no guards are tried."""
+    original, swaps = forward.original, forward.reach.swaps
+
+    def as_written(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (functions.on_ops(original.forward) if swaps else original.forward)(module, *args, **kwargs)
+
+    forward.variants[:] = [as_written]
 
 
 def _trace_again(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], variants: list[Variant]) -> bool:
@@ -212,8 +218,8 @@ def _trace_again(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], 
     if not is_generated(forward) or forward.variants is not variants:
         return False
     if len(variants) >= MAX_VARIANTS:
-        if not any(vars(variant)["fuses"] for variant in variants):  # nothing is lost, and no more guards are tried
-            variants[:] = [lambda module, args, kwargs: _as_written(forward)(module, *args, **kwargs)]
+        if not any(vars(variant)["fuses"] for variant in variants):  # nothing is lost
+            _stop_tracing(forward)
         else:
             warn_once(
                 f"the forward of {forward.original.__name__} has run with {MAX_VARIANTS} different settings of its "
@@ -223,4 +229,7 @@ def _trace_again(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], 
     trace = trace_forward(module, args, kwargs, swaps=forward.reach.swaps)
     variants.append(_variant(trace, forward.original, forward.reach))
     trace.release_tensors()
+    # As attention, which reads its layer's index before it is declined, and so would get guards for each layer.
+    if len(variants) > 1 and all(vars(variant).get("is_untraceable") for variant in variants):
+        _stop_tracing(forward)
     return True

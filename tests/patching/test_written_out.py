@@ -13,7 +13,7 @@ import yaml
 from autotune_kernels.transformer import gated
 from conformance import prebuild
 from helpers import served_by
-from language_models import turned
+from language_models import rotate_both, turned
 from patch_models import net
 from torch import Tensor, nn
 from torch.testing import assert_close
@@ -279,6 +279,25 @@ def test_a_helper_may_be_a_module_or_be_replaced_later(ops_in, monkeypatch):
     assert_close(patched(X), model(X))
     monkeypatch.setattr(lm, "rotate_both", lambda *tensors: tensors[:1])
     assert_close(patched(X), X)
+
+
+@without_builds
+def test_layers_that_cannot_be_traced_share_no_chain_of_guards(ops_in):
+    class Numbered(nn.Module):
+        def __init__(self, index):
+            super().__init__()
+            self.index = index
+
+        def forward(self, x):
+            x = x + self.index
+            return sum(rotate_both(x, x, OTHER[0, :1], OTHER[1, :1])) if x.isfinite().all() else x
+
+    model, patched = with_patched(nn.Sequential(*map(Numbered, range(4))), fuse=False)
+    for _ in range(2):
+        found, ops = ops_in(lambda: patched(X))
+        assert ops == {"rotary_embedding"}
+        assert_close(found, model(X))
+    assert len(type(patched[3]).forward.variants) == 1
 
 
 @without_builds

@@ -191,6 +191,25 @@ def test_a_weight_gradient_never_varies(stride):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("strategy", "input_shape", "weight_shape", "last", "options"),
+    [
+        ("halo_sums", (140, 24, 15, 30), (24, 24, 3, 3), False, {"padding": 1}),
+        ("halo_sums", (140, 24, 17, 31), (24, 24, 3, 3), True, {}),
+        ("depthwise_window", (4, 6, 21, 23), (6, 1, 3, 3), False, {"padding": 1, "groups": 6}),
+        ("depthwise_window", (4, 24, 22, 24), (24, 1, 3, 3), True, {"stride": 2, "groups": 24}),
+    ],
+)
+def test_a_nan_reaches_only_the_weights_that_it_meets(strategy, input_shape, weight_shape, last, options):
+    function, (grad_out, input, _), _ = call_of("weight", input_shape, weight_shape, last, device="cpu", **options)
+    for channel, (y, x) in enumerate([(-1, -1), (0, 0), (4, 5), (-1, 3), (4, -1), (5, -2)]):
+        input[channel % 3, channel, y, x] = [math.nan, math.inf][channel % 2]
+    expected = torch.nn.grad.conv2d_weight(input.double(), weight_shape, grad_out.double(), **options).half()
+    actual = function.with_config(strategy=strategy)(grad_out.cuda(), input.cuda(), weight_shape, **options)
+    torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
 def test_float32_keeps_every_bit_without_tf32():
     input = torch.randn(2, 24, 9, 9, device="cuda")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -14,6 +14,7 @@ from autotune import Device, Workload
 from ....pieces.signatures import tensor
 from ....pieces.sizes import WARP, ceil_div
 from ....pieces.types import Expr, Index, PrimFunc
+from ..sums import magnitude
 from .halo_configs import HaloSums, sums_of
 from .limits import BLOCK
 from .memory import elements, flat, kept, store
@@ -30,6 +31,7 @@ def halo_sums(workload: Workload, device: Device, height: int, width: int, outs:
     teams, parts = plan.teams(device), math.prod(plan.parts)  # a team's blocks share a tile, and differ in channels
     k, c, taps = problem.out_channels, problem.in_channels, tiles.taps
     pair = math.gcd(c, 2)
+    overhangs = problem.out_size[0] % height != 0 or problem.out_size[1] % width != 0
 
     @T.prim_func
     def main(
@@ -60,6 +62,18 @@ def halo_sums(workload: Workload, device: Device, height: int, width: int, outs:
                 if tile < tiles.count:
                     advance([inputs, gradients], tile + teams, turn)
                     _multiply(plan, own, inputs, gradients, turn, sums)
+
+            # The zeros with which tiles overhang `grad_out` make NaN of an input that is not finite.
+            if overhangs and T.syncthreads_or(T.cast(T.isnan(magnitude(sums.values)), "int32")) != 0:
+                for element in T.unroll(sums.count * 8):
+                    sums.values[element] = T.float32(0)
+                for turn in T.unroll(ceil_div(tiles.count, teams), unroll_factor=1):
+                    tile = turn * teams + team
+                    if tile < tiles.count:
+                        request([inputs, gradients], tile, 0)
+                        advance([inputs, gradients], tiles.count, 0)  # with no tile ahead, for less code
+                        _multiply_inside(plan, own, inputs, gradients, tile, sums)
+                        T.sync_threads()
 
             # Each team leaves a channels-last weight, in which a lane's pair of sums is adjacent.
             for vector in T.unroll(sums.count * 8 // pair):
@@ -115,3 +129,30 @@ def _multiply(
                     for block in T.unroll(2 * across):
                         slot = 2 * (y - tap_y * dilation[0]) + block % 2
                         sums.multiply(2 * across * tap_y + block, left, slot, right, block // 2)
+
+
+@T.macro
+def _multiply_inside(
+    plan: HaloSums, own: _Channels, inputs: Stream, gradients: Stream, tile: Expr, sums: Accumulators
+) -> None:
+    """The same products in the same order, a row at a time, but only of the pixels that `grad_out` has."""
+    tiles, problem, lane = plan.tiles, plan.tiles.problem, sums.lane
+    (height, width), (_, top, first) = problem.out_size, tiles.corner(tile)
+    across, dilation = problem.kernel[1], problem.dilation
+    rows, columns = kept(height - top), kept(width - first)  # that are left, from the tile's corner on
+    left = Fragments(problem.dtype, 2, True, gradients.patch.pitch, True)
+    right = Fragments(problem.dtype, 1, False, inputs.patch.pitch, True)
+    for piece in T.unroll(tiles.width // BLOCK * tiles.height, unroll_factor=1):
+        x, y = piece // tiles.height * BLOCK, piece % tiles.height
+        if y < rows:
+            left_start = kept(gradients.at(0, y, x) + own.warp_out + left.lane_start(lane))
+            right_start = kept(inputs.at(0, y, x) + own.warp_in + right.lane_start(lane))
+            for half in T.unroll(2):
+                left.load(half, gradients.shared, left_start + left.at(half * BLOCK, 0))
+            for tap in T.unroll(tiles.taps):
+                shift = right.at(0, tap // across * dilation[0] * inputs.patch.width + tap % across * dilation[1])
+                right.load(0, inputs.shared, right_start + shift)
+                if width % tiles.width:
+                    right.clear_from(0, columns - x, lane)
+                for half in T.unroll(2):
+                    sums.multiply(2 * tap + half, left, half, right, 0)

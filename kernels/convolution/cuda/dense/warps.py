@@ -51,6 +51,13 @@ class Fragments:
                 T.access_ptr(self.values[slot * 8], "w", 8),
             )
 
+    @inline
+    def clear_from(self, slot: Index, depth: Expr, lane: Expr) -> None:
+        """Makes a piece of 16-bit floats zero from this depth on."""
+        for index in T.unroll(8):
+            stays = self._quarter(index // 2)[1] + lane % 4 * 2 + index % 2 < depth
+            self.values[slot * 8 + index] = T.Select(stays, self.values[slot * 8 + index], T.cast(0, self.dtype))
+
 
 class Accumulators:
     """`count` blocks of float32 sums. A lane has 8 elements of each, at the rows and columns that `mma` fixes."""

@@ -7,14 +7,14 @@ import math
 
 import tilelang.language as T
 
-from autotune import Device, TensorSpec, Workload
+from autotune import Device, Workload
 
 from ....pieces.buffers import alias, opaque, widened_if, zeros
 from ....pieces.signatures import ABSENT, tensor
 from ....pieces.sizes import ceil_div
-from ....pieces.types import Buffer, Expr, Index, PrimFunc
+from ....pieces.types import Expr, PrimFunc
 from .configs import Teams
-from .rows import all_of, coordinates
+from .rows import Images, all_of, coordinates
 from .stencil import Axis, Stencil, digits
 from .totals import add_up, merge
 
@@ -36,7 +36,7 @@ def direct(workload: Workload) -> PrimFunc:
         bias: tensor(problem.bias),  # (K,)
         result: tensor(problem.result),  # out (N, K, P, Q), or grad_input
     ) -> None:
-        sources, results = _Images(stencil, source, problem.source), _Images(stencil, result, problem.result)
+        sources, results = Images(stencil, source, problem.source), Images(stencil, result, problem.result)
         filters = alias(weight, (problem.out_channels, stencil.taps), problem.dtype)
 
         with T.Kernel(ceil_div(count, _THREADS), threads=_THREADS) as block:
@@ -80,7 +80,7 @@ def weight_gradient(workload: Workload, device: Device) -> PrimFunc:
         grad_weight: tensor(problem.weight),  # (K, 1, R, S)
         partials: T.Tensor((splits, count), "float32") if splits > 1 else ABSENT,
     ) -> None:
-        inputs, gradients = _Images(stencil, input, problem.input), _Images(stencil, grad_out, problem.out)
+        inputs, gradients = Images(stencil, input, problem.input), Images(stencil, grad_out, problem.out)
         totals = alias(grad_weight, (1, count), problem.dtype)
 
         with T.Kernel(teams.groups * splits, threads=teams.threads) as block:
@@ -103,30 +103,6 @@ def weight_gradient(workload: Workload, device: Device) -> PrimFunc:
             merge(partials, totals, is_large)
 
     return main
-
-
-class _Images:
-    """A tensor of images, in either layout."""
-
-    def __init__(self, stencil: Stencil, buffer: Buffer, spec: TensorSpec) -> None:
-        self.flat = alias(buffer, (spec.numel,), spec.dtype)
-        self.channels_last, self.is_large = stencil.problem.channels_last, stencil.is_large
-        _, self.channels, self.height, self.breadth = spec.shape
-
-    def locate(self, index: Expr) -> list[Expr]:
-        """The image, channel, row and column of the element at this place in memory."""
-        if self.channels_last:
-            channel, column, row, image = digits(index, self.channels, self.breadth, self.height)
-        else:
-            column, row, channel, image = digits(index, self.breadth, self.height, self.channels)
-        return coordinates(self.is_large, [image, channel, row, column])
-
-    def read(self, image: Index, channel: Index, row: Index, column: Index) -> Expr:
-        if self.channels_last:
-            index = ((image * self.height + row) * self.breadth + column) * self.channels + channel
-        else:
-            index = ((image * self.channels + channel) * self.height + row) * self.breadth + column
-        return T.cast(self.flat[index], "float32")
 
 
 def _exists(axis: Axis, position: Expr) -> Expr:

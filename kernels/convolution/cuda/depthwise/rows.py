@@ -6,10 +6,13 @@ from functools import reduce
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from ....pieces.buffers import opaque, row_of
+from autotune import TensorSpec
+
+from ....pieces.buffers import alias, opaque, row_of
 from ....pieces.types import Buffer, Expr, Index
 from ....pieces.vectors import Vectors
 from .configs import Patch, Walk
+from .stencil import Stencil, digits
 
 
 def all_of(*tests: Expr) -> Expr:
@@ -23,6 +26,30 @@ def coordinates(is_large: bool, values: Sequence[Index]) -> list[Expr]:
     for index, value in enumerate(values):
         registers[index] = value
     return row_of(registers)
+
+
+class Images:
+    """A tensor of images, in either layout."""
+
+    def __init__(self, stencil: Stencil, buffer: Buffer, spec: TensorSpec) -> None:
+        self.flat = alias(buffer, (spec.numel,), spec.dtype)
+        self.channels_last, self.is_large = stencil.problem.channels_last, stencil.is_large
+        _, self.channels, self.height, self.breadth = spec.shape
+
+    def locate(self, index: Expr) -> list[Expr]:
+        """The image, channel, row and column of the element at this place in memory."""
+        if self.channels_last:
+            channel, column, row, image = digits(index, self.channels, self.breadth, self.height)
+        else:
+            column, row, channel, image = digits(index, self.breadth, self.height, self.channels)
+        return coordinates(self.is_large, [image, channel, row, column])
+
+    def read(self, image: Index, channel: Index, row: Index, column: Index) -> Expr:
+        if self.channels_last:
+            index = ((image * self.height + row) * self.breadth + column) * self.channels + channel
+        else:
+            index = ((image * self.channels + channel) * self.height + row) * self.breadth + column
+        return T.cast(self.flat[index], "float32")
 
 
 class Rows:

@@ -12,13 +12,14 @@ import tilelang.language as T
 
 from autotune import TensorSpec, Workload
 
-from ....pieces.buffers import alias, widened_if, zeros
+from ....pieces.buffers import alias, opaque, widened_if, zeros
 from ....pieces.signatures import ABSENT, tensor
 from ....pieces.sizes import ceil_div
 from ....pieces.types import Buffer, Expr, Index, PrimFunc
 from ....pieces.vectors import Vectors
+from ..sums import magnitude
 from .configs import Teams, Walk
-from .rows import Rows, Stream, coordinates
+from .rows import Images, Rows, Stream, all_of, coordinates
 from .stencil import WIDEST_ACCESS, Stencil, digits
 from .totals import add_up, merge
 
@@ -120,6 +121,10 @@ def weight_gradient(
                         for step in T.unroll(steps):
                             _enter_row(ring, gradients, gradient_stream.current, step)
                             _multiply(walk, inputs, input_stream.current, step, sums, ring)
+            # Out here, where nvcc does not let it change the loop above. A thread with no strip has only zeros.
+            if T.isnan(magnitude(sums)):
+                strip = _strip_of(walk, first + thread % teams.group, split * teams.depth + thread // teams.group)
+                _redo_nans(walk, grad_out, input, strip, sums)
             add_up(teams, sums, partials if splits > 1 else totals, split, first)
 
         if splits > 1:
@@ -217,3 +222,42 @@ def _enter_row(ring: Buffer, gradients: Rows, registers: Buffer, step: Expr) -> 
                     ring[slot, column, channel] = ring[slot + 1, column, channel]
                 else:
                     ring[slot, column, channel] = gradients.element(registers, step, column, channel)
+
+
+@T.macro
+def _redo_nans(walk: Walk, grad_out: Buffer, input: Buffer, own: _Strip, sums: Buffer) -> None:
+    """A strip overhangs `grad_out` with zeros, which make NaN of an input that is not finite.
+
+    So a sum that is NaN is taken again without them. A loop any less plain would cost the whole kernel registers.
+    """
+    count = int(sums.shape[0])
+    in_memory = T.alloc_local((count,), "float32")  # an index that varies would put `sums` itself there
+    for entry in T.unroll(count):
+        in_memory[entry] = sums[entry]
+    for entry in T.unroll(count, unroll_factor=1):
+        if T.isnan(in_memory[entry]):
+            in_memory[entry] = _plain_sum(walk, grad_out, input, own, entry)
+    for entry in T.unroll(count):
+        sums[entry] = in_memory[entry]
+
+
+@T.macro
+def _plain_sum(walk: Walk, grad_out: Buffer, input: Buffer, own: _Strip, entry: Expr) -> Expr:
+    """One of a strip's sums, over the pixels that `grad_out` has. It stops at a NaN, so that many cost little."""
+    stencil, down, across = walk.stencil, walk.stencil.down, walk.stencil.across
+    inputs, gradients = Images(stencil, input, stencil.problem.input), Images(stencil, grad_out, stencil.problem.out)
+    tap_x, tap_y, output = coordinates(stencil.is_large, digits(entry, across.taps, down.taps))
+    slot = (down.taps - 1 - tap_y) * down.dilation // down.stride  # of the ring, as in `down.links`
+    total, pixels = zeros(1, "float32"), walk.turns * walk.steps * walk.tile
+    for pixel in T.unroll(pixels, unroll_factor=1):
+        row = opaque(own.first_step + slot + pixel // walk.tile)
+        column = opaque(own.tile * walk.tile + pixel % walk.tile)
+        if all_of(row >= 0, row < down.result, column < across.result):
+            y, x = down.position(row, tap_y), across.position(column, tap_x)
+            is_inside = all_of(y >= 0, y < down.source, x >= 0, x < across.source)
+            channel = own.source_channel + output // walk.fan
+            value = T.if_then_else(is_inside, inputs.read(own.image, channel, y, x), T.float32(0))
+            total[0] += value * gradients.read(own.image, own.result_channel + output, row, column)
+            if pixels > 1 and T.isnan(total[0]):  # TileLang drops a loop of one turn, but not its `break`
+                T.loop_break()
+    return total[0]

@@ -150,13 +150,16 @@ def test_the_command_line_page_has_each_flag_once_with_its_default(name):
     assert sorted(documented_flags(name)) == sorted(real_flags(name))
 
 
-def test_the_performance_page_is_made_from_the_results_file(tmp_path):
+def test_the_performance_page_is_made_from_the_results_files(tmp_path):
     page, copy = ROOT / "docs" / "performance.md", tmp_path / "performance.md"
     copy.write_text(re.sub(r"(?s)(<!-- (\w+) -->\n).*?(<!-- /\2 -->)", r"\1\3", page.read_text()))
     assert copy.read_text() != page.read_text()
     script, results = ROOT / "benchmarks" / "performance_page.py", ROOT / "docs" / "results" / "h100.json"
     subprocess.run([sys.executable, script, results, copy], check=True)
+    models = [ROOT / "benchmarks" / "whole_models", "--report", "-o", results.with_name("h100-models.json")]
+    subprocess.run([sys.executable, *models, "--page", copy], check=True)
     assert copy.read_text() == page.read_text()
+    assert re.search(r"(?s)<!-- models -->.*<!-- /models -->", page.read_text())[0] in (ROOT / "README.md").read_text()
 
 
 def anchors(page):

@@ -19,7 +19,7 @@ from .function_tracer import wrap
 from .object_tracer import TracedObject, has_own_method
 from .proxies import ObjectProxy
 from .report import Declined
-from .trace import AFTER_OPAQUE, Trace
+from .trace import AFTER_OPAQUE, TensorProxy, Trace
 
 _SEQUENCES = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
 _CALLING = ("__call__", "_call_impl")
@@ -72,14 +72,11 @@ def _wrap_object(trace: Trace, value: Any, source: str) -> ObjectProxy:
 
 def is_plain(module: nn.Module) -> bool:
     """Whether calling it is just its class's forward."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or not (is_dynamo_compiling() or module._compiled_call_impl is None)  # Dynamo would inline that too
-        or has_own_method(module, "forward")
-    )
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return False
+    if is_dynamo_compiling():  # which would inline a compiled call too
+        return not has_own_method(module, "forward")
+    return module._compiled_call_impl is None and "forward" not in module.__dict__
 
 
 def has_global_hooks() -> bool:
@@ -200,6 +197,8 @@ class TracedModule(TracedObject):
                 trace.saved_calls += 1
                 if _is_leaf(self.target):
                     self._guard_leaf()
+                    if [*map(type, args)] == [TensorProxy] and not kwargs and self._drops_nothing():
+                        return args[0]  # as PyTorch does, but only after several µs
                     value = self._record(args, kwargs)
                     value.node.meta["forward"] = kind.forward  # all that `Module.__call__` would do
                     return value
@@ -224,6 +223,20 @@ class TracedModule(TracedObject):
         self._guard_call()
         self._guard_leaf()
         return self._record(args, kwargs)
+
+    def _drops_nothing(self) -> bool:
+        """Whether it is a dropout that returns its input. A schedule may change the rate, so no guard fixes that."""
+        rate: Any = vars(self.target).get("p")
+        if type(self.target) is not nn.Dropout or type(rate) not in (int, float) or not 0 <= rate <= 1:
+            return False
+        source = f"{self.variable}.p"
+        if rate == 0:
+            self.trace.guard(f"{source} == 0")
+        elif self.value("training"):
+            return False
+        else:
+            self.trace.guard(f"0 <= {source} <= 1")  # PyTorch refuses any other, in either mode
+        return True
 
     def _guard_call(self) -> None:
         """The graph may do without `__call__`. Dynamo has its own idea of that, and cannot compare it."""

@@ -129,6 +129,22 @@ def test_super_of_the_modules_own_type(spelling):
     check_same(*with_patched(ByType() if spelling == "type" else ByAttribute()))
 
 
+def test_a_dropout_is_left_out_only_while_it_drops_nothing():
+    def forward(self, x):
+        self.drop(x).mul_(2)  # an idle dropout gives the tensor itself
+        return self.relu(self.drop(self.bn(x)))
+
+    pair = with_patched(net(forward, drop=nn.Dropout(0.0)))
+    scheduled = [(step / 40, training) for step in range(1, 21) for training in (True, False)]
+    for rate, training in [(0.0, True), *scheduled, (0, True)]:
+        for each in pair:
+            each.drop.p, each.drop.training = rate, training
+        assert check_same(*pair) == ({} if rate and training else {"relu": 1})
+    pair[1].drop.p, pair[1].drop.training = 2, False
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        pair[1](X)
+
+
 def test_a_part_that_refers_to_its_owner_is_copied():
     model = net(lambda self, x: self.conv(F.dropout(self.relu(self.bn(x)), 0.0, self.training)))
     model.conv.owners = [model]

@@ -118,6 +118,7 @@ def losses(turn: Turn) -> None:
     makers = {
         "unpatched": subject.twin,
         "other layout": partial(subject.in_other_layout, turn.setup),
+        "float32": subject.in_float32,  # another layout may give the same bits, and this shows who is nearer the truth
         "patched": lambda: subject.twin().patched(turn.setup),
     }
     curves = {}
@@ -134,6 +135,7 @@ def losses(turn: Turn) -> None:
     turn.tell(
         patched=distance("patched", "unpatched"),
         layouts=distance("other layout", "unpatched"),
+        from_float32={name: distance(name, "float32") for name in ("patched", "unpatched")},
         served_by=served_by(trainer.step),
         every_tenth={name: [round(each, 4) for each in curve[9::10].tolist()] for name, curve in curves.items()},
     )

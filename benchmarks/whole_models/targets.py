@@ -85,7 +85,9 @@ def _others(document: Document, device: str) -> Iterator[Line]:
     for result in select(document, part="losses", device=device):
         if "patched" in result:
             what = f"losses' mean distance from unpatched: {result['name']}"
-            yield _line(what, result, result["patched"], result["layouts"], "the target is that of another layout")
+            remark = "the target is that of another layout"
+            remark += f"; from a float32 run: {result['from_float32']}" if "from_float32" in result else ""
+            yield _line(what, result, result["patched"], result["layouts"], remark)
 
 
 def lines(document: Document, device: str) -> list[Line]:

@@ -41,6 +41,9 @@ class Subject:
         lay = lambda value: value.contiguous(memory_format=layout) if value.ndim == 4 else value  # noqa: E731
         return replace(self, batches=[{name: lay(value) for name, value in each.items()} for each in self.batches])
 
+    def in_float32(self) -> "Subject":
+        return replace(self, model=copy.deepcopy(self.model).float(), autocast=None)
+
     def in_other_layout(self, setup: Setup) -> "Subject":
         """The same sums in another order: images change their layout, and linear layers store theirs by columns."""
         twin = self.twin().in_layout(torch.channels_last if setup.nchw else torch.contiguous_format)

@@ -67,3 +67,24 @@ def test_the_stand_ins_answer_as_pytorch_does(monkeypatch):
         return found
 
     assert answers(stand_ins) == answers(torch_private)
+
+
+def test_meta_tensors_need_no_dynamo_until_something_else_imports_it():
+    code = """
+        import json, sys, torch
+        from autotune.core.torch_private import sparing_dynamo
+        found, x = [], torch.empty(4, 8, device="meta")
+        @torch._disable_dynamo
+        def is_traced():
+            return torch.compiler.is_dynamo_compiling()
+        def add(y):
+            return y + is_traced()
+        with sparing_dynamo():
+            found += [[*(x * x).sin().shape], is_traced(), "torch._dynamo" in sys.modules]
+        found.append("getattr" in vars(torch._compile))
+        with sparing_dynamo():
+            found.append(torch.compile(add, backend="eager")(torch.zeros(())).item())
+            found.append("getattr" in vars(torch._compile))
+        print(json.dumps(found))
+    """
+    assert python(code) == [[4, 8], False, False, False, 0, False]

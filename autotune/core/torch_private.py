@@ -8,10 +8,11 @@ from __future__ import annotations
 import contextlib
 import operator
 import pkgutil
+import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -53,6 +54,30 @@ is_fx_tracing = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing", lambda:
 dynamo_callback = _find(
     "torch._C:_dynamo.eval_frame.get_eval_frame_callback", lambda: True
 )  # it would trace a new frame
+
+
+@contextlib.contextmanager
+def sparing_dynamo() -> Iterator[None]:
+    """Many operators import Dynamo when they first run on meta tensors, only to disable it. That takes seconds.
+
+    Their wrapper first looks for a disabled function that it has kept. Until something else has imported Dynamo, it is
+    given the plain one, and keeps nothing. If it no longer looks there, Dynamo is imported as before.
+    """
+    wrappers = getattr(sys.modules.get("torch._compile"), "__dict__", {})
+
+    def look_up(owner: Any, name: str, *default: Any) -> Any:
+        if "torch._dynamo" in sys.modules:
+            wrappers.pop("getattr", None)
+        elif name == "__dynamo_disable":
+            return owner
+        return getattr(owner, name, *default)
+
+    if "torch._dynamo" not in sys.modules:
+        wrappers["getattr"] = look_up
+    try:
+        yield
+    finally:
+        wrappers.pop("getattr", None)
 
 
 def constant_when_traced(function: Any) -> Any:
@@ -114,6 +139,51 @@ def _ask(context: Any) -> None:
 def _autotune_answer() -> str:
     """Dynamo keeps each result as a global of the compiled function, under this name."""
     return _asked
+
+
+class Guard(NamedTuple):
+    """One of the conditions under which a compiled graph serves."""
+
+    subjects: tuple[str, ...]  # Python expressions; two if it checks that they give one object
+    check: str  # two guards with the same check of the same thing are alike
+    own: Any  # Dynamo's
+
+    @property
+    def is_on_type(self) -> bool:
+        return self.check == "TYPE_MATCH"
+
+    @property
+    def is_on_identity(self) -> bool:
+        """Whether it asks only which object its subject is, or of what type, and nothing of what that holds."""
+        return self.is_on_type or self.check in ("ID_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH", "is")
+
+
+def _described(guard: Any) -> Guard:
+    kind, options = guard.create_fn_name(), getattr(guard.create_fn, "keywords", None)
+    if kind == "CLOSURE_MATCH":
+        return Guard((f"{guard.name}.__code__",), "ID_MATCH", guard)
+    if kind == "DUPLICATE_INPUT":
+        return Guard((guard.name, guard.create_fn.keywords["source_b"].name), "is", guard)
+    is_plain = all(type(each) in (str, bool) for each in (options or {}).values())
+    return Guard((guard.name,), f"{kind}{(options or '') if is_plain else id(guard)}", guard)
+
+
+def drop_guards(choose: Callable[[Sequence[Guard], Mapping[str, Any]], Iterable[Guard]]) -> None:
+    """When Dynamo has finished the graph that it is tracing, it forgets the guards that `choose` gives.
+
+    In a version that keeps its guards in another way, they all stay.
+    """
+
+    def drop(_: torch.fx.GraphModule) -> None:
+        with contextlib.suppress(AttributeError, KeyError, TypeError):
+            scope = {"G": output.global_scope, "L": output.local_scope}
+            for guard in list(choose([_described(each) for each in output.guards], scope)):
+                output.guards.inner.discard(guard.own)
+
+    with contextlib.suppress(AttributeError):
+        output = _find("torch._dynamo.symbolic_convert:InstructionTranslator", None).current_tx().output
+        if not any(getattr(each, "__code__", None) is drop.__code__ for each in output.register_finalizer_fns):
+            output.add_graph_finalizer(drop)
 
 
 def is_compiled(function: object) -> bool:

@@ -70,7 +70,25 @@ def wrap(trace: Trace, value: Any, source: str, label: str = "an argument") -> A
         trace.guard(f"type({source}) is {trace.name_of(kind)}")
         raise Declined(f"it uses {label}, which tracing cannot follow")
     trace.guard(f"{source} is {trace.name_of(value)}")
+    if _is_inlined(value) and _holds_values(value):
+        _keep_from_dynamo(trace)
     return proxy
+
+
+def _is_inlined(value: Any) -> bool:
+    is_own = isinstance(value, FunctionType) and not (value.__module__ or "").startswith("torch.")
+    return is_own and not declarations.stand_in(value)
+
+
+def _holds_values(function: FunctionType) -> bool:
+    """Whether other functions may have its code, and a closure or defaults of their own."""
+    is_inner = function.__code__.co_flags & inspect.CO_NESTED or function.__code__.co_name == "<lambda>"
+    return bool(function.__closure__ or (is_inner and (function.__defaults__ or function.__kwdefaults__)))
+
+
+def _keep_from_dynamo(trace: Trace) -> None:
+    """Its guard on `is` of two functions compares only their code, so a graph would serve with the other's values."""
+    trace.guard(f"not {trace.name_of(torch.compiler.is_compiling)}()", recheck=False)
 
 
 def _code_proxy(trace: Trace, value: Any) -> Any:
@@ -84,7 +102,7 @@ def _code_proxy(trace: Trace, value: Any) -> Any:
         return FunctionProxy(lambda: False)  # a fused forward runs in neither
     if inspect.isbuiltin(value) and value.__self__ is math:
         return FunctionProxy(_calculate, trace, value)
-    if isinstance(value, FunctionType) and not (value.__module__ or "").startswith("torch."):
+    if _is_inlined(value):
         return FunctionProxy(inline, trace, value)
     return ClassProxy(value) if isinstance(value, type) else None
 
@@ -144,6 +162,8 @@ def inline(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: 
         raise Declined(f"it calls {getattr(function, '__qualname__', 'something')}, which is not a Python function")
     code, name = function.__code__, trace.name_of(function)
     bytecode.check(code)
+    if any(isinstance(cell.cell_contents, FunctionType) for cell in function.__closure__ or ()):
+        _keep_from_dynamo(trace)  # a decorator's wrapper, which may be put on a method anew
     trace.guard(f"{name}.__code__ is {trace.name_of(code)}", recheck=False)  # notebooks reload code in place
     _guard_defaults(trace, function)
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)

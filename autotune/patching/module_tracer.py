@@ -72,11 +72,18 @@ def _wrap_object(trace: Trace, value: Any, source: str) -> ObjectProxy:
 
 def is_plain(module: nn.Module) -> bool:
     """Whether calling it is just its class's forward."""
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return False
     if is_dynamo_compiling():  # which would inline a compiled call too
-        return not has_own_method(module, "forward")
-    return module._compiled_call_impl is None and "forward" not in module.__dict__
+        has_forward_hooks = module._forward_hooks or module._forward_pre_hooks
+        return not (
+            has_forward_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or has_own_method(module, "forward")
+        )
+    own = module.__dict__  # a block asks for each of its modules, and a class with `__getattr__` has slow attributes
+    if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
+        return False
+    return "forward" not in own and own.get("_compiled_call_impl") is None
 
 
 def has_global_hooks() -> bool:

@@ -71,7 +71,10 @@ class TracedObject:
         is_shadowed = name in getattr(self.target, "__dict__", ())
         if isinstance(kind.__getattribute__, FunctionType):  # it alone knows what a name stands for
             return self.value(name)
-        if isinstance(declared, property) and isinstance(declared.fget, FunctionType):
+        if type(declared) is property and isinstance(declared.fget, FunctionType):
+            # Dynamo would put no guard on `is` of the property itself.
+            found, getter = f"{self.trace.name_of(kind)}.{name}", self.trace.name_of(declared.fget)
+            self.trace.guard(f"type({found}) is property and {found}.fget is {getter}", recheck=False)
             return inline(self.trace, declared.fget, ObjectProxy(self))
         if (inspect.isroutine(declared) and not isinstance(declared, classmethod)) and not is_shadowed:
             if not isinstance(declared, FunctionType | staticmethod) and name not in _DICT_READERS:

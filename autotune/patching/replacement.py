@@ -11,8 +11,8 @@ from torch.compiler import is_compiling
 from torch.fx import Node, map_arg
 
 from ..core.device import KINDS
-from ..core.torch_private import is_alias_of, is_any_autocast_enabled, is_func_transforming
-from ..runtime.codegen import Call, Source, unrolled
+from ..core.torch_private import is_alias_of, is_func_transforming
+from ..runtime.codegen import Call, IfElse, Namespace, Source, unrolled
 from ..runtime.watching import unwatched
 from .calls import attempt, call_op
 from .declarations import Pattern
@@ -21,6 +21,7 @@ from .terms import is_same
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _PLAIN = (Tensor, torch.nn.Parameter)
+_UNSEEN = object()
 
 
 class Steps(NamedTuple):
@@ -47,16 +48,15 @@ def replacement(
     """A function from the operands to a tuple of the results. `is_lowered`: the first one's reader follows autocast."""
     in_torch, on_ops = (_as_written(pattern.name, steps, with_ops) for with_ops in (False, True))
     run, is_single = pattern.run, len(steps.results) == 1
-    seen: dict[Any, _Form | None] = {}
+    key_of, seen = _key_function(pattern.name, kinds), dict[Any, Any]()
 
     def serve(*values: Any) -> tuple[Tensor, ...]:
         if is_compiling() or is_func_transforming():  # the compiler fuses the calls itself, and with their neighbours
             return on_ops(*values)
-        casts = is_any_autocast_enabled() and tuple(map(_autocast_dtype, KINDS))
-        if (key := (casts, torch.is_grad_enabled(), *map(_form, values))) not in seen:
+        if (form := seen.get(key := key_of(*values), _UNSEEN)) is _UNSEEN:
             fits = all(map(_fits, values, kinds))
-            seen[key] = _result_form(in_torch, pattern, values, steps.at_risk, is_lowered) if fits else None
-        if form := seen[key]:
+            form = seen[key] = _result_form(in_torch, pattern, values, steps.at_risk, is_lowered) if fits else None
+        if form:
             given = [*values]
             for index in form.copied:
                 given[index] = values[index].clone()
@@ -67,6 +67,24 @@ def replacement(
 
     serve.__name__ = pattern.name
     return serve
+
+
+def _key_function(name: str, kinds: Sequence[type]) -> Callable[..., Any]:
+    """Written out, since a step that is bound by the host pays about a microsecond for each of Python's frames."""
+    parameters, namespace = [f"operand_{index}" for index in range(len(kinds))], Namespace()
+    plain, strided, form = map(namespace.name_of, (_PLAIN, torch.strided, _form))
+    casts = [
+        IfElse([Call(torch.is_autocast_enabled, [kind])], Call(torch.get_autocast_dtype, [kind]), None)
+        for kind in KINDS
+    ]
+    forms = [
+        Source(
+            f"(type({x}) if type({x}) not in {plain} else ({x}.dtype, {x}.is_cpu, {x}.requires_grad, {x}.ndim) "
+            f"if not {x}.is_nested and {x}.layout is {strided} and {x}.is_contiguous() else {form}({x}))"
+        )
+        for x in parameters
+    ]
+    return unrolled("key_of", name, parameters, [], (*casts, Call(torch.is_grad_enabled), *forms), namespace=namespace)
 
 
 def _form(value: Any) -> Any:

@@ -305,6 +305,8 @@ Statement = tuple[str | None, Any]
 """The variable to assign, if any, and an expression: one of the classes above, a value, or a container of these."""
 
 GUARD_FAILED = object()
+GENERATED = "_autotune_generated"
+"""A name among the globals of every function that is written here."""
 
 
 class Namespace:
@@ -386,5 +388,6 @@ def _fill(template: str, **holes: object) -> str:
 def _execute(owner: str, source: str, namespace: dict[str, Any]) -> dict[str, Any]:
     file = f"<autotune: {owner} {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # for tracebacks and `inspect`
+    namespace[GENERATED] = True
     exec(compile(source, file, "exec", dont_inherit=True), namespace)
     return namespace

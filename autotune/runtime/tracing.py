@@ -14,7 +14,7 @@ from ..core import torch_private
 from ..core.errors import UnsupportedError
 from ..definition.families import BUILT_IN
 from ..definition.op import Op, as_results
-from . import compiling, dispatch, library, settings, variants, watching
+from . import compiling, dispatch, guards, library, settings, variants, watching
 from .autocast import call_with_casts
 from .autograd import Results, differentiable
 
@@ -82,6 +82,7 @@ def _call_compiled(op: Op, call_operator: Callable[..., Results], *arguments: An
 
 def _decide(function: Callable[..., Any], arguments: Sequence[Any]) -> str:
     torch.compiler.allow_in_graph(_call_unread)  # not sooner, since this imports Dynamo
+    torch_private.drop_guards(guards.needless)
     return compiling.decide(function, arguments)
 
 

@@ -173,6 +173,37 @@ def test_attributes_globals_and_closures_are_read_on_every_call(monkeypatch):
     assert check_same(model, patched) == {}
 
 
+@pytest.mark.parametrize("other", [property(lambda self: 2.0), 2.0])
+def test_a_property_that_is_replaced_is_read_again(other):
+    model = net(lambda self, x: self.relu(self.bn(x)) * self.scale)
+    type(model).scale = property(lambda self: 1.0)
+    model, patched = with_patched(model)
+    assert check_same(model, patched) == {"relu": 1}
+    type(model).scale = other
+    assert check_same(model, patched) == {"relu": 1}
+
+
+@pytest.mark.parametrize("times", [lambda factor: lambda x: x * factor, lambda factor: lambda x, by=factor: x * by])
+def test_a_compiled_graph_keeps_apart_functions_that_share_their_code(times):
+    model, patched = with_patched(net(lambda self, x: self.scale(self.relu(self.bn(x))), scale=times(1.0)))
+    compiled, x = torch.compile(lambda x: patched(x), backend="eager", fullgraph=True), torch.randn(SHAPE)
+    torch.testing.assert_close(compiled(x), model(x))
+    model.scale = patched.scale = times(2.0)
+    torch.testing.assert_close(compiled(x), model(x))
+    assert check_same(model, patched) == {"relu": 1}
+
+
+def test_a_compiled_graph_notices_a_forward_that_is_decorated_anew():
+    def times(factor, forward=lambda self, x: self.relu(self.bn(x))):
+        return lambda self, x: forward(self, x) * factor
+
+    model, patched = with_patched(net(times(1.0)))
+    compiled, x = torch.compile(lambda x: patched(x), backend="eager", fullgraph=True), torch.randn(SHAPE)
+    torch.testing.assert_close(compiled(x), model(x))
+    type(model).forward = times(2.0)
+    torch.testing.assert_close(compiled(x), model(x))
+
+
 def test_a_config_is_read_on_every_call():
     model, patched = with_patched(styled_models.Configured())
     changes = [

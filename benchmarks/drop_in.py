@@ -3,14 +3,16 @@
 Each script is one argument, with its own arguments inside the quotes: "examples/gemm/example.py --use_autotune".
 "@FILE" gives one for each line of a file.
 Each tuner gets a new process and an empty cache. A second run of ours then must search nothing, and times both winners
-in turns with one timer.
+in turns with one timer. TileLang's tuner takes most of the time, so with `--keep` a later call uses its result again.
 """
 
 import argparse
+import hashlib
 import json
 import os
 import runpy
 import shlex
+import shutil
 import statistics
 import subprocess
 import sys
@@ -63,15 +65,17 @@ def retime(call, inputs, configs: list[dict]) -> list[float]:
     from autotune.timing.summary import Summary
     from autotune.timing.timer import Stopwatch
 
-    first, samplers = call.open(inputs), {}
+    first, samplers, stopwatches = call.open(inputs), {}, {}
     for place, config in enumerate(configs):
         request = Request.of(first.op, first.workload, config, call.device)
         kernel = kernels.obtain(request, Binaries(settings.current().cache_dir))
         problem = call.problem(kernel.descriptor["params"], inputs, config)
         size = sum(spec.nbytes for spec in problem.shapes.specs.values())
-        stopwatch = Stopwatch(problem.workload, call.values_of(problem), call.signature.written, size, call.device)
+        if (key := problem.workload.key) not in stopwatches:  # where tensors lie, and their values, move a time
+            values = call.values_of(problem)
+            stopwatches[key] = Stopwatch(problem.workload, values, call.signature.written, size, call.device)
         launch = make_launch(Request.of(problem.op, problem.workload, config, call.device), kernel)
-        samplers[place] = stopwatch.sampler(launch)
+        samplers[place] = stopwatches[key].sampler(launch)
     rounds = [interleave(samplers, lambda key: None) for _ in range(3)]
     return [Summary.of([sample for each in rounds for sample in each[place]]).time_us for place in samplers]
 
@@ -96,6 +100,8 @@ def measure(kind: str, folder: Path, words: list[str]) -> dict:
     start = time.perf_counter()
     done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env=environment, check=False)
     seconds, path = time.perf_counter() - start, folder / f"{kind}.json"
+    (folder / f"{kind}.log").write_text(done.stdout + done.stderr)
+    print(f"{Path(words[0]).name}, {kind}: {seconds:.1f} s", file=sys.stderr)
     if done.returncode:
         print(f"{shlex.join(words)} failed in the run `{kind}`:\n{done.stderr[-2000:]}", file=sys.stderr)
     if not path.exists():  # it crashed
@@ -103,12 +109,25 @@ def measure(kind: str, folder: Path, words: list[str]) -> dict:
     return {"passed": done.returncode == 0, "script_s": seconds, "searches": json.loads(path.read_text())}
 
 
-def compare(script: str, with_tilelang: bool) -> dict:
+def run_all(script: str, with_tilelang: bool, root: Path) -> dict[str, dict]:
     path, *arguments = shlex.split(script)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "tilelang.json").write_text("[]")
-        kinds = ("tilelang", "ours", "again")[not with_tilelang :]
-        runs = {kind: measure(kind, Path(folder), [str(Path(path).absolute()), *arguments]) for kind in kinds}
+    words = [str(Path(path).absolute()), *arguments]
+    name = hashlib.sha256(Path(path).read_bytes() + shlex.join(arguments).encode()).hexdigest()[:8]
+    folder, kept = root / f"{Path(path).stem}-{name}", root / f"{Path(path).stem}-{name}.json"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    runs = {"tilelang": json.loads(kept.read_text())} if kept.exists() else {}
+    if with_tilelang and not runs:
+        runs["tilelang"] = measure("tilelang", folder, words)
+        if runs["tilelang"]["passed"]:
+            kept.write_text(json.dumps(runs["tilelang"]))
+    (folder / "tilelang.json").write_text(json.dumps(runs["tilelang"]["searches"] if runs else []))
+    runs["ours"] = measure("ours", folder, words)
+    failed = {"passed": False, "script_s": 0.0, "searches": []}
+    return runs | {"again": measure("again", folder, words) if runs["ours"]["passed"] else failed}
+
+
+def compare(script: str, runs: dict[str, dict]) -> dict:
     theirs, again = runs.get("tilelang", {"searches": []})["searches"], runs["again"]["searches"]
     row = {"script": script, "configs": max((each["configs"] for each in theirs), default=None)}
     for kind, run in runs.items():
@@ -137,13 +156,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, fromfile_prefix_chars="@")
     parser.add_argument("scripts", nargs="+")
     parser.add_argument("--only-ours", action="store_true", help="Leave out TileLang's tuner, which takes minutes.")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="For the logs, the caches and TileLang's results.")
     parser.add_argument("--inside", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:
         run_script(options.inside[0], Path(options.inside[1]), shlex.split(options.scripts[0]))
     else:
         results = []
-        for each in options.scripts:
-            results.append(compare(each, not options.only_ours))
-            print(json.dumps(results[-1]), flush=True)
+        with tempfile.TemporaryDirectory() as temporary:
+            for each in options.scripts:
+                runs = run_all(each, not options.only_ours, Path(options.keep or temporary).absolute())
+                results.append(compare(each, runs))
+                print(json.dumps(results[-1]), flush=True)
         print(json.dumps(summarise(results)))

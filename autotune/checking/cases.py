@@ -15,7 +15,7 @@ import torch
 from ..core.device import Device
 from ..core.errors import ArgumentError, DefinitionError, is_shortage, suggest
 from ..core.space import Config
-from ..core.workload import TensorSpec, Workload, range_around
+from ..core.workload import TensorSpec, Workload, middle_around, range_around
 from ..definition.calling import call_by_name
 from ..definition.op import Op, as_results
 from . import integers
@@ -28,11 +28,13 @@ _RESIZINGS: dict[str, Callable[[str, int], int]] = {
     "doubled": lambda _, size: 2 * size + 1,
     "smaller": lambda _, size: size // 2 | 1,
 }
-_ENDS: dict[str, Callable[[str, int], int]] = {
+BETWEEN = "between"
+"""The case at an odd size in the middle of a range."""
+_WITHIN: dict[str, Callable[[str, int], int]] = {
     "least": lambda _, size: range_around(size)[0],
     "greatest": lambda _, size: range_around(size)[1],
+    BETWEEN: lambda _, size: middle_around(size),
 }
-_WITHIN = _ENDS | {"between": lambda _, size: (sum(range_around(size)) // 2 - 1) | 1}
 
 
 def _doubled_if(chosen: str, name: str, size: int) -> int:
@@ -139,7 +141,8 @@ def _generated(op: Op, workload: Workload, timed: str | None) -> list[Recipe]:
     generators: dict[str, Any] = dict(op.inputs) or {"typical": None}
     timed = timed or next(iter(generators))
     generator = generators[timed]
-    found = [Recipe(name, workload, generators[name]) for name in sorted(generators, key=lambda name: name != timed)]
+    names = sorted(generators, key=lambda name: name != timed)
+    found = [Recipe(name, workload, generators[name], is_optional=name in op.compare_on) for name in names]
     found += [Recipe("wide", workload, generator, _wide), Recipe("negative", workload, generator, _negative)]
     if names := [name for name, spec in workload.present.items() if integers.is_integer(spec)]:
         found.append(Recipe("whole-range", workload, generator, is_optional=True, limits=dict.fromkeys(names)))
@@ -170,8 +173,7 @@ def at_other_sizes(op: Op, workload: Workload) -> dict[str, Workload]:
     names = list(workload.dynamic_sizes)
     # Each also grows alone, or a first call that is square would be checked only on squares.
     alone = {f"{name}-doubled": partial(_doubled_if, name) for name in names if len(names) > 1}
-    ends = _ENDS if workload.is_ranged else {}
-    resizings = _RESIZINGS | alone | ends
+    resizings = (_WITHIN if workload.is_ranged else {}) | _RESIZINGS | alone
     if workload.varies:  # each range has a check of its own
         resizings = _WITHIN | {f"{name}-least": partial(_least_if, name) for name in names if len(names) > 1}
     for name, resize in resizings.items() if names else ():
@@ -197,6 +199,8 @@ def range_of(*workloads: Workload) -> dict[str, list[int]]:
 
 
 def make_case(op: Op, recipe: Recipe, device: torch.device) -> Case | None:
+    if recall := op.recorded.get(recipe.name):
+        return Case(op, recipe, values := make_values(op, recipe, device), recall(values))
     if not recipe.is_optional:
         return _case(op, recipe, device)
     if recipe.limits:
@@ -238,7 +242,9 @@ def _if_accepted(op: Op, recipe: Recipe, device: torch.device) -> Case | None:
         with integers.Refusing() if any(map(integers.is_integer, recipe.workload.present.values())) else nullcontext():
             expected = _results(op, recipe.workload, values, op.reference_dtype)
         # Where a result overflows, its value depends on the order of the arithmetic.
-        if all(each.float().isfinite().all() for each in expected.values() if each.is_floating_point()):
+        floats = (each.float() for each in expected.values() if each.is_floating_point())
+        may_mask = recipe.name in op.compare_on  # with -inf, which is then no overflow
+        if all((each < torch.inf if may_mask else each.isfinite()).all() for each in floats):
             return Case(op, recipe, values, expected)
     return None
 
@@ -252,9 +258,17 @@ def _unless_refused() -> Iterator[None]:
             raise
 
 
+def _seed(seed: int, device: torch.device) -> None:
+    """Unlike `torch.manual_seed`, it leaves other devices alone, so a user's process can put back what it changes."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+
+
 def _drawn(op: Op, recipe: Recipe, device: torch.device) -> dict[str, Any]:
     workload = recipe.workload
-    torch.manual_seed(sum(recipe.name.encode()))
+    _seed(sum(recipe.name.encode()), device)
     return op.facts(workload) | {
         name: _random(spec, workload, device, recipe) for name, spec in workload.present.items()
     }
@@ -286,7 +300,7 @@ def _given_values(op: Op, recipe: Recipe, given: GivenTensors, device: torch.dev
     workload, values = recipe.workload, op.facts(recipe.workload)
     made = allocate(workload.present, given.aliases, device)
     for name in sorted(made, key=lambda name: name in recipe.kept):  # where two overlap, the given values stay
-        torch.manual_seed(zlib.crc32(f"{recipe.name} {name}".encode()))  # whatever the sizes of the others
+        _seed(zlib.crc32(f"{recipe.name} {name}".encode()), device)  # whatever the sizes of the others
         value = given.read(name) if name in recipe.kept else _random(workload.present[name], workload, device, recipe)
         values[name] = made[name].holding(value).tensor
     return {name: values[name] for name in op.names}

@@ -58,7 +58,7 @@ def run(case: Case, make_launch: MakeLaunch, device: torch.device, poison: int) 
 def difference(case: Case, tolerances: Mapping[str, Tolerance], actual: Results, expected: Results) -> str | None:
     """By the op's own comparison, if it has one."""
     if case.op.compare is not None:
-        return case.op.compare(actual, expected, case.values)
+        return case.op.compare_on.get(case.recipe.name, case.op.compare)(actual, expected, case.values)
     found = ((name, _difference(case, name, actual[name], each, tolerances[name])) for name, each in expected.items())
     return next((f"{name} differs in {how}" for name, how in found if how), None)
 
@@ -75,12 +75,12 @@ def check(
     results, where = run(case, make_launch, device, poison), f"on the {case.recipe.name} inputs"
     advice = max((other.advice for other in others), default="")
     if case.op.compare is not None:
-        if difference := case.op.compare(results, case.expected, case.values):
-            raise WrongResultError(f"differs from the reference {where}: {difference}")
+        if how := difference(case, tolerances, results, case.expected):
+            raise WrongResultError(f"differs from the reference {where}: {how}")
     else:
         for name, expected in case.expected.items():
-            if difference := _difference(case, name, results[name], expected, tolerances[name]):
-                raise WrongResultError(f"{name} differs from the reference {where}: {difference}{advice}")
+            if how := _difference(case, name, results[name], expected, tolerances[name]):
+                raise WrongResultError(f"{name} differs from the reference {where}: {how}{advice}")
     for other in others:
         wanted = other.expected(case.values)
         if wanted and other.manual_check_prog:
@@ -92,9 +92,9 @@ def check(
         for name, expected in wanted.items():
             # Its rounding is its own, so it need only agree with the reference as well as a kernel must.
             pair = expected.reshape(results[name].shape).to(results[name].dtype), case.expected[name]
-            difference = compare(results[name], expected, tolerances[name])
-            if difference and _difference(case, name, *pair, tolerances[name]):
-                raise WrongResultError(f"{name} differs from ref_prog {where}: {difference}")
+            how = compare(results[name], expected, tolerances[name])
+            if how and _difference(case, name, *pair, tolerances[name]):
+                raise WrongResultError(f"{name} differs from ref_prog {where}: {how}")
 
 
 def _difference(

@@ -41,7 +41,7 @@ def _whole_range(spec: TensorSpec, device: torch.device) -> torch.Tensor:
 
 
 class Refusing(TorchDispatchMode):
-    """Under it, a reference that cannot take its integers raises: it neither asserts on a card nor fills the memory."""
+    """Under it, a reference that cannot take its values raises: it neither asserts on a card nor fills the memory."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = dict(zip((each.name for each in function._schema.arguments), args, strict=False)) | (kwargs or {})
@@ -52,13 +52,15 @@ class Refusing(TorchDispatchMode):
                 each.double().abs().max() > _LARGEST_COUNT for each in counts
             ):
                 raise OverflowError("the reference takes these integers for sizes")
-        if any(each.is_cuda for name in _INDEX_NAMES & integers.keys() for each in integers[name]):
+        has_indices = any(each.is_cuda for name in _INDEX_NAMES & integers.keys() for each in integers[name])
+        if has_indices or (function.overloadpacket in _ASSERTING and args[0].is_cuda):
             # A CPU raises, where a card would assert and lose its context.
             function(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in (kwargs or {}).items()})
         return function(*args, **(kwargs or {}))
 
 
 _ANY_VALUES = (torch.ops.aten.index, torch.ops.aten.masked_select, torch.ops.aten.nonzero, torch.ops.aten._unique2)
+_ASSERTING = (torch.ops.aten.binary_cross_entropy, torch.ops.aten.multinomial, torch.ops.aten._assert_async)
 
 
 def _items(value: Any) -> Sequence[Any]:

@@ -23,6 +23,10 @@ _RESOURCES = {
     "threads": "threads",
 }
 
+_HOW_TO_REPEAT = """
+To repeat a failure, call .with_config(...) on the op or the tuned function. This command writes that line
+for an op that a manifest or --import names, and for a tuned function at the top level of a file."""
+
 
 def print_json(workloads: Sequence[Shown] | Sequence[Checked]) -> None:
     print(json.dumps({"workloads": [asdict(each) for each in workloads]}, indent=2))
@@ -37,12 +41,7 @@ def print_shown(workloads: Sequence[Shown]) -> None:
             _print_winner(shown)
         _print_failures(shown.failures)
         if any(each.repeat is None for each in shown.failures):
-            print(
-                "  To repeat one, call .with_config(...) on the op or the tuned function. This command can write that"
-            )
-            print(
-                "  line for one that a manifest or --import names, or that has a winner and is at a file's top level."
-            )
+            _print_indented(_HOW_TO_REPEAT, 2)
         if shown.outdated_failures:
             print(f"  {shown.outdated_failures} config(s) failed before the template was changed; tune it again.")
         if shown.source is not None:
@@ -53,12 +52,12 @@ def print_shown(workloads: Sequence[Shown]) -> None:
 def _print_winner(shown: Shown) -> None:
     times = {"": shown.time_us, "PyTorch ": shown.torch_us, "the default config ": shown.default_us}
     listed = ", ".join(f"{name}{number(time, ' µs')}" for name, time in times.items() if time)
-    _print_indented(
-        f"winner: {_config(shown.config)}, which {shown.check}\n{listed}; {shown.trials} trials, on {shown.tuned_at}", 2
-    )
+    trials = f"{shown.trials} trial" + "s" * (shown.trials != 1)
+    _print_indented(f"winner: {_config(shown.config)}, which {shown.check}\n{listed}; {trials}, on {shown.tuned_at}", 2)
     _print_indented("\n".join(shown.notes), 2)
     rows = [
-        {"finalist": _config(each["config"]), "µs": number(each["time_us"]), **_resource_cells(each)}
+        {"finalist": _config(each["config"]), "µs": number(each["time_us"])}
+        | {"mid-range µs": number(each["between_us"]), **_resource_cells(each)}
         | {"": "winner" * (each["config"] == shown.config)}
         for each in shown.finalists
     ]
@@ -106,8 +105,8 @@ def print_checked(results: Sequence[Checked]) -> None:
             _print_indented(f"{result.op} {printable(result.id)} {result.status}: {result.reason}", 0)
     counts = Counter(each["status"] for result in results for each in result.configs)
     total = ", ".join(f"{count} {status}" for status, count in counts.items())
-    is_unchecked = any(result.status == "built" for result in results)
-    print(f"configs: {total or 'none'}" + "; their results can be checked only on such a card" * is_unchecked)
+    is_unchecked = "built" in counts
+    print(f"configs: {total or 'none'}" + "; the results of those that were only built are unchecked" * is_unchecked)
 
 
 def _checked_cells(result: Checked) -> dict[str, str]:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ _CHECKED_TOGETHER = 16  # they share the making of large cases, and are checked 
 
 @dataclass
 class Checked:
-    """`status` is `passed`, `built` (for a device that is not here), `failed`, `skipped` or `planned`."""
+    """`status` is `passed`, `built` (not all could be run here), `failed`, `skipped` or `planned`."""
 
     op: str
     id: str
@@ -64,9 +64,18 @@ class CheckOutcome:
 
 
 def check(options: CheckOptions, pool: WorkerPool) -> CheckOutcome:
+    if not (options.manifests or options.calls):
+        raise ArgumentError("name a manifest, or a call of a tuned function, as in --call 'gemm.py:matmul(64, 64)'")
     folder, devices = cache_folder(options.cache_dir), _devices(options)
-    entries, tuning = read_manifests(options, next(iter(devices)), options.overrides)
+    entries, tuning = list[Entry](), TuningOptions.merged(options.overrides)
+    if options.manifests:
+        entries, tuning = read_manifests(options, next(iter(devices)), options.overrides)
     spaces = [_Space(entry, device, devices[device], folder, tuning) for device in devices for entry in entries]
+    for device, text in product(devices, options.calls):
+        from ..dropin.named import entry_for  # it imports TileLang
+
+        entry, declared = entry_for(text, device, devices[device])
+        spaces.append(_Space(entry, device, declared is not None, folder, tuning, declared))
     results, to_do = [each.result for each in spaces], [each for each in spaces if each.result.status == "planned"]
     if all(each.status == "skipped" for each in results):
         hint = "" if options.archs else "; to build CUDA kernels with no card, pass --arch, as in --arch sm_90a"
@@ -117,8 +126,11 @@ def _groups(spaces: Sequence[_Space], size: int) -> Iterator[list[_Space]]:
 class _Space:
     """The configs of one workload on one device."""
 
-    def __init__(self, entry: Entry, device: Device, is_here: bool, cache_dir: Path, options: TuningOptions) -> None:
-        self.entry, self.device, self.is_here = entry, device, is_here
+    def __init__(
+        self, entry: Entry, device: Device, is_here: bool, cache_dir: Path, options: TuningOptions, declared: Any = None
+    ) -> None:
+        """A drop-in's configs can run on its entry's tensors only if they have the `declared` parameters."""
+        self.entry, self.device, self.is_here, self._declared = entry, device, is_here, declared
         self.options = options.model_copy(update=entry.tuning)
         self.result = result = Checked(entry.op.name, entry.id, device.name, device.arch)
         self.configs: list[Config] = []
@@ -168,6 +180,8 @@ class _Space:
                 result.configs[index].update(status="built", **peaks(launches), launches=launches)
             else:
                 self._judge(index, outcome.status, outcome.message)
+        if self._declared:
+            binaries = {index: each for index, each in binaries.items() if each.descriptor["params"] == self._declared}
         if self.is_here and binaries:
             try:
                 result.reason = self._check(binaries, pool)
@@ -175,13 +189,14 @@ class _Space:
                 result.reason = f"{type(error).__name__}: {error}"
         if result.failures and not result.reason:
             result.reason = f"{len(result.failures)} of {len(self.configs)} configs failed"
-        result.status = "failed" if result.reason else "passed" if self.is_here else "built"
+        is_checked = all(each["status"] == "passed" for each in result.configs)
+        result.status = "failed" if result.reason else "passed" if is_checked else "built"
 
     def _check(self, binaries: dict[int, Binary], pool: WorkerPool) -> str | None:
         """Gives the cause if the workload itself cannot be checked."""
         task = self.task
         sent = SentTask.of(task, switches_for(task.op))
-        together = _CHECKED_TOGETHER if task.op.has_reference else None  # else they are each other's check
+        together = None if task.op.is_voted_on else _CHECKED_TOGETHER  # voters are each other's check
         left: dict[int, Candidate] = {
             index: task.candidate(self.configs[index], binary) for index, binary in binaries.items()
         }

@@ -21,7 +21,6 @@ from ..definition import registry
 from ..definition.modes import MODES
 from ..definition.op import Op
 from ..dropin.calls import argument_from
-from ..store.winners import Winner
 from .record.imports import imports_of
 
 # For each mode, the statements that turn it off and on. There is none where a new process has it so.
@@ -43,6 +42,8 @@ class Failure:
 
 def repeating_line(op: Op, workload: Workload, device: Device, config: Config, is_given: bool = False) -> str | None:
     """It needs nothing before it, since the check makes its own values; or else only the user's given tensors."""
+    if op.call is not None:
+        return repeating_drop_in_line(op.call, op.origin, device, config)
     try:
         sources = [] if registry.is_built_in(op) else imports_of(op)
     except DefinitionError:
@@ -56,18 +57,18 @@ def repeating_line(op: Op, workload: Workload, device: Device, config: Config, i
     return f"{line}  # with your own {', '.join(own)}" if own else line
 
 
-def repeating_drop_in_line(winner: Winner, device: Device, config: Config) -> str | None:
+def repeating_drop_in_line(call: Any, origin: str | None, device: Device, config: Config) -> str | None:
     """For a function that TileLang's decorator has tuned. The call is read from a file, so it is written as data."""
-    call = winner.search.get("call") or {}
     try:
-        file, name, module = Path(winner.origin or ""), call["function"], call["module"]
+        file, name, module = Path(origin or ""), call["function"], call["module"]
         sources = [f"{file.parents[_depth(file, module)]}/", f"{module}:{name}"] if module else [f"{file}:{name}"]
         values = {name: argument_from(each) for name, each in call["arguments"].items()}
         arguments = _keywords({name: _argument(each, device) for name, each in values.items()})
     except (LookupError, TypeError, AttributeError, ValueError):
         return None
     settings = [f"torch.set_num_threads({int(device.units)})"] * (device.kind == "cpu")
-    return _line([*settings, "autotune.patch_tilelang()"], [name, *sources], config, arguments)
+    line = _line([*settings, "autotune.patch_tilelang()"], [name, *sources], config, arguments)
+    return line + "  # under your own set_autotune_inputs(...)" * bool(call.get("has_inputs"))
 
 
 def _depth(file: Path, module: str) -> int:

@@ -113,6 +113,11 @@ class BenchOptions(RunOptions):
 
 
 class CheckOptions(RunOptions):
+    manifests: Annotated[Files, Flag()] = Field(default=[], description="Files of workloads, or folders of them.")
+    calls: Annotated[Texts, Flag(("--call",), "CALL")] = Field(
+        default=[],
+        description="Of a tuned function, as in 'gemm.py:matmul(64, 64)'; may be repeated.",
+    )
     archs: Annotated[Texts, Flag(("--arch",))] = Field(
         default=[], description="Build for such a card, as in sm_90a, which need not be here; may be repeated."
     )

@@ -34,7 +34,7 @@ from .common import cache_folder, import_all, read_manifests
 from .failures import Failure, repeating_drop_in_line, repeating_line
 from .options import ShowOptions
 from .report.finalists import binary_of, sizes_timed, why_not_fastest, with_resources
-from .report.history import read_trials
+from .report.history import read_trials, without_twins
 from .report.records import Record, gather
 
 
@@ -171,12 +171,15 @@ def _add_trials(shown: Shown, log: Path, record: Record, subject: Subject | None
         shown.outdated_failures = len(failed - by_config(trials).keys())
     else:
         trials = read_trials(log, None if shown.status == "stale" else winner)
-    shown.trials = max(shown.trials, len(trials))
+    shown.trials = max(shown.trials, len(trials)) - (len(trials) - len(without_twins(trials)))
 
     def line(trial: Trial) -> str | None:
         if subject:
             return repeating_line(*subject, trial.config, bool(trial.given and trial.built_with))
-        return repeating_drop_in_line(winner, device_of(winner), trial.config) if winner else None
+        if winner:
+            return repeating_drop_in_line(winner.search.get("call"), winner.origin, device_of(winner), trial.config)
+        device = _local_device(shown.device) if record.call else None
+        return repeating_drop_in_line(record.call, record.origin, device, trial.config) if device else None
 
     failed_trials = (trial for trial in trials if trial.status != "ok")
     shown.failures = [Failure(each.config, each.status, each.message, line(each)) for each in failed_trials]

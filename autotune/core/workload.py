@@ -49,6 +49,15 @@ def range_around(size: int) -> tuple[int, int]:
     return greatest // 2 + 1, greatest
 
 
+def middle_around(size: int) -> int:
+    """An odd size in the middle of its range.
+
+    >>> middle_around(100)
+    95
+    """
+    return (sum(range_around(size)) // 2 - 1) | 1
+
+
 def doublings_apart(a: Mapping[str, int], b: Mapping[str, int]) -> float:
     """Between the ranges of two sets of dynamic sizes."""
     return sum(abs(math.log2(range_around(a[name])[1] / range_around(b[name])[1])) for name in a.keys() & b.keys())
@@ -186,6 +195,8 @@ class Workload:
 
     @property
     def dynamic_sizes(self) -> dict[str, int]:
+        if not self.dynamic:
+            return {}
         axes = ((spec, self.dynamic.get(name, {})) for name, spec in self.present.items())
         return {symbol: spec.shape[axis] for spec, symbols in axes for axis, symbol in symbols.items()}
 

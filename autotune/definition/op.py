@@ -47,12 +47,20 @@ class Op:
     name: str
     inputs: Mapping[str, Callable[..., Any]]  # an existing kernel's `supply_prog` may fill it later
     function: OpFunction[...]  # what users call; `autotune.op` sets it
-    # An op that stands for a call of `tilelang.autotune` sets these five.
+    # An op that stands for a call of `tilelang.autotune` sets these.
     cases: Collection[str] | None = None  # the only ones that it is checked on
     expect: Callable[[dict[str, Any]], dict[str, torch.Tensor]] | None = None  # gives the results in any shapes
+    recorded: Mapping[str, Callable[[dict[str, Any]], dict[str, torch.Tensor]]] = {}  # by case, in place of `expect`
+    compare_on: Mapping[str, Callable[..., str | None]] = {}  # by case, in place of `compare`
+    unreferenced: Collection[str] = ()  # the results that `expect` leaves out, and that are put to the vote
+    compare_unreferenced: Callable[..., str | None] | None = None
     has_blank_values = False  # so that a check on the given ones alone would show nothing
     needs_majority = True  # to have a winner with no reference
     call: Mapping[str, Any] | None = None  # how to make it again, which its winner keeps
+
+    @property
+    def is_voted_on(self) -> bool:
+        return not self.has_reference or bool(self.unreferenced)
 
     if TYPE_CHECKING:
 

@@ -15,7 +15,7 @@ from ..core.errors import DefinitionError
 from ..core.space import Branch, Config
 from ..core.workload import TensorSpec, Workload
 from . import existing, spacefile
-from .calling import call_by_name, evaluate, parameters_of
+from .calling import call_by_name, evaluate, parameters_of, with_facts
 from .families import BUILT_IN
 from .knobs import Declared, Originals, spelled
 from .options import Option, as_names, normalised, with_options
@@ -212,10 +212,10 @@ class Template:
     def branch(self, workload: Workload, device: Device, overrides: Overrides, label: Config) -> Branch:
         """This template's part of the space. `label` is added to each config."""
         facts, declared = self.facts(workload, device), self._declared_space(workload, device)
-        originals = Originals(declared)
+        originals, rule = Originals(declared), None if self.valid is None else with_facts(self.valid, facts)
 
         def valid(config: Config) -> bool:
-            return self.valid is None or bool(call_by_name(self.valid, {**facts, **originals.of(config)}))
+            return rule is None or bool(rule(originals.of(config)))
 
         if isinstance(declared, Mapping):
             self._check_names(declared, workload)

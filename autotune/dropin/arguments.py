@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
 from typing import Any
@@ -67,6 +67,11 @@ def device_for(compiling: CompileArgs, place: torch.device | None) -> Device:
 def _is_plain_host(host: Any) -> bool:
     """TileLang fills in one of these itself."""
     return getattr(getattr(host, "kind", None), "name", host) in ("c", "llvm")
+
+
+def repeatable(configs: Any) -> Any:
+    """A generator would be used up by the first call."""
+    return list(itertools.islice(configs, _MOST_CONFIGS + 1)) if isinstance(configs, Iterator) else configs
 
 
 def listed(configs: Any, function: Callable[..., Any]) -> list[Config]:

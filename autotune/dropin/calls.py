@@ -10,8 +10,10 @@ import torch
 from ..core.workload import TensorSpec
 
 
-def describe_call(function: Callable[..., Any], jit: Any, given: Mapping[str, Any], by_position: int) -> dict[str, Any]:
-    """It is empty unless another process could make the call."""
+def describe_call(
+    function: Callable[..., Any], jit: Any, given: Mapping[str, Any], by_position: int, has_inputs: bool
+) -> dict[str, Any]:
+    """It is empty unless another process could make the call. It `has_inputs` under `set_autotune_inputs`."""
     namespace = function.__globals__
     if getattr(namespace.get(function.__name__), "jit_impl", None) is not jit or "__file__" not in namespace:
         return {}
@@ -20,7 +22,8 @@ def describe_call(function: Callable[..., Any], jit: Any, given: Mapping[str, An
     except TypeError:
         return {}
     module = getattr(namespace.get("__spec__"), "name", "") if namespace.get("__package__") else ""
-    return {"function": function.__name__, "module": module, "arguments": arguments, "by_position": by_position}
+    call = {"function": function.__name__, "module": module, "arguments": arguments, "by_position": by_position}
+    return call | ({"has_inputs": True} if has_inputs else {})
 
 
 def _described(value: Any) -> Any:

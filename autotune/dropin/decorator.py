@@ -86,6 +86,7 @@ class TunedFunction(AutoTuneImpl):
         self._function, self._parameters = jit.func.orig_func, jit.signature.parameters
         self.__name__, self.__doc__ = self._function.__name__, self._function.__doc__
         self.trials: int | None = None
+        self.configs: Any = arguments.repeatable(self.configs)
         arguments.check_profile(self)
         arguments.check_early_stop(self.early_stop, self.early_stop_factor)
         ignored = self.do_not_specialize
@@ -185,33 +186,29 @@ class TunedFunction(AutoTuneImpl):
 
     def _kernel(self, given: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> JITKernel:
         jit, configs = self.jit_impl, self._configs(args, kwargs)
+        place = next((each.device for each in self._tensors(given) if not each.is_meta), None)
         if fixed := self._fixed(given, configs):
             if self._unpinned:
                 raise ArgumentError(f"give the knob {min(fixed)} to with_config, and not to the call as well")
             lacking = (self._parameters.get(name) for name in _knobs_in(configs) - given.keys())
             if not any(each and each.default is each.empty for each in lacking):
-                return jit.compile(*args, **kwargs)  # its caller has chosen the config, and nothing is tuned
-        tensors = [each for name in self._run_time if isinstance(each := given.get(name), torch.Tensor)]
-        place = next((each.device for each in tensors if not each.is_meta), None)
+                return _for_device(jit, place).compile(*args, **kwargs)  # its caller has chosen, and nothing is tuned
         call = self._call(args, kwargs, configs, device := arguments.device_for(compile_args(jit), place))
 
         options = budget.options_for(self.timeout, self.trials, len(configs))
         if self._unpinned:
-            tuned: Any = self._unpinned.compile(*args, **kwargs)
-            return kernel_with(call, self._knobs, tuned, self._inputs(given, tensors), options)
-        call.described = describe_call(self._function, jit, given, len(args))
+            tune = partial(self._unpinned.compile, *args, **kwargs)
+            return kernel_with(call, self._knobs, tune, self._inputs(given), options)
         family = self._key_of(given, self._ignored), device
-        kernel = kernel_for(call, self._inputs(given, tensors), options, self._tuner_cache.get(family))
+        kernel = kernel_for(call, self._inputs(given), options, self._tuner_cache.get(family))
         self._tuner_cache.setdefault(family, kernel)
         if jit.debug_root_path:
             _write_sources(Path(jit.debug_root_path), kernel)
         return kernel
 
-    def kernel_call(self, given: Mapping[str, Any], by_position: int, device: Device) -> KernelCall:
+    def kernel_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], device: Device) -> tuple[KernelCall, Inputs]:
         """The call with these arguments, for a device that need not be present."""
-        kwargs = dict(given)
-        args = [kwargs.pop(name) for name in self._positional[:by_position]]
-        return self._call(args, kwargs, self._configs(args, kwargs), device)
+        return self._call(args, kwargs, self._configs(args, kwargs), device), self._inputs(self._bound(args, kwargs))
 
     def _call(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], configs: Sequence[Config], device: Device
@@ -222,7 +219,9 @@ class TunedFunction(AutoTuneImpl):
         usual = {name: each.default for name, each in self._parameters.items() if each.default is not each.empty}
         statics = {name: value for name, value in (usual | given).items() if name not in left_out}
         trace, compiling = partial(self._trace, *self._without_values(args, kwargs)), compile_args(self.jit_impl)
-        return KernelCall(self._function, trace, [each | fixed for each in configs], statics, compiling, self, device)
+        call = KernelCall(self._function, trace, [each | fixed for each in configs], statics, compiling, self, device)
+        call.described = describe_call(self._function, self.jit_impl, given, len(args), bool(get_autotune_inputs()))
+        return call
 
     def _fixed(self, given: Mapping[str, Any], configs: Sequence[Config]) -> Config:
         """The knobs that the caller has chosen."""
@@ -234,16 +233,19 @@ class TunedFunction(AutoTuneImpl):
             configs = configs(*map(_described, args), **{name: _described(each) for name, each in kwargs.items()})
         return arguments.listed(configs, self._function)
 
-    def _inputs(self, given: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> Inputs:
+    def _tensors(self, given: Mapping[str, Any]) -> list[torch.Tensor]:
+        return [each for name in self._run_time if isinstance(each := given.get(name), torch.Tensor)]
+
+    def _inputs(self, given: Mapping[str, Any]) -> Inputs:
         if (captured := get_autotune_inputs()) is not None:
             return Inputs(captured)
         if self.supply_prog is not None:
             return Inputs(supply_prog=self.supply_prog)
-        lacking = [name for name in self._run_time if name not in given]
+        tensors, lacking = self._tensors(given), [name for name in self._run_time if name not in given]
         is_whole = all(self._parameters[name].default is not inspect.Parameter.empty for name in lacking)
         is_real = tensors and is_whole and not any(each.is_meta for each in tensors)
         if is_real and self.supply_type is tilelang.TensorSupplyType.Auto:
-            return Inputs([given.get(name, self._default_of(name)) for name in self._run_time], are_incidental=True)
+            return Inputs([given.get(name, self._default_of(name)) for name in self._run_time])
         return Inputs()
 
     def _without_values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -261,6 +263,12 @@ class TunedFunction(AutoTuneImpl):
         names = self._positional[: len(args)]
         placed = [*(knobs.get(name, value) for name, value in zip(names, args, strict=False)), *args[len(names) :]]
         return self.jit_impl.get_tir(*placed, **{**kwargs, **{k: v for k, v in knobs.items() if k not in names}})
+
+
+def _for_device(jit: JITImpl, place: torch.device | None) -> JITImpl:
+    """With no target, TileLang never builds for the CPU, where a tuned call of the same function would run."""
+    is_cpu = place.type == "cpu" if place else not torch.cuda.is_available()
+    return dataclasses.replace(jit, target="c") if is_cpu and str(compile_args(jit).target) == "auto" else jit
 
 
 def _knobs_in(configs: Sequence[Config]) -> set[str]:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..checking.cases import make_case, recipes
 from ..checking.compare import compare, root_mean_square
-from ..checking.given import GivenTensors
+from ..checking.given import AS_GIVEN, GIVEN, GivenTensors, Snapshot
+from ..checking.integers import Refusing
 from ..checking.tensors import bits
 from ..core.errors import ArgumentError
-from ..definition.comparison import Tensors, verdict_of
+from ..core.workload import TensorSpec, Workload
+from ..definition.comparison import Comparison, Tensors, verdict_of
 from ..definition.existing import TILELANG_DEFAULT
+from ..definition.op import Op
 from ..definition.tolerance import Tolerance
 
 _GROSS = 0.1  # of an element, or of the results' usual size
@@ -43,8 +48,27 @@ def expect(
     return updated | {name: torch.as_tensor(each, device=device) for name, each in pairs if each is not None}
 
 
-def recall(recorded: GivenTensors, names: Sequence[str], values: dict[str, Any]) -> dict[str, Tensor]:
-    """What a `ref_prog` that cannot run in a worker gave in the caller."""
+def record(
+    op: Op, workload: Workload, given: GivenTensors | None, device: torch.device
+) -> dict[str, Callable[[dict[str, Any]], dict[str, Tensor]]]:
+    """Runs the reference here, on each case that it accepts. A worker draws the same values from the same seeds."""
+    recorded: dict[str, Callable[[dict[str, Any]], dict[str, Tensor]]] = {}
+    with torch.no_grad(), torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
+        for recipe in (each for each in recipes(op, workload, None, given) if each.name in (op.cases or ())):
+            if recipe.name in AS_GIVEN and GIVEN in recorded:
+                recorded[recipe.name] = recorded[GIVEN]
+                continue
+            with Refusing() if recipe.is_optional and device.type == "cuda" else nullcontext():
+                case = make_case(op, recipe, device)
+            if case:
+                results = {name: each.contiguous() for name, each in case.expected.items()}
+                specs = Workload(op.name, {name: TensorSpec.of(each) for name, each in results.items()})
+                recorded[recipe.name] = partial(_recall, Snapshot(specs, results), list(results))
+                del case, results  # before the next one is made
+    return recorded
+
+
+def _recall(recorded: GivenTensors, names: Sequence[str], values: dict[str, Any]) -> dict[str, Tensor]:
     device = next(each.device for each in values.values() if isinstance(each, Tensor))
     return {name: recorded.read(name).to(device) for name in names}
 
@@ -85,6 +109,21 @@ def by_numbers(
         if difference := compare(got, wanted, tolerance, ratio) or compare(got, wanted, limit, beyond):
             return f"{name} differs in {difference}"
     return None
+
+
+def roughly(
+    usual: Comparison, ratio: float, actual: Tensors, expected: Tensors, values: Mapping[str, Any]
+) -> str | None:
+    """On values that the author's tolerance was not meant for. The faults that only these show are gross ones."""
+    share = ratio if ratio > TILELANG_DEFAULT else 0.0
+
+    def is_far(got: Tensor, wanted: Tensor) -> bool:
+        if got.shape != wanted.shape:
+            return True
+        return bool(compare(got, wanted, _limit(got.dtype, wanted, Tolerance(0, 0), None), share))
+
+    difference = usual(actual, expected, values)
+    return difference if difference and any(is_far(actual[name], expected[name]) for name in expected) else None
 
 
 def _default(dtype: torch.dtype, has_reference: bool) -> Tolerance:

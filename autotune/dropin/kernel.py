@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import operator
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -72,7 +73,8 @@ class TunedKernel(JITKernel):
         self.update_tuner_result(winner.time_us / 1e3, call.original(winner.config), torch_us and torch_us / 1e3)
 
     def __repr__(self) -> str:
-        return f"<{self.call.name} with {self.config}: {self.winner.time_us:.2f} µs, and it {self.check}>"
+        time = "not timed" if math.isnan(self.winner.time_us) else f"{self.winner.time_us:.2f} µs"
+        return f"<{self.call.name} with {self.config}: {time}, and it {self.check}>"
 
     def _run(self, *inputs: Any, stream: int | None = None, skip_tensor_validation: bool = False) -> Any:
         """The options are those of TileLang's `cython` and `nvrtc` adapters."""
@@ -144,7 +146,7 @@ class TunedKernel(JITKernel):
         """Dynamic sizes unlike those that have been checked are checked now, on the call's own values."""
         sizes = problem.shapes.sizes
         for checked, config, kernel in self._proved:
-            if all(_stands_for(checked.get(name, size), size) for name, size in sizes.items()):
+            if all(_stands_for(checked.get(name, size), size, config) for name, size in sizes.items()):
                 return config, kernel
         panel, failures = panel_of(self.winner), []
         # The winner may be the one that is wrong at this size.
@@ -162,7 +164,10 @@ class TunedKernel(JITKernel):
     @cached_property
     def by_tilelang(self) -> JITKernel:
         """The same program as TileLang builds it, for what only that has: its host code and its library."""
-        return replace(self.call.compiling, pass_configs=self.pass_configs).compile_program(self.prim_func)
+        target = "c" if self.call.device.kind == "cpu" else self.call.compiling.target  # "auto" is never the CPU
+        return replace(self.call.compiling, target=target, pass_configs=self.pass_configs).compile_program(
+            self.prim_func
+        )
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         return self._binary.source if kernel_only else self.by_tilelang.get_kernel_source(kernel_only=False)
@@ -190,9 +195,14 @@ class _Adapter(BaseKernelAdapter):
         return getattr(self._kernel.by_tilelang.adapter, name)
 
 
-def _stands_for(checked: int, size: int) -> bool:
-    """Whether they are within one doubling, and the checked one is at least as awkward for tiles."""
-    return checked == size or (checked.bit_length() == size.bit_length() and checked & -checked <= size & -size)
+def _stands_for(checked: int, size: int, config: Config) -> bool:
+    """Whether they are within one doubling, and each tile that divides the checked one divides the other too.
+
+    A tile is taken to be a power of two times some of the knobs, or of their factors.
+    """
+    knobs = (each for value in config.values() for each in (value if isinstance(value, list | tuple) else [value]))
+    tiles = math.prod(each for each in knobs if isinstance(each, int) and each > 0) << 64
+    return checked.bit_length() == size.bit_length() and size % math.gcd(checked, tiles) == 0
 
 
 def _time_here(call: KernelCall, problem: Problem) -> float:

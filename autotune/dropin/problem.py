@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -40,7 +41,8 @@ from .signature import Declared, ShapeError, Shapes, Signature, free_name
 
 _STAND_IN = "no_input"  # an op needs a tensor, and a kernel may only have outputs
 _MOST_PROBES = 256
-_DRAWN = ("typical", "wide", "negative")  # on a single draw, a wrong sum is near enough about once in fifty
+_DRAWN_ROUGHLY = ("typical", "negative", "other-scalar")  # a factor of 1 or 0 hides as much as zeros do
+_DRAWN = (*_DRAWN_ROUGHLY, "wide")  # on a single draw, a wrong sum is near enough about once in fifty
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,6 @@ class Inputs:
 
     values: Sequence[Any] | Mapping[str, Any] | None = None  # in the order of the kernel's inputs, or by name
     supply_prog: Callable[..., Any] | None = None
-    are_incidental: bool = False  # a call's own, which may be the zeros of a warm-up
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ class KernelCall:
         self._usual = next((each for each in self.configs if all(usual.get(k) == v for k, v in each.items())), None)
         self.described: Mapping[str, Any] = {}  # for the lines that repeat its failures
         self._drawn: tuple[str, ...] = ()  # the cases of random floats, beside given ones
+        self._is_rough = False  # whether only a gross error counts on those
+        self._unreferenced: list[str] = []
         self._checks = code_hash(profile.ref_prog, profile.manual_check_prog)
         self.has_reference = profile.ref_prog is not None and not profile.skip_check
 
@@ -164,13 +167,23 @@ class KernelCall:
                 continue
             if self.has_reference and not self.signature.outputs and not self.expected(problem):
                 self.has_reference = False  # it is only there to be timed
-            # A reference's tolerance is meant for its author's values, so those suffice unless they may hide a fault.
-            if not self.has_reference or any(self._constants(problem.values)):
-                self._drawn = _DRAWN
-            elif inputs.are_incidental:
-                self._drawn = _DRAWN[:1]
+            # A reference's tolerance is meant for its author's values, unless those are only a warm-up's.
+            self._is_rough = self.has_reference and not any(self._constants(problem.values))
+            self._drawn = _DRAWN_ROUGHLY if self._is_rough else _DRAWN
             return self._problem(problem.shapes, problem.values, self._drawn)
         raise failures.get(True) or failures[False]
+
+    def only_to_build(self) -> Problem:
+        """It needs no values and no device, and its tensors' sizes mean nothing."""
+        for config in self.configs[:_MOST_PROBES]:
+            with suppress(BuildError):
+                self.signature, self.probed = self._signature_of(self.prim_func(config)), config
+                break
+        else:
+            self.prim_func(self.configs[0])  # raises
+        declared, self._variant = self.signature.declared, ""
+        specs = {each["slot"]: TensorSpec((1,), each["dtype"]) for each in declared if "shape" in each}
+        return self._problem(Shapes(specs, {each["slot"]: 0 for each in declared if "shape" not in each}, {}), None, ())
 
     def _constants(self, values: Mapping[str, Any] | None) -> Iterator[bool]:
         """For each float input, whether it is all zeros or the like. It may be only for timing, or for a warm-up."""
@@ -215,11 +228,18 @@ class KernelCall:
             op.cases = (*as_given, *drawn)
             # A later input may well be a constant, such as a bias or a first state.
             op.has_blank_values = next(self._constants(values), False) and not self.profile.skip_check
+            rough = drawn if self._is_rough else ()
         else:
             kind = self.profile.supply_type.name
             other = ("supplied-again", kind) if self.has_reference else ("small", "Auto")
-            op.inputs = {case: partial(supply.generate, how, case) for case, how in (("supplied", kind), other)}
+            cases = ((supply.FIRST, kind), other, (supply.BELOW_ZERO, kind))
+            op.inputs = {case: partial(supply.generate, how, case, self.signature.written) for case, how in cases}
             op.cases = tuple(op.inputs)
+            rough = op.cases[1 if self.has_reference and kind in supply.CONSTANT else 2 :]
+        rtol, atol, ratio = map(float, (self.profile.rtol, self.profile.atol, self.profile.max_mismatched_ratio))
+        op.unreferenced, between_configs = self._unreferenced, partial(judging.by_numbers, rtol, atol, ratio, False)
+        op.compare_unreferenced = partial(judging.roughly, between_configs, ratio)
+        op.compare_on = dict.fromkeys(rough, partial(judging.roughly, op.compare, ratio))
         return Problem(op, Workload(self.name, tensors, statics, shapes.scalars, {}, self._variant), shapes, values)
 
     def _op(self, shapes: Shapes, tensors: Mapping[str, TensorSpec]) -> Op:
@@ -275,7 +295,7 @@ class KernelCall:
     def values_of(self, problem: Problem) -> dict[str, Any]:
         """Copies, on the device."""
         place = self.device.torch
-        values = problem.values or supply.draw(self.profile.supply_type.name, "supplied", place, problem.workload)
+        values = problem.values or supply.draw(self.profile.supply_type.name, supply.FIRST, place, problem.workload)
         present = problem.workload.present
         copies = {name: spec.empty(place).copy_(values[name].detach()) for name, spec in present.items()}
         return copies | problem.shapes.scalars
@@ -292,19 +312,19 @@ class KernelCall:
                 raise ArgumentError(f"ref_prog gives {name} the shape {list(result.shape)}, not {list(shape)}")
         return expected
 
+    def consult_reference(self, problem: Problem) -> None:
+        """Finds the results that `ref_prog` leaves out, for this problem and all later ones."""
+        given = self.expected(problem)
+        self._unreferenced = problem.op.unreferenced = [name for name in self.signature.results if name not in given]
+
     def with_recorded_reference(self, problem: Problem) -> Problem:
         """For a `ref_prog` that cannot run in a worker, as one that calls another TileLang kernel cannot."""
-        values = problem.values or self.values_of(problem)
-        recorded = replace(
-            self._problem(problem.shapes, values, self._drawn * (not self.has_reference)), workload=problem.workload
-        )
-        recorded.op.inputs = problem.op.inputs  # they are part of what a proof is kept under
-        recorded.op.expect, vars(recorded.op)["baseline"] = None, None
+        op = copy.copy(problem.op)
+        op.expect, vars(op)["baseline"] = None, None
         if self.has_reference:
-            results = {name: each.contiguous() for name, each in self.expected(problem).items()}
-            specs = Workload(self.name, {name: TensorSpec.of(each) for name, each in results.items()})
-            recorded.op.expect = partial(judging.recall, Snapshot(specs, results), list(results))
-        return recorded
+            op.recorded = judging.record(problem.op, problem.workload, problem.snapshot, self.device.torch)
+            op.cases, op.expect = tuple(op.recorded), next(iter(op.recorded.values()))
+        return replace(problem, op=op)
 
 
 def kernel_params(function: Any) -> list[KernelParam]:

@@ -26,6 +26,10 @@ from .workers import workers
 PANEL = 3  # the fewest that can outvote a wrong one
 
 
+class TuningError(BuildError, RuntimeError):
+    """No config has passed. TileLang's tuner raises `RuntimeError` then."""
+
+
 def panel_of(winner: Winner) -> list[Config]:
     """Its config, and then the finalists that may check it, or serve a dynamic size at which it fails."""
     others = (each["config"] for each in winner.finalists if each["config"] != winner.config)
@@ -56,7 +60,9 @@ def proved(
     if call.device.kind == "cuda" and torch.cuda.is_current_stream_capturing():
         raise UnsupportedError(f"{call.name} cannot be checked while a CUDA graph is captured; call it once before")
     prover.prepare(call.device)
-    panel = panel[: 1 if call.has_reference else PANEL]
+    if call.has_reference and len(call.signature.outputs + call.signature.written) > 1:
+        call.consult_reference(problem)
+    panel = panel[: PANEL if problem.op.is_voted_on else 1]
     binary, *others = _built([task.request(each) for each in panel], binaries, options)
     assert binary is not None
     declared = binary.descriptor["params"]
@@ -75,7 +81,8 @@ def proved(
         status, message = check(call.with_recorded_reference(own))
     if status != "ok":
         raise CheckError(f"{call.name} with {call.original(config)} did not pass its check: {message}")
-    _proofs(task, config, binary).add(Verdict(tolerances(task.op, task.workload), {}))
+    if call.has_reference or known.finalists:  # else its search had no winner, and it has only been shown to run
+        _proofs(task, config, binary).add(Verdict(tolerances(task.op, task.workload), {}))
     return binary
 
 

@@ -14,13 +14,12 @@ import torch
 
 from ..checking import switches
 from ..checking.agreement import TIED, UNSTEADY
-from ..core.errors import ArgumentError, BuildError, UnsupportedError
+from ..core.errors import ArgumentError, UnsupportedError
 from ..core.space import Config, config_key
 from ..core.text import describe_config, printable
 from ..core.workload import digest
 from ..manifest.entries import Entry
 from ..manifest.options import TuningOptions
-from ..store import unfinished
 from ..store.binaries import Binary
 from ..store.trials import Trial
 from ..store.winners import Winner
@@ -31,12 +30,22 @@ from ..workers.pool import WorkerPool
 from ..workers.sending import SentTask
 from ..workers.task import Candidate, Task
 from .problem import Inputs, KernelCall, Problem
+from .proving import TuningError
 
 _UNPREPARED = "the workload cannot be prepared"
-
-
-class TuningError(BuildError, RuntimeError):
-    """No config has passed. TileLang's tuner raises `RuntimeError` then."""
+_MAY_DIFFER = (
+    "If right results may differ, widen rtol and atol, or give the kernel a manual_check_prog. "
+    "skip_check=True takes the fastest config, right or wrong."
+)
+_ADVICE = {
+    TIED: f"The configs disagree, and nothing tells which are right: give the kernel a ref_prog. {_MAY_DIFFER}",
+    UNSTEADY: f"Look for a race, or for an output that is added to before it is set. {_MAY_DIFFER}",
+    "differs from the reference": "Mend the kernel or its ref_prog. If they only round differently, widen rtol and "
+    "atol; if a few elements may be far off, raise max_mismatched_ratio above 0.01.",
+    "with timeout": "Look for a loop or a barrier that never ends, or else raise timeout.",
+    "with error": "It may read or write out of bounds. If it takes only some values, give it those with "
+    "set_autotune_inputs(...) or supply_prog.",
+}
 
 
 class _Executor(LocalExecutor):
@@ -94,7 +103,7 @@ def search(
     on_trial: Callable[[Trial], None],
 ) -> tuple[Winner, Binary]:
     if call.has_reference:
-        call.expected(problem)
+        call.consult_reference(problem)
 
     def attempt(posed: Problem) -> Run:
         shape = "x".join(map(str, next(iter(posed.workload.present.values())).shape))
@@ -103,8 +112,7 @@ def search(
             torch.cuda.empty_cache()  # the runner needs room for its own tensors
         run = Run([entry], [call.device], cache_dir, options)
         executor = _Executor(call, posed, inputs, posed is not problem, pool, cache_dir, options.jobs, on_trial)
-        with unfinished.noting(cache_dir, [(posed.op, posed.workload)], [call.device]):
-            run.execute(executor, time.monotonic(), show_progress=True)
+        run.execute(executor, time.monotonic(), show_progress=True)
         return run
 
     refusal = _refusal(call, problem, cache_dir)
@@ -133,16 +141,10 @@ def _refusal(call: KernelCall, problem: Problem, cache_dir: Path) -> str | None:
 
 
 def _advice(call: KernelCall, reason: str, is_blank: bool) -> str:
-    advice = ""
-    if TIED in reason or UNSTEADY in reason:
-        advice = "Give it a ref_prog; or, if results may differ, rtol and atol, manual_check_prog or skip_check=True. "
-    elif "differs from the reference" in reason:
-        advice = "If a few elements may be far off, give it a max_mismatched_ratio above 0.01. "
+    lines = [next((advice for words, advice in _ADVICE.items() if words in reason), "Mend the kernel or its configs.")]
     if is_blank:
-        advice += (
-            "Its first float input is a constant, so random floats decide; if it needs special ones, give it those. "
-        )
-    return f"\n{advice}`autotune show --op {call.name}` has each failure."
+        lines += ["Its first float input is a constant, so random floats decide. If it needs others, tune it on those."]
+    return "\n".join(["", *lines, f"`autotune show --op {call.name}` has each failure."])
 
 
 def _report(call: KernelCall, winner: Winner, trials: list[Trial]) -> None:

@@ -6,13 +6,14 @@ import keyword
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import torch
 from tilelang import tvm
 
 from ..backends import names
-from ..backends.access import WRITE, accesses, holding_addresses
+from ..backends.access import WRITE, accesses, holding_addresses, may_be_workspaces
 from ..backends.lowering import describe_parameters
 from ..core.errors import ArgumentError, DefinitionError, UnsupportedError
 from ..core.workload import TensorSpec
@@ -27,6 +28,10 @@ HOW_TO_SUPPLY = "give it inputs with set_autotune_inputs(...) or supply_prog"
 
 class ShapeError(ArgumentError):
     """A tensor has another shape than a config declares."""
+
+
+class NoInputsError(ArgumentError):
+    """The kernel's inputs cannot be generated."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Signature:
     outputs: list[str]  # what the call allocates and returns
     access: dict[str, int]
     dropped: list[int]  # the places of pointers that the kernel never uses, for which a caller passes None
+    workspaces: list[str]  # what these hold in the end may be each config's own affair
 
     @classmethod
     def of(cls, kernel: str, function: Any, out_idx: Any, taken: Collection[str]) -> Signature:
@@ -67,7 +73,8 @@ class Signature:
         if scalar := next((each["slot"] for each in declared if each["slot"] in outputs and "shape" not in each), None):
             raise ArgumentError(f"{kernel}: out_idx names {scalar}, which is no tensor")
         kept = [each for place, each in enumerate(declared) if place not in dropped]
-        return cls(kernel, kept, [slot for slot in slots if slot not in outputs], outputs, access, dropped)
+        inputs = [slot for slot in slots if slot not in outputs]
+        return cls(kernel, kept, inputs, outputs, access, dropped, list(compress(slots, may_be_workspaces(function))))
 
     @property
     def tensors(self) -> list[str]:
@@ -77,6 +84,11 @@ class Signature:
     def written(self) -> list[str]:
         """Of the tensors that a caller passes."""
         return [name for name in self.tensors if self.access[name] & WRITE]
+
+    @property
+    def results(self) -> list[str]:
+        """The tensors in which right configs agree."""
+        return [name for name in (*self.outputs, *self.written) if self.access[name] and name not in self.workspaces]
 
     @property
     def unused(self) -> list[str]:
@@ -119,8 +131,9 @@ class Signature:
             try:
                 shape, strides = ([evaluate_size(size, known) for size in each[key]] for key in ("shape", "strides"))
             except DefinitionError as error:
-                cause = f"{name} has a dynamic size, so {HOW_TO_SUPPLY}" if values is None else f"for {name}, {error}"
-                raise ArgumentError(f"{self.kernel}: {cause}") from None
+                if values is None:
+                    raise NoInputsError(f"{self.kernel}: {name} has a dynamic size, so {HOW_TO_SUPPLY}") from None
+                raise ArgumentError(f"{self.kernel}: for {name}, {error}") from None
             specs[name] = TensorSpec(tuple(shape), each["dtype"], tuple(strides) or None)
             if found and (found.shape, found.dtype) != (specs[name].shape, each["dtype"]):
                 wanted = f"{each['dtype']}{shape}, not {found.dtype}{list(found.shape)}"
@@ -145,7 +158,7 @@ class Signature:
     def _scalar(self, declared: Mapping[str, Any], values: Mapping[str, Any] | None) -> float | int:
         name = declared["slot"]
         if values is None:
-            raise ArgumentError(f"{self.kernel}: no value can be guessed for the scalar {name}, so {HOW_TO_SUPPLY}")
+            raise NoInputsError(f"{self.kernel}: no value can be guessed for the scalar {name}, so {HOW_TO_SUPPLY}")
         try:
             return (float if "float" in declared["dtype"] else int)(values[name])
         except (TypeError, ValueError, RuntimeError):

@@ -8,11 +8,13 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+import torch
 from tilelang.autotuner.tuner import AutoTuneImpl
 
 from ..core.device import Device
-from ..core.workload import TensorSpec
+from ..core.workload import TensorSpec, Workload
 from ..store.winners import Winner
+from . import supply
 from .calls import argument_from
 from .decorator import TunedFunction
 from .problem import Inputs, KernelCall, Problem
@@ -23,8 +25,11 @@ def remade(winner: Winner, device: Device) -> tuple[KernelCall, Problem] | None:
     described = winner.search["call"]
     for function in _functions(described.get("function")):
         with suppress(Exception):  # from a namesake, or from a kernel that has been edited
-            arguments = {name: _tensor(argument_from(each), "meta") for name, each in described["arguments"].items()}
-            call = function.kernel_call(arguments, described["by_position"], device)
+            arguments = {name: _tensor(argument_from(each)) for name, each in described["arguments"].items()}
+            args = [
+                arguments.pop(name) for name in [*function.jit_impl.signature.parameters][: described["by_position"]]
+            ]
+            call, _ = function.kernel_call(args, arguments, device)
             problem = call.open(_inputs(winner))
             if problem.workload.key == winner.key:
                 return call, problem
@@ -42,8 +47,8 @@ def _inputs(winner: Winner) -> Inputs:
     if not winner.given:
         return Inputs()
     specs = {name: argument_from({"tensor": each}) for name, each in winner.workload["tensors"].items()}
-    return Inputs(winner.row | {name: _tensor(each, "cpu") for name, each in specs.items()}, are_incidental=True)
+    return Inputs(winner.row | supply.draw("Auto", supply.FIRST, torch.device("cpu"), Workload("", specs)))
 
 
-def _tensor(value: Any, device: str) -> Any:
-    return value.empty(device) if isinstance(value, TensorSpec) else value
+def _tensor(value: Any) -> Any:
+    return value.empty("meta") if isinstance(value, TensorSpec) else value

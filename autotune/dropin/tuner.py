@@ -46,6 +46,7 @@ def run(
     if not callable(self.fn):
         raise ArgumentError(f"the kernel must be a function that returns a prim_func, not {type(self.fn).__name__}")
     args, kwargs = self._kernel_parameters or ((), ())
+    self.configs = arguments.repeatable(self.configs)
     configs = arguments.listed(self.configs(*args, **dict(kwargs)) if callable(self.configs) else self.configs, self.fn)
     card = torch.device("cuda", benchmark_devices[0]) if benchmark_multi_gpu and benchmark_devices else None
     device = arguments.device_for(self.compile_args, card if torch.cuda.is_available() else None)

@@ -36,10 +36,15 @@ class Comparison:
         """None if PyTorch could not be timed."""
         if winner.torch_us is None:
             return None
-        ours, theirs = (winner.finalist(config) or {}).get("host_us"), winner.torch_host_us
+        finalist = winner.finalist(config) or {}
+        ours, theirs = finalist.get("host_us"), winner.torch_host_us
         if not isinstance(ours, int | float) or theirs is None:
             ours = theirs = _CALL_US if kind == "cuda" else 0.0
-        return cls(Cost(winner.time_of(config), ours), Cost(winner.torch_us, theirs))
+        times = [(winner.time_of(config), winner.torch_us)]
+        if isinstance(between_us := finalist.get("between_us"), int | float) and winner.torch_between_us:
+            times.append(((times[0][0] + between_us) / 2, (winner.torch_us + winner.torch_between_us) / 2))
+        ours_us, theirs_us = max(times, key=lambda pair: pair[0] - pair[1])  # it must not lose over its range either
+        return cls(Cost(ours_us, ours), Cost(theirs_us, theirs))
 
     def loss(self) -> str | None:
         """Why PyTorch should serve, if it should.

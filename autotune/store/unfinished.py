@@ -2,37 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from ..core.device import Device
 from ..core.workload import Workload, key_of
 from ..definition.op import Op
 from .files import parse_json, write_json
-from .trials import TrialLog
-from .winners import Winners
 
 FOLDER = "workloads"
 
 
-@contextmanager
-def noting(cache_dir: Path, workloads: Iterable[tuple[Op, Workload]], devices: Sequence[Device]) -> Iterator[None]:
-    """Around their searches."""
-    try:
-        yield
-    finally:
-        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        for op, workload in workloads:
-            ranged = workload.ranged()
-            for device in devices:
-                log = TrialLog(cache_dir, device.name, op.name, ranged.key).path
-                with suppress(OSError):  # it only gives a name
-                    if log.exists() and not Winners(cache_dir).path(ranged, device).exists():
-                        note = {"workload": ranged.to_json(), "sizes": ranged.dynamic_sizes}
-                        write_json(_path(log), note | {"origin": op.origin, "tuned_at": now})
+def write_note(log: Path, op: Op, workload: Workload) -> None:
+    """Before its search, since a run may be killed, or looked at while it lasts."""
+    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    note = {"workload": workload.to_json(), "sizes": workload.dynamic_sizes}
+    with suppress(OSError):  # it only gives a name
+        write_json(_path(log), note | {"origin": op.origin, "tuned_at": now, "call": op.call})
+
+
+def remove_note(log: Path) -> None:
+    with suppress(OSError):
+        _path(log).unlink()
 
 
 def note_on(log: Path) -> dict[str, Any] | None:

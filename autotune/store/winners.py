@@ -54,6 +54,7 @@ class Winner:
     tuned_at: str
     origin: str | None = None  # of its op
     torch_host_us: float | None = None  # how long PyTorch's call keeps the host busy; each finalist has its `host_us`
+    torch_between_us: float | None = None  # in the middle of its range of sizes; each finalist has its `between_us`
     path: Path | None = field(default=None, compare=False)
 
     @classmethod

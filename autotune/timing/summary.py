@@ -26,3 +26,7 @@ class Summary:
         low, median, high = statistics.quantiles(ordered, n=4, method="inclusive")
         interval = (round(ordered[outside], 4), round(ordered[-1 - outside], 4))
         return cls(round(median, 4), interval, round((high - low) / median, 4))
+
+    def mean_with(self, other: Summary) -> Summary:
+        low, high = map(statistics.fmean, zip(self.interval_us, other.interval_us, strict=True))
+        return Summary((self.time_us + other.time_us) / 2, (low, high), max(self.spread, other.spread))

@@ -25,6 +25,8 @@ def advice_on(result: Result) -> str:
     for start, advice in _BY_REASON.items():
         if (result.reason or "").startswith(start):
             return advice
+    if " declares " in (result.reason or ""):
+        return "Give the kernel's parameters the workload's shapes and dtypes, or leave such calls out with covers=."
     if result.failures:
         return _BY_CAUSE.get(max(result.failures, key=result.failures.__getitem__), _BY_CAUSE["error"])
     return "Mend what the message names, and tune again. Finished trials are kept."

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime, timezone
 from itertools import islice
 from typing import Any
 
 from ..checking.agreement import MATCHES
+from ..checking.cases import BETWEEN
 from ..core.errors import warn_once
 from ..core.space import Config, config_key
 from ..core.text import headline
@@ -52,9 +53,9 @@ def finalists(study: Study) -> list[Config]:
 
 
 def voters(study: Study, finalists: Sequence[Config]) -> list[Config]:
-    """With no reference, the finalists are compared with every other config that has passed."""
+    """In a vote, the finalists are compared with every other config that has passed."""
     target, winner = study.target, study.incumbent
-    if target.op.has_reference or not finalists:
+    if not (target.op.is_voted_on and finalists):
         return []
     configs = [trial.config for trial in study.trials.values() if trial.time_us and not study.was_finished]
     if winner:  # an earlier majority chose its finalists
@@ -67,17 +68,10 @@ def store_winner(study: Study, candidates: Sequence[Candidate], timed: Timed, ou
     target, incumbent = study.target, study.incumbent
     if study.unconfirmed and _stays(target, study.unconfirmed):
         return study.result("cached", study.unconfirmed)
-    regret = regrets(timed)
-    ranking = [
-        (candidates[index], timed.kernels[index]) for index in sorted(range(len(regret)), key=regret.__getitem__)
-    ]
-    best, summary = next((pair for pair in ranking if _may_win(target, pair[0].config)), ranking[0])
-    neighbours = target.neighbours()
-    shared = (pair for pair in ranking if pair[0].config in neighbours and _may_win(target, pair[0].config))
-    best, summary = next((pair for pair in shared if pair[1].time_us <= _AS_GOOD * summary.time_us), (best, summary))
-    for other, defended in ranking:
-        if incumbent and other.config == incumbent.config and defended.interval_us[0] <= summary.interval_us[1]:
-            best, summary = other, defended  # a challenger must be clearly faster
+    ranking = sorted(range(len(timed.kernels)), key=regrets(timed).__getitem__)
+    place = _choose(study, [each.config for each in candidates], timed.judged, ranking)
+    best, summary = candidates[place], timed.kernels[place]
+    between_us = {key: each.time_us for key, each in timed.between.items()}
     if incumbent and _is_absent_by_chance(study, incumbent) and incumbent.time_us < summary.time_us:
         return study.result("tuned", incumbent)
     workload, inputs = target.workload, target.entry.inputs
@@ -91,18 +85,21 @@ def store_winner(study: Study, candidates: Sequence[Candidate], timed: Timed, ou
         interval_us=list(summary.interval_us),
         spread=summary.spread,
         torch_us=timed.baselines["eager"].time_us if timed.baselines else None,
-        default_us=next((each.time_us for other, each in ranking if other.config == target.default), None),
+        default_us=next(
+            (timed.kernels[each].time_us for each in ranking if candidates[each].config == target.default), None
+        ),
         finalists=[
-            _describe_finalist(candidate, times, timed.host_us.get(config_key(candidate.config)))
-            for candidate, times in ranking
+            _describe_finalist(candidates[each], timed.kernels[each], timed.host_us, between_us.get(each))
+            for each in ranking
         ],
         tolerances={name: list(each) for name, each in tolerances(target.op, workload).items()},
         reference_hash=target.task.reference,
-        search=_describe_search(study, out_of_time) | {"check": timed.checks.get(candidates.index(best), MATCHES)},
+        search=_describe_search(study, out_of_time) | {"check": timed.checks.get(place, MATCHES)},
         versions=all_versions(),
         tuned_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         origin=target.op.origin,
         torch_host_us=timed.host_us.get("eager"),
+        torch_between_us=between_us.get("eager"),
     )
     target.save(winner, incumbent)
     if study.doubt:
@@ -114,12 +111,25 @@ def store_winner(study: Study, candidates: Sequence[Candidate], timed: Timed, ou
     return study.result("tuned", winner)
 
 
+def _choose(study: Study, configs: Sequence[Config], times: Sequence[Summary], ranking: Sequence[int]) -> int:
+    target, incumbent, neighbours = study.target, study.incumbent, study.target.neighbours()
+    allowed = [each for each in ranking if _may_win(target, configs[each])]
+    best = (allowed or ranking)[0]
+    shared = (each for each in allowed if configs[each] in neighbours)
+    best = next((each for each in shared if times[each].time_us <= _AS_GOOD * times[best].time_us), best)
+    # A challenger must be clearly faster.
+    defended = (each for each in ranking if incumbent and configs[each] == incumbent.config)
+    return next((each for each in defended if times[each].interval_us[0] <= times[best].interval_us[1]), best)
+
+
 def regrets(timed: Timed) -> list[float]:
     """How much slower than the best each finalist is: in a run of its own calls, or alone if that is worse.
 
     In a model a small kernel follows a different one, and so starts with none of its code or parameters in cache.
     """
-    in_a_run, alone = ([each.time_us for each in times] for times in (timed.kernels, timed.alone or timed.kernels))
+    in_a_run = [each.time_us for each in timed.judged]
+    extras = [lone.time_us - run.time_us for lone, run in zip(timed.alone or timed.kernels, timed.kernels, strict=True)]
+    alone = [run + extra for run, extra in zip(in_a_run, extras, strict=True)]
     return [max(run - min(in_a_run), lone - min(alone)) for run, lone in zip(in_a_run, alone, strict=True)]
 
 
@@ -166,8 +176,12 @@ def _is_absent_by_chance(study: Study, winner: Winner) -> bool:
     return failure is not None and failure.status in PASSING_FAULTS and is_comparable
 
 
-def _describe_finalist(candidate: Candidate, summary: Summary, host_us: float | None) -> dict[str, Any]:
+def _describe_finalist(
+    candidate: Candidate, summary: Summary, host_us: Mapping[str, float], between_us: float | None
+) -> dict[str, Any]:
     binary = candidate.binary
+    measured_us = None if BETWEEN in candidate.left_out else between_us
+    others = {"host_us": host_us.get(config_key(candidate.config)), "between_us": measured_us}
     return {
         "config": candidate.config,
         **asdict(summary),
@@ -176,7 +190,7 @@ def _describe_finalist(candidate: Candidate, summary: Summary, host_us: float | 
         **({"sizes": candidate.sizes} if candidate.sizes else {}),
         "grid_barrier": bool(binary.descriptor.get("grid_barrier")),
         **({"launches": launches} if (launches := binary.descriptor.get("launches")) else {}),
-        **({} if host_us is None else {"host_us": host_us}),
+        **{name: time for name, time in others.items() if time is not None},
     }
 
 

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from math import prod
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from ..checking.cases import Case
+from ..backends.request import Request
+from ..checking.cases import BETWEEN, Case
 from ..checking.check import POISONS
 from ..checking.compare import compare
 from ..checking.existing import KernelChecks
 from ..checking.tensors import Allocation
 from ..core.space import config_key
-from ..core.workload import TensorSpec
+from ..core.workload import TensorSpec, Workload
 from ..runtime import kernels
 from ..runtime.launch import Launch, make_launch
-from ..timing.timer import Call, Sampler, Stopwatch, waits_for_device
+from ..timing.timer import Call, Sampler, Stopwatch, floor_us, waits_for_device
 from .checker import Checker
 from .task import Candidate, Task
 
@@ -36,6 +39,7 @@ class Evaluator(Checker):
         )
         self.size = self.footprint * (2 * len(self.cases) + len(self.stopwatch.sets))
         self._load_libraries()
+        self.between: tuple[Workload, Stopwatch] | None = None
         self._passed: set[tuple[Path, str]] = set()  # binaries that have met the kept cases
 
     def _load_libraries(self) -> None:
@@ -44,6 +48,23 @@ class Evaluator(Checker):
         for name, expected in self.cases[0].expected.items():
             sample = expected.reshape(-1)[:8]
             compare(sample, sample, self.tolerances[name])
+
+    def prepare_between(self) -> None:
+        """A range is also timed in its middle: the config that wins on whole tiles can lose by half on ragged ones."""
+        recipes = [each for each in self.recipes if each.name == BETWEEN and self.task.tensors is None]
+        for case in self.make_cases(recipes):
+            workload, mutated = case.recipe.workload, self.op.mutated(self.workload)
+            stopwatch = Stopwatch(
+                workload, case.values, mutated, self.footprint, self.device, has_constants=bool(self.op.constants)
+            )
+            self.between = workload, stopwatch
+            self.size += self.footprint * (1 + len(stopwatch.sets))
+
+    def floor_us(self) -> float | None:
+        """Of the times that `search_sampler` gives."""
+        workloads = [self.workload, *(self.between or ())[:1]]
+        floors = [floor for each in workloads if (floor := floor_us(self.device, self.op.traffic(each))) is not None]
+        return fmean(floors) if floors else None
 
     def kernel(self, candidate: Candidate) -> kernels.Kernel:
         known = self._kernels.get(candidate.binary.path)
@@ -72,10 +93,25 @@ class Evaluator(Checker):
     def sampler(self, candidate: Candidate) -> Sampler:
         return self.stopwatch.sampler(self.launch(candidate))
 
+    def between_sampler(self, candidate: Candidate) -> Sampler:
+        assert self.between is not None
+        workload, stopwatch = self.between
+        if BETWEEN in candidate.left_out:  # it must gain nothing on those that serve a middle above the row's size
+            growth = prod(workload.dynamic_sizes.values()) / prod(self.workload.dynamic_sizes.values())
+            sample = self.sampler(candidate)
+            return lambda: max(growth, 1) * sample()
+        request = Request.of(self.op, workload, candidate.config, self.device)
+        return stopwatch.sampler(make_launch(request, self.kernel(candidate)))
+
+    def search_sampler(self, candidate: Candidate) -> Sampler:
+        samplers = [self.sampler(candidate), *([self.between_sampler(candidate)] if self.between else [])]
+        return lambda: fmean(sample() for sample in samplers)
+
     def torch_call(self, *arguments: Any) -> Any:
         return self.op.run_torch(dict(zip(self.op.names, arguments, strict=True)))
 
-    def baseline_sampler(self, call: Call) -> Sampler:
-        if self.device.kind == "cuda" and waits_for_device(partial(self.stopwatch.run, call)):
-            return self.stopwatch.stream_sampler(call)
-        return self.stopwatch.sampler(call)
+    def baseline_sampler(self, call: Call, stopwatch: Stopwatch | None = None) -> Sampler:
+        stopwatch = stopwatch or self.stopwatch
+        if self.device.kind == "cuda" and waits_for_device(partial(stopwatch.run, call)):
+            return stopwatch.stream_sampler(call)
+        return stopwatch.sampler(call)

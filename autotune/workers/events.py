@@ -85,6 +85,12 @@ class Timed(Event):
     baselines: dict[str, Summary]
     host_us: dict[str, float] = field(default_factory=dict)
     checks: dict[int, str] = field(default_factory=dict)  # how each kernel has passed a vote
+    between: dict[int | str, Summary] = field(default_factory=dict)  # in the middle of a range, by index or baseline
+
+    @property
+    def judged(self) -> list[Summary]:
+        """The kernels' times over all the sizes that were timed."""
+        return [each.mean_with(self.between.get(index, each)) for index, each in enumerate(self.kernels)]
 
 
 @dataclass

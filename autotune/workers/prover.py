@@ -58,7 +58,8 @@ class _Prover:
             try:
                 sent = SentTask.of(task, switches.read(), is_timed=False)
                 self._pool.wait_for(self._runner(task.device))
-                events = self._pool.run(self._runner(task.device), partial(prove.prove, sent=sent, candidate=candidate))
+                job = partial(prove.prove_for_call, sent=sent, candidate=candidate)
+                events = self._pool.run(self._runner(task.device), job)
             except Exception as error:
                 self._pool.end_workers()
                 return "unchecked", f"{type(error).__name__}: {error}"

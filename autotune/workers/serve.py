@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from ..core import timeline
+from ..core import timeline, torch_private
 from ..core.environment import RECORDINGS, WORKER_TEMP
 from ..core.errors import AutotuneWarning
 from ..runtime import settings
@@ -55,8 +55,8 @@ def serve(connection: Connection, started_with: dict[str, str], imported: tuple[
 def _warm_up(kind: str, connection: Connection) -> None:
     """What a runner's first job would begin with, until that comes. None of it takes memory on a card."""
     steps: list[Callable[[], object]] = [torch.cuda.init] if kind == "cuda" else []
-    # PyTorch imports Dynamo when a reference first runs on meta tensors.
-    steps += [partial(importlib.import_module, name) for name in ("autotune.ops", "torch._dynamo")]
+    # PyTorch imports SymPy when a reference first runs on meta tensors.
+    steps += [partial(importlib.import_module, name) for name in ("autotune.ops", "sympy")]
     gc.disable()  # imports make no garbage
     for step in steps:
         if not connection.poll():
@@ -69,7 +69,7 @@ def _warm_up(kind: str, connection: Connection) -> None:
 def _do(job: Callable[[Reporter], None], report: Reporter) -> None:
     name = getattr(getattr(job, "func", job), "__name__", "job")
     timeline.act_as(_ROLES.get(name, "runner"))
-    with timeline.span(f"job: {name}"):
+    with timeline.span(f"job: {name}"), torch_private.sparing_dynamo():
         job(report)
 
 

@@ -211,6 +211,29 @@ def test_a_drop_ins_winner_is_shown_steered_and_exported_with_no_manifest(tmp_pa
     assert pick("add", x=x, factor=3.0, dtype=torch.float32) == {"fault": "none"}
 
 
+def test_a_drop_in_with_no_winner_has_lines_that_repeat_its_failures(tmp_path, cache):
+    (script := tmp_path / "failing.py").write_text(SCRIPT.replace(', {"fault": "none"}]', "]").replace("add", "lost"))
+    with autotune.patch_tilelang():
+        with pytest.raises(RuntimeError, match="Mend the kernel or its ref_prog"):
+            runpy.run_path(str(script))
+        (shown,) = run("show", "--op", "lost", "--json").workloads
+        (failure,) = shown["failures"]
+        with pytest.raises(autotune.BuildError, match=r"'wrong'.* did not pass its check"):
+            exec(failure["repeat"], {})
+        mended = autotune.load_op("lost", f"{script}:lost").with_config(fault="none")
+        assert mended(torch.ones(8), 2.0, torch.float32).tolist() == [2] * 8
+
+
+def test_check_takes_a_call_of_a_drop_in(tmp_path, cache):
+    (script := tmp_path / "script.py").write_text(SCRIPT + "raise SystemExit('only the function is to be run')")
+    calls = [f"{script}:add({x}, 2.0, torch.float32)" for x in ("torch.randn(8)", "torch.empty(8, device='meta')")]
+    flags = "--call", calls[0], "--call", calls[1], "--device", "cpu", "--json"
+    checked, built = run("check", *flags, status=1).workloads
+    assert [each["status"] for each in checked["configs"]] == ["failed", "passed"]
+    assert ".with_config(fault='wrong')" in checked["failures"][0]["repeat"]
+    assert [built["status"], *(each["status"] for each in built["configs"])] == ["built"] * 3
+
+
 @pytest.mark.parametrize(
     ("space", "flags", "status", "message"),
     [

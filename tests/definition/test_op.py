@@ -9,6 +9,7 @@ from toy_ops import row_sums, scale_kernel, scaled_sine
 
 import autotune
 from autotune import Template
+from autotune.definition.calling import call_by_name, with_facts
 
 
 def test_dynamic_sizes_scratch_zeroed_outputs_and_optional_tensors(tmp_path, cache):
@@ -163,3 +164,11 @@ def test_a_space_file_need_not_cover_every_device(tmp_path):
     (path := tmp_path / "space.yaml").write_text("cpu: {tiled: {block: [8]}}")
     template = autotune.Template(lambda block: None, space=path, name="tiled")
     assert template.fixed_knobs() == template.fixed_knobs("cpu") == {"block": [8]}
+
+
+def test_a_rule_with_its_facts_gets_what_a_call_by_name_would_give_it():
+    facts, knobs = {"x": 1, "device": 2}, {"block": 3, "laps": 4}
+    for rule in (lambda x, block, other=5, laps=6: (x, block, other, laps), lambda x, *more, **rest: (x, more, rest)):
+        assert with_facts(rule, facts)(knobs) == call_by_name(rule, facts | knobs)
+    with pytest.raises(autotune.DefinitionError, match="asks for 'rows', but only these exist: x, device, block, laps"):
+        with_facts(lambda x, rows: True, facts)(knobs)

@@ -1,6 +1,8 @@
 """`@autotune.tuned` and the patched `AutoTuner`, on each style of kernel."""
 
+import contextlib
 import dataclasses
+import os
 import shutil
 import threading
 
@@ -9,13 +11,16 @@ import tilelang
 import torch
 from tilelang.autotuner import AutoTuner, set_autotune_inputs
 from tilelang.autotuner.tuner import AutoTuneImpl
-from tuned_kernels import accumulator, differencer, doubler, jit, peaker, splitter, tiler
+from tilelang.jit import JITImpl
+from tuned_kernels import accumulator, differencer, doubler, jit, peaker, splitter, tallier, tiler
 
 import autotune
 from autotune.commands.cache.listing import list_winners
 from autotune.commands.cache.prune import prune
 from autotune.commands.options import CacheOptions, PruneOptions, ShowOptions
 from autotune.commands.show import show
+from autotune.core.workload import TensorSpec, Workload
+from autotune.dropin import supply
 from autotune.workers.pool import WorkerPool
 
 AGREES = "agrees with the other configs"
@@ -90,9 +95,25 @@ def test_a_kernel_follows_streams_and_graphs_and_tilelangs_profiler_times_it():
     assert [each.unique().item() for each in results] == [2, 2, 6]
 
 
+def test_a_settled_search_does_not_wait_for_its_other_builds(monkeypatch):
+    def endless(n=10, laps=0):
+        if laps > 1:
+            threading.Event().wait()
+        return doubler("cpu")(n, laps)
+
+    monkeypatch.setattr("autotune.search.stopping.is_settled", lambda results, *_: bool(results))
+    monkeypatch.setattr("autotune.workers.jobs.build._sparing", lambda *_: contextlib.nullcontext())  # as for a card
+    monkeypatch.setattr("autotune.dropin.budget.chosen", {"jobs": 2})
+    tuned = autotune.tuned(configs=[{"laps": laps} for laps in (1, 2, 3)], ref_prog=lambda x: 2 * x, trials=2)
+    kernel = tuned(jit("cpu", out_idx=[-1])(endless))()
+    assert (kernel.config, kernel.winner.search["trials"], kernel.winner.search["stop"]) == (FAST, 1, "budget")
+
+
 def test_two_that_disagree_need_a_reference_or_skip_check(device):
-    with pytest.raises(RuntimeError, match=r"(?s)has no majority.*Give it a ref_prog"):
+    with pytest.raises(RuntimeError, match=r"(?s)has no majority.*give the kernel a ref_prog"):
         double(device, [WRONG, FAST])()
+    with pytest.raises(RuntimeError, match="has no majority"):
+        double(device, [WRONG, FAST]).with_config(laps=1)()
     assert "not shown to agree" in double(device, [WRONG, FAST], skip_check=True, ref_prog=torch.sin)().check
 
 
@@ -137,7 +158,7 @@ def test_an_eager_kernel_is_tuned_on_its_call_and_updates_it_once(device, no_sea
     total, x = torch.zeros(2, 6, device=device)  # as in a warm-up, and on these every config agrees
     index = torch.tensor([5, 0, 1, 1, 3, 2], dtype=torch.int32, device=device)
     with autotune.patch_tilelang():
-        assert not function(total, x, index, 2.0).any()
+        assert not function(total, x, index, 0.0).any()
         no_search()
         x, expected = torch.randn_like(x), total.clone()
         for factor in (0.5, 4.0):
@@ -199,20 +220,23 @@ def test_pointers_and_a_size_that_occurs_only_inside_another(device):
 
 def test_a_knob_from_the_caller_goes_to_tilelangs_own_jit(monkeypatch, no_search):
     function = double("cpu", [SLOW, FAST])
-    monkeypatch.setattr(function.jit_impl, "compile", lambda *args, **kwargs: (args, kwargs))
+    monkeypatch.setattr(JITImpl, "compile", lambda jit, *args, **kwargs: (jit.target, args, kwargs))
     no_search()
-    assert (function(10, 0), function(laps=2)) == (((10, 0), {}), ((), {"laps": 2}))
+    assert (function(10, 0), function(laps=2)) == (("c", (10, 0), {}), ("c", (), {"laps": 2}))
+    eager, x = autotune.tuned(configs=[SLOW, FAST])(accumulator("cpu")), torch.ones(6)
+    eager.jit_impl.target = None
+    assert eager.compile(x, x, x.int(), 1.0, laps=1)[0] == "c"
 
 
 def test_a_new_dynamic_size_is_checked_before_it_is_served(device, no_search):
-    function = autotune.tuned(configs=[{"block": 4}, SLOW])(tiler(device))
+    function = autotune.tuned(configs=[{"block": 12}, SLOW])(tiler(device))
     with pytest.raises(ValueError, match="x has a dynamic size, so give it inputs with set_autotune_inputs"):
         function()
-    with set_autotune_inputs(torch.randn(8, device=device)):
+    with set_autotune_inputs(torch.randn(24, device=device)):
         kernel = function()
-    assert kernel.config == {"block": 4} or device == "cuda"
+    assert kernel.config == {"block": 12} or device == "cuda"
     no_search()
-    for n in (8, 11, 14):
+    for n in (24, 16, 19):  # 16 has more factors of two, and lacks the three
         x = torch.randn(n, device=device)
         assert torch.equal(kernel(x), -x)
 
@@ -223,13 +247,17 @@ def test_configs_are_compared_though_a_knob_sizes_their_workspace(device, capfd)
         return [torch.zeros(each.shape, dtype=each.torch_dtype(), device=device) for each in params]
 
     configs = [{"parts": 2, "skipped": 1}, {"parts": 3} | SLOW, {"parts": 4} | FAST]
-    kernel = autotune.tuned(configs=lambda: configs, supply_prog=supply)(splitter(device))()
+    function = autotune.tuned(configs=lambda: configs, supply_prog=supply)(splitter(device))
+    kernel = function()
     assert kernel.check == AGREES
     assert "1 failed (1 wrong)" in capfd.readouterr().err
     assert kernel.config in (configs[2:] if device == "cpu" else configs[1:])
     x, sums, out = (torch.randn(size, device=device) for size in (12, kernel.config["parts"], 1))
     assert kernel(x, sums, out) == []
     torch.testing.assert_close(out[0], x.sum())
+    with pytest.raises(autotune.BuildError, match="disagrees with the other configs"):
+        function.with_config(**configs[0])()
+    assert function.with_config(parts=6)().check == "had no other config to be compared with"
 
 
 def test_a_fault_that_the_given_values_hide_does_not_win(no_search):
@@ -240,6 +268,82 @@ def test_a_fault_that_the_given_values_hide_does_not_win(no_search):
         with pytest.raises(autotune.BuildError, match="disagrees with the other configs on the typical inputs"):
             function.with_config(floor=0.0)()
     assert torch.equal(kernel(-x), (-x).amax(1))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"supply_prog": lambda _: [torch.rand(32, 2)]},
+        {"supply_type": tilelang.TensorSupplyType.One},
+    ],
+)
+def test_nor_does_it_with_a_reference(options):
+    configs = [{"floor": 0.0}, SLOW]
+    assert autotune.tuned(configs=configs, ref_prog=lambda x: x.amax(1), **options)(peaker("cpu"))().config == SLOW
+
+
+@pytest.mark.parametrize("is_sent", [False, True])
+def test_nor_with_a_reference_that_runs_only_in_the_caller(is_sent):
+    caller, lock = os.getpid(), is_sent or threading.Lock()
+
+    def reference(x):
+        assert lock
+        assert os.getpid() == caller
+        return x.amax(1)
+
+    options = {"supply_prog": lambda _: [torch.linspace(1, 2, 64).view(32, 2)]} if is_sent else {}
+    function = autotune.tuned(configs=[{"floor": 0.0}, {"floor": -0.0}, SLOW], ref_prog=reference, **options)
+    state = torch.get_rng_state()
+    kernel = function(peaker("cpu"))()
+    assert (kernel.config, kernel.check, kernel.winner.kept) == (SLOW, "matches the reference", "none")
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_reference_may_refuse_the_generated_cases_that_its_author_did_not_ask_for():
+    def reference(x):
+        assert x.min() >= 0
+        return x.amax(1)
+
+    function = autotune.tuned(configs=[SLOW, FAST], ref_prog=reference, supply_type=tilelang.TensorSupplyType.One)
+    assert function(peaker("cpu"))().config == FAST
+
+
+def test_what_a_reference_leaves_out_is_put_to_the_vote_unless_it_may_be_a_workspace(capfd):
+    def tally(*configs):
+        return autotune.tuned(configs=configs, ref_prog=lambda x, *_: (x, None))(tallier())
+
+    function = tally(*({"fault": each} for each in ("total", "squares", "sums")), SLOW, {"laps": 3}, FAST)
+    assert (function().config, function().check) == (FAST, "matches the reference")
+    assert "3 failed (3 wrong)" in capfd.readouterr().err
+    with pytest.raises(autotune.BuildError, match=r"disagrees with the other configs.*total differs"):
+        function.with_config(fault="total")()
+    assert "not shown to agree" in tally({"fault": "sums"}, FAST)().check
+
+
+def test_a_generator_of_configs_serves_every_call():
+    function = double("cpu", (each for each in (SLOW, FAST)))
+    assert function(10).config == function(n=10, fault="").config == FAST
+    tuner = AutoTuner.from_kernel(doubler("cpu"), iter([SLOW, FAST])).set_compile_args(out_idx=[-1], target="c")
+    with autotune.patch_tilelang():
+        assert tuner.run().config == tuner.run().config == FAST
+
+
+def test_generated_values_have_a_case_in_which_a_maximum_is_below_zero():
+    workload = Workload("peak", {"x": TensorSpec((4, 1000), "float16"), "w": TensorSpec((1000,), "float16")})
+    values = supply.draw("Auto", supply.BELOW_ZERO, torch.device("cpu"), workload)
+    assert values["x"].max() <= -0.25 < 0 < values["w"].max()
+    values = supply.draw("Auto", supply.BELOW_ZERO, torch.device("cpu"), workload, written=["x"])
+    assert values["w"].max() <= -0.25 < 0 < values["x"].max()
+
+
+def test_a_tight_tolerance_holds_only_on_its_authors_values():
+    def reference(x):
+        return x.amax(1) * torch.where(x.amax(1) < 0, 1.001, 1)
+
+    function = autotune.tuned(configs=[{"floor": 0.0}, SLOW], ref_prog=reference, rtol=0, atol=1e-9)(peaker("cpu"))
+    with set_autotune_inputs(torch.rand(32, 2)):
+        kernel = function()
+    assert (kernel.config, kernel.winner.kept) == (SLOW, "none")
 
 
 @pytest.mark.parametrize("options", [{}, {"ref_prog": lambda x: x.amin(1)}])
@@ -254,6 +358,11 @@ def test_random_floats_that_magnify_rounding_condemn_no_config(capfd):
     with set_autotune_inputs(torch.rand(32, 2)):
         assert function(rounds=60).config == {"last_bit": True}
     assert "failed" not in capfd.readouterr().err
+
+
+def test_nor_does_the_case_that_is_added_to_generated_values():
+    function = autotune.tuned(configs=[SLOW, {"last_bit": True}])(peaker("cpu"))
+    assert function(rounds=60, below=-1.0).config == {"last_bit": True}  # only that case has values below -1
 
 
 @pytest.mark.parametrize(

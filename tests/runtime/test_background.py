@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import SUPPORT, entries, python, served_by, wait_until, write_manifest
+from helpers import H100, SUPPORT, entries, python, served_by, wait_until, write_manifest
 from small_kernels import doubling, mapped
 from stored_winners import store_winner
 from torch.testing import assert_close
@@ -26,6 +26,8 @@ from autotune.runtime import build_limit, dispatch, notices
 from autotune.runtime.background import jobs
 from autotune.store.binaries import Binaries
 from autotune.workers import background, room
+from autotune.workers.jobs import background as in_worker
+from autotune.workers.jobs.prove import prove_for_call
 
 
 @pytest.fixture(autouse=True)
@@ -263,6 +265,21 @@ def test_a_check_gets_half_of_the_memory_that_the_program_has_never_used(monkeyp
             (card.is_steady, card.spare_bytes // gib, card.fits(SimpleNamespace(workload=workload, outputs={})))
         )
     assert seen == [(False, 24, True), (True, 24, True), (False, 4, False), (True, 4, False)]
+
+
+@pytest.mark.parametrize(
+    ("job", "free", "stays"),
+    [(partial(in_worker.check, most_bytes=None), 20, True), (prove_for_call, 20, False), (prove_for_call, 60, True)],
+)
+def test_on_a_full_card_one_worker_does_all_the_checks_in_the_background(job, free, stays, monkeypatch):
+    """A new one would start CUDA for each kernel, which takes seconds."""
+    monkeypatch.setattr("autotune.workers.jobs.prove.warm_up", mock.Mock())
+    monkeypatch.setattr(in_worker, "device_lock", mock.MagicMock())
+    monkeypatch.setattr(torch, "cuda", mock.Mock(mem_get_info=lambda: (free << 30, 80 << 30)))
+    report = mock.Mock(sound=True)
+    job(report, mock.Mock(device=H100, open=mock.Mock(return_value=None)), mock.Mock())
+    monkeypatch.undo()
+    assert report.sound is stays
 
 
 def test_a_compiled_layer_does_not_wait(cache):

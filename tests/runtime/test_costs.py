@@ -14,6 +14,7 @@ from toy_ops import scaled_sine
 import autotune
 from autotune import ops
 from autotune.core.device import choose
+from autotune.runtime.costs import Comparison
 from autotune.runtime.selection import backward_calls, choices
 from autotune.runtime.settings import Settings
 from autotune.store import winners
@@ -37,6 +38,13 @@ def store(cache, device, op, workload, ours, theirs):
     store_winner(
         cache, SimpleNamespace(op=op, workload=workload), device, config, ours[0], finalists=finalists, **times
     )
+
+
+@pytest.mark.parametrize(("at_end", "between", "loses"), [(90, 75, False), (90, 95, True), (105, 40, True)])
+def test_a_range_must_beat_pytorch_at_its_timed_size_and_on_the_mean(at_end, between, loses):
+    winner = SimpleNamespace(torch_us=100, torch_between_us=80, torch_host_us=None, time_of=lambda config: at_end)
+    winner.finalist = lambda config: {"between_us": between}
+    assert bool(Comparison.of(winner, {}, "cuda").loss()) is loses
 
 
 def store_passes(cache, device, function, arguments, needs, forward, backward):

@@ -103,6 +103,36 @@ def splitter(device):
     return total
 
 
+def tallier():
+    """Beside its result it writes a sum, updates a total, and uses a workspace in which `laps` leaves its mark."""
+    nap = napping("cpu")
+
+    @jit("cpu", out_idx=[-2, -1])
+    def tally(laps=0, fault=""):
+        @T.prim_func
+        def main(
+            x: T.Tensor((4,), "float32"),
+            spare: T.Tensor((4,), "float32"),
+            total: T.Tensor((4,), "float32"),
+            squares: T.Tensor((4,), "float32"),
+            y: T.Tensor((4,), "float32"),
+            sums: T.Tensor((4,), "float32"),
+        ):
+            with T.Kernel(1, threads=1):
+                nap(laps)
+                for i in T.serial(4):
+                    spare[i] = x[i] + 8 * (laps == 1)
+                    y[i] = spare[i] - 8 * (laps == 1)
+                    total[i] += x[i] * (fault != "total")
+                    squares[i] = x[i] * x[i] * (fault != "squares")
+                    sums[i] = x[i]
+                    sums[i] += x[i] * (fault != "sums")
+
+        return main
+
+    return tally
+
+
 def differencer(device):
     """Its tensors come as pointers, and one size occurs only inside another."""
 
@@ -128,7 +158,7 @@ def peaker(device):
     nap = napping(device)
 
     @jit(device, out_idx=-1)
-    def peaks(rounds=0, laps=0, floor=-1e30, last_bit=False):
+    def peaks(rounds=0, laps=0, floor=-1e30, last_bit=False, below=1e30):
         @T.prim_func
         def main(x: T.Tensor((32, 2), "float32"), y: T.Tensor((32,), "float32")):
             with T.Kernel(1, threads=1):
@@ -136,7 +166,8 @@ def peaker(device):
                 for i in T.serial(32):
                     y[i] = T.max(T.max(x[i, 0], floor), x[i, 1]) * (1 + 1e-6 * last_bit)
                     for _ in T.serial(rounds):
-                        y[i] = T.if_then_else(y[i] >= 0, y[i], 3.9 * T.max(y[i], -0.99) * (1 + T.max(y[i], -0.99)))
+                        if y[i] < 0 and x[i, 0] < below:
+                            y[i] = 3.9 * T.max(y[i], -0.99) * (1 + T.max(y[i], -0.99))
 
         return main
 

@@ -84,7 +84,7 @@ def test_a_config_that_was_wrong_on_some_values_does_not_win_on_others(cache):
 
 def test_invalid_values_fail_and_do_not_spoil_the_valid_ones():
     hasty_sums.tune(*segments(SHORT), progress=False)
-    with pytest.raises(autotune.BuildError, match=r"all 2 configs failed.* on the given inputs"):
+    with pytest.raises(autotune.BuildError, match=r"(?s)all 2 .* on the given inputs.*Mend the kernel.*show --op"):
         hasty_sums.tune(*segments(LONG[::-1]), progress=False)
     with pytest.raises(autotune.BuildError, match="cannot be prepared: IndexError"):
         hasty_sums.tune(*segments([0, 1, 2, 3, 999]), progress=False)

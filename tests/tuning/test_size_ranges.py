@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from unittest.mock import Mock
 
 import pytest
 import tilelang.language as T
@@ -15,6 +16,7 @@ import autotune
 from autotune.checking.cases import at_other_sizes
 from autotune.core.workload import digest
 from autotune.runtime.dispatch import forget_plans
+from autotune.workers.evaluator import Evaluator
 
 
 def doubling(x, suits):
@@ -28,6 +30,8 @@ def doubling(x, suits):
                 T.call_extern("int32", "usleep", T.if_then_else(size <= 32, 200, 4000))
             if suits == "large":
                 T.call_extern("int32", "usleep", T.if_then_else(size > 32, 200, 4000))
+            if suits == "even":
+                T.call_extern("int32", "usleep", T.if_then_else(size % 2 == 0, 200, 30000))
             for index in T.serial(size):
                 # Neither 48 nor any odd size shows this one's fault.
                 out[index] = T.if_then_else(suits == "broken" and size % 16 == 0 and size != 48, 0, x[index] * 2)
@@ -35,10 +39,10 @@ def doubling(x, suits):
     return main
 
 
-def define(name, *suits):
-    @autotune.op(
-        autotune.Template(doubling, space={"suits": list(suits)}, device="cpu"), name=name, dynamic={"x": {0: "size"}}
-    )
+def define(name, *suits, baseline=None, **options):
+    template = autotune.Template(doubling, space={"suits": list(suits)}, device="cpu", **options)
+
+    @autotune.op(template, name=name, dynamic={"x": {0: "size"}}, baseline=baseline)
     def double(x: Tensor) -> Tensor:
         return x * 2
 
@@ -112,10 +116,38 @@ def test_a_range_takes_its_neighbours_config_where_that_is_as_good(cache, tmp_pa
     assert (beside.config["suits"], far.config["suits"]) == ("small", "large")
 
 
+def test_a_range_is_won_by_the_config_that_is_fastest_at_its_end_and_in_its_middle(cache, tmp_path):
+    define("ranged_even", "even", "small")
+    (result,) = tune(manifest_of(tmp_path, "{x_shape: [64]}", op="ranged_even"))
+    winner = json.loads(next(cache.glob("winners/**/*.json")).read_text())
+    small, even = winner["finalists"]
+    assert result.config == small["config"] == {"suits": "small"}
+    assert even["time_us"] < small["time_us"] == result.time_us < even["between_us"]
+    assert winner["torch_between_us"] < small["between_us"]
+
+
+def test_a_config_and_a_baseline_may_refuse_the_middle_of_a_range(cache, tmp_path):
+    define("ranged_pairs", "large", baseline=lambda x: x.view(-1, 2).flatten() * 2, valid=lambda x: x.numel % 2 == 0)
+    with pytest.warns(UserWarning, match="PyTorch cannot be timed in the middle"):
+        (result,) = tune(manifest_of(tmp_path, "{x_shape: [34]}", op="ranged_pairs"))
+    assert result.status == "tuned"
+    assert result.torch_us
+    winner = json.loads(next(cache.glob("winners/**/*.json")).read_text())
+    assert winner["torch_between_us"] is None
+    assert "between_us" not in winner["finalists"][0]
+
+
+@pytest.mark.parametrize(("size", "charged"), [(34, 47), (64, 64)])
+def test_a_config_gains_nothing_by_refusing_the_middle_of_a_range(size, charged):
+    own, middle = (workload_of(double, torch.ones(each)) for each in (size, 47))
+    evaluator = Mock(workload=own, between=(middle, None), sampler=lambda _: lambda: size)
+    assert Evaluator.between_sampler(evaluator, Mock(left_out={"between"}))() == pytest.approx(charged)
+
+
 def test_a_range_is_proved_at_its_ends(cache, tmp_path):
     op = define("ranged_broken", "broken", "large")
     sizes = at_other_sizes(op.definition, workload_of(op, torch.ones(48)).ranged()).values()
-    assert {33, 64} < {each.dynamic_sizes["size"] for each in sizes}
+    assert {33, 47, 64} < {each.dynamic_sizes["size"] for each in sizes}
     (result,) = tune(manifest_of(tmp_path, "{x_shape: [48]}", op="ranged_broken"))
     assert (result.config, result.failures) == ({"suits": "large"}, {"wrong": 1})
 

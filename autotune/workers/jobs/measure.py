@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -43,11 +43,11 @@ def measure(report: Reporter, sent: SentTask, candidates: Sequence[Candidate], b
                 continue
             running, evaluator = partial(trials.running, index), trials.evaluator_of(candidate)
             with trials.blaming(index):
-                if not trials.votes:
+                if evaluator.op.has_reference:
                     with timeline.span("check", config=candidate.config):
                         evaluator.check_kept_cases(candidate, running)
                 with timeline.span("time", config=candidate.config):
-                    time_us = quick_time(evaluator.sampler(candidate), best_us, running)
+                    time_us = quick_time(evaluator.search_sampler(candidate), best_us, running)
             if index not in trials.failed:
                 trials.add(index, "ok", round(time_us, 4), is_outvoted=index in outvoted)
                 best_us = best_us if index in outvoted else min(best_us or time_us, time_us)
@@ -85,8 +85,25 @@ def time_finalists(
         baselines = {name: each for name, each in times.items() if isinstance(name, str)}
         host_us = _host_times(trials, times) if baselines and evaluator.device.kind == "cuda" else {}
         kernels = [times[index] for index in range(count)]
-        report.send(Timed(kernels, list(alone.values()), baselines, host_us, checks=checks))
+        between = _times_between(trials, times)
+        report.send(Timed(kernels, list(alone.values()), baselines, host_us, checks, between))
         forget(sent)
+
+
+def _times_between(trials: Trials, keys: Iterable[int | str]) -> dict[int | str, Summary]:
+    """The same contenders, in the middle of a range of sizes."""
+    evaluator, samplers = trials.evaluator, dict[int | str, timer.Sampler]()
+    if evaluator.between is None:
+        return {}
+    for key in keys:
+        if isinstance(key, str):
+            trials.report.preparing()
+            with trials.report.tolerating(f"PyTorch cannot be timed in the middle of a range of {evaluator.op.name}"):
+                samplers[key] = evaluator.baseline_sampler(evaluator.torch_call, evaluator.between[1])
+        else:
+            trials.running(key)
+            samplers[key] = evaluator.between_sampler(trials.candidates[key])
+    return trials.time_in_turns(samplers)
 
 
 def _host_times(trials: Trials, times: Mapping[int | str, Summary]) -> dict[str, float]:
@@ -113,7 +130,7 @@ class Trials:
     def __init__(self, report: Reporter, evaluator: Evaluator, candidates: Sequence[Candidate], logs: bool) -> None:
         self.report, self.evaluator, self.task, self.candidates = report, evaluator, evaluator.task, candidates
         self._logs = logs
-        self.votes = logs and not evaluator.op.has_reference  # in a search, the candidates are each other's check
+        self.votes = logs and evaluator.op.is_voted_on  # in a search, the candidates are each other's check
         self.failed: set[int] = set()
         for candidate in candidates:
             try:
@@ -164,14 +181,14 @@ class Trials:
 
     def check_every_case(self, indices: Sequence[int]) -> dict[int, str]:
         """Those that pass get their proofs stored. After a vote, it says how each has passed."""
-        checks = vote.decide(self, indices) if self.votes else {}
         by_task: dict[str | None, list[int]] = {}
         for index in (each for each in indices if each not in self.failed):
             by_task.setdefault(getattr(self.candidates[index].own_task, "name", None), []).append(index)
+        for group in by_task.values() if self.task.op.has_reference or not self.votes else ():
+            self._check_cases(self.evaluator_of(self.candidates[group[0]]), group)
+        checks = vote.decide(self, indices) if self.votes else {}
         for group in by_task.values():
             evaluator = self.evaluator_of(self.candidates[group[0]])
-            if not self.votes:
-                self._check_cases(evaluator, group)
             task = evaluator.task
             for candidate in (self.candidates[index] for index in group if index not in self.failed):
                 proofs = Proofs(task.cache_dir, task.request(candidate.config), candidate.binary, task.reference)
@@ -211,10 +228,12 @@ def holding_device(
     def create(task: Task, others: Sequence[KernelChecks], with_baseline: bool = False) -> Evaluator:
         _make_room(task)
         evaluator = Evaluator(task, others)
+        if logs:
+            evaluator.prepare_between()
         if with_baseline:
             evaluator.stopwatch.run(evaluator.torch_call)
         if task.op.has_reference:  # else a config that skips its work would end the search before it is outvoted
-            report.send(Floor(timer.floor_us(device, task.op.traffic(task.workload))))
+            report.send(Floor(evaluator.floor_us()))
         return evaluator
 
     def with_working_baseline(evaluator: Evaluator) -> Evaluator:

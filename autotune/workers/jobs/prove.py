@@ -51,8 +51,14 @@ def prove(report: Reporter, sent: SentTask, candidate: Candidate) -> None:
     elif sent.device.kind == "cuda" and report.sound:
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def prove_for_call(report: Reporter, sent: SentTask, candidate: Candidate) -> None:
+    """Its worker then idles beside the caller, who on a full card may soon need even that worker's context."""
+    prove(report, sent, candidate)
+    if sent.device.kind == "cuda" and report.sound:
         free, total = torch.cuda.mem_get_info()
-        report.sound = free > total / 2  # else the caller may soon need even this worker's context
+        report.sound = free > total / 2
 
 
 def _failure(report: Reporter, checker: Checker, candidate: Candidate, recipes: list[Recipe]) -> Failed | None:

@@ -1,13 +1,14 @@
-"""The check of a search that has no reference. No config loses for good before the finals, when all have voted."""
+"""The check of results that have no reference. No config loses for good before the finals, when all have voted."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from typing import TYPE_CHECKING
 
-from ...checking.agreement import UNDECIDED, Ballot, Poll
+from ...checking.agreement import IN_PART, MATCHES, UNDECIDED, Ballot, Poll
 from ...checking.cases import Case, Recipe
 from ..checker import where
 from ..evaluator import Evaluator
@@ -39,13 +40,15 @@ def decide(trials: Trials, indices: Sequence[int]) -> dict[int, str]:
                 trials.fail(index, "wrong", message)
             elif index not in passed or message == UNDECIDED:  # later cases may have lost it its company
                 passed[index] = message
+    if trials.task.op.has_reference:
+        return {index: IN_PART if message == UNDECIDED else MATCHES for index, message in passed.items()}
     return passed
 
 
 def _verdicts(trials: Trials, poll: Poll[Candidate], recipe: Recipe) -> list[tuple[Candidate, bool, str]]:
     """None from a case on which right configs may disagree."""
     verdicts = list(poll.verdicts())
-    if trials.task.tensors is None or all(passes for _, passes, _ in verdicts):
+    if not trials.evaluator.may_be_unfit(recipe) or all(passes for _, passes, _ in verdicts):
         return verdicts
     leader = max(verdicts, key=lambda each: each[1])[0]
     evaluator = trials.evaluator_of(leader)
@@ -60,13 +63,17 @@ def _vote(trials: Trials, indices: Sequence[int], name: str, polls: dict[str, Po
     workspaces = _workspaces(trials.candidates)
 
     @lru_cache(maxsize=2)  # they may be large
-    def case_of(evaluator: Evaluator) -> Case:
+    def case_of(evaluator: Evaluator) -> Case | None:
+        """None if a reference refuses it."""
         kept = (case for case in evaluator.cases if case.recipe.name == name)
-        return next(kept, None) or next(evaluator.make_cases(each for each in evaluator.recipes if each.name == name))
+        made = evaluator.make_cases(each for each in evaluator.recipes if each.name == name)
+        return next(chain(kept, made), None)
 
     def cast(candidate: Candidate) -> Ballot:
         evaluator = trials.evaluator_of(candidate)
-        ballot = evaluator.ballot(candidate.config, evaluator.kernel(candidate), case_of(evaluator))
+        case = case_of(evaluator)
+        assert case is not None
+        ballot = evaluator.ballot(candidate.config, evaluator.kernel(candidate), case)
         kept = (name for name in ballot.results if name not in workspaces[candidate.problem])
         return replace(ballot, results={name: ballot.results[name] for name in kept})
 
@@ -74,8 +81,9 @@ def _vote(trials: Trials, indices: Sequence[int], name: str, polls: dict[str, Po
         candidate = trials.candidates[index]
         if index not in trials.failed and name not in candidate.left_out:
             trials.report.preparing()
-            case = case_of(evaluator := trials.evaluator_of(candidate))
-            new = Poll[Candidate](lambda each: each.config, where(case), evaluator.op.needs_majority)
+            if (case := case_of(evaluator := trials.evaluator_of(candidate))) is None:
+                continue
+            new = Poll[Candidate](lambda each: each.config, where(case), evaluator.is_binding)
             with trials.blaming(index):
                 polls.setdefault(candidate.problem, new).add(candidate, cast, evaluator.differ(case))
     trials.report.preparing()

@@ -76,7 +76,9 @@ def run_tuner(manifest: Path, cache: Path, *flags: str | Path, **variables: str)
 def run_ours(manifest: Path, cache: Path, timeline: Path, *flags: str) -> tuple[float, list[dict]]:
     seconds, results = run_tuner(manifest, cache, "--timeline", timeline, *flags)
     print(f"ours, {timeline.stem}: {seconds:.1f} s, trials {[each['trials_run'] for each in results]}")
-    print("  winners:", [(each["config"], each["time_us"]) for each in results])
+    print(
+        "  winners, their µs and PyTorch's:", [(each["config"], each["time_us"], each["torch_us"]) for each in results]
+    )
     spans = [each for each in json.loads(timeline.read_text())["traceEvents"] if each["ph"] == "X"]
     for (role, name), count in Counter((each["cat"], each["name"]) for each in spans).items():
         own = [each for each in spans if (each["cat"], each["name"]) == (role, name)]
@@ -97,7 +99,8 @@ def against_release(folder: Path, timelines: Path, release: Path | None) -> dict
     if not Path(found.strip()).is_relative_to(release):
         sys.exit(f"autotune is not installed in {release}")
     before_s, (before,) = run_tuner(manifest, folder / "release", PYTHONPATH=path)
-    print(f"the release, linear: {before_s:.1f} s, {before['trials_run']} trials, {before['config']}", flush=True)
+    print(f"the release, linear: {before_s:.1f} s, {before['trials_run']} trials")
+    print("  winner, its µs and PyTorch's:", (before["config"], before["time_us"], before["torch_us"]), flush=True)
     times = {"ours_s": seconds, "release_s": before_s, "faster": before_s / seconds}
     return {"linear": times | {"winner_time_ratio": ours["time_us"] / before["time_us"]}}
 

@@ -6,7 +6,7 @@ import inspect
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ..cluster.connection import connected
 from ..core import timeline
 from ..core.device import Device, choose_several
 from ..core.errors import ArgumentError, BuildError, UnsupportedError, suggest
+from ..core.torch_private import sparing_dynamo
 from ..core.workload import Workload
 from ..definition import registry
 from ..definition.op import Op
@@ -24,7 +25,7 @@ from ..dropin.workers import workers as script_workers
 from ..manifest.entries import Entry
 from ..manifest.options import TuningKeys, TuningOptions
 from ..runtime.selection import summarise
-from ..store import unfinished
+from ..tuning.advice import advice_on
 from ..tuning.local import LocalExecutor
 from ..tuning.results import CallResult, TuningResult
 from ..tuning.run import Run, reason_to_skip
@@ -52,7 +53,7 @@ def run_tune(options: TuneOptions, pool: WorkerPool, started: float) -> TuneOutc
         _check_timeline(options.timeline)
     url = os.environ.get("AUTOTUNE_STORAGE") if options.storage is None else options.storage
     storage = SharedStorage(url) if url and not options.dry_run else None
-    with timeline.recording(options.timeline, started), planned(options, pool) as (run, executor):
+    with timeline.recording(options.timeline, started), sparing_dynamo(), planned(options, pool) as (run, executor):
 
         def work() -> None:
             if not options.dry_run:
@@ -72,10 +73,9 @@ def planned(options: TuneOptions, pool: WorkerPool) -> Iterator[tuple[Run, Execu
             devices = choose_several(options.device, options.threads)
             entries, tuning = read_manifests(options, devices[0], options.overrides)
             require_tensors(entries, devices[0])
-        with _noting(folder, [] if options.dry_run else entries, devices):
-            with timeline.span("read cache"):
-                run = Run(entries, devices, folder, tuning)
-            yield run, LocalExecutor(devices, pool, folder, tuning.jobs)
+        with timeline.span("read cache"):
+            run = Run(entries, devices, folder, tuning)
+        yield run, LocalExecutor(devices, pool, folder, tuning.jobs)
         return
     with connected(options.ray):
         from ..cluster.executor import RayExecutor
@@ -84,12 +84,7 @@ def planned(options: TuneOptions, pool: WorkerPool) -> Iterator[tuple[Run, Execu
         entries, tuning = read_manifests(options, cluster.devices[0], options.overrides)
         require_tensors(entries, cluster.devices[0])
         cluster.send({entry.op: entry.workload for entry in reversed(entries)})
-        with _noting(folder, [] if options.dry_run else entries, cluster.devices):
-            yield Run(entries, cluster.devices, folder, tuning), cluster
-
-
-def _noting(folder: Path, entries: Sequence[Entry], devices: Sequence[Device]) -> AbstractContextManager[None]:
-    return unfinished.noting(folder, ((entry.op, entry.workload) for entry in entries), devices)
+        yield Run(entries, cluster.devices, folder, tuning), cluster
 
 
 def tune(manifest: PathLike | Sequence[PathLike], **options: Any) -> list[TuningResult]:
@@ -141,12 +136,15 @@ def tune_entry(
     started, run = time.monotonic(), Run([entry], [device], cache_dir, options or TuningOptions())
     # A user's template has TileLang imported here. A kernel that is being edited is tuned again and again.
     is_own = not registry.is_built_in(entry.op)
-    with script_workers() if is_own else WorkerPool() as pool, _noting(cache_dir, [entry], [device]):
+    with script_workers() if is_own else WorkerPool() as pool:
         run.execute(LocalExecutor([device], pool, cache_dir, run.options.jobs), started, progress)
-    if run.results[0].reason:
-        raise BuildError(f"tuning {summarise(entry.workload)} failed: {run.results[0].reason}")
+    if (result := run.results[0]).reason:
+        showing = f"\n`autotune show --op {entry.op.name}` has each failure." * bool(
+            result.failures.keys() - {"machine"}
+        )
+        raise BuildError(f"tuning {summarise(entry.workload)} failed: {result.reason}\n{advice_on(result)}{showing}")
     (study,) = run.studies.values()
-    return CallResult(**vars(run.results[0]), trials=list(study.trials.values()))
+    return CallResult(**vars(result), trials=list(study.trials.values()))
 
 
 def _check_database(path: Path) -> None:

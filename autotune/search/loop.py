@@ -79,6 +79,10 @@ class Search:
         self._given = len(self._charged()) + len(opening)
         self._fits = self._enumerating = candidates.complete and candidates.untried_count <= budget - self._given
         self._may_learn = sampler == "model" and early_stop and candidates.untried_count > _ALWAYS_ENUMERATED
+        # Patience alone would try most of a short list.
+        is_list = len(space.branches) == 1 and space.branches[0].listed is not None
+        self._may_settle = is_list and sampler == "model" and early_stop and not (reopened or self._fits)
+        self._settled: dict[int, bool] = {}  # by the number of results
         self._seed = seed
         self._sampler = (GridSampler if self._enumerating else _SAMPLER_TYPES[sampler])(self._known, seed)
         self._sampler.planned.extend(opening.values())
@@ -137,7 +141,17 @@ class Search:
             return "exhausted"
         if len(results) + len(self._trials) >= self._budget:
             return "budget"
-        return "converged" if len(results) >= self._horizon() else None
+        return "converged" if len(results) >= self._horizon() or self.is_settled else None
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has converged so clearly that the pending results are not worth a wait."""
+        results = self._known.results
+        if not self._may_settle or self._first - {config_key(result.config) for result in results}:
+            return False
+        if len(results) not in self._settled:
+            self._settled[len(results)] = stopping.is_settled(results, self._known.candidates, self._budget)
+        return self._settled[len(results)]
 
     def _charged(self) -> list[Observation]:
         """The results that count. Free ones do in the end, or a space of equal programs would be traced whole."""

@@ -106,6 +106,11 @@ class Forecast:
     def spread(self) -> np.ndarray:
         return self._scale * np.sqrt(np.maximum(self._variance, 1e-6))
 
+    def chances_above(self, level: float) -> list[float]:
+        """For each point's own result, which also has the part that has no smooth cause."""
+        spread = np.hypot(self.spread, self._scale * math.sqrt(self._noise))
+        return [math.erfc(each / math.sqrt(2)) / 2 for each in (level - self.mean) / spread]
+
     def expect_result(self, index: int) -> None:
         """Shrink the spread around a point that will be measured, so that a batch does not crowd one spot."""
         covariance = self._signal * similarity(self._points[[index]], self._points)[0] + SHIFT

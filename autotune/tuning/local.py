@@ -24,7 +24,7 @@ from ..workers.builds import BATCH, BuildFailure, BuildQueue, Outcome
 from ..workers.card import warn_if_busy
 from ..workers.events import Done, Event, Floor, Lost, Timed, Tried
 from ..workers.jobs import measure
-from ..workers.pool import WorkerPool
+from ..workers.pool import POLL_SECONDS, WorkerPool
 from ..workers.process import Worker
 from ..workers.sending import SentTask
 from ..workers.task import Candidate
@@ -35,6 +35,8 @@ from .study import Study
 from .target import Target
 
 _HEAD_START = 40  # trials of an op's first workload before the others begin, so that they can learn from it
+_MOST_UNATTENDED = 0.25  # seconds of opening studies. Those that open sooner start together, and fill larger batches
+_GRACE_SECONDS = 2.0  # for a job whose study is out of time. A new runner costs as much, and has no study's tensors
 
 
 @dataclass(eq=False)
@@ -52,6 +54,7 @@ class _Pipeline:
     timed: Timed | None = None
     in_finals: bool = False
     out_of_time: bool = False
+    job_deadline: float = math.inf
     was_crowded: bool = False
     refused_at: int | None = None  # the count of trials at which its search had nothing more to give
     rebuilt: list[Config] = field(default_factory=list)
@@ -73,6 +76,7 @@ class LocalExecutor:
         self._builds = BuildQueue(pool, cache_dir, self._builders)
         self._priors = {device.name: PriorTrials(cache_dir, device) for device in devices}
         self._pipelines: list[_Pipeline] = []
+        self._attended = time.monotonic()
 
     def width(self, model: Device) -> int:
         cards = sum(card.name == model.name for card in self._cards)
@@ -97,6 +101,10 @@ class LocalExecutor:
         return sum(len(prior.observations) for prior in priors) < _HEAD_START
 
     def start(self, running: Running) -> None:
+        # A large space takes a second to list, and many may start at once. Listing would disturb a CPU's timing.
+        if self._kind == "cuda" and time.monotonic() - self._attended > _MOST_UNATTENDED:
+            self._collect(seconds=0)
+            self._hand_out()
         study, target = running.study, running.study.target
         cards = [card for card in self._cards if card.name == target.device.name]
         card = min(cards, key=lambda card: sum(each.card is card for each in self._pipelines))
@@ -112,6 +120,10 @@ class LocalExecutor:
             study.open()
 
     def step(self) -> None:
+        self._hand_out()
+        self._collect(POLL_SECONDS)
+
+    def _hand_out(self) -> None:
         self._drop_ended()  # one that failed to open
         self._start_runners()
         for pipeline in self._pipelines:
@@ -122,8 +134,12 @@ class LocalExecutor:
         if not self._is_timing_cpu():
             self._builds.start()
             self._use_idle_builders()
-        self._pool.poll()
+        self._attended = time.monotonic()
+
+    def _collect(self, seconds: float) -> None:
+        self._pool.poll(seconds)
         self._drop_ended()
+        self._attended = time.monotonic()
 
     def stop(self) -> None:
         self._pool.end_workers()
@@ -134,13 +150,18 @@ class LocalExecutor:
     def _advance(self, pipeline: _Pipeline) -> None:
         running, study = pipeline.running, pipeline.study
         if not pipeline.in_finals:
-            share = running.share if study.best_us else 1
-            if time.monotonic() - running.started > share * (running.deadline - running.started):
+            if running.seconds_left <= 0:
                 pipeline.in_finals = pipeline.out_of_time = True
+                self._builds.cancel(pipeline)
+                pipeline.to_measure, pipeline.job_deadline = [], time.monotonic() + _GRACE_SECONDS
+            elif not (pipeline.to_measure or pipeline.runner) and study.search.is_settled:
+                pipeline.in_finals = True
                 self._cancel(pipeline)
             elif not study.pending and not self._is_timing_cpu():
-                self._ask(pipeline, self._builders * BATCH)
+                self._ask(pipeline, running.affordable(self._builders * BATCH))
                 pipeline.in_finals = not study.pending
+        if pipeline.runner and time.monotonic() > pipeline.job_deadline:
+            self._cancel(pipeline)
         if pipeline.in_finals and not (pipeline.to_measure or pipeline.runner or self._builds.has(pipeline)):
             self._start_finals(pipeline)
 
@@ -241,7 +262,7 @@ class LocalExecutor:
 
         target = pipeline.study.target
         pipeline.candidates = [self.candidate(target, config) for config in configs]
-        pipeline.untried = set(range(len(configs)))
+        pipeline.untried, pipeline.job_deadline = set(range(len(configs))), math.inf
         job = partial(job, sent=pipeline.sent, candidates=pipeline.candidates)
         pipeline.runner = self._pool.start(self._pool.runner(pipeline.card), job, handle)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..core.device import Device
+from ..store import unfinished
 from ..store.files import Lock
 from .progress import Progress
 from .results import TuningResult
@@ -31,8 +32,21 @@ class Running:
     lock: Lock
     started: float
     deadline: float  # of the whole run
-    share: float = 1.0  # of the time from its start until then, which it passes only while no config has worked
+    share: float = 1.0  # of the time from its start until then
     result: TuningResult | None = None
+
+    @property
+    def seconds_left(self) -> float:
+        """It passes its share rather than end with no winner, or with one that may be slower than the default."""
+        share = self.share if self.study.has_baseline else 1
+        return self.started + share * (self.deadline - self.started) - time.monotonic()
+
+    def affordable(self, most: int) -> int:
+        """How many configs to ask for, at its pace so far. Builds that its share cuts short are lost to all studies."""
+        if self.deadline == math.inf:
+            return most
+        pace = len(self.study.new_trials) / (time.monotonic() - self.started)
+        return min(max(int(pace * self.seconds_left), 1), most)
 
     def end(self, status: str, reason: str) -> None:
         self.result = self.result or self.study.result(status, reason=reason)
@@ -103,6 +117,8 @@ class Scheduler:
 
     def _finish(self, study: Study, result: TuningResult) -> None:
         self._unfinished.discard(study.target)
+        if result.status in ("tuned", "cached"):  # its winner names it
+            unfinished.remove_note(study.target.task.log.path)
         self.on_result(study, result)
 
     def _admit(self, waiting: deque[Study], running: list[Running], width: int) -> Iterator[Running]:
@@ -123,21 +139,23 @@ class Scheduler:
                 yield Running(study, lock, now, self.deadline)
 
     def _start(self, running: Running) -> None:
+        target = running.study.target
         with running.guarded():
             if self.storage:
-                self.storage.exchange(running.study.target, takes=True)
-            running.study.target.follow_leader()
+                self.storage.exchange(target, takes=True)
+            target.follow_leader()
             running.study.read_history()  # again, now that no other tuner can add to it
             running.result = running.study.cached()
             if running.result is None:
+                unfinished.write_note(target.task.log.path, target.op, target.workload)
                 self.executor.start(running)
 
     def _share_time(self, shares: TimeShares | None, waiting: deque[Study], running: list[Running]) -> None:
         if shares is None:
             return
-        unfinished = [*(each.study for each in running), *waiting]
+        left = [*(each.study for each in running), *waiting]
         for model in _models(each.study for each in running):
-            rivals = [study for study in unfinished if study.target.device.name == model.name]
+            rivals = [study for study in left if study.target.device.name == model.name]
             parts = shares.among(rivals, self.executor.width(model))
             for each in running:
                 each.share = self.share * parts[each.study] if each.study in parts else each.share

@@ -148,6 +148,12 @@ class Study:
     def best_us(self) -> float | None:
         return min((trial.time_us for trial in self.trials.values() if trial.time_us is not None), default=None)
 
+    @property
+    def has_baseline(self) -> bool:
+        """Whether a config has passed, and the default is not still awaited."""
+        default = self.target.default
+        return self.best_us is not None and (default is None or config_key(default) not in self.pending)
+
     def failure_of(self, config: Config) -> Trial | None:
         trial = self.trials.get(config_key(config))
         return trial if trial and trial.status != "ok" else None

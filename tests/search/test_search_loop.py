@@ -1,4 +1,5 @@
 import math
+import random
 import subprocess
 import sys
 
@@ -159,6 +160,30 @@ def test_converges_stays_converged_and_can_be_reopened(run):
     assert (search.stop_reason, len(history)) == ("converged", 48)
     assert Search(GRID, budget=64, history=history).stop_reason == "converged"
     assert len(run(Search(GRID, budget=64, history=history, reopened=True), lambda config: 10.0)) == 16
+
+
+TILES = Space([Branch.from_configs(list(Branch({"x": [1, 2, 3], "y": [1, 2, 3, 4, 5, 6], "z": range(5)})))])
+
+
+def peaked(config):
+    return None if config["x"] * config["y"] > 12 else 10.0 * config["x"] * (1 + config["y"] / 2) + 2 * config["z"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_list_with_a_clear_peak_is_settled_early(seed, run):
+    history = run(search := Search(TILES, budget=64, seed=seed), peaked, lag=8)
+    assert (search.stop_reason, search.study.best_value) == ("converged", 15.0)
+    assert 30 <= len(history) < 48
+    assert Search(TILES, budget=64, history=history).is_settled
+    untried = next(config for config in TILES if config not in [each.config for each in history])
+    for options in ({"early_stop": False}, {"reopened": True}, {"first": [untried]}, {"budget": 90}):
+        assert not Search(TILES, **{"budget": 64, "history": history} | options).is_settled
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_list_whose_times_cannot_be_foreseen_is_not_cut_short(seed, run):
+    rng = random.Random(seed)
+    assert len(run(Search(TILES, budget=64), lambda config: rng.uniform(10, 20))) >= 48
 
 
 def test_keeps_going_while_it_improves(run):

@@ -1,5 +1,6 @@
 """`calls` decides where a time limit goes. The scheduler and the studies are real; no worker is started."""
 
+import math
 import time
 from unittest.mock import Mock
 
@@ -13,6 +14,7 @@ from autotune.store.trials import Trial
 from autotune.timing.summary import Summary
 from autotune.tuning.finals import store_winner
 from autotune.tuning.run import Run
+from autotune.tuning.scheduler import Running
 from autotune.tuning.shares import TimeShares
 from autotune.workers.events import Timed
 
@@ -74,3 +76,29 @@ def test_a_search_that_its_share_cut_short_gets_the_time_that_is_left(tmp_path):
     run.execute(executor(start=one_trial), time.monotonic(), show_progress=False)
     assert sizes == [128, 64, 64]
     assert [(result.status, result.trials_run) for result in run.results] == [("tuned", 2), ("tuned", 1)]
+
+
+def opened(tmp_path, share, seconds_ago=10):
+    (study,) = planned(tmp_path, (64, 1), time_limit=1000).studies.values()
+    study.open()
+    started = time.monotonic() - seconds_ago
+    return study, Running(study, Mock(), started, started + 1000, share)
+
+
+def test_a_share_does_not_end_while_the_default_is_awaited(tmp_path):
+    study, running = opened(tmp_path, share=0.001)
+    default, other = study.ask(2, [])
+    assert default == study.target.default
+    study.tell(Trial(other, "ok", 9.0))
+    assert running.seconds_left > 900
+    study.tell(Trial(default, "ok", 5.0))
+    assert running.seconds_left < 0
+
+
+def test_a_search_asks_for_no_more_than_its_share_has_room_for(tmp_path):
+    study, running = opened(tmp_path, share=0.45, seconds_ago=100)
+    assert running.affordable(64) == 1
+    study.tell(Trial(*study.ask(1, []), "ok", 5.0))
+    assert (running.affordable(64), running.affordable(2)) == (3, 2)
+    running.deadline = math.inf
+    assert running.affordable(64) == 64

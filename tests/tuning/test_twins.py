@@ -8,6 +8,8 @@ import pytest
 from helpers import entries, logged_trials, tune, winner_files, write_manifest
 
 from autotune import ArgumentError
+from autotune.commands.options import ShowOptions
+from autotune.commands.show import show
 from autotune.core.device import choose
 from autotune.manifest.options import TuningOptions
 from autotune.tuning.history import History
@@ -73,6 +75,7 @@ def test_configs_of_one_program_are_one_trial(first):
     assert len({(each["config"]["block"], each["status"], each["time_us"]) for each in trials}) == 3
     finalists = json.loads(winner_files(folder / "cache")[0].read_text())["finalists"]
     assert sorted(each["config"]["block"] for each in finalists) == [4, 8]
+    assert [each.trials for each in show(ShowOptions(cache_dir=folder / "cache"), None)] == [3]
 
 
 def test_the_timeline_has_every_kind_of_process_and_no_row_does_two_things_at_once(first):

@@ -1,14 +1,19 @@
 import json
+from unittest.mock import Mock
 
 import pytest
-from helpers import H100, ROOT, tune, write_manifest
+from helpers import H100, ROOT, entries, tune, write_manifest
 from in_process import run
 from small_kernels import doubling, mapped
 from stored_winners import store_winner
 
 from autotune.commands.cache.inventory import named_winner
+from autotune.core.device import choose
 from autotune.manifest.names import Named, told_apart
+from autotune.manifest.options import TuningOptions
+from autotune.store.trials import Trial
 from autotune.store.winners import Winner
+from autotune.tuning.run import Run
 
 
 def workload(shape=(2, 4, 3, 3), statics=None, variant=None, **layout):
@@ -67,3 +72,22 @@ def test_a_search_that_found_no_winner_is_still_named(tmp_path, cache):
     assert run("show", "-k", shown["key"], "--json").workloads[0]["id"] == f"unnamed-{shown['key']}"
     run("cache", "prune", "--all", "--op", "doubled")
     assert not note.exists()
+
+
+def test_a_search_is_named_while_it_runs_and_so_if_it_is_killed(tmp_path, cache):
+    rows = ({"x_shape": [size]} for size in (256, 128, 384))
+    _, tried, _ = listed = entries(write_manifest(tmp_path, "scaled_sine", *rows, imports=["toy_ops.py"]))
+
+    def start(running):
+        target = running.study.target
+        target.task.log.append(Trial({"block": 8}, "ok", 1.0))
+        if target.workload == tried.workload:
+            raise KeyboardInterrupt
+        store_winner(cache, target, target.device, {"block": 32, "laps": 1})
+        running.end("tuned", None)
+
+    executor = Mock(width=lambda model: 1, obstacle=lambda model: None, should_wait=lambda study: False, start=start)
+    with pytest.raises(KeyboardInterrupt):
+        Run(listed, [choose("cpu")], cache, TuningOptions()).execute(executor, 0, show_progress=False)
+    assert {each["id"] for each in run("show", "--json").workloads} == {"128-float32", "256-float32"}
+    assert [path.stem for path in cache.glob("workloads/*/*/*")] == [tried.workload.key]

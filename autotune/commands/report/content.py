@@ -52,7 +52,8 @@ def describe_section(section: Section) -> dict[str, Any]:
 
 def _describe(record: Record) -> dict[str, Any]:
     stored, winner, row = record.stored, record.winner, record.measured
-    trials = history.read_trials(record.log, winner) if record.log else []
+    logged = history.read_trials(record.log, winner) if record.log else []
+    trials = history.without_twins(logged)
     size, flops = _traffic(winner, row)
     notes = [stored.reason] if stored and stored.reason else []
     if record.id == f"{UNNAMED}{record.key}":
@@ -74,9 +75,12 @@ def _describe(record: Record) -> dict[str, Any]:
         "flops": _positive(flops),
         "trials": len(trials),
         "progress": history.progress(trials),
-        "knobs": history.knobs(trials, winner),
+        "knobs": history.knobs(logged, winner),
+        "was_tried": winner is None or any(trial.config == winner.config for trial in logged),
         "failures": history.failures(trials),
-        "winner": stored and winner and _describe_winner(stored, winner) | _source(stored, winner),
+        "winner": stored
+        and winner
+        and _describe_winner(stored, winner, len(logged) - len(trials)) | _source(stored, winner),
     }
 
 
@@ -117,9 +121,8 @@ def _traffic(winner: Winner | None, row: BenchResult | None) -> tuple[float, flo
     return 0, 0
 
 
-def _describe_winner(stored: Stored, winner: Winner) -> dict[str, Any]:
+def _describe_winner(stored: Stored, winner: Winner, twins: int) -> dict[str, Any]:
     tensors, searched = winner.workload["tensors"].items(), winner.search.get("trials")
-    comparison = Comparison.of(winner, winner.config, winner.device["kind"])
     is_ours = stored.shipped and winner.origin == BUILT_IN
     described = zip(winner.finalists, finalists.with_resources(winner, stored.kernels), strict=True)
     return {
@@ -128,14 +131,17 @@ def _describe_winner(stored: Stored, winner: Winner) -> dict[str, Any]:
         "arguments": [_argument(name, spec) for name, spec in tensors]
         + [printable(f"{name}={value}") for name, value in winner.workload["statics"].items()],
         "sizes": finalists.sizes_timed(winner),
+        "timed_at": printable(finalists.describe_sizes(winner.sizes)),
+        "middle": printable(finalists.middle_timed(winner) or ""),
+        "torch_between": _positive(winner.torch_between_us),
         "tuned_at": winner.tuned_at[:10],
         "check": printable(winner.check),
         "given": winner.given is not None,
         "shipped": stored.shipped,
         "drop_in": winner.is_drop_in,
-        "loss": comparison.loss() if comparison and stored.status == "current" and not winner.is_drop_in else None,
+        "loss": _loss(winner) if stored.status == "current" and not winner.is_drop_in else None,
         "stop": str(winner.search.get("stop")),
-        "searched": searched if type(searched) is int else 0,
+        "searched": max(searched - twins, 0) if type(searched) is int else 0,
         "manifest": json.dumps({winner.workload["op"]: {"workloads": [winner.row]}}) if is_ours else None,
         "why": finalists.why_not_fastest(winner, stored.kernels),
         "finalists": [
@@ -143,6 +149,8 @@ def _describe_winner(stored: Stored, winner: Winner) -> dict[str, Any]:
                 "config": _knobs(each["config"]),
                 "time": _positive(each["time_us"]),
                 "interval": _interval(each["interval_us"]),
+                "between": _positive(each["between_us"]),
+                "judged": _positive(finalists.judged_us(winner, each)),
                 "won": each["config"] == winner.config,
                 "barrier": bool(recorded.get("grid_barrier")),
                 "launches": len(each["launches"]),
@@ -151,6 +159,14 @@ def _describe_winner(stored: Stored, winner: Winner) -> dict[str, Any]:
             for recorded, each in described
         ],
     }
+
+
+def _loss(winner: Winner) -> str | None:
+    comparison = Comparison.of(winner, winner.config, winner.device["kind"])
+    if comparison is None or (loss := comparison.loss()) is None:
+        return None
+    ours, theirs = comparison.ours.device_us, comparison.theirs.device_us
+    return loss + ", on the mean of the two sizes" * (theirs < ours and theirs != winner.torch_us)
 
 
 def _knobs(config: Config) -> list[list[str]]:

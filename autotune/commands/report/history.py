@@ -55,6 +55,12 @@ def _strategy(trial: Trial) -> str:
     return str(trial.config.get(STRATEGY, ""))
 
 
+def without_twins(trials: Sequence[Trial]) -> list[Trial]:
+    """Configs with one program are one trial. After an edit, a twin may be all that is left of it."""
+    standing = {trial.code: trial for trial in sorted(trials, key=lambda trial: not trial.is_twin)}
+    return [trial for trial in trials if not trial.is_twin or standing[trial.code] is trial]
+
+
 def progress(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     return [
         {"trial": place, "time": trial.time_us, "config": describe_config(trial.config), "strategy": _strategy(trial)}

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ...core.device import choose
 from ...core.errors import ArgumentError, UnsupportedError, warn_once
@@ -32,6 +33,7 @@ class Record:
     measured: BenchResult | None = None
     sizes: Mapping[str, int] | None = None  # the dynamic ones of its manifest's row
     origin: str | None = None  # of its op, if it has no winner to say
+    call: Mapping[str, Any] | None = None  # of a drop-in, likewise
 
     @property
     def winner(self) -> Winner | None:
@@ -124,8 +126,8 @@ def _name_unfinished(records: Sequence[Record], described: Mapping[str, Named]) 
 def _noted(record: Record) -> Named | None:
     with suppress(LookupError, TypeError, ValueError, AttributeError, StopIteration):
         if record.log and (note := unfinished.note_on(record.log)):
-            found, record.origin = named(**note), note["origin"]
-            return found
+            record.origin, record.call = note["origin"], note.pop("call", None)
+            return named(**note)
     return None
 
 

@@ -1,10 +1,12 @@
 import json
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
-from helpers import H100, ROOT
+from helpers import H100, ROOT, entries, write_manifest
 from in_process import run
+from stored_winners import store_winner
 
 from autotune.store.winners import Winners
 
@@ -116,6 +118,33 @@ def test_the_address_holds_what_the_reader_chose(project, visit):
         page.get_by_role("button", name="Previous").first.press("Enter")
         expect(page.locator(":focus")).to_have_text("Previous")
         expect(page.locator("#notices")).not_to_contain_text("address")
+
+
+def test_each_time_of_a_range_says_at_which_size_it_was_taken(tmp_path, cache, visit):
+    (entry,) = entries(write_manifest(tmp_path, "row_sums", {"x_shape": [128, 8]}, imports=["toy_ops.py"]))
+    entry, default = replace(entry, workload=entry.workload.ranged()), {"chunk": 16}
+    store_winner(cache, entry, H100, {"chunk": 4}, trials=[(default, "ok", 14.5)], torch_us=11, torch_between_us=6)
+    (path,) = cache.glob("winners/*/*/*.json")
+    winner = json.loads(path.read_text())
+    other = {"config": default, "time_us": 9, "interval_us": [8.9, 9.1], "between_us": 20}
+    finalists = [winner["finalists"][0] | {"between_us": 8}, other]
+    path.write_text(json.dumps(winner | {"finalists": finalists, "default_us": 9}))
+    assert [each["between_us"] for each in run("show", "--json").workloads[0]["finalists"]] == [8, 20]
+    run("report", "-o", tmp_path / "r.html")
+    with visit(tmp_path / "r.html", width=390) as page:
+        page.click(".workload > summary")
+        opened = page.locator(".workload[open]")
+        expect(opened.locator(".times tr > :last-child")).to_have_text(
+            ["mid-range2026-01-02rows=95", "8.000 µs", "6.000 µs", "20.00 µs"]
+        )
+        expect(opened.locator(".finalist > :last-child > :last-child")).to_have_text(
+            ["mid-range 8.000", "mid-range 20.00"]
+        )
+        expect(opened).to_contain_text("8.50 µs, and the best config 9.00 µs, on the mean of the two sizes.")
+        expect(opened).to_contain_text("passed, in 14.50 µs as the mean of its times at rows=128 and at rows=95.")
+        expect(opened).to_contain_text("The winner had no trial here")
+        expect(opened.locator(".why, .progress")).to_have_count(0)
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
 def test_shipped_winners_explain_themselves_on_a_phone(tmp_path, visit, monkeypatch):

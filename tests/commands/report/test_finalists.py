@@ -58,10 +58,26 @@ def test_a_ranges_winner_gives_its_sizes_and_lends_no_row_its_time(tmp_path, cac
 
     low, high = run("show", "--op", "row_sums", "--json").workloads
     assert (low["id"], high["id"]) == ("70x8-float32-rows-65..128", "200x8-float32-rows-129..256")
-    assert low["notes"] == ["It was timed at rows=70, and is the winner for rows from 65 to 128."]
+    assert low["notes"] == ["Its times are at rows=70, and it is the winner for rows from 65 to 128."]
     assert "but it is within 3% of the best, and had won a neighbouring range" in high["notes"][1]
     run("report", manifest, "-o", tmp_path / "r.html")
     content = (
         (tmp_path / "r.html").read_text("utf-8").partition('type="application/json">')[2].partition("</script>")[0]
     )
     assert [each["time"] for each in json.loads(content)["devices"][0]["workloads"]] == [10, None, 10]
+
+
+@pytest.mark.parametrize(
+    ("size", "ranking", "reason"),
+    [
+        (128, [("won", 10, 8), ("other", 9, 12)], None),
+        (128, [("won", 10, 11), ("other", 8, 12)], "two sizes, the winner is 0.500 µs behind the fastest finalist in"),
+        (128, [("other", 11, 6), ("won", 10, 9)], "1.00 µs behind the fastest finalist, but it was the winner before"),
+        (66, [("won", 10, 10), ("other", 9, None)], None),  # which is charged 9 * 95 / 66 in the middle
+    ],
+)
+def test_a_ranges_fastest_finalist_is_that_of_the_mean(size, ranking, reason):
+    ranked = [timed({"name": name}, time_us) | {"between_us": between} for name, time_us, between in ranking]
+    sized = {"workload": {"tensors": {"x": {"shape": ["rows"]}}}, "row": {"x_shape": [size]}}
+    why = finalists.why_not_fastest(replace(read(SHIPPED[0]), config={"name": "won"}, finalists=ranked, **sized), None)
+    assert reason in why if reason else why is None

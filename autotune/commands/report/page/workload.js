@@ -22,9 +22,12 @@ function openWorkload(row, workload) {
   const styleOf = colours(progress.map((each) => each.strategy));
   const points = progress.map((each) => ({ ...each, ...styleOf(each.strategy) }));
   const box = element("div.chart.progress");
-  const passed = "Each trial that passed, as the search timed it, and the best so far.";
-  const search = () => panel("Search", `${passed} ${STOPS[winner?.stop] ?? ""}`, progress[0]?.strategy && element("div.legend", legend(points)), box);
   const isWhole = !trialsElsewhere(workload);
+  const timed = winner?.middle ? `as the mean of its times at ${winner.timed_at} and at ${winner.middle}` : "as the search timed it";
+  const passed = points.length > 1 ? `Each trial that passed, ${timed}, and the best so far.` : `One trial passed, in ${microseconds(points[0]?.time)} ${timed}.`;
+  const untried = isWhole && !workload.was_tried && "The winner had no trial here: an earlier search brought it to the finals.";
+  const chart = points.length > 1 && [progress[0].strategy && element("div.legend", legend(points)), box];
+  const search = () => panel("Search", [passed, STOPS[winner?.stop], untried].filter(Boolean).join(" "), chart);
   row.append(
     element(
       "div.detail",
@@ -84,7 +87,7 @@ function failuresPanel(workload) {
       listing("message", messages.map(([message, configs]) => [message, ...configs].join("\n  · ")).join("\n\n")),
     ),
   );
-  return panel("Failed trials", `${failedTrials(workload) || "None"} of ${counted(workload.trials, "trial")}.`, causes);
+  return panel("Failed trials", causes.length ? `${failedTrials(workload)} of ${counted(workload.trials, "trial")}.` : "None.", causes);
 }
 
 function sourcePanel({ source, remedy, command }) {

@@ -6,9 +6,12 @@ import site
 import subprocess
 import sys
 import venv
+from importlib.metadata import metadata, version
 
 import pytest
 from helpers import ROOT
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 CALL = """
 import json, torch, autotune
@@ -101,3 +104,13 @@ def test_an_installed_copy_tunes_and_dispatches(origin, tmp_path):
         cwd=tmp_path,
     )
     assert json.loads(run(interpreter, "-c", CALL, cwd=tmp_path)) == [str(packages / "autotune" / "__init__.py"), 1]
+
+
+def test_every_pin_installs_on_the_oldest_python():
+    oldest = metadata("tilelang-autotune")["Requires-Python"].removeprefix(">=")
+    lines = (line.partition("#")[0].strip() for line in (ROOT / "constraints.txt").read_text().splitlines())
+    pins = [Requirement(line) for line in lines if line]
+    pins = [pin for pin in pins if not pin.marker or pin.marker.evaluate({"python_version": oldest})]
+    names = [pin.name for pin in pins if version(pin.name) in pin.specifier]  # only these have their metadata here
+    assert "tilelang" in names
+    assert [name for name in names if oldest not in SpecifierSet(metadata(name).get("Requires-Python", ""))] == []

@@ -114,6 +114,7 @@ class Op:
             ("dynamic", self.dynamic, self.tensor_names),
             ("varies", () if callable(self.varies) else self.varies or (), self.tensor_names),
             ("autocast", [self.autocast], ("reference", "keep", "lower", "float32")),
+            ("uncast", self.uncast, self.tensor_names),
             ("hidden", self.hidden, self.output_names),
             ("modes", self.modes, tuple(modes.MODES)),
             *(("zeroed", each.zeroed, (*self.output_names, *each.scratch)) for each in self.templates),

@@ -21,7 +21,7 @@ def call_with_casts(op: Op, function: Callable[..., Any], *arguments: Any) -> An
     kind = _kind(arguments)
     if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) and (dtype := _dtype(op, kind, arguments)):
         arguments = tuple(
-            _cast(value, dtype) if _eligible(value) and name not in op.mutates else value
+            _cast(value, dtype) if _eligible(value) and name not in op.mutates and name not in op.uncast else value
             for name, value in zip(op.names, arguments, strict=True)
         )
     with torch_private.without_autocast():

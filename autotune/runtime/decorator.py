@@ -101,6 +101,9 @@ def op(
             " `float32`, or whatever it does to the first float result of the `reference`."
         ),
     ] = "reference",
+    uncast: Annotated[
+        Sequence[str], Option("Tensors that autocast leaves as they are, as it does those that are mutated.", as_names)
+    ] = (),
     validate: Annotated[
         Callable[..., None] | None,
         Option(

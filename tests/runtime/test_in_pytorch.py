@@ -75,6 +75,14 @@ def test_an_op_can_declare_what_autocast_does(policy, dtype):
         op(a, b)
 
 
+def test_autocast_leaves_the_tensors_that_an_op_lists_as_uncast():
+    missed = pytest.raises(autotune.NotTunedError, match=r"a: bfloat16\[4, 4\], b: float32")
+    with torch.autocast("cpu", torch.bfloat16), autotune.configure(on_miss="error"), missed:
+        declared("lower", uncast=["b"])(*whole_numbers("cpu"))
+    with pytest.raises(autotune.DefinitionError, match="uncast names 'c'"):
+        declared("lower", uncast=["c"])
+
+
 @pytest.mark.parametrize(
     "reference", [lambda a, b: a @ b, lambda a, b: a + b], ids=["lowered by torch", "kept by torch"]
 )

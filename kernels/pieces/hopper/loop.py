@@ -55,8 +55,8 @@ def multiply(tiling: Tiling, left: Buffer, rights: Sequence[Buffer], epilogue: E
         turns = ceil_div(tiling.jobs - block // cluster, tiling.clusters)
         count = T.alloc_var("int32", init=0)  # of steps: the ring goes on from one job to the next
         T.pdl_sync()  # all of the above may overlap the end of the previous launch
-        if tiling.splits > 1:
-            T.pdl_trigger()  # lets the launch that adds the shares start early
+        if tiling.splits > 1 or epilogue.tally:
+            T.pdl_trigger()  # lets the launch that adds the shares or the tallies start early
 
         # The loader.
         if warp >= tiling.warps:
@@ -84,6 +84,8 @@ def multiply(tiling: Tiling, left: Buffer, rights: Sequence[Buffer], epilogue: E
             sums = T.alloc_local((tiling.bands, tiling.columns // 2), "float32")
             stored = T.alloc_local((1,), "int32")  # slabs, so far
             stored[0] = 0
+            if epilogue.tally:
+                epilogue.tally.start()
             rings = once(wgmma.address_of(left_ring)), once(wgmma.address_of(right_ring))
             warpgroup = warp >> 2
             first_band = 0 if tiling.team == 1 else warpgroup * tiling.bands
@@ -115,6 +117,8 @@ def multiply(tiling: Tiling, left: Buffer, rights: Sequence[Buffer], epilogue: E
                         _release(tiling, emptied, count + job.steps - 1)
                     results.store(tiling, destination, place, sums, slabs, warp, stored)
                 count += job.steps
+            if epilogue.tally:
+                epilogue.tally.finish(*_job(tiling, block, 0)[:2], warp, right_ring)
             if tiling.is_staged:
                 T.tma_store_wait(0)  # the slabs must outlive their copies
 

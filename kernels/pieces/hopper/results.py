@@ -5,8 +5,8 @@ on, to its next slab or its next job.
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import NamedTuple, Protocol
 
 import tilelang.language as T
 
@@ -56,6 +56,18 @@ class Input(NamedTuple):
         return alias(self.tensor, (span,), self.tensor.dtype)[row * self.down + column * self.across]
 
 
+class Tally(Protocol):
+    """Sums over the rows of the one output, as it is stored. Each of the warps that multiply makes these calls."""
+
+    def start(self) -> None: ...
+
+    def add(self, word_at: Callable[[Index, Expr], Expr], first_row: Index, slab: Index) -> None:
+        """`word_at(row, word)` reads a slab, which is number `slab` across the tile."""
+
+    def finish(self, row: Index, column: Index, warp: Expr, ring: Buffer) -> None:
+        """The block's first tile was at `row` and `column`. Once all the warps are here, the ring is free."""
+
+
 class Epilogue(NamedTuple):
     """`function` maps an element's sums, one for each factor, and its `inputs` to its `outputs`, all in float32.
 
@@ -65,6 +77,7 @@ class Epilogue(NamedTuple):
     outputs: Sequence[Buffer]
     inputs: Sequence[Input] = ()
     function: Callable[..., Sequence[Expr]] = lambda *sums: sums
+    tally: Tally | None = None  # needs a tiling that is staged, and has neither splits nor phases
 
     @property
     def shape(self) -> Sequence[Index]:
@@ -81,6 +94,11 @@ class Place(NamedTuple):
     column: Index
     share: Index
     phase: Index
+
+
+def slab_length(tiling: Tiling, dtype: str) -> int:
+    """In columns."""
+    return 32 if dtype == "float32" or tiling.width % 64 else 64
 
 
 def as_output(tensor: Buffer, rows: Index, columns: int) -> Buffer:
@@ -163,7 +181,7 @@ def _store_slabs(
 ) -> None:
     lane, (layers, rows, columns) = T.get_thread_binding() % WARP, epilogue.shape
     dtype = str(epilogue.outputs[0].dtype)
-    length = 32 if dtype == "float32" or tiling.width % 64 else 64
+    length = slab_length(tiling, dtype)
     view = View((columns, rows, layers), (columns, T.cast(rows, "int64") * columns))
     values = T.alloc_local((len(epilogue.outputs), length // 2), "float32")
     for slab in T.unroll(tiling.width // length):
@@ -191,6 +209,9 @@ def _store_slabs(
                     target = tma.tensor_map(epilogue.outputs[index], view, SLAB_ROWS, length)
                     tma.store(slabs[warp, which, 0], target, (column, place.row, place.share))
                     T.tma_store_arrive()
+                if epilogue.tally:
+                    word_at = partial(_word_at, slabs, warp, which, length * tiling.product.itemsize // 16)
+                    epilogue.tally.add(word_at, place.row, slab)
             stored[0] += 1
 
 
@@ -213,6 +234,10 @@ def _read_pair(source: Input, shape: Sequence[Index], row: Expr, column: Expr) -
 def _word(row: Expr, vector: Expr, vectors: int) -> Expr:
     """Where a 16-byte vector of a slab starts. This is TMA's swizzle, which spreads a column over all the banks."""
     return (row * vectors + (vector ^ (row * vectors // 8 % vectors))) * 4
+
+
+def _word_at(slabs: Buffer, warp: Expr, which: Expr, vectors: int, row: Index, word: Expr) -> Expr:
+    return slabs[warp, which, _word(row, word // 4, vectors) + word % 4]
 
 
 @T.macro

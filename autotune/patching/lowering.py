@@ -22,11 +22,11 @@ Variant = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """A function of `(self, args, kwargs)`. It gives `GUARD_FAILED`, having done nothing, unless its trace holds."""
 
 
-def lower(trace: Trace, matches: list[Match], owner: str, as_written: str) -> Variant:
-    """`as_written` is the expression that serves if the trace gains nothing."""
+def lower(trace: Trace, matches: list[Match], owner: str, as_written: str | None) -> Variant:
+    """`as_written` is the expression that serves if the trace gains nothing. With none, the graph always serves."""
     guards = [*trace.guards]
-    if matches or serves_functions(trace) or saves_calls(trace):
-        if not (matches or serves_functions(trace)):  # a compiled graph has no calls to save
+    if as_written is None or matches or serves_functions(trace) or saves_calls(trace):
+        if as_written and not (matches or serves_functions(trace)):  # a compiled graph has no calls to save
             guards.insert(0, f"not {trace.name_of(is_compiling)}()")
         for node in reversed(trace.graph.nodes):
             if not node.users and "known" in node.meta:  # it only led to a guard

@@ -35,11 +35,11 @@ TORCH, OPERATOR = "torch", "operator"
 
 answers = ModuleType("answers")
 """An attribute for each call that was decided. Dynamo guards on those that a graph has read, and on no others."""
-_calls: dict[str, _Call] = {}  # by the same names
+_calls: dict[str, Call] = {}  # by the same names
 
 
 @dataclass(frozen=True)
-class _Call:
+class Call:
     op: Op
     workload: Workload  # with a symbolic size as it is in the call that is being traced
     device: Device | None  # None if there is no back end for it
@@ -64,7 +64,7 @@ class _Call:
         return True
 
 
-def _why_torch(call: _Call) -> str | None:
+def why_torch(call: Call) -> str | None:
     """The policy. None keeps the operator."""
     op, device = call.op, call.device
     if environment.recordings() or any(spec.numel == 0 for spec in call.workload.present.values()):
@@ -80,7 +80,7 @@ def _why_torch(call: _Call) -> str | None:
         return None if is_kept else "its sizes are symbolic, and its kernels are for fixed ones"
     # When the graph runs, the operator is called with gradients off.
     for needs in dict.fromkeys([call.workload.requires_grad, frozenset[str]()]):
-        if (choice := _in_eager(op, replace(call.workload, requires_grad=needs), device, call.settings)) is None:
+        if (choice := choice_in_eager(op, replace(call.workload, requires_grad=needs), device, call.settings)) is None:
             return None
         if choice.source == "torch":
             return choice.reason
@@ -89,12 +89,12 @@ def _why_torch(call: _Call) -> str | None:
     return None
 
 
-def _loses_to_compiler(call: _Call, tuned: bool) -> bool:
+def _loses_to_compiler(call: Call, tuned: bool) -> bool:
     facts = {**call.op.facts(call.workload), "device": call.device, "tuned": tuned}
     return bool(evaluate(call.op.torch_if_compiled, facts))
 
 
-def _in_eager(op: Op, workload: Workload, device: Device, active: Settings) -> Choice | None:
+def choice_in_eager(op: Op, workload: Workload, device: Device, active: Settings) -> Choice | None:
     """None if the call will tune the workload, or raise."""
     evidence = Evidence(op, active.cache_dir)
     with suppress(AutotuneError):
@@ -113,15 +113,15 @@ def _can_build(device: Device) -> bool:
     return False
 
 
-def _answer(call: _Call) -> str:
+def _answer(call: Call) -> str:
     with watching.unwatched():
-        if _why_torch(call) and call.is_traceable:
+        if why_torch(call) and call.is_traceable:
             return TORCH
         backward = (replace(call, op=op, workload=each) for op, each in backward_calls(call.op, call.workload))
-        return " ".join([OPERATOR, *(TORCH if _why_torch(each) else OPERATOR for each in backward)])
+        return " ".join([OPERATOR, *(TORCH if why_torch(each) else OPERATOR for each in backward)])
 
 
-def _describe(op: Op, arguments: Sequence[Any]) -> _Call | None:
+def _describe(op: Op, arguments: Sequence[Any]) -> Call | None:
     """None for arguments that the op refuses: its operator then says why."""
     given = dict(zip(op.names, arguments, strict=True))
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
@@ -137,15 +137,15 @@ def _describe(op: Op, arguments: Sequence[Any]) -> _Call | None:
             workload = replace(op.workload(_as_called(op, given, place)), requires_grad=needs)
         except Exception:  # `validate` may raise anything
             return None
-        return _Call(op, workload, device, place, settings.current(), _varies(op, given))
+        return Call(op, workload, device, place, settings.current(), _varies(op, given))
 
 
 def _as_called(op: Op, given: dict[str, Any], place: torch.device) -> dict[str, Any]:
     """With plain numbers, and with a `TensorSpec` for each tensor as autocast leaves it."""
-    values = {name: _example(value) for name, value in given.items()}
+    values = {name: example(value) for name, value in given.items()}
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
-    layouts = {name: (_example(each.shape), _example(each.stride()), each.dtype) for name, each in tensors.items()}
-    offsets = {name: _example(each.storage_offset()) * each.itemsize for name, each in tensors.items()}
+    layouts = {name: (example(each.shape), example(each.stride()), each.dtype) for name, each in tensors.items()}
+    offsets = {name: example(each.storage_offset()) * each.itemsize for name, each in tensors.items()}
     with torch_private.FakeTensorMode():
         for name, (shape, strides, dtype) in layouts.items():
             values[name] = torch.empty_strided(shape, strides, dtype=dtype, device=place)
@@ -156,10 +156,10 @@ def _as_called(op: Op, given: dict[str, Any], place: torch.device) -> dict[str, 
         }
 
 
-def _example(value: Any) -> Any:
+def example(value: Any) -> Any:
     """A symbol's value in this call, with no guard. One that depends on data has none, and gets any."""
     if isinstance(value, list | tuple):
-        return [_example(each) for each in value]
+        return [example(each) for each in value]
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return value.node.pytype(2) if value.node.hint is None else value.node.hint
     return value
@@ -167,18 +167,22 @@ def _example(value: Any) -> Any:
 
 def _varies(op: Op, given: dict[str, Any]) -> bool:
     """Whether anything that belongs to the workload's key is symbolic."""
-    from torch.fx.experimental.symbolic_shapes import has_static_value  # it imports SymPy, which takes a while
-
     parts: list[Any] = []
     for name, value in given.items():
         if isinstance(value, Tensor):
             dynamic = {axis % max(value.ndim, 1) for axis in op.dynamic.get(name, ())}
             parts += [size for axis, size in enumerate(value.shape) if axis not in dynamic]
         elif name not in op.scalars:
-            parts += value if isinstance(value, list | tuple) else [value]
-    return any(
-        isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) and not has_static_value(each) for each in parts
-    )
+            parts.append(value)
+    return is_symbolic(parts)
+
+
+def is_symbolic(value: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # it imports SymPy, which takes a while
+
+    if isinstance(value, list | tuple):
+        return any(map(is_symbolic, value))
+    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) and not has_static_value(value)
 
 
 def reason_for_torch(op: Op, arguments: Sequence[Any]) -> str | None:
@@ -186,7 +190,7 @@ def reason_for_torch(op: Op, arguments: Sequence[Any]) -> str | None:
     if not settings.current().allow_torch or (call := _describe(op, arguments)) is None:
         return None
     with watching.unwatched():
-        reason = _why_torch(call)
+        reason = why_torch(call)
         return reason if reason and call.is_traceable else None
 
 

@@ -25,6 +25,9 @@ class Cost:
     def __add__(self, other: Cost) -> Cost:
         return Cost(self.device_us + other.device_us, self.host_us + other.host_us)
 
+    def __sub__(self, other: Cost) -> Cost:
+        return Cost(self.device_us - other.device_us, self.host_us - other.host_us)
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -46,18 +49,18 @@ class Comparison:
         ours_us, theirs_us = max(times, key=lambda pair: pair[0] - pair[1])  # it must not lose over its range either
         return cls(Cost(ours_us, ours), Cost(theirs_us, theirs))
 
-    def loss(self) -> str | None:
-        """Why PyTorch should serve, if it should.
+    def loss(self, rival: str = "PyTorch") -> str | None:
+        """Why the rival should serve, if it should.
 
         The host queues work while the card runs it, so a step takes as long as the slower of the two. A kernel must not
         lose in a step that waits for the card, nor in one that is made of calls like this.
         """
         ours, theirs = self.ours, self.theirs
         if theirs.device_us < ours.device_us:
-            return f"PyTorch measured {theirs.device_us:.2f} µs, and the best config {ours.device_us:.2f} µs"
+            return f"{rival} measured {theirs.device_us:.2f} µs, and the best config {ours.device_us:.2f} µs"
         if ours.host_us > _HOST_NOISE * max(theirs.host_us, theirs.device_us):
             return (
-                f"the host sets the pace, and spends {theirs.host_us:.1f} µs on PyTorch's call "
+                f"the host sets the pace, and spends {theirs.host_us:.1f} µs on {rival}'s call "
                 f"and {ours.host_us:.1f} µs on ours"
             )
         return None
@@ -82,3 +85,8 @@ def with_backward(forward: Comparison, backward: Sequence[Comparison | bool], ki
             kernel, is_torch = each.ours, each.loss() is not None
         ours, theirs = ours + (own + on_host(_DETOUR_US) if is_torch else kernel), theirs + own
     return Comparison(ours, theirs)
+
+
+def against_separate(fused: Comparison, kernels: Sequence[Comparison]) -> Comparison:
+    """PyTorch's side of a fused op does all of the work. The separate kernels would take off it what they gain."""
+    return Comparison(fused.ours, sum((each.ours - each.theirs for each in kernels), fused.theirs))

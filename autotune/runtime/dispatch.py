@@ -375,6 +375,11 @@ def _dispatcher_of(op: Op) -> Dispatcher:
     return op.function.dispatcher  # type: ignore[attr-defined]
 
 
+def prepare(op: Op, workload: Workload, device: Device) -> None:
+    """Does what a call of this workload would wait for, as `on_miss` says."""
+    _dispatcher_of(op)._waited_for(workload, device)
+
+
 def _expect(device: Device, active: Settings, op: Op, workload: Workload) -> None:
     untuning = replace(active, on_miss="error") if active.on_miss == "tune" else active  # only a call may tune
     _dispatcher_of(op).expect(workload, device, untuning)

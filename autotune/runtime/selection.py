@@ -39,6 +39,7 @@ class Choice:
     past_limit: bool = field(default=False, repr=False)
     winner: Winner | None = field(default=None, repr=False, compare=False)
     ranged: Workload | None = field(default=None, repr=False, compare=False)  # if its kernel is for a range of sizes
+    comparison: Comparison | None = field(default=None, repr=False, compare=False)  # the winner's times
 
     def request(self, op: Op, workload: Workload, device: Device) -> Request:
         return Request.of(op, self.ranged or workload, self.config or {}, device)
@@ -203,7 +204,8 @@ def _exact(
     winner: Winner, op: Op, workload: Workload, device: Device, settings: Settings, programs: Programs
 ) -> Choice:
     config = _allowed(winner, settings) or {}
-    if settings.allow_torch and (comparison := Comparison.of(winner, config, device.kind)):
+    comparison = Comparison.of(winner, config, device.kind) if settings.allow_torch else None
+    if comparison:
         passes = ""
         if backward := [_expected(*each, device, settings, programs) for each in backward_calls(op, workload)]:
             in_python = not (op.pure_backward and settings.allow_native)
@@ -211,7 +213,8 @@ def _exact(
         if loss := comparison.loss():
             return Choice("torch", config, passes + loss)
     rank = "" if config == winner.config else ", the runner-up, since grid barriers are off"
-    return Choice("exact", config, f"tuned on {winner.tuned_at}: {winner.time_of(config):.2f} µs{rank}", winner=winner)
+    reason = f"tuned on {winner.tuned_at}: {winner.time_of(config):.2f} µs{rank}"
+    return Choice("exact", config, reason, winner=winner, comparison=comparison)
 
 
 def backward_calls(op: Op, workload: Workload) -> list[tuple[Op, Workload]]:

@@ -54,6 +54,11 @@ def _what_to_show(tensors: list[Any]) -> Literal["operator", "torch to a tracer"
     return "torch to a tracer" if needs_torch or torch_private.below_autograd is None else "operator"
 
 
+def is_left_to_us(tensors: list[Any]) -> bool:
+    """Whether torch.compile is tracing, and its graph may hold our operator for a call on these tensors."""
+    return _what_to_show(tensors) == "operator" and _is_for_compiler()
+
+
 def _is_for_compiler() -> bool:
     """Whether torch.compile is tracing. An exported program is run elsewhere, with other winners."""
     if is_dynamo_compiling():

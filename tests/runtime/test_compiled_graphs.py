@@ -224,10 +224,10 @@ NORM = (IMAGES, *[torch.empty(8)] * 4, True)
 )
 def test_which_built_in_ops_stay_on_a_card(function, arguments, kept_if_tuned, kept_if_untuned, cache):
     op, workload = function.definition, workload_of(function, *arguments)
-    call = compiling._Call(op, workload, H100, torch.device("cuda"), settings.current(), varies=False)
-    assert (compiling._why_torch(call) is None) == kept_if_untuned
+    call = compiling.Call(op, workload, H100, torch.device("cuda"), settings.current(), varies=False)
+    assert (compiling.why_torch(call) is None) == kept_if_untuned
     store_winner(cache, SimpleNamespace(op=op, workload=workload), H100, op.default_config(workload, H100))
-    assert (compiling._why_torch(call) is None) == kept_if_tuned
+    assert (compiling.why_torch(call) is None) == kept_if_tuned
 
 
 @pytest.mark.gpu

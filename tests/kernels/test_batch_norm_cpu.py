@@ -20,6 +20,7 @@ def test_float16_runs_of_every_kind_are_right_and_keep_their_threads(shared_cach
     for shape, config in [
         ((2, 3, 2048), {"strategy": "channel", "block": 64, "persistent": True}),
         ((3, 2, 1225), {"strategy": "channel", "block": 64, "persistent": False}),
+        ((3, 6, 4, 4), {"strategy": "columns", "block": 2}),  # a plane is one vector
         ((100, 8), {"strategy": "rows", "block": 32}),
         ((26, 42, 25), {"strategy": "rows", "block": 256}),
     ]:
@@ -40,7 +41,8 @@ def test_float16_runs_of_every_kind_are_right_and_keep_their_threads(shared_cach
         ((8, 64, 32, 32), torch.float32, False, {}, "default", "default"),
         ((8, 64, 32, 32), torch.float16, True, {}, "default", "torch"),
         ((8, 64, 32, 32), torch.float16, False, {"training": True}, "default", "torch"),
-        ((8, 64, 32, 32), torch.float16, False, {}, "torch", "torch"),
+        ((8, 64, 32, 32), torch.float16, False, {}, "default", "torch"),
+        ((8, 64, 30, 30), torch.float16, False, {}, "torch", "torch"),
         ((2, 64, 7, 7), torch.bfloat16, False, {}, "torch", "torch"),
         ((8, 64, 32, 32), torch.float32, False, {"activation": "relu6"}, "default", "default"),
         ((8, 64, 32, 32), torch.float32, False, {"activation": "gelu"}, "default", "torch"),

@@ -132,13 +132,12 @@ def _solve_channel(task: Task, channel: Index, coefficients: Buffer) -> None:
         constants = [opaque(each) for each in task.constants(channel, first)]
         task.clear()
         for sample, run in T.grid(problem.samples, along_planes(problem)[2]):
-            place = (sample, channel, run)
-            runs.load(place, problem.operand_count)
+            read = runs.load((sample, channel, run), problem.operand_count)
             for chunk in T.serial(chunks):
                 for lane in T.serial(lanes):
-                    task.add(lane, place, chunk * lanes + lane, constants)
+                    task.add(lane, read(chunk * lanes + lane), constants)
             for lane in T.serial(rest):
-                task.add(lane, place, chunks * lanes + lane, constants)
+                task.add(lane, read(chunks * lanes + lane), constants)
         for lane in T.serial(1, lanes):
             task.first[0] += task.first[lane]
             task.second[0] += task.second[lane]
@@ -148,8 +147,4 @@ def _solve_channel(task: Task, channel: Index, coefficients: Buffer) -> None:
 @T.macro
 def _write_plane(task: Task, sample: Index, channel: Index, coefficients: Buffer) -> None:
     for run in T.serial(along_planes(task.problem)[2]):
-        place = (sample, channel, run)
-        task.runs.load(place)
-        for position in T.serial(task.runs.length):
-            task.write(place, position, column_of(coefficients, 0))
-        task.runs.store(place)
+        task.write_run((sample, channel, run), lambda _: column_of(coefficients, 0))

@@ -89,9 +89,8 @@ def both_passes(formulas: Formulas, tensors: Activations, lanes: int, start: Ind
     if problem.reduces:
         task.clear()
         for sample, lane, position in T.grid(problem.samples, size, problem.plane):
-            task.add(
-                lane, (sample, start + lane), position, task.constants(start + lane, runs.first((0, start + lane)))
-            )
+            constants = task.constants(start + lane, runs.first((0, start + lane)))
+            task.add(lane, runs.read((sample, start + lane), position), constants)
     for lane in T.serial(size):
         task.solve(lane, start + lane, runs.first((0, start + lane)), coefficients)
     for sample, lane, position in T.grid(problem.samples, size, problem.plane):

@@ -36,7 +36,7 @@ def loses_untuned(workload: Workload, device: Device) -> bool:
     is_ragged = length % HALF_VECTOR != 0
     if is_smooth or columns_covers(workload) or (is_ragged and length < _LANES):
         return True
-    return problem.x.dtype == "float16" and (is_ragged or not (problem.training or problem.activation))
+    return problem.x.dtype == "float16" and is_ragged
 
 
 def has_wide_vectors() -> bool:

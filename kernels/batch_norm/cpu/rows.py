@@ -109,10 +109,9 @@ def by_rows(
                 run = outer + inner
                 task.clear()
                 for row in T.serial(span + T.Select(part == parts - 1, rest, 0)):
-                    place = (part * span + row, run)
-                    task.runs.load(place, problem.operand_count)
+                    read = task.runs.load((part * span + row, run), problem.operand_count)
                     for lane in T.serial(length):
-                        task.add(lane, place, lane, column_of(table, run * length + lane, problem.constant_count))
+                        task.add(lane, read(lane), column_of(table, run * length + lane, problem.constant_count))
                 for which, lane in T.grid(2, length):
                     first, second = task.first[lane], task.second[lane]
                     partials[part, which, run * length + lane] = T.Select(which == 0, first, second)
@@ -174,8 +173,4 @@ def _solve(
 def _write_rows(task: Task, table: Buffer, run: Index, start: Index, count: int) -> None:
     length = task.runs.length
     for row in T.serial(count):
-        place = (start + row, run)
-        task.runs.load(place)
-        for lane in T.serial(length):
-            task.write(place, lane, column_of(table, run * length + lane))
-        task.runs.store(place)
+        task.write_run((start + row, run), lambda lane: column_of(table, run * length + lane))

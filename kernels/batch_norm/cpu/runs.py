@@ -1,6 +1,7 @@
 """How a CPU task reads and writes the large tensors: a run of adjacent elements at a time, as float32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import tilelang.language as T
 from tilelang.language.meta import inline
@@ -22,8 +23,8 @@ Place = tuple[Index, ...]
 class Runs:
     """The tensors with a `shape` whose last dimension is a run. Create it inside the task.
 
-    A loop over a run lies between `load` and `store`. Those do nothing, unless the run is float16: the processor then
-    converts all of it to and from a buffer, several times faster than arithmetic on each element would.
+    `read` and `write` take single elements. `load` and `transform` take a whole run, which lets the processor convert
+    float16 in vectors, several times faster than arithmetic on each element would.
     """
 
     def __init__(self, problem: Problem, tensors: Activations, shape: Sequence[Index]) -> None:
@@ -35,56 +36,73 @@ class Runs:
         self.converts = converts_runs(problem, self.length)
         if self.converts:
             T.import_source(SOURCE)
-            self.vectors = ceil_div(self.length, HALF_VECTOR)
-            padded = (self.vectors * HALF_VECTOR,)
-            self.loaded = [T.alloc_local(padded, "float32") for _ in self.operands]
-            self.computed = [T.alloc_local(padded, "float32") for _ in self.results]
-            # TileLang has vectors only at multiples of their size, so a ragged run passes through this.
-            self.ragged = T.alloc_local(padded, "uint16") if self.length % HALF_VECTOR else None
 
     def first(self, place: Place) -> Expr:
-        """The input's first element in a run, which need not be loaded."""
-        return widen(self.operands[0][self._index(place, 0)], self.problem.x.dtype)
-
-    @inline
-    def load(self, place: Place, count: int | None = None) -> None:
-        """Of the first `count` operands, or of all."""
-        if self.converts:
-            for operand, loaded in zip(self.operands[:count], self.loaded, strict=False):
-                if self.ragged is not None:
-                    for position in T.serial(self.length):
-                        self.ragged[position] = operand[self._index(place, position)]
-                for vector in T.serial(self.vectors):
-                    halves = (
-                        operand[self._vector(place, vector)] if self.ragged is None else self.ragged[_vector(vector)]
-                    )
-                    loaded[_vector(vector)] = widen_vector(halves)
+        """The input's first element in a run."""
+        return self.read(place, 0)[0]
 
     def read(self, place: Place, position: Index) -> list[Expr]:
-        if self.converts:
-            return [loaded[position] for loaded in self.loaded]
         return [widen(operand[self._index(place, position)], self.problem.x.dtype) for operand in self.operands]
 
     @inline
     def write(self, place: Place, position: Index, values: Sequence[Expr]) -> None:
         for which, value in enumerate(values):
-            if self.converts:
-                self.computed[which][position] = value
-            else:
-                store(self.results[which], self._index(place, position), value, self.problem)
+            store(self.results[which], self._index(place, position), value, self.problem)
+
+    def load(self, place: Place, count: int) -> Callable[[Index], list[Expr]]:
+        """Gives a reader of the first `count` operands in a run."""
+        if not self.converts:
+            return partial(self.read, place)
+        loaded = [_alloc(self.length, "float32") for _ in self.operands[:count]]
+        self._widen(place, 0, loaded)
+        return lambda position: [each[position] for each in loaded]
 
     @inline
-    def store(self, place: Place) -> None:
+    def transform(self, place: Place, function: Callable[[Index, Sequence[Expr]], Sequence[Expr]]) -> None:
+        """Writes a run's results, which `function` makes of each position and its operands."""
         if self.converts:
-            for result, computed in zip(self.results, self.computed, strict=True):
-                for vector in T.serial(self.vectors):
-                    if self.ragged is None:
-                        result[self._vector(place, vector)] = narrow_vector(computed[_vector(vector)])
-                    else:
-                        self.ragged[_vector(vector)] = narrow_vector(computed[_vector(vector)])
-                if self.ragged is not None:
-                    for position in T.serial(self.length):
-                        result[self._index(place, position)] = self.ragged[position]
+            size = _piece_of(self.length)
+            loaded = [_alloc(size, "float32") for _ in self.operands]
+            computed = [_alloc(size, "float32") for _ in self.results]
+            for piece in T.serial(self.length // size):
+                self._widen(place, piece * (size // HALF_VECTOR), loaded)
+                for lane in T.serial(size):
+                    for which, value in enumerate(function(piece * size + lane, [each[lane] for each in loaded])):
+                        computed[which][lane] = value
+                self._narrow(place, piece * (size // HALF_VECTOR), computed)
+        else:
+            for position in T.serial(self.length):
+                self.write(place, position, function(position, self.read(place, position)))
+
+    # TileLang has vectors only at multiples of their size, so a ragged run passes through a buffer.
+
+    @inline
+    def _widen(self, place: Place, first: Index, targets: Sequence[Buffer]) -> None:
+        for operand, target in zip(self.operands, targets, strict=False):
+            if self.length % HALF_VECTOR:
+                halves = _alloc(HALF_VECTOR, "uint16")
+                for vector in T.serial(self.length // HALF_VECTOR):
+                    for lane in T.serial(HALF_VECTOR):
+                        halves[lane] = operand[self._index(place, vector * HALF_VECTOR + lane)]
+                    target[_vector(vector)] = widen_vector(halves[_vector(T.int32(0))])
+                for position in T.serial(self.length // HALF_VECTOR * HALF_VECTOR, self.length):
+                    target[position] = widen(operand[self._index(place, position)], "float16")
+            else:
+                for vector in T.serial(int(target.shape[0]) // HALF_VECTOR):
+                    target[_vector(vector)] = widen_vector(operand[self._vector(place, first + vector)])
+
+    @inline
+    def _narrow(self, place: Place, first: Index, sources: Sequence[Buffer]) -> None:
+        ragged = _alloc(self.length, "uint16") if self.length % HALF_VECTOR else None
+        for result, source in zip(self.results, sources, strict=True):
+            for vector in T.serial(int(source.shape[0]) // HALF_VECTOR):
+                if ragged is None:
+                    result[self._vector(place, first + vector)] = narrow_vector(source[_vector(vector)])
+                else:
+                    ragged[_vector(vector)] = narrow_vector(source[_vector(vector)])
+            if ragged is not None:
+                for position in T.serial(self.length):
+                    result[self._index(place, position)] = ragged[position]
 
     def _index(self, place: Place, position: Index) -> Place:
         return tuple(widened(self.problem, part) for part in (*place, position))
@@ -92,6 +110,15 @@ class Runs:
     def _vector(self, place: Place, vector: Index) -> Place:
         *outer, vector = self._index(place, vector)
         return *outer, *_vector(vector)
+
+
+def _alloc(size: int, dtype: str) -> Buffer:
+    return T.alloc_local((ceil_div(size, HALF_VECTOR) * HALF_VECTOR,), dtype)
+
+
+def _piece_of(length: int) -> int:
+    """A short piece stays in registers. g++ would unroll a loop over a single vector, and then not vectorise it."""
+    return next((each for each in range(2 * HALF_VECTOR, length, HALF_VECTOR) if length % each == 0), length)
 
 
 def _vector(vector: Expr) -> Place:

@@ -1,6 +1,7 @@
 """What a CPU kernel's task works with. Its sums are float64, so a channel's first element will do as its pivot."""
 
 import platform
+from collections.abc import Callable
 
 import tilelang.language as T
 from tilelang.language.meta import inline
@@ -52,9 +53,8 @@ class Task:
             self.second[lane] = T.float64(0)
 
     @inline
-    def add(self, lane: Index, place: Place, position: Index, constants: Values) -> None:
+    def add(self, lane: Index, operands: Values, constants: Values) -> None:
         """The first pass, for one element."""
-        operands = self.runs.read(place, position)
         deviation = T.cast(operands[0], "float64") - T.cast(constants[0], "float64")
         if isinstance(self.formulas, Backward):
             term = T.cast(self.formulas.gradient(operands, *constants), "float64")
@@ -81,6 +81,10 @@ class Task:
     def write(self, place: Place, position: Index, coefficients: Values) -> None:
         """The second pass, for one element."""
         self.runs.write(place, position, self.formulas.apply(coefficients, self.runs.read(place, position)))
+
+    def write_run(self, place: Place, coefficients: Callable[[Index], Values]) -> None:
+        """The second pass, for a run. `coefficients` gives those of a position."""
+        self.runs.transform(place, lambda position, operands: self.formulas.apply(coefficients(position), operands))
 
 
 def column_of(table: Buffer, lane: Index, rows: int | None = None) -> Values:

@@ -125,14 +125,18 @@ class FusedCall:
 
     `separate` makes those calls. `fused` takes the same arguments and makes one call of `op`, and by default is `op`.
     Both are only run on tensors without values, to find the workloads of the ops that they call.
-    If `fused` chooses among several ops, `op` is a tuple of them.
+    If `fused` chooses among several ops, `op` is a tuple of them. A separate op that is among the `draws` is taken to
+    be as fast as PyTorch's until it is tuned.
     """
 
-    def __init__(self, op: Any, separate: Callable[..., Any], fused: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self, op: Any, separate: Callable[..., Any], fused: Callable[..., Any] | None = None, draws: Sequence[Any] = ()
+    ) -> None:
         ops = op if isinstance(op, tuple) and fused else (op,)
         if not (ops and all(hasattr(each, "definition") for each in ops) and callable(separate)):
             raise DefinitionError(f"FusedCall takes an op and a function, not {op!r} and {separate!r}")
         self._ops: list[Op] = [each.definition for each in ops]
+        self._draws = [each.definition for each in draws]
         self._name = " or ".join(each.name for each in self._ops)
         self._separate, self._fused = separate, fused or op
         self._modes = [mode.read for name, mode in MODES.items() if any(name in each.modes for each in self._ops)]
@@ -262,9 +266,10 @@ class FusedCall:
         for op, workload in separate:
             if (choice := choose(op, workload)) and choice.source == "torch":
                 continue
-            if choice is None or choice.comparison is None:
+            if choice and choice.comparison:
+                kernels.append(choice.comparison)
+            elif op not in self._draws:
                 return f"{summarise(workload)} has no times to compare with; tune it too"
-            kernels.append(choice.comparison)
         return against_separate(ours.comparison, kernels).loss("the unfused code")
 
     def _answer(self, name: str) -> _Verdict:

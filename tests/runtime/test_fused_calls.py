@@ -97,7 +97,7 @@ def test_a_checkpoint_does_not_see_the_question():
     torch.testing.assert_close(x.grad, X.cos())
 
 
-@pytest.mark.parametrize("tensors", [False])
+@pytest.mark.parametrize("tensors", [False, True])
 def test_a_recording_gets_the_fused_workloads_and_runs_the_separate_ones(tensors, tmp_path):
     call, x = FusedCall(joined, lambda x: product(x, x)), X.clone().requires_grad_()
     with autotune.record(tmp_path / "calls.yaml", tensors=tensors):

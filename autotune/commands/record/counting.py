@@ -88,7 +88,7 @@ def _count(
     folders: Sequence[str], plain: RecordedWorkload, savers: Mapping[str, Callable[..., Any]], arguments: Sequence[Any]
 ) -> AbstractContextManager[None]:
     for folder in folders:
-        recorded = (folder in savers and savers[folder](arguments)) or plain
+        recorded = (arguments and folder in savers and savers[folder](arguments)) or plain
         try:
             (_journals.get(folder) or _journals.setdefault(folder, Journal(folder))).count(recorded)
         except (FileNotFoundError, ValueError):  # the recording has ended, so kernels may serve again

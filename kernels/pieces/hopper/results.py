@@ -78,6 +78,7 @@ class Epilogue(NamedTuple):
     inputs: Sequence[Input] = ()
     function: Callable[..., Sequence[Expr]] = lambda *sums: sums
     tally: Tally | None = None  # needs a tiling that is staged, and has neither splits nor phases
+    source: str = ""  # C code that `function` calls
 
     @property
     def shape(self) -> Sequence[Index]:

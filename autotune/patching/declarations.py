@@ -132,6 +132,9 @@ class Pattern:
 
     `saves` names the parameters that `run` keeps for the backward pass; by default, it may keep any. Where the model's
     own code would not have kept one, and so is free to overwrite it, `run` gets a copy.
+
+    With `accepts`, which takes the arguments, only the calls that it accepts are served. The others run as if the
+    pattern did not exist, other patterns and all. While `is_idle()` is true, it is not even asked.
     """
 
     name: str
@@ -139,6 +142,8 @@ class Pattern:
     run: Callable[..., Any]
     fuses: bool = False
     saves: tuple[str, ...] | None = None
+    accepts: Callable[..., bool] | None = None
+    is_idle: Callable[[], bool] | None = None
 
 
 class Loss(NamedTuple):

@@ -141,18 +141,24 @@ class FusedCall:
         self._separate, self._fused = separate, fused or op
         self._modes = [mode.read for name, mode in MODES.items() if any(name in each.modes for each in self._ops)]
         self._idle: dict[settings.Settings | None, bool] = {}
+        self._shapes: dict[settings.Settings | None, set[tuple[Any, ...]] | None] = {}  # of winners; None allows any
         self._verdicts: dict[Hashable, _Verdict] = {}
         self._compiled: dict[str, tuple[_Question | str | None, settings.Settings]] = {}  # by its answer's name
         self._number = len(_instances)
         _instances.append(self)
         dispatch.after_forgetting.append(self._forget)
 
-    def is_idle(self) -> bool:
-        """Whether it is known that `serves` is false for any arguments."""
+    def is_idle(self, first: Any = None) -> bool:
+        """Whether it is known that `serves` is false for any arguments, or for any with this as the op's `first`."""
         if is_dynamo_compiling():
             return not self._ask_for_graph()
-        idle = self._idle.get(state.active)
-        return self._find_if_idle() if idle is None else idle
+        if (idle := self._idle.get(state.active)) is None:
+            idle = self._find_if_idle()
+        if idle or type(first) not in _PLAIN or first.is_nested:
+            return idle
+        if state.active not in self._shapes:
+            self._find_shapes()
+        return (shapes := self._shapes[state.active]) is not None and first.shape not in shapes
 
     def serves(self, *arguments: Any) -> bool:
         """Whether to make the fused call. While a recording is under way it never is, but its workloads are counted."""
@@ -190,6 +196,13 @@ class FusedCall:
             self._idle[active] = not any(map(self._has_hope, _KINDS))
         return self._idle[active]
 
+    @torch_private.never_compiled
+    def _find_shapes(self) -> None:
+        active, winners = settings.current(), Winners(settings.current().cache_dir)
+        is_fixed = _needs_winner() and not any(op.varies or op.dynamic for op in self._ops)
+        found = (each for op in self._ops for each in winners.shapes(op.name, op.tensor_names[0]))
+        self._shapes[active] = set(found) if is_fixed else None
+
     def _key(self, arguments: Sequence[Any]) -> Hashable:
         key = [state.active or settings.current(), torch.get_num_threads(), torch.is_grad_enabled()]
         key.append(torch_private.dual._current_level)
@@ -214,8 +227,7 @@ class FusedCall:
             return self._verdict(_Question.of(arguments, is_compiled=False), may_tune)
 
     def _has_hope(self, kind: str) -> bool:
-        active = settings.current()
-        needs_winner = active.allow_torch and active.on_miss != "tune" and not environment.recordings()
+        active, needs_winner = settings.current(), _needs_winner()
         names = [op.name for op in self._ops if op.templates_for(kind)]
         return any(not needs_winner or Winners(active.cache_dir).has_any(name, kind) for name in names)
 
@@ -280,6 +292,7 @@ class FusedCall:
 
     def _forget(self) -> None:
         self._idle.clear()
+        self._shapes.clear()
         self._verdicts.clear()
         for name, (_, active) in list(self._compiled.items()):
             if active is settings.current():
@@ -290,6 +303,11 @@ class FusedCall:
 
 
 _instances: list[FusedCall] = []  # Dynamo can hand on only a constant, such as a place in this list
+
+
+def _needs_winner() -> bool:
+    active = settings.current()
+    return active.allow_torch and active.on_miss != "tune" and not environment.recordings()
 
 
 def _with_backward(op: Op, workload: Workload) -> Calls:

@@ -172,6 +172,13 @@ class Winners:
         places = (place for folder in (self.folder, *self.shipped_folders(op)) for place in folder.glob(f"*/{op}"))
         return any(kind_of(place.parent.name) == kind and any(place.glob("*.json")) for place in places)
 
+    def shapes(self, op: str, tensor: str) -> Iterator[tuple[Any, ...]]:
+        """Those that one argument has in the op's winners, on any device."""
+        for folder in (self.folder, *self.shipped_folders(op)):
+            for winner in filter(None, map(_read, folder.glob(f"*/{op}/*.json"))):
+                if spec := winner.workload["tensors"].get(tensor):
+                    yield tuple(spec["shape"])
+
     def stored_as(self, workload: Workload, device: Device) -> Workload:
         """What tuning it stores a winner for. A winner whose key has no ranges is that of the ones it was timed in."""
         if workload.is_ranged or not (sizes := workload.dynamic_sizes):

@@ -87,6 +87,15 @@ def test_it_is_idle_until_the_op_is_tuned_or_the_settings_change(cache):
     assert ALONE.serves(X)
 
 
+def test_it_is_idle_for_a_shape_that_no_winner_has(cache):
+    store(cache, joined, 10, 100)
+    assert [ALONE.is_idle(each) for each in (X, X[:4], None)] == [False, True, False]
+    with autotune.configure(allow_torch=False):
+        assert not ALONE.is_idle(X[:4])
+    store(cache, joined, 10, 100, X[:4])
+    assert not ALONE.is_idle(X[:4])
+
+
 def test_a_checkpoint_does_not_see_the_question():
     def step(x):
         return x.sin() if ALONE.serves(x) else x.cos()

@@ -17,7 +17,7 @@ Rows = Callable[[Row], list[Row]]
 _X_KEYS = ("x_shape", "x_dtype", "x_strides", "x_align")
 
 
-def _check_channels(x: TensorSpec, **tensors: Spec) -> None:
+def check_channels(x: TensorSpec, **tensors: Spec) -> None:
     if x.ndim < 2:
         raise ArgumentError(f"batch norm needs an input of shape (N, C, ...), not {tuple(x.shape)}")
     if not x.torch_dtype.is_floating_point:
@@ -54,7 +54,7 @@ def check_forward(
 ) -> None:
     _check_activation(activation)
     if input.numel:  # PyTorch takes an empty input of any shape
-        _check_channels(input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+        check_channels(input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     _check_alike(input, residual=residual)
     if eps < 0 or (training and eps == 0):
         raise ArgumentError(f"eps must be {'positive in training' if training else 'zero or more'}, not {eps}")
@@ -76,7 +76,7 @@ def check_backward(
     out: Spec = None,
     bias: Spec = None,
 ) -> None:
-    _check_channels(x, weight=weight, bias=bias, mean=mean, rstd=rstd, variance=variance)
+    check_channels(x, weight=weight, bias=bias, mean=mean, rstd=rstd, variance=variance)
     _check_alike(x, grad_out=grad_out, out=out)
     if (rstd is None) == (variance is None):
         raise ArgumentError("give either rstd or variance")

@@ -15,20 +15,20 @@ from .problem import Problem
 from .reference import normalised
 
 # The arithmetic is float32 with one rounding at the end, so 16-bit results are within a few units in the last place.
-_RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
+RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 
 def tolerance(workload: Workload) -> dict[str, tuple[float, float]]:
     """The relative and the absolute tolerance of each tensor that a kernel writes."""
-    problem, atol = Problem.of(workload), _RTOL["float32"]
+    problem, atol = Problem.of(workload), RTOL["float32"]
     if not problem.backward:
         written = {"running_mean": problem.running_mean, "running_var": problem.running_var, "out": problem.x}
         written |= {"mean": problem.saved, "rstd": problem.saved, "affine": problem.affine}
-        return {name: (_RTOL[spec.dtype], atol) for name, spec in written.items() if spec}
+        return {name: (RTOL[spec.dtype], atol) for name, spec in written.items() if spec}
     large = ("grad_input", "grad_residual") if problem.residual else ("grad_input",)
     # A parameter's gradient is a sum of `length` terms, which may cancel.
-    summed = (_RTOL[problem.gradient.dtype], atol * max(problem.length**0.5 / 4, 1))
-    return dict.fromkeys(large, (_RTOL[problem.x.dtype], atol)) | {"grad_weight": summed, "grad_bias": summed}
+    summed = (RTOL[problem.gradient.dtype], atol * max(problem.length**0.5 / 4, 1))
+    return dict.fromkeys(large, (RTOL[problem.x.dtype], atol)) | {"grad_weight": summed, "grad_bias": summed}
 
 
 def _by_channel(x: Tensor, low: float, high: float) -> Tensor:

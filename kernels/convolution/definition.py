@@ -6,6 +6,7 @@ routes.py       calls that must be rewritten before a kernel can serve them
 layers.py       `nn.Conv2d`; op_classes.py has TileOPs' name for the op
 problem.py      the sizes that all kernels start from
 cuda/, cpu/     the kernels; each `__init__.py` says which strategy suits what
+normalised/     the ops that also do the batch norm after a convolution
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ def _forward_op() -> Callable[..., Tensor]:
 # Each op is differentiated by the other two, so gradients of any order run on tuned kernels.
 
 
-def _gradients(
+def gradients_of_conv2d(
     grad_out: Tensor,
     input: Tensor,
     weight: Tensor,
@@ -125,7 +126,7 @@ def _gradients_of_weight_gradient(
     outputs=_output("out"),
     autocast="lower",
     baseline=reference.forward,
-    backward=_gradients,
+    backward=gradients_of_conv2d,
     rows=arguments.forward_rows,
     route=router(_forward_op),
 )

@@ -36,3 +36,17 @@ conv2d_weight_gradient:
     - {grad_out_shape: [5, 70, 22, 36], input_shape: [5, 19, 22, 38], weight_size: [70, 19, 3, 3], padding: [1, 0], dtypes: [float16], label: dense-halo-planes, devices: [cuda]}
     - {grad_out_shape: [3, 24, 13, 36], input_shape: [3, 40, 13, 35], weight_size: [24, 40, 3, 2], padding: [2, 1], dilation: [2, 1], dtypes: [bfloat16], label: dense-halo-pixels, memory_format: channels_last, devices: [cuda]}
     - {grad_out_shape: [7, 10, 16, 15], input_shape: [7, 6, 31, 29], weight_size: [10, 3, 3, 3], stride: [2, 2], padding: [1, 1], groups: 2, dtypes: [float32], label: dense-exact-splits, conv_tf32: false, devices: [cuda]}
+
+# Rows and channels that end inside a tile.
+conv2d_batch_norm:
+  workloads:
+    - {input_shape: [19, 3, 37, 41], weight_shape: [40, 3, 5, 5], stride: 2, padding: 2, dtypes: [float16], memory_format: channels_last, devices: [cuda]}
+
+conv2d_batch_norm_relu:
+  workloads:
+    - {input_shape: [9, 40, 19, 23], weight_shape: [72, 40, 3, 3], bias_shape: [72], padding: 1, residual: true, dtypes: [bfloat16], memory_format: channels_last, devices: [cuda]}
+    - {input_shape: [3, 6, 5, 7], weight_shape: [10, 3, 3, 2], bias_shape: [10], stride: [2, 1], padding: 1, groups: 2, training: true, residual: true, dtypes: [bfloat16], memory_format: channels_last, devices: [cpu]}
+
+conv2d_batch_norm_activation:
+  workloads:
+    - {input_shape: [21, 24, 13, 11], weight_shape: [328, 24, 1, 1], activation: hardswish, dtypes: [float32], memory_format: channels_last, devices: [cuda]}

@@ -50,11 +50,10 @@ def folded(workload: Workload, device: Device, **knobs: Any) -> PrimFunc:
         not_finite: T.Tensor((1,), "int32") if is_watched else ABSENT,  # whether any of the input is
     ) -> None:
         if problem.direction == "forward":
-            _fold(tiling, right, filters, *of_weight)
-            _fold(tiling, left, images, *of_input, not_finite)
+            fold_operands(tiling, problem, left, right, images, filters, not_finite)
             loop.multiply(tiling, images, [filters], epilogue_of(tiling, result, bias), partials)
             if is_watched:
-                _redo_nans(tiling, problem, left, right, bias, result, not_finite)
+                redo_nans(tiling, problem, left, right, bias, result, not_finite)
         elif problem.direction == "input":
             _fold(tiling, right, filters, *of_weight)
             loop.multiply(tiling, left, [filters], epilogue_of(tiling, images, bias), partials)
@@ -66,6 +65,16 @@ def folded(workload: Workload, device: Device, **knobs: Any) -> PrimFunc:
             _unfold(tiling, filters, result, *of_weight)
 
     return main
+
+
+@T.macro
+def fold_operands(
+    tiling: Tiling, problem: Problem, input: Buffer, weight: Buffer, images: Buffer, filters: Buffer, not_finite: Buffer
+) -> None:
+    """The forward pass's first two launches."""
+    inner = folded_problem(problem)
+    _fold(tiling, weight, filters, weight_of(inner), problem.stride, (0, 0))
+    _fold(tiling, input, images, inner.input, problem.stride, problem.padding, not_finite)
 
 
 def _position(index: Expr, spec: TensorSpec) -> list[Expr]:
@@ -135,10 +144,20 @@ def _unfold(
 
 
 @T.macro
-def _redo_nans(
-    tiling: Tiling, problem: Problem, input: Buffer, weight: Buffer, bias: Buffer, out: Buffer, not_finite: Buffer
+def redo_nans(
+    tiling: Tiling,
+    problem: Problem,
+    input: Buffer,
+    weight: Buffer,
+    bias: Buffer,
+    out: Buffer,
+    not_finite: Buffer,
+    finish: Callable[[Expr, Expr], Expr] = lambda total, index: total,
 ) -> None:
-    """Reading the result would take a third as long as the product, so a finite input ends this launch at once."""
+    """Reading the result would take a third as long as the product, so a finite input ends this launch at once.
+
+    `finish` gives an element from its sum and its place in memory.
+    """
     size = problem.out.numel
     blocks = tiling.blocks_for(min(size, 4 * tiling.device.units * _THREADS), _THREADS)
     flat = alias(out, (size,), problem.dtype)
@@ -152,7 +171,7 @@ def _redo_nans(
                     value = T.cast(flat[index], "float32")
                     if T.isnan(value):
                         position = [kept(each) for each in _position(index, problem.out)]
-                        flat[index] = _plain_sum(problem, input, weight, bias, position)
+                        flat[index] = finish(_plain_sum(problem, input, weight, bias, position), index)
 
 
 def _read_by(problem: Problem, axis: int, place: Expr, tap: Expr) -> tuple[Expr, Expr, Expr]:

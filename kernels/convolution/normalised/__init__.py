@@ -1,0 +1,1 @@
+"""A convolution and the batch norm after it, as one op. Start with definition.py."""

@@ -109,12 +109,17 @@ class Fusion:
 
     `layers` may instead hold functions that were given to `register_function`. All of the op's arguments then take the
     place of the layer and its input.
+
+    `after` holds layers that may compute that input, from one tensor of the same rank. `run` and `accepts` then take
+    such a layer first, and its input in place of its result. Where `accepts` gives False, that layer runs on its own,
+    and then the fusion of the same steps that has no `after`.
     """
 
     layers: tuple[Any, ...]
     steps: tuple[Step, ...]
     run: Callable[..., torch.Tensor]
     accepts: Callable[..., bool] | None = None
+    after: tuple[type[Module], ...] = ()
 
     @property
     def name(self) -> str:
@@ -156,6 +161,7 @@ constructed: WeakValueDictionary[int, Module] = WeakValueDictionary()
 
 _layers: dict[type[Module], type[Module]] = {}
 _fusions: list[Fusion] = []
+_joining_fusions: list[Fusion] = []  # those that have `after`
 _patterns: list[Pattern] = []
 _losses: list[Loss] = []
 _functions: dict[int, tuple[Callable[..., Any], Any]] = {}  # by identity: not all that a forward reads can be hashed
@@ -211,11 +217,13 @@ def register_fusion(fusion: Fusion) -> None:
     if not all(isinstance(each, type) or stand_in(each) for each in fusion.layers):
         import_layers()  # it may be a function that a built-in op stands for
     are_layers = all(isinstance(each, ReplacementMeta) for each in fusion.layers)
-    if not fusion.steps or not fusion.layers or not (are_layers or all(map(stand_in, fusion.layers))):
+    if not (fusion.steps or fusion.after) or not fusion.layers or not (are_layers or all(map(stand_in, fusion.layers))):
         raise DefinitionError(
             "a Fusion needs one or more steps, and layers that derive from autotune.Layer, or registered functions"
         )
-    _fusions.append(fusion)
+    if fusion.after and not (fusion.accepts and all(isinstance(each, ReplacementMeta) for each in fusion.after)):
+        raise DefinitionError("a Fusion that has `after` needs `accepts`, and layers that derive from autotune.Layer")
+    (_joining_fusions if fusion.after else _fusions).append(fusion)
 
 
 def register_pattern(pattern: Pattern) -> None:
@@ -271,6 +279,11 @@ def has_longer(fusion: Fusion) -> bool:
 def fusions() -> tuple[Fusion, ...]:
     import_layers()
     return tuple(_fusions)
+
+
+def joining_fusions() -> tuple[Fusion, ...]:
+    import_layers()
+    return tuple(_joining_fusions)
 
 
 def patterns() -> tuple[Pattern, ...]:

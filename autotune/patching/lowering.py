@@ -11,7 +11,9 @@ from torch.nn import Module
 
 from ..core.errors import UnsupportedError
 from ..runtime.codegen import Call, IfElse, Namespace, Source, Statement, unrolled
+from . import joining
 from .calls import attempt, call_op
+from .joining import Join
 from .matching import Match, op_of
 from .trace import Trace, rechecked
 
@@ -24,6 +26,7 @@ Variant = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 def lower(trace: Trace, matches: list[Match], owner: str, as_written: str | None) -> Variant:
     """`as_written` is the expression that serves if the trace gains nothing. With none, the graph always serves."""
+    joins = joining.find(trace, matches)
     guards = [*trace.guards]
     if as_written is None or matches or serves_functions(trace) or saves_calls(trace):
         if as_written and not (matches or serves_functions(trace)):  # a compiled graph has no calls to save
@@ -32,7 +35,8 @@ def lower(trace: Trace, matches: list[Match], owner: str, as_written: str | None
             if not node.users and "known" in node.meta:  # it only led to a guard
                 trace.graph.erase_node(node)
         *nodes, output = trace.graph.nodes
-        statements, result = [*_statements(nodes, output, matches, trace.namespace)], _operands(output.args[0], {})
+        statements = [*_statements(nodes, output, matches, joins, trace.namespace)]
+        result = _operands(output.args[0], {})
     else:
         statements, result = [], Source(as_written)
     parameters = ("self", "args", "kwargs")
@@ -50,12 +54,15 @@ def saves_calls(trace: Trace) -> bool:
     return not (trace.declined or trace.opaque_calls) and trace.saved_calls >= _CALLS_THAT_PAY
 
 
-def _statements(nodes: list[Node], output: Node, matches: list[Match], namespace: Namespace) -> Iterator[Statement]:
+def _statements(
+    nodes: list[Node], output: Node, matches: list[Match], joins: Mapping[Node, Join], namespace: Namespace
+) -> Iterator[Statement]:
     sites = {match.site: match for match in matches}
-    moved = {node for match in matches for node in match.nodes}
+    moved = {node for match in matches for node in match.nodes} | {join.earlier for join in joins.values()}
     groups = {
         node: sites[node].nodes if node in sites else [node] for node in nodes if node in sites or node not in moved
     }
+    groups |= {site: [join.earlier, *groups[site]] for site, join in joins.items()}
     last_use: dict[Node, Node] = {}
     for site, group in (groups | {output: [output]}).items():
         inputs = [each for node in group for each in node.all_input_nodes if each not in group]
@@ -66,7 +73,8 @@ def _statements(nodes: list[Node], output: Node, matches: list[Match], namespace
         if node.target is not rechecked:
             freed.setdefault(site, []).append((node.name, None))
     for site in groups:
-        yield from _fused(sites[site], namespace) if site in sites else _unfused(site)
+        statements = _fused(sites[site], namespace) if site in sites else _unfused(site)
+        yield from _joined(joins[site], next(statements), freed.get(site, [])) if site in joins else statements
         yield from freed.get(site, ())
 
 
@@ -102,6 +110,22 @@ def _fused(match: Match, namespace: Namespace) -> Iterator[Statement]:
         conditions.append(Source(f"({last.name} := {attempted}) is not None"))
         call = Source(last.name)
     yield last.name, IfElse(conditions, call, unfused[last]) if conditions else call
+
+
+def _joined(join: Join, shorter: Statement, freed: list[Statement]) -> Iterator[Statement]:
+    """The join's call where its conditions hold, and otherwise the earlier layer and then the `shorter` call."""
+    (earlier, match), (name, otherwise) = join, shorter
+    (input,) = earlier.all_input_nodes
+    given = [input, *match.call.args[1:]] if match.call else [Source(str(match.nodes[0].target)), input]
+    leading = [Source(str(earlier.target)), *given, *match.operands]
+    arguments, keywords = _operands((leading, match.call.kwargs if match.call else {}), {})
+    conditions = [*map(Source, match.conditions), Call(match.fusion.accepts, arguments, keywords)]
+    yield name, IfElse(conditions, Call(match.fusion.run, arguments, keywords), None)
+    yield earlier.name, IfElse([Source(f"{name} is None")], _expression(earlier, {}), None)
+    if (input.name, None) in freed and not any(input in node.all_input_nodes for node in match.nodes):
+        yield input.name, None
+    yield name, IfElse([Source(f"{name} is not None")], Source(str(name)), otherwise)
+    yield earlier.name, None
 
 
 def _times_gate(value: Any, gate: Any) -> Any:

@@ -66,6 +66,7 @@ def find(trace: Trace) -> tuple[list[Match], dict[nn.Module, str]]:
     taken: set[Node] = set()
     longest_first = sorted(declarations.fusions(), key=lambda fusion: -len(fusion.steps))
     for node in trace.graph.nodes:
+        node.meta["may_join"] = True  # joining.py sees the traces that are not to be fused too
         for fusion in longest_first if node.op == "call_module" or op_of(node) else ():
             if not begins(node, fusion):
                 continue
@@ -84,11 +85,8 @@ def find(trace: Trace) -> tuple[list[Match], dict[nn.Module, str]]:
 def _match(trace: Trace, layer: Node, fusion: Fusion, taken: set[Node]) -> Match | None:
     if layer.meta.get("opaque"):
         raise Declined(layer.meta["opaque"])
-    call = None if layer.op == "call_module" else _bound(layer)
-    inputs = call.args[:1] if call else [*layer.args, *layer.kwargs.values()]
-    if len(inputs) != 1 or not isinstance(inputs[0], Node):
+    if (match := match_of_layer(layer, fusion)) is None:
         return None
-    match = Match(fusion, [layer], inputs[0], site=layer, call=call)
     for index, step in enumerate(fusion.steps):
         value = match.nodes[-1]
         user = min((user for user in value.users if _spells(user, step)), default=None)
@@ -107,6 +105,15 @@ def _match(trace: Trace, layer: Node, fusion: Fusion, taken: set[Node]) -> Match
         if node not in match.nodes:
             _check_crossing(trace, match, node)
     return match
+
+
+def match_of_layer(layer: Node, fusion: Fusion) -> Match | None:
+    """With none of the steps yet."""
+    call = None if layer.op == "call_module" else _bound(layer)
+    inputs = call.args[:1] if call else [*layer.args, *layer.kwargs.values()]
+    if len(inputs) != 1 or not isinstance(inputs[0], Node):
+        return None
+    return Match(fusion, [layer], inputs[0], site=layer, call=call)
 
 
 def _bound(node: Node) -> inspect.BoundArguments:

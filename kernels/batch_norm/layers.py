@@ -41,8 +41,8 @@ def _with_unversioned_statistics(layer: Any) -> Any:
     return twin
 
 
-def begin_batch(layer: Any, input: Tensor) -> tuple[Any, ...]:
-    """Counts the batch as PyTorch's layer does, and gives the arguments of `batch_norm` that follow the input."""
+def begin_batch(layer: Any, input: Tensor, counts: bool = True) -> tuple[Any, ...]:
+    """Gives the arguments of `batch_norm` that follow the input. If it `counts` the batch, that is as PyTorch does."""
     layer._check_input_dim(input)
     weight, bias = weight_and_bias(layer)
     try:  # `Module.__getattr__` would take up to a microsecond for each of these
@@ -54,11 +54,11 @@ def begin_batch(layer: Any, input: Tensor) -> tuple[Any, ...]:
         return mean, variance, weight, bias, mean is None and variance is None, 0.0, layer.eps
     if not layer.track_running_stats:
         return None, None, weight, bias, True, 0.0, layer.eps
-    if count is not None:
+    if count is not None and counts:
         count.add_(1)
     momentum = layer.momentum
     if momentum is None:
-        momentum = 0.0 if count is None else 1.0 / float(count)
+        momentum = 0.0 if count is None or not counts else 1.0 / float(count)
     return mean, variance, weight, bias, True, momentum, layer.eps
 
 

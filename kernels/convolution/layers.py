@@ -11,6 +11,7 @@ from autotune.watching import is_fx_tracing, is_watched
 
 from ..pieces.modules import weight_and_bias
 from .definition import conv2d
+from .normalised import fusions
 
 __all__ = ["Conv2d"]
 
@@ -50,3 +51,6 @@ class Conv2d(Layer, torch.nn.Conv2d, replaces=torch.nn.Conv2d, stands_for=["conv
         if is_padded:
             return torch.conv2d(input, weight, bias, self.stride, (0, 0), self.dilation, self.groups)
         return torch.conv2d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+fusions.register(Conv2d)

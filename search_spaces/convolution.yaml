@@ -8,7 +8,8 @@ cuda:
     alternate: [false, true] # whether each has tiles of its own, so that one multiplies during the other's epilogue
     multicast: [none, left, right] # the operand whose loads a cluster of two blocks shares
     swizzle: [1, 4, 8] # tiles are taken in strips of this height
-    splits: [1, 2, 3, 4, 5, 7, 8, 11, 16, 22, 32, 44, 64, 128] # shares of the depth, which a second launch adds
+    # Shares of the depth, which a second launch adds. `tail` splits only the last wave, among the idle multiprocessors.
+    splits: [1, 2, 3, 4, 5, 7, 8, 11, 16, 22, 32, 44, 64, 128, tail]
   folded: *im2col
   # A tile of the matrix product. Its columns are what is contiguous in the result: pixels in NCHW, otherwise channels.
   gather:

@@ -10,6 +10,8 @@ import torch
 from autotune_kernels.convolution.cuda.dense import im2col_configs
 from autotune_kernels.convolution.cuda.dense.folded_configs import folded_problem
 from autotune_kernels.convolution.problem import problem_of
+from autotune_kernels.matmul.cuda import ring_configs
+from autotune_kernels.pieces.hopper.tiling import Tiling
 from conformance import build_together, check_requests
 from helpers import H100, request_for, workload_of
 from torch.testing import assert_close
@@ -283,6 +285,107 @@ def test_a_nan_reaches_only_the_sums_that_it_is_part_of(direction, card, cache):
     for request, arguments, options, wanted in cases:
         actual = launched(request, cache, *arguments, **options)
         assert_close(actual, wanted, rtol=0, atol=0, equal_nan=True, msg=f"{request.workload} {request.config}")
+
+
+def ring_config(rows, columns, warpgroups, **knobs):
+    usual = {"alternate": False, "multicast": "none", "swizzle": 1, "splits": 1, "swap": False, "trim": False}
+    return {"strategy": "ring", "rows": rows, "columns": columns, "warpgroups": warpgroups, **usual, **knobs}
+
+
+def linear_of(m, k, n, varies=False):
+    (workload,) = workloads_of(ops.linear.definition, {"m": m, "k": k, "n": n, "dtypes": ["float16"]})
+    return ops.linear.definition.varied(workload) if varies else workload
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tail"),
+    [
+        ((12608, 3072, 768), (264, 33, 4)),
+        ((128 * 133, 8192, 256), (132, 1, 8)),
+        ((128 * 133, 1024, 256), (132, 1, 4)),  # a share has four steps at least
+        ((128 * 198, 1024, 256), (132, 66, 2)),
+        ((128 * 199, 1024, 256), None),  # over half of the wave is busy
+        ((128 * 264, 1024, 256), None),  # all of it
+        ((128 * 33, 1024, 256), None),  # a number of splits does the same
+        ((128 * 133, 512, 256), None),  # the second launch would cost more than it saves
+    ],
+)
+def test_the_last_wave_is_split_only_if_it_leaves_half_the_card_idle(sizes, tail):
+    workload, config = linear_of(*sizes), ring_config(128, 256, 2, splits="tail")
+    assert ops.linear.definition.accepts(config, workload, H100) == bool(tail)
+    assert not tail or Tiling.of(ring_configs.product_of(workload), H100, config).tail() == tail
+
+
+def test_trimming_is_for_tiles_that_may_be_ragged():
+    sizes = [(256, 4096, 4096), (197, 4096, 4096), (256, 4096, 4000), (256, 4096, 4096, True)]
+    config = ring_config(128, 64, 2, trim=True)
+    assert [ops.linear.definition.accepts(config, linear_of(*each), H100) for each in sizes] == [False, *[True] * 3]
+
+
+def test_a_manifest_that_asks_for_the_tail_gets_only_this_loop():
+    input, weight = (
+        torch.empty(shape, dtype=torch.float16, device="meta", memory_format=torch.channels_last)
+        for shape in ((128, 256, 14, 14), (256, 256, 3, 3))
+    )
+    convolution = workload_of(ops.conv2d, input, weight, padding=1)
+    for op, workload, own in [(ops.linear, linear_of(12608, 3072, 768), "ring"), (ops.conv2d, convolution, "im2col")]:
+        assert {each["strategy"] for each in op.definition.space(workload, H100, {"splits": ["tail"]})} == {own}
+
+
+@pytest.mark.nvcc
+def test_a_trimmed_product_with_a_split_tail_builds_without_spills():
+    from autotune.backends.building import build
+
+    config = ring_config(128, 256, 2, multicast="right", splits="tail", trim=True)
+    (built,) = build([request_for(ops.linear.definition, linear_of(2048, 4096, 4104, True), config, H100).program])
+    (descriptor,) = built.descriptors.values()
+    assert [each["spill_bytes"] for each in descriptor["launches"]] == [0, 0]
+
+
+def integers(*shape, device):
+    """Their sums are exact, in any order."""
+    return torch.randint(-2, 3, shape, device=device).half()
+
+
+def edge_cases(card):
+    """Calls with a config that splits the last wave or trims, and whether their rows come at run time."""
+    device, wave = card.torch, 64 * (card.units // 2)  # rows, in tiles of 64 by 128 or twice that, of 200 columns
+    weight, up_weight, bias = (integers(*shape, device=device) for shape in ((200, 1096), (200, 1096), (200,)))
+
+    def linear(rows):
+        return ops.linear, [integers(rows, 1096, device=device), weight, bias], {}
+
+    # The shares of the last wave are then 4, 2, 1 and 4.
+    for rows in (wave + 5, wave + 64 * (card.units // 4) - 3, 2 * wave - 70, 7):
+        yield *linear(rows), ring_config(64, 128, 1, multicast="left", splits="tail", trim=True), True
+    for rows in (1, 64, 129, 197, 256):
+        yield *linear(rows), ring_config(128, 64, 2, multicast="right", trim=True), True
+    yield *linear(21), ring_config(64, 32, 1, multicast="right", swap=True, splits=2, trim=True), False
+    operands = [integers(*shape, device=device) for shape in ((wave + 5, 200), (wave + 5, 1096), (1096, 200))]
+    yield ops.addmm, operands, {}, ring_config(64, 128, 2, alternate=True, splits="tail", trim=True), False
+    gated = {name: value for name, value in ring_config(64, 256, 1, splits="tail").items() if name != "strategy"}
+    yield ops.linear_glu, [operands[1] / 16, weight, up_weight], {"activation": "relu"}, gated, False
+    shapes = ((card.units // 2 + 1, 128, 11, 12), (72, 128, 3, 3))
+    images = [integers(*shape, device=device).contiguous(memory_format=torch.channels_last) for shape in shapes]
+    config = {name: value for name, value in gated.items() if name not in ("swap", "trim")}
+    yield ops.conv2d, images, {"padding": 1}, config | {"strategy": "im2col", "columns": 96}, False
+
+
+@pytest.mark.gpu
+def test_split_tails_and_trimmed_tiles_are_exact(card, cache):
+    cases = []
+    for function, arguments, options, config, varies in edge_cases(card):
+        op, workload = function.definition, workload_of(function, *arguments, **options)
+        request = request_for(op, op.varied(workload) if varies else workload, config, card)
+        assert varies or op.accepts(config, workload, card), config
+        cases.append((request, function, arguments, options))
+    build_together([request for request, *_ in cases], cache)
+    for request, function, arguments, options in cases:
+        wanted = function.definition.reference(*(each.double() for each in arguments), **options)
+        wanted = wanted[0] if isinstance(wanted, tuple) else wanted
+        wanted = (wanted * 256).round() / 256  # cuDNN need not be exact, and a gate's results are such fractions
+        assert torch.equal(launched(request, cache, *arguments, **options), wanted.half()), request
+    check_requests([request for request, *_ in cases if not request.workload.varies], cache)
 
 
 @pytest.mark.gpu

@@ -107,7 +107,8 @@ class Tiling(NamedTuple):
         """A manifest may give the knobs any values."""
         powers = (self.rows, self.depth, self.threads, self.cluster)
         return (
-            min(self.rows, self.depth, self.columns // 2, self.threads // 8) >= 16
+            isinstance(self.splits, int)  # `tail` is for `ring` alone
+            and min(self.rows, self.depth, self.columns // 2, self.threads // 8) >= 16
             and min(self.stages - 1, self.swizzle, self.splits, self.cluster) >= 1
             and all(size.bit_count() == 1 for size in powers)
             and self.columns % 32 == 0

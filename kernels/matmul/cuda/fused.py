@@ -49,7 +49,7 @@ def fused(workload: Workload, device: Device, activation: str, saves: bool, **kn
         product: tensor(result) if saves and not is_gated else ABSENT,
         gate: tensor(result) if saves and is_gated else ABSENT,
         up: tensor(result) if saves and is_gated else ABSENT,
-        partials: T.Tensor(tiling.partials_shape, "float32") if tiling.splits > 1 else ABSENT,
+        partials: T.Tensor(tiling.partials_shape, "float32") if tiling.is_split else ABSENT,
     ) -> None:
         outputs = [as_output(each, rows, columns) for each in (out, product, gate, up) if each is not ABSENT]
         inputs = [Input(each, down, 1) for each, down in ((bias, 0), (residual, columns)) if each is not ABSENT]

@@ -26,7 +26,7 @@ def ring(workload: Workload, device: Device, **knobs: Any) -> PrimFunc:
         right: tensor(specs.right),  # (k, n)
         bias: tensor(specs.bias),  # of linear: (n,)
         out: tensor(specs.out),  # (m, n)
-        partials: T.Tensor(tiling.partials_shape, "float32") if tiling.splits > 1 else ABSENT,
+        partials: T.Tensor(tiling.partials_shape, "float32") if tiling.is_split else ABSENT,
         beta: T.float32 if specs.addend else ABSENT,
         alpha: T.float32 if specs.addend else ABSENT,
     ) -> None:

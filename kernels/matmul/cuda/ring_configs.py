@@ -18,7 +18,8 @@ def product_of(workload: Workload) -> Product:
     problem = Problem.of(first_product(workload))
     left = Plain(problem.rows, problem.depth, problem.left.pitch, along_depth=not problem.left.transposed)
     right = Plain(problem.columns, problem.depth, problem.right.pitch, along_depth=problem.right.transposed)
-    product = Product(problem.rows, problem.columns, problem.depth, problem.dtype, left, right)
+    sizes = problem.rows, problem.columns, problem.depth
+    product = Product(*sizes, problem.dtype, left, right, rows_vary=problem.varies == "rows")
     return replace(product, factors=2) if "up_weight" in workload.tensors else product
 
 

@@ -8,28 +8,15 @@ A barrier flips its parity each time that everyone has arrived, so its n-th use 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import tilelang.language as T
 
 from ..buffers import once
-from ..sizes import WARP, ceil_div
-from ..types import Buffer, Expr, Index
-from . import results, shares, tma, wgmma
+from ..sizes import WARP
+from ..types import Buffer, Expr
+from . import boxes, jobs, results, shares, wgmma
 from .results import Epilogue
 from .tiling import BAND_ROWS, SLAB_BYTES, SLAB_ROWS, WARPGROUP, Tiling
-
-_MOST_RUNS = 256  # in a box
-
-
-class Job(NamedTuple):
-    """A block's part of a job."""
-
-    row: Index
-    column: Index
-    share: Index
-    phase: Index
-    steps: Index
 
 
 @T.macro
@@ -50,12 +37,12 @@ def multiply(tiling: Tiling, left: Buffer, rights: Sequence[Buffer], epilogue: E
         emptied = alloc_cluster_barrier([cluster * team_warps] * stages)  # every warp is done with it
         if tiling.alternate:
             handed = T.alloc_barrier([team_warps] * 2)  # the other warpgroup has started its last step
-        warp = _natural(T.shfl_sync(T.get_thread_binding() // WARP, 0))  # so the compiler knows that its lanes agree
+        warp = jobs.natural(T.shfl_sync(T.get_thread_binding() // WARP, 0))  # so the compiler knows that lanes agree
         lane = T.get_thread_binding() % WARP
-        turns = ceil_div(tiling.jobs - block // cluster, tiling.clusters)
+        turns = jobs.turns(tiling, block)
         count = T.alloc_var("int32", init=0)  # of steps: the ring goes on from one job to the next
         T.pdl_sync()  # all of the above may overlap the end of the previous launch
-        if tiling.splits > 1 or epilogue.tally:
+        if tiling.is_split or epilogue.tally:
             T.pdl_trigger()  # lets the launch that adds the shares or the tallies start early
 
         # The loader.
@@ -65,15 +52,16 @@ def multiply(tiling: Tiling, left: Buffer, rights: Sequence[Buffer], epilogue: E
             if warp == tiling.warps:  # registers are given up by whole warpgroups, so three of its warps idle
                 if T.shuffle_elect(WARP):
                     for turn in T.serial(turns):
-                        job = _job(tiling, block, turn)
+                        job = jobs.job(tiling, block, turn)
+                        arriving = boxes.stage_bytes(tiling, job)
                         for step in T.unroll(job.steps, unroll_factor=1):  # nvcc would unroll it, and spill
                             stage = T.truncmod(count, stages)
-                            depth = (job.share * tiling.steps + step) * product.step_depth
+                            depth = (job.first_step + step) * product.step_depth
                             # With the other parity, the first lap of the ring does not wait.
                             T.mbarrier_wait_parity(emptied[stage], ~T.truncdiv(count, stages) & 1)
-                            T.mbarrier_arrive_expect_tx(filled[stage], tiling.stage_bytes)
-                            _fetch(tiling, "left", tensors[0], job, depth, block % cluster, left_ring, stage, filled)
-                            _fetch(tiling, "right", tensors[1], job, depth, block % cluster, right_ring, stage, filled)
+                            T.mbarrier_arrive_expect_tx(filled[stage], arriving)
+                            boxes.fetch(tiling, 0, tensors[0], job, depth, block % cluster, left_ring, stage, filled)
+                            boxes.fetch(tiling, 1, tensors[1], job, depth, block % cluster, right_ring, stage, filled)
                             count += 1
                 T.sync_warp()
 
@@ -90,7 +78,7 @@ def multiply(tiling: Tiling, left: Buffer, rights: Sequence[Buffer], epilogue: E
             warpgroup = warp >> 2
             first_band = 0 if tiling.team == 1 else warpgroup * tiling.bands
             for turn in T.serial(turns):
-                job = _job(tiling, block, turn)
+                job = jobs.job(tiling, block, turn)
                 if turn % 2 == warpgroup if tiling.alternate else True:
                     place = results.Place(job.row + first_band * BAND_ROWS + (warp & 3) * SLAB_ROWS, *job[1:4])
                     results.prefetch(tiling, destination, place)
@@ -115,10 +103,13 @@ def multiply(tiling: Tiling, left: Buffer, rights: Sequence[Buffer], epilogue: E
                     T.warpgroup_fence_operand(sums, num_regs=tiling.sums)
                     if job.steps > 0:
                         _release(tiling, emptied, count + job.steps - 1)
-                    results.store(tiling, destination, place, sums, slabs, warp, stored)
+                    if job.steps < product.steps if tiling.splits_tail else False:  # a share of the tail
+                        shares.store_tail(tiling, partials, block, place.row, (place.row - job.row) // SLAB_ROWS, sums)
+                    else:
+                        results.store(tiling, destination, place, sums, slabs, warp, stored)
                 count += job.steps
             if epilogue.tally:
-                epilogue.tally.finish(*_job(tiling, block, 0)[:2], warp, right_ring)
+                epilogue.tally.finish(*jobs.job(tiling, block, 0)[:2], warp, right_ring)
             if tiling.is_staged:
                 T.tma_store_wait(0)  # the slabs must outlive their copies
 
@@ -127,71 +118,8 @@ def multiply(tiling: Tiling, left: Buffer, rights: Sequence[Buffer], epilogue: E
 
     if tiling.splits > 1:
         shares.add(tiling, epilogue, partials)
-
-
-def _job(tiling: Tiling, block: Expr, turn: Expr) -> Job:
-    """Jobs run down strips of `swizzle` tiles, so that those in flight together share more of their operands in L2."""
-    product, (below, beside) = tiling.product, tiling.cluster_shape
-    tile, share, phase, steps = turn * tiling.clusters + block // tiling.cluster, 0, 0, tiling.steps
-    if product.phases:  # they differ in length, so each block takes them all in rotation
-        count = product.phases.count
-        tile, phase = tile // count, _natural((tile + tile // count // max(tiling.clusters // count, 1)) % count)
-        steps = once(product.phases.steps(phase))
-    elif tiling.splits > 1:
-        share, tile = _divided(tile, tiling.jobs_down * tiling.jobs_across)
-        # A depth that varies may end before the share starts. One step of zeros then clears its sums.
-        steps = once(T.max(T.min(steps, product.steps - share * steps), 1))
-    if tiling.swizzle == 1:
-        down, across = _divided(tile, tiling.jobs_across)
-    else:
-        strip, within = _divided(tile, tiling.swizzle * tiling.jobs_across)
-        across, down = _divided(within, T.min(tiling.swizzle, tiling.jobs_down - strip * tiling.swizzle))
-        down += strip * tiling.swizzle
-    row, column = _natural(down * below + block % below), _natural(across * beside + block % beside)
-    return Job(row * tiling.rows, column * tiling.width, share, phase, steps)
-
-
-def _divided(index: Expr, size: Index) -> tuple[Expr, Expr]:
-    quotient = _natural(T.truncdiv(index, size))
-    return quotient, index - quotient * size
-
-
-def _natural(index: Expr) -> Expr:
-    """Computed once, and known not to be negative, which spares each division of it a test of its sign."""
-    return T.max(once(index), 0)
-
-
-@T.macro
-def _fetch(
-    tiling: Tiling,
-    side: str,
-    tensors: Sequence[Buffer],
-    job: Job,
-    depth: Expr,
-    rank: Index,
-    ring: Buffer,
-    stage: Expr,
-    filled: Buffer,
-) -> None:
-    """Fills one side of a stage. If a cluster shares that side, each block fetches half of the runs for both."""
-    operand, is_shared = tiling.operands[side == "right"], tiling.multicast == side
-    start, extent = (job.row, tiling.rows) if side == "left" else (job.column, tiling.width)
-    step_depth, length = tiling.product.step_depth, tiling.run_length(operand, extent)
-    breadth = extent // ceil_div(extent, _MOST_RUNS) if operand.along_depth else length  # a box's rows or columns
-    runs = (breadth if operand.along_depth else step_depth) // (1 + is_shared)
-    skipped = rank * runs if is_shared else 0
-    for factor in tuple(range(len(tensors))):  # TileLang would rename a tensor after the loop's variable
-        for box in T.unroll(extent // breadth):
-            first = start + box * breadth
-            spot = (first + skipped, depth) if operand.along_depth else (first, depth + skipped)
-            tma.load(
-                tma.tensor_map(tensors[factor], operand.view, runs, length, rounds=True),
-                operand.view,
-                operand.corner(*spot, job.phase),
-                ring[stage, (factor * extent + box * breadth) * step_depth + skipped * length],
-                filled[stage],
-                is_shared,
-            )
+    elif tiling.splits_tail:
+        shares.add_tail(tiling, epilogue, partials)
 
 
 @T.macro

@@ -97,6 +97,7 @@ class Product:
     right: Operand
     factors: int = 1
     phases: Phases | None = None
+    rows_vary: bool = False  # at run time, and `rows` is then a symbol or the most of a range
 
     @property
     def itemsize(self) -> int:

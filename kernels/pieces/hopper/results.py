@@ -77,7 +77,7 @@ class Epilogue(NamedTuple):
     outputs: Sequence[Buffer]
     inputs: Sequence[Input] = ()
     function: Callable[..., Sequence[Expr]] = lambda *sums: sums
-    tally: Tally | None = None  # needs a tiling that is staged, and has neither splits nor phases
+    tally: Tally | None = None  # needs a tiling that is staged and not split, and has no phases
     source: str = ""  # C code that `function` calls
 
     @property

@@ -23,12 +23,25 @@ _LEAST_STAGES, _MOST_STAGES = 3, 16
 _MOST_SUMS = {1: 192, 2: 192, 3: 128}  # per thread, by the number of warpgroups
 _MOST_PARTIALS = 2**26
 _MOST_INDEXED = 2**31 - 2**24  # threads index in int32, whereas TMA reaches any element
+_FEW_WAVES = 8  # among more, the last wave and the tiles at the edges take too little of the time to matter
+_MOST_TAIL_SHARES, _LEAST_SHARE_STEPS = 8, 4  # storing and adding a share takes about as long as so many steps
+_LEAST_TAIL_STEPS = 16
+_LEAST_TRIMMED = 4  # rows or columns
+
+
+class Tail(NamedTuple):
+    """The last wave, if it is not full. Each of its tiles becomes `shares` jobs, which still fit in that wave."""
+
+    first: Index
+    tiles: Index
+    shares: Index
 
 
 class Tiling(NamedTuple):
     """A config on a product. A *job* is a cluster's tiles of the result, over one share of the depth or in one phase.
 
     `rows`, `columns`, `left` and `right` are those of the tensor cores. If `swap`, they compute the transpose.
+    The config's `splits: tail` sets `splits_tail`, and leaves `splits` at 1.
     """
 
     product: Product
@@ -41,10 +54,13 @@ class Tiling(NamedTuple):
     swizzle: int
     splits: int
     swap: bool = False
+    trim: bool = False
+    splits_tail: bool = False
 
     @classmethod
     def of(cls, product: Product, device: Device, knobs: Mapping[str, Any]) -> Tiling:
-        return cls(product, device, **{name: knobs[name] for name in KNOBS if name in knobs})
+        tiling = cls(product, device, **{name: knobs[name] for name in (*KNOBS, "trim") if name in knobs})
+        return tiling._replace(splits=1, splits_tail=True) if knobs["splits"] == "tail" else tiling
 
     @property
     def operands(self) -> tuple[Operand, Operand]:
@@ -80,12 +96,13 @@ class Tiling(NamedTuple):
 
     @property
     def jobs(self) -> Index:
+        """Before the tail is split."""
         return self.jobs_down * self.jobs_across * self.splits * self.product.phase_count
 
     @property
     def clusters(self) -> int:
         most = self.device.units // self.cluster
-        return min(self.jobs, most) if isinstance(self.jobs, int) else most
+        return min(self.jobs, most) if isinstance(self.jobs, int) and not self.splits_tail else most
 
     @property
     def turns(self) -> Index:
@@ -96,6 +113,17 @@ class Tiling(NamedTuple):
     def steps(self) -> Index:
         """The most in a job."""
         return ceil_div(self.product.steps, self.splits)
+
+    def tail(self, smaller: Callable[..., Index] = min, larger: Callable[..., Index] = max) -> Tail:
+        """A kernel passes TileLang's `min` and `max`, as its sizes may come at run time."""
+        tiles = self.jobs % self.clusters
+        shares = smaller(self.clusters // larger(tiles, 1), self.product.steps // _LEAST_SHARE_STEPS)
+        return Tail(self.jobs - tiles, tiles, larger(smaller(shares, _MOST_TAIL_SHARES), 1))
+
+    @property
+    def is_split(self) -> bool:
+        """Whether there are `partials`, and a second launch that adds them."""
+        return self.splits > 1 or self.splits_tail
 
     def blocks_for(self, items: Index, per_block: int) -> Index:
         """Of another launch of the same function.
@@ -158,8 +186,10 @@ class Tiling(NamedTuple):
         return has_vectors and not self.swap and self.width % 32 == 0
 
     @property
-    def partials_shape(self) -> tuple[int, Index, int]:
-        """The sums of each share. Rows are made of whole vectors."""
+    def partials_shape(self) -> tuple[Index, ...]:
+        """The sums of each share. Rows are made of whole vectors. Those of the tail lie as its threads hold them."""
+        if self.splits_tail:
+            return self.clusters * self.cluster, self.rows // SLAB_ROWS, self.columns // 8, 4 * WARP
         return self.splits, self.product.rows, ceil_div(self.product.columns, 4) * 4
 
     @property
@@ -172,6 +202,12 @@ class Tiling(NamedTuple):
         depth = self.product.step_depth
         return depth if operand.along_depth else math.gcd(depth, extent, operand.unit)
 
+    def is_ragged(self, side: int) -> bool:
+        """Whether the last tiles may reach well past the end of the left operand (0) or the right one (1)."""
+        if self.product.rows_vary and side == self.swap:
+            return True
+        return -self.extents[side] % ((self.rows, self.width)[side] * self.cluster_shape[side]) >= _LEAST_TRIMMED
+
     # Validity. These see numbers only.
 
     def is_valid(self) -> bool:
@@ -182,6 +218,7 @@ class Tiling(NamedTuple):
         return (
             self.warpgroups in ((2,) if self.alternate else _MOST_SUMS)
             and self.multicast in ("none", "left", "right")
+            and isinstance(self.splits, int)
             and min(self.rows, self.columns, self.swizzle, self.splits) >= 1
             and self.rows <= 384
             and self.columns
@@ -195,9 +232,9 @@ class Tiling(NamedTuple):
         shared = {"left": (left, self.rows), "right": (right, self.width)}.get(self.multicast)
         if shared and (shared[0].view.window or shared[1] % 16):
             return False
-        if product.phases and (self.splits > 1 or not self.is_staged):
+        if (product.phases and (self.is_split or not self.is_staged)) or (self.splits_tail and self.swap):
             return False
-        is_indexed = product.phases or not self.is_staged
+        is_indexed = product.phases or self.splits_tail or not self.is_staged
         return (
             self.sums + 32 * self.transposes <= _MOST_SUMS[self.warpgroups]
             and self.stages >= _LEAST_STAGES
@@ -221,10 +258,22 @@ class Tiling(NamedTuple):
             and (self.turns > 1 or not self.alternate)
             and (not self.swap or self.product.rows <= min(self.columns * 2, 128))
             and (self.swizzle == 1 or (self.turns > 1 and self.jobs_across > 1 and self.swizzle < 2 * self.jobs_down))
+            and (not self.trim or (self.turns <= _FEW_WAVES and (self.is_ragged(0) or self.is_ragged(1))))
+            and (not self.splits_tail or self._has_idle_tail())
+        )
+
+    def _has_idle_tail(self) -> bool:
+        """Whether the last wave may leave half the card idle for long. A lone wave is for `splits`, if it can serve."""
+        tail, least_waves = self.tail(), 2 if self.product.factors == 1 else 1
+        return (
+            least_waves <= self.turns <= _FEW_WAVES
+            and self.steps >= _LEAST_TAIL_STEPS
+            and (self.product.rows_vary or (tail.tiles > 0 and tail.shares > 1))
         )
 
 
-KNOBS = Tiling._fields[2:]
+KNOBS = Tiling._fields[2:-2]
+"""Those that defaults choose."""
 
 
 def valid_for(product_of: Callable[[Workload], Product]) -> Callable[..., bool]:

@@ -46,7 +46,7 @@ def folded(workload: Workload, device: Device, **knobs: Any) -> PrimFunc:
         result: tensor(specs[-1]),
         images: T.Tensor((inner.input.numel,), problem.dtype),  # the folded input, or its gradient
         filters: T.Tensor((inner.weight.numel,), problem.dtype),  # likewise of the weight
-        partials: T.Tensor(tiling.partials_shape, "float32") if tiling.splits > 1 else ABSENT,
+        partials: T.Tensor(tiling.partials_shape, "float32") if tiling.is_split else ABSENT,
         not_finite: T.Tensor((1,), "int32") if is_watched else ABSENT,  # whether any of the input is
     ) -> None:
         if problem.direction == "forward":

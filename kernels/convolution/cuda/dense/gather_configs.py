@@ -117,7 +117,7 @@ def valid(
 ) -> bool:
     """Hopeless configs are left out too. Among them are long unsplit sums, in which tensor cores lose precision."""
     tiling = tiling_of(workload, rows, columns, depth, warps, stages, splits)
-    if not _fits(tiling, device):
+    if not isinstance(splits, int) or not _fits(tiling, device):  # a manifest's `tail` is for other strategies
         return False
     return _estimate(tiling, device) <= _HOPELESS * _estimate(_best(tiling.product, device), device)
 

@@ -30,7 +30,7 @@ def im2col(workload: Workload, device: Device, **knobs: Any) -> PrimFunc:
         right: tensor(specs[1]),  # the weight; for its gradient, the input
         bias: tensor(problem.bias),
         result: tensor(specs[-1]),
-        partials: T.Tensor(tiling.partials_shape, "float32") if tiling.splits > 1 else ABSENT,
+        partials: T.Tensor(tiling.partials_shape, "float32") if tiling.is_split else ABSENT,
     ) -> None:
         loop.multiply(tiling, left, [right], epilogue_of(tiling, result, bias), partials)
 

@@ -30,7 +30,7 @@ class StripTiling(Tiling):
         return self.clusters // self.jobs_across * self.cluster_shape[0]
 
     def is_valid(self) -> bool:
-        return self.swizzle == self.splits == 1 and self.clusters > 0 and super().is_valid() and self.is_staged
+        return self.swizzle == 1 and self.clusters > 0 and super().is_valid() and self.is_staged and not self.is_split
 
 
 @lru_cache(maxsize=256)

@@ -63,7 +63,7 @@ def _kernel(strategy: Strategy, workload: Workload, device: Device, knobs: Mappi
         centres: T.Tensor((count,), "float32") if norm.training else ABSENT,  # with the next two, the coefficients
         scales: T.Tensor((count,), "float32"),
         shifts: T.Tensor((count,), "float32"),
-        partials: T.Tensor(tiling.partials_shape, "float32") if tiling.splits > 1 else ABSENT,
+        partials: T.Tensor(tiling.partials_shape, "float32") if tiling.is_split else ABSENT,
         images: T.Tensor((inner.input.numel,), problem.dtype) if is_folded else ABSENT,  # as in dense/folded.py
         filters: T.Tensor((inner.weight.numel,), problem.dtype) if is_folded else ABSENT,
         not_finite: T.Tensor((1,), "int32") if is_watched else ABSENT,

@@ -1,6 +1,7 @@
 """A product's gradients are products too, of operands that are read transposed in place. `mm` is our own op."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from autotune import TensorSpec
 
 from ..pieces.varying import as_rows
 from ..pointwise.definition import reduced
+from .epilogues import Factor
 
 Product = Callable[[Tensor, Tensor], Tensor]
 Shapes = dict[str, torch.Size]
@@ -68,4 +70,25 @@ def of_linear(
         gradients["weight"] = _product_like(mm, order, by_row.t(), rows.conj()).view(shapes["weight"])
     if "bias" in needs:
         gradients["bias"] = reduced(grad_out, shapes["bias"])
+    return gradients
+
+
+def of_factors(
+    mm: Product,
+    input: str,
+    seeds: Iterable[tuple[Factor, Tensor]],
+    tensors: Mapping[str, Any],
+    shapes: Shapes,
+    strides: Strides,
+    needs: set[str],
+) -> Gradients:
+    """Of the tensors of linear layers that share an `input`, by their own names, from those of the layers' results."""
+    gradients: Gradients = {}
+    for factor, seed in seeds:
+        names = {"input": input, "weight": factor.weight, **({"bias": factor.bias} if factor.bias else {})}
+        own_shapes, order = {role: shapes[name] for role, name in names.items()}, {"weight": strides[factor.weight]}
+        wanted = {role for role, name in names.items() if name in needs}
+        found = of_linear(mm, written_out(seed), tensors[input], tensors[factor.weight], own_shapes, order, wanted)
+        for name, gradient in ((names[role], each) for role, each in found.items()):
+            gradients[name] = gradients[name] + gradient if name in gradients else gradient
     return gradients

@@ -3,7 +3,7 @@
 The strategies are in `cuda/` and `cpu/`; start with `cuda/mma.py`. `problem.py` says what they know of a call,
 `layouts.py` which tensors are copied for them, and `operands.py` how they read and write them. `arguments.py`
 validates calls, `reference.py` has what kernels are checked on, and `backward.py` the gradients.
-`fused.py` has the ops that add an activation to `linear`.
+`fused.py` has the ops that add an activation to `linear`, and `epilogues.py` what they share with `autotune.fuse`.
 """
 
 from typing import Any
@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import autotune
 
+from ..pointwise.formula.values import Value
 from ..pointwise.routes import Route, to_out
 from . import backward, cpu, cuda, reference
 from .arguments import rows_for, validate
@@ -117,6 +118,8 @@ vars(_linear_backward)["only_for"] = {"input": ["weight"], "weight": ["input"]}
 
 
 def _linear_route(input: Tensor, weight: Tensor, bias: Tensor | None) -> Route:
+    if isinstance(input, Value):  # `autotune.fuse` is tracing a function that calls it
+        return functional.linear, {"input": input, "weight": weight, "bias": bias}
     if bias is not None and has_no_depth(input, weight, -1):
         return linear, {"input": functional.pad(input, (0, 1)), "weight": functional.pad(weight, (0, 1)), "bias": bias}
     return None

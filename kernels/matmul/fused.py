@@ -6,8 +6,7 @@ A backward pass needs the activation's argument. So a call that records a gradie
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,15 +14,18 @@ from torch import Tensor
 from torch.nn import functional
 
 import autotune
-from autotune import ArgumentError, TensorSpec, Workload
+from autotune import ArgumentError, Workload
 
 from ..pointwise.activations import activation_backward
+from ..pointwise.formula.steps import Formula
+from ..pointwise.formula.values import Value, activated
 from ..pointwise.routes import Route
-from . import arguments, backward, cuda, problem, reference
+from . import arguments, backward, cpu, cuda
 from .backward import Gradients, Shapes, Strides
 from .definition import has_no_depth, linear, mm
-from .problem import first_product, output_of
+from .epilogues import Factor, FusedProduct, op_options
 
+GATE, UP = Factor("weight", None, "gate"), Factor("up_weight", None, "up")
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
     "relu": lambda x: functional.relu(x),
@@ -33,51 +35,53 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _validate(workload: Workload, activation: str) -> None:
+@cache
+def _fused(activation: str, is_gated: bool, has_bias: bool, has_residual: bool) -> FusedProduct:
     if activation not in ACTIVATIONS:
         raise ArgumentError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
-    if workload["weight"].ndim != 2:
-        raise ArgumentError(f"weight must be a matrix, but has the shape {list(workload['weight'].shape)}")
-    arguments.validate(first_product(workload))
-    out = output_of(first_product(workload))
-    shapes = {"bias": out.shape[-1:], "residual": out.shape, "up_weight": workload["weight"].shape}
-    for name, shape in shapes.items():
-        if (spec := workload.tensors.get(name)) and (spec.shape, spec.dtype) != (shape, out.dtype):
-            raise ArgumentError(f"{name} must be {out.dtype}{list(shape)}, not {spec.dtype}{list(spec.shape)}")
+    factors = (GATE, UP) if is_gated else (Factor("weight", "bias" if has_bias else None, "product"),)
+    out = Value("tensor", factors[0].product)
+    if activation != "identity":
+        out = out.relu() if activation == "relu" else activated(activation, out)
+    out = out * Value("tensor", UP.product) if is_gated else out
+    return FusedProduct(
+        "input", factors, Formula.of({"out": out + Value("tensor", "residual") if has_residual else out}), activation
+    )
 
 
-def _varied(workload: Workload) -> Workload | None:
-    if (first := problem.varied(first_product(workload))) is None:
-        return None
-    tensors, dynamic = {**workload.tensors, "input": first["input"]}, dict(first.dynamic)
-    if residual := workload.tensors.get("residual"):
-        if residual.strides:
-            return None
-        tensors["residual"], dynamic["residual"] = replace(residual, shape=output_of(first).shape), {0: "rows"}
-    return replace(workload, tensors=tensors, dynamic=dynamic)
+def _fused_of(workload: Workload) -> FusedProduct:
+    return _fused(workload["activation"], *(name in workload.present for name in ("up_weight", "bias", "residual")))
 
 
-def _cost(workload: Workload) -> tuple[int, int]:
-    out, factors = _out(workload), 1 + ("up_weight" in workload.present)
-    moved = sum(spec.nbytes for spec in workload.present.values()) + out.nbytes * (1 + factors * workload["saves"])
-    return moved, 2 * factors * workload["input"].shape[-1] * out.numel
+def _validate(workload: Workload) -> None:
+    (fused := _fused_of(workload)).validate(workload)
+    spec, product = workload.tensors.get("residual"), fused.product(workload)
+    if spec and (spec.shape != product.shape or spec.dtype not in (product.dtype, "float32")):
+        raise ArgumentError(
+            f"residual must be {product.dtype}{list(product.shape)}, not {spec.dtype}{list(spec.shape)}"
+        )
 
 
-def _out(workload: Workload) -> TensorSpec:
-    return output_of(first_product(workload))
+def _op(*products: str, **options: Any) -> Any:
+    templates = *cuda.fused_templates(_fused_of), *cpu.fused_templates(_fused_of)
+    options = op_options(_fused_of, *products) | {"validate": _validate} | options
+    return autotune.op(*templates, **options)
 
 
-def _saved(workload: Workload, saves: bool) -> TensorSpec | None:
-    return _out(workload) if saves else None
-
-
-def _records(*tensors: object) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in tensors)
+def records_gradient(*tensors: object) -> bool:
+    if torch.is_grad_enabled():
+        for each in tensors:
+            if isinstance(each, Tensor) and each.requires_grad:
+                return True
+    return False
 
 
 def _argument(saved: Tensor | None, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A gradient of a gradient must see how it was made."""
-    return linear(input, weight, bias) if saved is None or torch.is_grad_enabled() else saved
+    """A gradient of a gradient must see how it was made. It keeps the saved values, since the bias may have changed."""
+    if saved is not None and not torch.is_grad_enabled():
+        return saved
+    product = linear(input, weight, bias)
+    return product if saved is None else saved.detach() + (product - product.detach())
 
 
 def _before(activation: str, grad_out: Tensor, x: Tensor, factor: Tensor | None = None) -> tuple[Tensor, Any]:
@@ -87,21 +91,6 @@ def _before(activation: str, grad_out: Tensor, x: Tensor, factor: Tensor | None 
     seed = grad_out if factor is None else grad_out * factor
     grad_factor = None if factor is None else grad_out * ACTIVATIONS[activation](x)
     return seed.masked_fill(x <= 0, 0) if activation == "relu" else seed, grad_factor
-
-
-_op = partial(
-    autotune.op,
-    *cuda.FUSED_TEMPLATES,
-    modes=["tf32"],
-    zeros_if_empty=True,
-    autocast="lower",
-    validate=_validate,
-    varies=_varied,
-    reference_dtype=torch.float64,
-    tolerance=reference.tolerance,
-    torch_if_untuned=True,
-    cost=_cost,
-)
 
 
 def _activation_backward(
@@ -116,9 +105,15 @@ def _activation_backward(
     needs: set[str],
 ) -> Gradients:
     gradients = {"residual": grad_out} if "residual" in needs else {}
+    if needs == {"residual"}:
+        return gradients
     if activation != "identity":
         grad_out, _ = _before(activation, grad_out, _argument(product, input, weight, bias))
-    return gradients | backward.of_linear(mm, backward.written_out(grad_out), input, weight, shapes, strides, needs)
+    seed = backward.written_out(grad_out.to(input.dtype))  # a float32 residual widens the result
+    return gradients | backward.of_linear(mm, seed, input, weight, shapes, strides, needs)
+
+
+vars(_activation_backward)["may_change"] = ["bias"]  # PyTorch does not save it
 
 
 def _activation_route(
@@ -126,15 +121,17 @@ def _activation_route(
 ) -> Route:
     if has_no_depth(input, weight, -1):
         input, weight = functional.pad(input, (0, 1)), functional.pad(weight, (0, 1))
-    elif saves or activation == "identity" or not _records(input, weight, bias):
+    elif saves or activation == "identity" or not records_gradient(input, weight, bias):
         return None
     given = {"input": input, "weight": weight, "bias": bias, "activation": activation, "residual": residual}
     return linear_activation, {**given, "saves": True}
 
 
 @_op(
-    outputs={"out": _out, "product": _saved},
+    "product",
     hidden=["product"],
+    uncast=["residual"],
+    torch_if_compiled=lambda activation: activation == "identity",  # it joins the add to the norm after it
     rows=arguments.rows_for("linear"),
     route=_activation_route,
     backward=_activation_backward,
@@ -151,7 +148,8 @@ def linear_activation(
     """`activation(linear(input, weight, bias)) + residual`. It is `identity`, `relu`, `gelu`, `gelu_tanh` or `silu`."""
     product = functional.linear(input, weight, bias)
     out = ACTIVATIONS[activation](product)
-    return out if residual is None else out + residual, product if saves else None
+    out = out if residual is None else out + residual
+    return out, product.to(out.dtype) if saves else None
 
 
 def _gated_backward(
@@ -166,18 +164,13 @@ def _gated_backward(
     strides: Strides,
     needs: set[str],
 ) -> Gradients:
-    grad_gate, grad_up = _before(activation, grad_out, _argument(gate, input, weight), _argument(up, input, up_weight))
-    gradients = backward.of_linear(mm, backward.written_out(grad_gate), input, weight, shapes, strides, needs)
-    wanted = {name for name, own in (("input", "input"), ("weight", "up_weight")) if own in needs}
-    order = {"weight": strides["up_weight"]}
-    of_up = backward.of_linear(mm, backward.written_out(grad_up), input, up_weight, shapes, order, wanted)
-    if "input" in needs:
-        gradients["input"] = gradients["input"] + of_up["input"]
-    return gradients | ({"up_weight": of_up["weight"]} if "up_weight" in needs else {})
+    seeds = _before(activation, grad_out, _argument(gate, input, weight), _argument(up, input, up_weight))
+    tensors = {"input": input, "weight": weight, "up_weight": up_weight}
+    return backward.of_factors(mm, "input", zip((GATE, UP), seeds, strict=True), tensors, shapes, strides, needs)
 
 
 def _gated_route(input: Tensor, weight: Tensor, up_weight: Tensor, activation: str, saves: bool) -> Route:
-    if saves or not _records(input, weight, up_weight):
+    if saves or not records_gradient(input, weight, up_weight):
         return None
     given = {"input": input, "weight": weight, "up_weight": up_weight, "activation": activation}
     return linear_glu, {**given, "saves": True}
@@ -192,7 +185,8 @@ vars(_gated_rows).update(vars(arguments.rows_for("linear")))
 
 
 @_op(
-    outputs={"out": _out, "gate": _saved, "up": _saved},
+    "gate",
+    "up",
     hidden=["gate", "up"],
     rows=_gated_rows,
     route=_gated_route,
@@ -204,3 +198,10 @@ def linear_glu(
     """`activation(linear(input, weight)) * linear(input, up_weight)`: SwiGLU by default, and GeGLU with `gelu`."""
     gate, up = functional.linear(input, weight), functional.linear(input, up_weight)
     return ACTIVATIONS[activation](gate) * up, gate if saves else None, up if saves else None
+
+
+@_op("gate", "up", rows=_gated_rows)
+def linear_glu_factors(input: Tensor, weight: Tensor, up_weight: Tensor, activation: str = "silu") -> Any:
+    """`linear_glu` and its two products, for a caller who takes their gradients: it has no backward pass."""
+    gate, up = functional.linear(input, weight), functional.linear(input, up_weight)
+    return ACTIVATIONS[activation](gate) * up, gate, up

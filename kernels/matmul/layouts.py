@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from autotune import TensorSpec, Workload
 
-from .problem import ROLES, VECTOR_BYTES, Matrix, Vector, first_product, output_of, readers_of, round_up
+from .problem import ROLES, VECTOR_BYTES, Matrix, Vector, output_of, readers_of, round_up
 
 
 def _padded(shape: tuple[int, ...], dtype: str, unit: int, transposed: bool = False) -> TensorSpec:
@@ -54,10 +54,3 @@ def for_tma(workload: Workload) -> dict[str, TensorSpec]:
     """TMA moves runs that start at whole vectors, and wgmma can transpose only 16-bit operands."""
     itemsize = output_of(workload).itemsize
     return _copies(workload, VECTOR_BYTES, max(VECTOR_BYTES // itemsize, 1), by_depth=itemsize == 4)
-
-
-def for_fused(workload: Workload) -> dict[str, TensorSpec]:
-    """Both weights get one layout, and what is added is contiguous."""
-    wanted = for_tma(first_product(workload))
-    wanted["up_weight"] = wanted.get("weight", workload["weight"])
-    return wanted | {name: spec.packed() for name in ("bias", "residual") if (spec := workload.tensors.get(name))}

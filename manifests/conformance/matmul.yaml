@@ -20,7 +20,12 @@ linear:
 linear_activation:
   workloads:
     - {input_shape: [3, 437, 200], weight_shape: [328, 200], bias_shape: [328], residual_shape: [3, 437, 328], dtypes: [float16], devices: [cuda], varies: true}
+    - {m: 53, k: 131, n: 128, bias_shape: [128], residual_shape: [53, 128], residual_dtype: float32, saves: true, dtypes: [bfloat16]}
 
 linear_glu:
   workloads:
     - {m: 301, k: 136, n: 200, saves: true, dtypes: [bfloat16], devices: [cuda]}
+
+linear_glu_factors:
+  workloads:
+    - {m: 301, k: 136, n: 200, activation: gelu_tanh, dtypes: [float16], devices: [cuda]}

@@ -11,6 +11,7 @@ import autotune
 from ...pieces.passes import PASS_CONFIGS
 from ...pieces.spaces import space_file
 from .. import layouts
+from ..epilogues import FusedOf, fused_template
 from . import configs
 
 _template = partial(
@@ -34,3 +35,14 @@ TEMPLATES = (
         default=configs.blocked_default,
     ),
 )
+
+
+def fused_templates(fused_of: FusedOf) -> list[autotune.Template]:
+    plain = _template(
+        f"{__name__}.fused:blocked",
+        scratch=(),
+        covers=configs.fused_covers,
+        valid=configs.fused_valid,
+        default=configs.fused_default,
+    )
+    return [fused_template(fused_of, plain, layouts.on_cpu)]

@@ -4,6 +4,7 @@ A task takes one tile of the result. For each part of the depth it *packs* both 
 order in which the patches read them. What lies outside the matrices stays zero, so a patch needs no tests.
 """
 
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -21,10 +22,12 @@ from ..problem import Specs
 from .configs import Blocking
 from .results import finish, stored, with_options
 
+Patch = dict[tuple[int, int], Buffer]  # a vector of sums, by row and lane
+
 _LINE = 16  # a transposing copy uses up a cache line of each run before it moves on
 
 # TileLang's vectors are arrays on a CPU, and g++ would not keep them in registers.
-_MULTIPLY_ADD = """
+MULTIPLY_ADD = """
 #ifndef MULTIPLY_ADD
 #define MULTIPLY_ADD(N) \\
   extern "C" inline __attribute__((always_inline)) \\
@@ -43,7 +46,6 @@ def blocked(workload: Workload, rows: int, columns: int, depth: int, lanes: int,
     blocking, specs = Blocking.of(workload, rows, columns, depth, lanes, parallel), Specs.of(workload)
     problem, rows, columns, depth = blocking.problem, blocking.rows, blocking.columns, blocking.depth
     tiles = blocking.tiles[0] * blocking.tiles[1]
-    patch_places = list(product(range(blocking.patch_rows), range(0, lanes, blocking.vector)))
 
     @T.prim_func
     def main(
@@ -58,28 +60,18 @@ def blocked(workload: Workload, rows: int, columns: int, depth: int, lanes: int,
     ) -> None:
         epilogue = Epilogue(problem, out, addend, bias, beta, alpha)
         with T.Kernel(tiles if parallel else 1) as outer:
-            T.import_source(_MULTIPLY_ADD)
+            T.import_source(MULTIPLY_ADD)
             own_buffers_if(workload.varies)
             for inner in T.serial(1 if parallel else tiles):
                 index = outer + inner
                 tile = Tile.at(blocking, index)
-                packed_left = zeros(rows * depth, "float32")
-                packed_right = zeros(columns * depth, "float32")  # in panels of `lanes` columns
+                packed = zeros(rows * depth, "float32"), zeros(columns * depth, "float32")
                 totals = zeros(rows * columns, "float32")
-                # g++ keeps an array in a register only if it is one vector long.
-                patch = {place: T.alloc_local((1,), f"float32x{blocking.vector}") for place in patch_places}
+                patch = new_patch(blocking)
                 held = zeros(1, "float32")
 
                 for part in T.serial(ceil_div(problem.depth, depth)):
-                    steps = T.min(depth, problem.depth - part * depth)
-                    start = part * depth
-                    _pack_left(blocking, left, packed_left, tile, start, steps)
-                    _pack_right(blocking, right, packed_right, tile, start, steps)
-                    # A panel stays in cache while every group of rows passes it.
-                    for panel in T.serial(ceil_div(tile.columns, lanes)):
-                        for group in T.serial(ceil_div(tile.rows, blocking.patch_rows)):
-                            first = group * blocking.patch_rows
-                            _multiply_patch(blocking, packed_left, packed_right, patch, totals, panel, first, steps)
+                    multiply_part(blocking, left, [right], packed, patch, [totals], tile, part)
 
                 for row in T.serial(rows):
                     if tile.row + row < problem.rows:
@@ -114,6 +106,36 @@ class Tile(NamedTuple):
         row, column = index // across * blocking.rows, index % across * blocking.columns
         rows, columns = T.min(blocking.rows, problem.rows - row), T.min(blocking.columns, problem.columns - column)
         return cls(row, column, rows, columns)
+
+
+def new_patch(blocking: Blocking) -> Patch:
+    """g++ keeps an array in a register only if it is one vector long."""
+    places = product(range(blocking.patch_rows), range(0, blocking.patch_columns, blocking.vector))
+    return {place: T.alloc_local((1,), f"float32x{blocking.vector}") for place in places}
+
+
+@T.macro
+def multiply_part(
+    blocking: Blocking,
+    left: Buffer,
+    rights: Sequence[Buffer],
+    packed: tuple[Buffer, Buffer],
+    patch: Patch,
+    totals: Sequence[Buffer],
+    tile: Tile,
+    part: Index,
+) -> None:
+    """Adds one part of the depth to the totals of each right operand, which is packed in panels of a patch's width."""
+    steps = T.min(blocking.depth, blocking.problem.depth - part * blocking.depth)
+    start = part * blocking.depth
+    _pack_left(blocking, left, packed[0], tile, start, steps)
+    for factor in tuple(range(len(rights))):
+        _pack_right(blocking, rights[factor], packed[1], tile, start, steps)
+        # A panel stays in cache while every group of rows passes it.
+        for panel in T.serial(ceil_div(tile.columns, blocking.patch_columns)):
+            for group in T.serial(ceil_div(tile.rows, blocking.patch_rows)):
+                first = group * blocking.patch_rows
+                _multiply_patch(blocking, *packed, patch, totals[factor], panel, first, steps)
 
 
 def _left_place(blocking: Blocking, row: Index, step: Index) -> Index:
@@ -164,13 +186,13 @@ def _multiply_patch(
     blocking: Blocking,
     packed_left: Buffer,
     packed_right: Buffer,
-    patch: dict[tuple[int, int], Buffer],
+    patch: Patch,
     totals: Buffer,
     panel: Index,
     first: Index,
     steps: Index,
 ) -> None:
-    """Adds the products of one panel and the rows from `first` on to `totals`. `patch` has a vector by row and lane."""
+    """Adds the products of one panel and the rows from `first` on to `totals`."""
     vector = blocking.vector
     corner = first * blocking.columns + panel * blocking.patch_columns
     for sums in patch.values():

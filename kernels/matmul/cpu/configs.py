@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from autotune import Device, Workload
 
 from ...pieces.sizes import ceil_div
-from ..problem import Problem, round_up, spans_fit_int32, supported
+from ..problem import Problem, first_product, round_up, spans_fit_int32, supported
 
 _PATCH_ROWS = 6  # of four vectors each with 32 registers, or of two with 16: that leaves enough for the operands
 _WORTH_THREADS = 1 << 19  # products
@@ -112,6 +112,24 @@ def blocked_default(workload: Workload, device: Device) -> dict[str, int]:
             break
     parallel = tasks > 1 and (count > 1 or problem.varies == "rows")
     return {"rows": rows, "columns": columns, "depth": depth, "lanes": lanes, "parallel": parallel}
+
+
+def fused_covers(workload: Workload, device: Device) -> bool:
+    return blocked_covers(first_product(workload))
+
+
+def fused_valid(workload: Workload, device: Device, **facts: Any) -> bool:
+    """Ragged tiles take no threads, since a second pass over the result is what the fusion saves."""
+    first = first_product(workload)
+    knobs = {name: facts[name] for name in ("rows", "columns", "depth", "lanes", "parallel")}
+    totals = (1 + ("up_weight" in workload.tensors)) * knobs["rows"] * knobs["columns"]
+    fits = 4 * (totals + (knobs["rows"] + knobs["columns"]) * knobs["depth"]) <= _MOST_LOCAL_BYTES
+    return fits and blocked_valid(first, device, **knobs) and not Blocking.of(first, **knobs).is_staged
+
+
+def fused_default(workload: Workload, device: Device) -> dict[str, Any]:
+    knobs: dict[str, Any] = blocked_default(first_product(workload), device)
+    return knobs if fused_valid(workload, device, **knobs) else knobs | {"parallel": False}
 
 
 def dots_covers(workload: Workload) -> bool:

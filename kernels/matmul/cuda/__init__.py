@@ -13,6 +13,7 @@ import autotune
 from ...pieces.passes import PASS_CONFIGS
 from ...pieces.spaces import space_file
 from .. import layouts
+from ..epilogues import FusedOf, fused_template
 from . import configs, ranges, ring_configs
 
 # TileLang pipelines these kernels, guards their copies and places their barriers.
@@ -33,8 +34,6 @@ _ring = partial(
     pass_configs=PASS_CONFIGS["cuda"],
 )
 
-# Care for float32's subnormal numbers would add a third to an activation's instructions.
-FUSED_TEMPLATES = (_ring(f"{__name__}.fused:fused", layouts=layouts.for_fused, compile_flags=["--ftz=true"]),)
 TEMPLATES = (
     _ring(f"{__name__}.ring:ring", layouts=layouts.for_tma),
     _template(
@@ -62,3 +61,8 @@ TEMPLATES = (
         pass_configs=_PIPELINED,
     ),
 )
+
+
+def fused_templates(fused_of: FusedOf) -> list[autotune.Template]:
+    # Care for float32's subnormal numbers would add a third to an activation's instructions.
+    return [fused_template(fused_of, _ring(f"{__name__}.fused:ring", compile_flags=["--ftz=true"]), layouts.for_tma)]

@@ -1,7 +1,7 @@
-"""`linear_activation` and `linear_glu`: `ring` with other epilogues."""
+"""`ring`, with a formula for its epilogue and perhaps two weights."""
 
 import math
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import tilelang.language as T
@@ -9,12 +9,15 @@ import tilelang.language as T
 from autotune import Device, Workload
 
 from ...pieces.hopper import loop
-from ...pieces.hopper.results import Epilogue, Input, as_output
+from ...pieces.hopper.results import Epilogue, as_output
 from ...pieces.hopper.tiling import Tiling
-from ...pieces.signatures import ABSENT, tensor
+from ...pieces.signatures import ABSENT
 from ...pieces.types import Expr, PrimFunc
+from ...pointwise.formula.c_math import SOURCE
 from ...pointwise.formula.values import GELU_CUBIC, GELU_LINEAR
-from ..problem import first_product, output_of
+from ...pointwise.signature import declare_scalars
+from .. import fused_kernel
+from ..epilogues import FusedProduct
 from .ring_configs import product_of
 
 # The smooth activations are `x * sigmoid(p(x))`. These are the coefficients of x, x**3 and so on in `p`.
@@ -25,36 +28,28 @@ LOGITS = {
 }
 
 
-def fused(workload: Workload, device: Device, activation: str, saves: bool, **knobs: Any) -> PrimFunc:
-    tiling = Tiling.of(product_of(workload), device, knobs)
-    specs, result = workload.tensors, output_of(first_product(workload))
-    rows, columns, is_gated = tiling.product.rows, tiling.product.columns, "up_weight" in specs
+def ring(fused: FusedProduct, workload: Workload, device: Device, **knobs: Any) -> PrimFunc:
+    tiling, names = Tiling.of(product_of(fused.plain(workload)), device, knobs), fused.outputs(workload)
 
-    def gated(gate: Expr, up: Expr) -> list[Expr]:
-        return [_activated(activation, gate) * up, *([gate, up] if saves else [])]
-
-    def plain(total: Expr, *given: Expr) -> list[Expr]:
-        product = total + given[0] if specs["bias"] else total
-        out = _activated(activation, product)
-        return [out + given[-1] if specs["residual"] else out, *([product] if saves else [])]
+    def quickly(*values: Expr) -> list[Expr]:
+        products, operands = fused_kernel.split(fused, values)
+        out = math.prod(products[1:], start=_activated(str(fused.activation), products[0]))
+        return [sum(operands, out), *products][: len(names)]
 
     @T.prim_func
-    def main(
-        input: tensor(specs["input"]),  # (m, k)
-        weight: tensor(specs["weight"]),  # (n, k)
-        up_weight: tensor(specs.get("up_weight")),  # (n, k)
-        bias: tensor(specs.get("bias")),  # (n,)
-        residual: tensor(specs.get("residual")),  # (m, n), as are all that follow
-        out: tensor(result),
-        product: tensor(result) if saves and not is_gated else ABSENT,
-        gate: tensor(result) if saves and is_gated else ABSENT,
-        up: tensor(result) if saves and is_gated else ABSENT,
-        partials: T.Tensor(tiling.partials_shape, "float32") if tiling.is_split else ABSENT,
-    ) -> None:
-        outputs = [as_output(each, rows, columns) for each in (out, product, gate, up) if each is not ABSENT]
-        inputs = [Input(each, down, 1) for each, down in ((bias, 0), (residual, columns)) if each is not ABSENT]
-        epilogue = Epilogue(outputs, inputs, gated if is_gated else plain)
-        loop.multiply(tiling, input, [weight, up_weight] if is_gated else [weight], epilogue, partials)
+    def main() -> None:
+        tensors = fused_kernel.declare(fused, workload)
+        partials = [T.arg("partials", T.Tensor(tiling.partials_shape, "float32"))] if tiling.is_split else [ABSENT]
+        formula = partial(fused_kernel.results, fused, workload, declare_scalars(fused.formula), True)
+        epilogue = Epilogue(
+            outputs=[as_output(tensors[name], tiling.product.rows, tiling.product.columns) for name in names],
+            inputs=fused_kernel.inputs_of(fused, workload, tensors),
+            function=quickly if fused.activation else formula,
+            source="" if fused.activation else SOURCE,
+        )
+        loop.multiply(
+            tiling, tensors[fused.input], [tensors[each.weight] for each in fused.factors], epilogue, partials[0]
+        )
 
     return main
 

@@ -94,7 +94,7 @@ class Value:
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
     __hash__ = object.__hash__  # which `__eq__` would take away
 
-    __matmul__ = __rmatmul__ = _refused("matmul (@)")
+    __matmul__ = __rmatmul__ = _refused("matmul (@), unlike F.linear,")
     __floordiv__ = __rfloordiv__ = _refused("floor_divide (//)")
     __mod__ = __rmod__ = _refused("remainder (%)")
     __getitem__ = _refused("indexing")
@@ -172,6 +172,11 @@ def _gelu(input: Value, approximate: str = "none") -> Value:
     return activated(GELUS[approximate], input) if approximate in GELUS else refuse("this form of gelu")
 
 
+def _linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
+    """No pointwise kernel computes it: fuse/linear.py takes it out of the formula."""
+    return Value("linear", input, weight) if bias is None else Value("linear", input, weight, bias)
+
+
 def _unary(op: str, input: Value, inplace: bool = False) -> Value:
     return refuse(f"{op} in place") if inplace else Value(op, input)
 
@@ -188,6 +193,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "div": _div,
     "gelu": _gelu,
     "silu": partial(activated, "silu"),
+    "linear": _linear,
     "pow": _pow,
     "round": _round,
     "square": lambda input: _pow(input, 2),

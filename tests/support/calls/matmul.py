@@ -52,17 +52,30 @@ def _gated(input, weight, up_weight):
     return F.silu(F.linear(input, weight)) * F.linear(input, up_weight)
 
 
-def fused_calls(rng):
-    def tensors(*shapes):
-        return tuple(any_layout(torch.randn(each).half().cuda() / 4, rng).requires_grad_() for each in shapes)
+def _factors(input, weight, up_weight):
+    products = F.linear(input.double(), weight.double()), F.linear(input.double(), up_weight.double())
+    return torch.stack([F.silu(products[0]) * products[1], *products]).to(input.dtype)
+
+
+def fused_calls(rng, device):
+    """On a CPU, test_fused_linear.py has their gradients, each of which would cost a build."""
+
+    def tensors(*shapes, differentiated=device == "cuda"):
+        drawn = (any_layout(torch.randn(each).to(device, torch.float16) / 4, rng) for each in shapes)
+        return tuple(each.requires_grad_(differentiated) for each in drawn)
 
     def linear_activation(input, weight, bias, residual):
         return ops.linear_activation(input, weight, bias, "gelu", residual)
+
+    def linear_glu_factors(*tensors):
+        return torch.stack(ops.linear_glu_factors(*tensors))
 
     input, weight, tolerance = (3, 50, 72), (136, 72), {"rtol": 4e-3, "atol": 2e-2}
     given = tensors(input, weight, (136,), (3, 50, 136))
     yield Call(linear_activation, _exactly(_activated), given, {}, tolerance, tolerance, same_strides=False)
     yield Call(ops.linear_glu, _exactly(_gated), tensors(input, weight, weight), {}, tolerance, tolerance)
+    given = tensors(input, weight, weight, differentiated=False)
+    yield Call(linear_glu_factors, _factors, given, {}, tolerance, tolerance)
 
 
 def draw(rng, device):
@@ -70,5 +83,4 @@ def draw(rng, device):
         sizes = [rng.choice([1, 8]) * rng.randint(1, 40) for _ in range(3)]
         # The gradients of the others are calls of `mm`, and each costs a build.
         yield drawn_call(name, sizes, dtype, rng, device, differentiated=name != "mm" or device == "cuda")
-    if device == "cuda":
-        yield from fused_calls(rng)
+    yield from fused_calls(rng, device)

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from ..core.errors import UnsupportedError
 from ..runtime.codegen import Call, IfElse, Namespace, Source, Statement, unrolled
-from . import joining
+from . import joining, shortcuts
 from .calls import attempt, call_op
 from .joining import Join
 from .matching import Match, op_of
@@ -30,7 +30,7 @@ def lower(trace: Trace, matches: list[Match], owner: str, as_written: str | None
     guards = [*trace.guards]
     if as_written is None or matches or serves_functions(trace) or saves_calls(trace):
         if as_written and not (matches or serves_functions(trace)):  # a compiled graph has no calls to save
-            guards.insert(0, f"not {trace.name_of(is_compiling)}()")
+            guards.insert(0, " or ".join([f"not {trace.name_of(is_compiling)}()", *shortcuts.hopes(trace)]))
         for node in reversed(trace.graph.nodes):
             if not node.users and "known" in node.meta:  # it only led to a guard
                 trace.graph.erase_node(node)
@@ -50,8 +50,12 @@ def serves_functions(trace: Trace) -> bool:
 
 
 def saves_calls(trace: Trace) -> bool:
-    """Whether it is quicker than the forward by the calls of modules alone. That pays for those of our layers."""
-    return not (trace.declined or trace.opaque_calls) and trace.saved_calls >= _CALLS_THAT_PAY
+    """Whether it is quicker than the forward by the calls of modules alone. That pays for those of our layers.
+
+    A shortcut spans two calls or more, which pay for most of it, and may come to serve at any time.
+    """
+    is_enough = trace.saved_calls >= _CALLS_THAT_PAY or bool(shortcuts.hopes(trace))
+    return not (trace.declined or trace.opaque_calls) and is_enough
 
 
 def _statements(
@@ -79,7 +83,9 @@ def _statements(
 
 
 def _unfused(node: Node) -> Iterator[Statement]:
-    if node.target is not rechecked:
+    if "shortcut" in node.meta:
+        yield from shortcuts.statements(node, _expression(node, {}))
+    elif node.target is not rechecked:
         yield node.name, _expression(node, {})
     elif node.args[1] == "binding":
         yield None, Source(str(node.args[0]))

@@ -16,12 +16,14 @@ from torch.fx import Node, map_arg
 from . import declarations
 from .aliases import SMALL_LAYERS, is_exposed, is_private, reads_layout
 from .declarations import Pattern
-from .matching import changes_an_operand
+from .matching import changes_an_operand, op_of
 from .module_tracer import TracedModule
 from .replacement import Steps, replacement
+from .shortcuts import Shortcut, mark
 from .terms import Bindings, Matcher, computes, is_same
 from .trace import TensorProxy, Trace
 
+_OPENED = (*SMALL_LAYERS, nn.ReLU)
 _PRODUCTS = (nn.functional.linear, torch.addmm, torch.mm)
 
 
@@ -48,19 +50,33 @@ def _spellings(pattern: Pattern) -> list[_Spelling]:
 
 
 def replace_patterns(trace: Trace, fuses: bool, taken: Collection[Node] = ()) -> list[Node]:
-    """Gives the new calls. Each has the name of its pattern in `meta`. No node that is `taken` becomes part of one."""
+    """Gives the new calls. Each has the name of its pattern in `meta`. No node that is `taken` becomes part of one.
+
+    A pattern that has `accepts` replaces nothing, and is only marked: see shortcuts.py.
+    """
     if trace.declined or trace.opaque_calls:
         return []
-    spellings = [
-        each for pattern in declarations.patterns() if fuses or not pattern.fuses for each in _spellings(pattern)
-    ]
+    patterns = [pattern for pattern in declarations.patterns() if fuses or not pattern.fuses]
+    spellings = [each for pattern in patterns if not pattern.accepts for each in _spellings(pattern)]
+    shortcuts = _find_shortcuts(trace, [pattern for pattern in patterns if pattern.accepts], taken)
     search, calls = _Search(trace, set(taken)), []
     # From the end, so that a pattern is found before any smaller one within it.
     for node in [node for node in reversed(trace.graph.nodes) if node.meta.get("swaps")]:
         if node not in search.taken and (call := next(search.replacements(node, spellings), None)):
             calls.append(call)
     search.close_layers()
+    mark(shortcuts, trace, calls)
     return calls
+
+
+def _find_shortcuts(trace: Trace, patterns: list[Pattern], taken: Collection[Node]) -> list[Shortcut]:
+    """The graph stays as it is. They may overlap, and the last in it come first."""
+    spellings = [each for pattern in patterns for each in _spellings(pattern)]
+    search = _Search(trace, set(taken))
+    nodes = [node for node in reversed(trace.graph.nodes) if spellings and node not in taken]
+    found = [each for node in nodes for each in search.shortcuts(node, spellings)]
+    search.close_layers()
+    return found
 
 
 class _Search:
@@ -76,9 +92,7 @@ class _Search:
         is_swapped = all(
             isinstance(module, ours) for theirs, ours in declarations.layers().items() if isinstance(module, theirs)
         )
-        if not (
-            isinstance(module, SMALL_LAYERS) and is_swapped and call.args and call.args == (*call.all_input_nodes,)
-        ):
+        if not (isinstance(module, _OPENED) and is_swapped and call.args and call.args == (*call.all_input_nodes,)):
             return None
         outer, trace.guards, trace.swaps = (trace.guards, trace.swaps), {}, True
         try:
@@ -99,10 +113,21 @@ class _Search:
     def replacements(self, last: Node, spellings: list[_Spelling]) -> Iterator[Node]:
         for spelling in spellings:
             for bound in self.matcher.matches(spelling.results[0], last, {}):
-                if call := self._replace(last, spelling, bound):
-                    yield call
+                if steps := self._steps(last, spelling, bound):
+                    function = replacement(spelling.pattern, [*spelling.parameters.values()], steps)
+                    yield self._put_call(function, steps, spelling.pattern.name)
 
-    def _replace(self, last: Node, spelling: _Spelling, bound: Bindings) -> Node | None:
+    def shortcuts(self, last: Node, spellings: list[_Spelling]) -> Iterator[Shortcut]:
+        for spelling in spellings:
+            for bound in self.matcher.matches(spelling.results[0], last, {}):
+                steps = self._steps(last, spelling, bound)
+                # A function keeps PyTorch's kernel in a forward that `patch` was not to change.
+                if steps and all(op_of(node) for node in steps.nodes if declarations.stand_in(node.target)):
+                    function = replacement(spelling.pattern, [*spelling.parameters.values()], steps)
+                    guards = [guard for node in steps.nodes for guard in self.guards.get(node, ())]
+                    yield Shortcut(spelling.pattern, function, steps.operands, {*steps.nodes}, last, guards)
+
+    def _steps(self, last: Node, spelling: _Spelling, bound: Bindings) -> Steps | None:
         operands = [bound[self.matcher.term(each)] for each in spelling.parameters]
         others = [bound.get(self.matcher.term(each)) for each in spelling.results[1:]]
         if not all(map(_fits, operands, spelling.parameters.values())):
@@ -117,9 +142,7 @@ class _Search:
             return None
         saved = (pattern.saves is None or each.target in pattern.saves for each in spelling.parameters)
         at_risk = [index for index, each in enumerate(saved) if each and not is_private(self.trace, operands[index])]
-        steps = Steps(operands, inner, results, self.results, at_risk)
-        function = replacement(pattern, [*spelling.parameters.values()], steps, is_lowered)
-        return self._put_call(function, operands, inner, results, spelling.pattern.name)
+        return Steps(operands, inner, results, self.results, at_risk, is_lowered)
 
     def _feeds_one_product(self, node: Node) -> bool:
         """Whether a matrix product alone reads its values. Under autocast, that rounds them to 16 bits."""
@@ -182,8 +205,9 @@ class _Search:
                 )
         return found
 
-    def _put_call(self, function: Any, operands: list[Any], inner: list[Node], results: list[Node], name: str) -> Node:
+    def _put_call(self, function: Any, steps: Steps, name: str) -> Node:
         """Its results keep their nodes, which a fusion may refer to."""
+        operands, inner, results, *_ = steps
         graph, last = self.trace.graph, results[0]
         with graph.inserting_before(last):
             call = graph.create_node("call_function", function, tuple(operands), name="value")

@@ -32,6 +32,7 @@ class Steps(NamedTuple):
     results: Sequence[Node]
     layers: Mapping[Node, Node]  # by the call of a layer, the node that stands for it
     at_risk: Sequence[int]  # the operands that the op may save, and that other code may overwrite
+    is_lowered: bool  # whether the first result's only reader follows autocast
 
 
 class _Form(NamedTuple):
@@ -42,10 +43,8 @@ class _Form(NamedTuple):
     copied: list[int]  # the operands at risk that these calls do not save
 
 
-def replacement(
-    pattern: Pattern, kinds: Sequence[type], steps: Steps, is_lowered: bool
-) -> Callable[..., tuple[Tensor, ...]]:
-    """A function from the operands to a tuple of the results. `is_lowered`: the first one's reader follows autocast."""
+def replacement(pattern: Pattern, kinds: Sequence[type], steps: Steps) -> Callable[..., Any]:
+    """A function from the operands to a tuple of the results. That of a shortcut gives its one result, or None."""
     in_torch, on_ops = (_as_written(pattern.name, steps, with_ops) for with_ops in (False, True))
     run, is_single = pattern.run, len(steps.results) == 1
     key_of, seen = _key_function(pattern.name, kinds), dict[Any, Any]()
@@ -55,7 +54,7 @@ def replacement(
             return on_ops(*values)
         if (form := seen.get(key := key_of(*values), _UNSEEN)) is _UNSEEN:
             fits = all(map(_fits, values, kinds))
-            form = seen[key] = _result_form(in_torch, pattern, values, steps.at_risk, is_lowered) if fits else None
+            form = seen[key] = _result_form(in_torch, pattern, values, steps) if fits else None
         if form:
             given = [*values]
             for index in form.copied:
@@ -65,8 +64,20 @@ def replacement(
                 return first.contiguous() if form.is_contiguous else first, *others
         return on_ops(*values)
 
-    serve.__name__ = pattern.name
-    return serve
+    def try_shortcut(*values: Any) -> Tensor | None:
+        if is_compiling():  # the compiler drops these calls, since only the form of their result is used
+            (written,) = in_torch(*values)
+            return attempt(run, _dtype(written, steps.is_lowered), *values) if written.is_contiguous() else None
+        return None if is_func_transforming() else serve(*values)[0]
+
+    if pattern.accepts:
+        on_ops = _nothing
+    serve.__name__ = try_shortcut.__name__ = pattern.name
+    return try_shortcut if pattern.accepts else serve
+
+
+def _nothing(*values: Any) -> tuple[Any, ...]:
+    return (None,)
 
 
 def _key_function(name: str, kinds: Sequence[type]) -> Callable[..., Any]:
@@ -107,14 +118,12 @@ def _fits(value: Any, kind: type) -> bool:
     return kind is object or (kind is float and type(value) in (int, float))
 
 
-def _result_form(
-    as_written: Callable[..., Any], pattern: Pattern, values: Sequence[Any], at_risk: Sequence[int], is_lowered: bool
-) -> _Form | None:
+def _result_form(as_written: Callable[..., Any], pattern: Pattern, values: Sequence[Any], steps: Steps) -> _Form | None:
     """Casts, autocast and the operands' order all count, so the calls are run.
 
     No mode or hook may see that, since a checkpoint's second pass must make the same calls as its first.
     """
-    unsaved = [index for index in at_risk if isinstance(values[index], Tensor)]
+    unsaved = [index for index in steps.at_risk if isinstance(values[index], Tensor)]
 
     def note(saved: Tensor) -> None:
         unsaved[:] = [index for index in unsaved if not is_alias_of(saved, values[index])]
@@ -123,9 +132,14 @@ def _result_form(
         result, *others = as_written(*values)
         if others and [each.dtype for each in others] != _further_dtypes(pattern, values):
             return None
+    if pattern.accepts and not result.is_contiguous():  # as a sum is whose other operand is transposed
+        return None
+    return _Form(_dtype(result, steps.is_lowered), result.is_contiguous(), unsaved * result.requires_grad)
+
+
+def _dtype(result: Tensor, is_lowered: bool) -> torch.dtype:
     kind = result.device.type
-    dtype = (is_lowered and kind in KINDS and _autocast_dtype(kind)) or result.dtype
-    return _Form(dtype, result.is_contiguous(), unsaved * result.requires_grad)
+    return (is_lowered and kind in KINDS and _autocast_dtype(kind)) or result.dtype
 
 
 def _further_dtypes(pattern: Pattern, values: Sequence[Any]) -> list[torch.dtype] | None:
@@ -138,7 +152,7 @@ def _further_dtypes(pattern: Pattern, values: Sequence[Any]) -> list[torch.dtype
 
 
 def _as_written(name: str, steps: Steps, with_ops: bool) -> Callable[..., tuple[Tensor, ...]]:
-    operands, nodes, results, layers, _ = steps
+    operands, nodes, results, layers, *_ = steps
     parameters = [f"operand_{index}" for index in range(len(operands))]
 
     def variable(node: Node) -> Source:

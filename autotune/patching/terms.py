@@ -103,6 +103,7 @@ _READERS: dict[str, Callable[..., Term | None]] = {
     "pow": _power,
     "square": lambda input: _power(input, 2),
     "silu": lambda input, inplace=False: None if inplace else _op("mul", input, _op("sigmoid", input)),
+    "relu": lambda input, inplace=False: None if inplace else _op("relu", input),
     "gelu": _gelu,
     "mean": _mean,
     "var": _variance,

@@ -56,7 +56,7 @@ def _what_to_show(tensors: list[Any]) -> Literal["operator", "torch to a tracer"
 
 def is_left_to_us(tensors: list[Any]) -> bool:
     """Whether torch.compile is tracing, and its graph may hold our operator for a call on these tensors."""
-    return _what_to_show(tensors) == "operator" and _is_for_compiler()
+    return _is_for_compiler() and (not tensors or _what_to_show(tensors) == "operator")
 
 
 def _is_for_compiler() -> bool:

@@ -16,7 +16,7 @@ from autotune import Pattern, register_loss, register_pattern
 from ..matmul.definition import linear
 from ..pointwise.activations import gelu, silu
 from ..rowwise.definition import add_layer_norm, add_rms_norm, cross_entropy, layer_norm, rms_norm
-from . import spellings
+from . import products, spellings  # noqa: F401 - `products` registers patterns of its own
 from .definition import rotary_embedding
 from .gated import GATES, gated_linear
 from .loss import linear_cross_entropy

@@ -98,6 +98,40 @@ def gated_linear(activation: Unary) -> Callable[..., Tensor]:
     return spelling
 
 
+def linear_glu(activation: Unary) -> Callable[..., Tensor]:
+    def spelling(x: Tensor, weight: Tensor, up_weight: Tensor) -> Tensor:
+        return activation(functional.linear(x, weight)) * functional.linear(x, up_weight)
+
+    return spelling
+
+
+def gated_mlp(activation: Unary) -> Callable[..., Tensor]:
+    def spelling(x: Tensor, weight: Tensor, up_weight: Tensor, last: Tensor, bias: Any) -> Tensor:
+        return functional.linear(linear_glu(activation)(x, weight, up_weight), last, bias)
+
+    return spelling
+
+
+def activated_linear(activation: Unary) -> Callable[..., Tensor]:
+    def spelling(x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        return activation(functional.linear(x, weight, bias))
+
+    return spelling
+
+
+def activated_addmm(activation: Unary) -> Callable[..., Tensor]:
+    """As GPT-2's layers are written."""
+
+    def spelling(x: Tensor, weight: Tensor, bias: Tensor, shape: Any) -> Tensor:
+        return activation(torch.addmm(bias, x, weight).view(shape))
+
+    return spelling
+
+
+def added_linear(x: Tensor, weight: Tensor, bias: Any, residual: Tensor) -> Tensor:
+    return functional.linear(x, weight, bias) + residual
+
+
 def rotated_by_slices(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half = x.shape[-1] // 2
     return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin

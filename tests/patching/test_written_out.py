@@ -149,7 +149,7 @@ def ops_in(tmp_path):
         entries = yaml.safe_load(file.read_text()) if file.exists() else None
         file.unlink(missing_ok=True)
         names = (name for name, entry in (entries or {}).items() if isinstance(entry, dict) and "workloads" in entry)
-        return result, {name for name in names if name not in ("linear", "mm", "embedding")}
+        return result, {name for name in names if name not in ("mm", "embedding") and "linear" not in name}
 
     return run
 

@@ -23,11 +23,15 @@ def is_private(trace: Trace, value: Any) -> bool:
 
 
 def is_exposed(trace: Trace, value: Node) -> bool:
-    """Whether it, or what may be a view of it, is overwritten or returned."""
+    """Whether it, or what may be a view of it, is overwritten, returned, or passed to code that was not traced."""
     waiting, seen = [value], set()
     while waiting:
         node = waiting.pop()
         for user in node.users:
+            if user.meta.get("opaque"):
+                if node not in user.meta.get("only_reads", ()):
+                    return True
+                continue
             is_first, writes = user.args[:1] == (node,), changes_an_operand(trace, user)
             if user.op == "output" or (writes and (is_first or user.kwargs)):
                 return True

@@ -76,8 +76,19 @@ def reads_own_forward(code: CodeType) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def tests_for_none(code: CodeType) -> bool:
-    return any(each.opname == "IS_OP" or each.opname.endswith("_NONE") for each in _instructions(code))
+def tests_for_none(code: CodeType, apart_from_arguments: bool) -> bool:
+    """An argument counts as one only if its name is never assigned to."""
+    own = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    stored = [each.argval for each in own if each.opname.startswith("STORE_FAST")]
+    arguments = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] * apart_from_arguments)
+    arguments -= {name for each in stored for name in (each if isinstance(each, tuple) else [each])}
+    for index, each in enumerate(own):
+        if each.opname == "IS_OP" or each.opname.endswith("_NONE"):
+            load, *rest = own[index - 1 - (each.opname == "IS_OP") : index + 1]
+            is_argument = load.opname.startswith("LOAD_FAST") and load.argval in arguments
+            if not is_argument or any(step.is_jump_target for step in rest):
+                return True
+    return any(tests_for_none(each, False) for each in code.co_consts if isinstance(each, CodeType))
 
 
 @lru_cache(maxsize=1024)

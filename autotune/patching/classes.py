@@ -88,6 +88,7 @@ def derive(
         raise Declined("its class calls super(type(self), self), which no subclass can do")
     if (
         "forward" in members
+        and not getattr(members["forward"], "is_redecorated", False)
         and inspect.isfunction(original.forward)
         and bytecode.reads_own_forward(original.forward.__code__)
     ):

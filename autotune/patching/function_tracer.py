@@ -88,7 +88,7 @@ def _holds_values(function: FunctionType) -> bool:
 
 def _keep_from_dynamo(trace: Trace) -> None:
     """Its guard on `is` of two functions compares only their code, so a graph would serve with the other's values."""
-    trace.guard(f"not {trace.name_of(torch.compiler.is_compiling)}()", recheck=False)
+    trace.guard(f"not {trace.compiling()}", recheck=False)
 
 
 def _code_proxy(trace: Trace, value: Any) -> Any:
@@ -175,11 +175,11 @@ def inline(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: 
     defaults = tuple(map(default, function.__defaults__ or ()))
     copy = FunctionType(code, _Globals(trace, function), None, defaults, closure)
     copy.__kwdefaults__ = {key: default(value) for key, value in (function.__kwdefaults__ or {}).items()}
-    formatted = len(trace.formatted)
+    formatted, knows_arguments = len(trace.formatted), not (trace.opaque_calls or trace.has_unknown_inputs)
     result = copy(*args, **kwargs)
     if len(trace.formatted) != formatted:
         raise Declined("it makes text that depends on a tensor")
-    if trace.opaque_calls and bytecode.tests_for_none(code):
+    if (trace.opaque_calls or trace.has_unknown_inputs) and bytecode.tests_for_none(code, knows_arguments):
         raise Declined("it tests for None, and calls a module that has hooks or cannot be traced")
     return result
 
@@ -187,8 +187,8 @@ def inline(trace: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: 
 def _guard_defaults(trace: Trace, function: FunctionType) -> None:
     name = trace.name_of(function)
     if held := function.__defaults__:  # Dynamo cannot tell whether it is the same tuple
-        source, compiling = f"{name}.__defaults__", trace.name_of(torch.compiler.is_compiling)
-        trace.guard(f"{_is_still(trace, source, held)} if {compiling}() else {source} is {trace.name_of(held)}", False)
+        source, compiling = f"{name}.__defaults__", trace.compiling()
+        trace.guard(f"{_is_still(trace, source, held)} if {compiling} else {source} is {trace.name_of(held)}", False)
     for key, value in (function.__kwdefaults__ or {}).items():
         trace.guard(_is_still(trace, f"({name}.__kwdefaults__ or {{}}).get({key!r}, ...)", value), recheck=False)
 

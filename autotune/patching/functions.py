@@ -36,13 +36,13 @@ def _paths(function: FunctionType) -> Iterator[list[Any]]:
     """What its dotted names stand for, as `[torch, torch.nn, F, F.linear]`."""
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     for first, *rest in bytecode.dotted_names(function.__code__):
-        path = [_contents(cells[first]) if first in cells else function.__globals__.get(first)]
+        path = [cell_contents(cells[first]) if first in cells else function.__globals__.get(first)]
         while rest and isinstance(path[-1], ModuleType):
             path.append(vars(path[-1]).get(rest.pop(0)))  # `getattr` would make a lazy package import
         yield path
 
 
-def _contents(cell: CellType) -> Any:
+def cell_contents(cell: CellType) -> Any:
     return None if cell == CellType() else cell.cell_contents
 
 
@@ -135,20 +135,21 @@ def _redirected(function: FunctionType, code: CodeType) -> FunctionType:
     table: dict[int, Any] = {}
     for *namespaces, last in () if is_library_code(function) else _paths(function):
         if op := stand_in(last):
-            table[id(last)] = _stand_in(last, table, partial(call_op, op, last))
+            table[id(last)] = replica_of(last, table, partial(call_op, op, last))
         elif _patterns_of(last):
-            table[id(last)] = _stand_in(last, table, with_patterns(last))
+            table[id(last)] = replica_of(last, table, with_patterns(last))
         elif type(last) is FunctionType and not is_library_code(last) and _calls_any(last):
-            table[id(last)] = _stand_in(last, table, partial(_call_redirected, last))
+            table[id(last)] = replica_of(last, table, partial(_call_redirected, last))
         elif isinstance(last, Module) and not is_library_code(code_of := _code_of(last)) and _calls_any(code_of):
-            table[id(last)] = _stand_in(last, table, partial(_call_module, last))
+            table[id(last)] = replica_of(last, table, partial(_call_module, last))
         else:
             continue
-        table |= {id(namespace): _stand_in(namespace, table) for namespace in namespaces}
+        table |= {id(namespace): replica_of(namespace, table) for namespace in namespaces}
     if not table or bytecode.needs_own_globals(code):
         return function
     cells = [
-        CellType(table[key]) if (key := id(_contents(cell))) in table else cell for cell in function.__closure__ or ()
+        CellType(table[key]) if (key := id(cell_contents(cell))) in table else cell
+        for cell in function.__closure__ or ()
     ]
     return FunctionType(code, _Globals(function, table), closure=tuple(cells))
 
@@ -163,7 +164,7 @@ def _call_module(module: Module, /, *args: Any, **kwargs: Any) -> Any:
     return redirected(type(module).forward)(module, *args, **kwargs)
 
 
-def _stand_in(real: Any, table: dict[int, Any], call: Any = None) -> Any:
+def replica_of(real: Any, table: dict[int, Any], call: Any = None) -> Any:
     """Equals `real`, and has its attributes, or their stand-ins."""
 
     def attribute(_: Any, name: str) -> Any:

@@ -4,31 +4,42 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.fx.immutable_collections import immutable_list
 from torch.nn import functional
 from torch.nn.modules import module as hooks
 
 from . import bytecode, declarations
 from .declarations import is_pytorchs
-from .function_tracer import wrap
+from .function_tracer import inline, wrap
 from .object_tracer import TracedObject, has_own_method
-from .proxies import ObjectProxy
+from .proxies import ObjectProxy, variable_of
 from .report import Declined
 from .trace import AFTER_OPAQUE, TensorProxy, Trace
 
 _SEQUENCES = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
 _CALLING = ("__call__", "_call_impl")
+# `is_plain`, written out: a block asks it of each of its modules at each call.
+_IS_PLAIN = (
+    "({is_plain}({module}) if {compiling} else not ((own := {module}.__dict__)['_forward_hooks']"
+    " or own['_forward_pre_hooks'] or own['_backward_hooks'] or own['_backward_pre_hooks'] or 'forward' in own"
+    " or own.get('_compiled_call_impl') is not None))"
+)
 
 
-def trace_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Trace:
+def trace_forward(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], undecorated: Any = None, **options: Any
+) -> Trace:
     """If the result is `declined`, its guards say for which calls that holds."""
     trace = Trace(_wrap_object, module, **options)
-    return _run(trace, lambda: TracedModule(trace, module, "self").forward, args, kwargs)
+    root = TracedModule(trace, module, "self")
+    forward = partial(inline, trace, undecorated, ObjectProxy(root)) if undecorated else root.forward
+    return _run(trace, lambda: forward, args, kwargs)
 
 
 def trace_helper(helper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
@@ -51,10 +62,19 @@ def likely_arguments(signature: inspect.Signature, rank: int) -> tuple[tuple[Any
 
 def _run(trace: Trace, find: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
     trace.guard(f"len(args) == {len(args)} and " + (f"tuple(kwargs) == {tuple(kwargs)!r}" if kwargs else "not kwargs"))
-    try:
+
+    def call() -> Any:
         positional = [wrap(trace, value, f"args[{index}]") for index, value in enumerate(args)]
         named = {name: wrap(trace, value, f"kwargs[{name!r}]") for name, value in kwargs.items()}
-        result = find()(*positional, **named)
+        return find()(*positional, **named)
+
+    return record_outcome(trace, call)
+
+
+def record_outcome(trace: Trace, call: Callable[[], Any]) -> Trace:
+    """Ends the trace with what the call returns, or with the reason why it cannot be traced."""
+    try:
+        result = call()
         if _holds(result, immutable_list):  # the graph would return a copy
             raise Declined("it returns a list that it did not make")
         trace.record("output", "output", result)
@@ -80,7 +100,7 @@ def is_plain(module: nn.Module) -> bool:
             or module._backward_pre_hooks
             or has_own_method(module, "forward")
         )
-    own = module.__dict__  # a block asks for each of its modules, and a class with `__getattr__` has slow attributes
+    own = module.__dict__  # a class with `__getattr__` has slow attributes
     if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
         return False
     return "forward" not in own and own.get("_compiled_call_impl") is None
@@ -185,7 +205,7 @@ class TracedModule(TracedObject):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A leaf is one node. Anything else is traced through if it can be, and is otherwise an opaque call."""
         trace, kind = self.trace, type(self.target)
-        plain = f"{trace.name_of(is_plain)}({self.variable})"
+        plain = _IS_PLAIN.format(module=self.variable, is_plain=trace.name_of(is_plain), compiling=trace.compiling())
         if not (is_plain(self.target) or trace.assume_no_hooks):
             trace.guard(f"not {plain}", recheck=False)  # so that the module is traced again when its hooks are gone
             return self._record(args, kwargs, opaque="it has hooks, or a forward of its own")
@@ -211,7 +231,10 @@ class TracedModule(TracedObject):
                     return value
                 trace.inlined_call = trace.inlined_call or object()
                 trace.owner, trace.swaps = self.target, swaps_functions(kind)
-                return self.forward(*args, **kwargs)
+                result = self.forward(*args, **kwargs)
+                if trace.may_be_cut and trace.opaque_calls:
+                    raise Declined("it calls a module that has hooks or cannot be traced")
+                return result
         except Exception:
             trace.inlined_call, trace.owner, trace.swaps = outer
             self.guard_class(recheck=False)
@@ -249,7 +272,7 @@ class TracedModule(TracedObject):
         """The graph may do without `__call__`. Dynamo has its own idea of that, and cannot compare it."""
         name_of, kind = self.trace.name_of, type(self.target)
         tests = (f"{name_of(kind)}.{name} is {name_of(getattr(kind, name))}" for name in _CALLING)
-        self.trace.guard(f"{name_of(is_compiling)}() or ({' and '.join(tests)})", recheck=False)
+        self.trace.guard(f"{self.trace.compiling()} or ({' and '.join(tests)})", recheck=False)
 
     def _guard_leaf(self) -> None:
         name_of, kind = self.trace.name_of, type(self.target)
@@ -261,10 +284,16 @@ class TracedModule(TracedObject):
             raise Declined("it passes a list or a dict to a module that might change it")
         if opaque and self.trace.copied:
             raise Declined(f"it may read {self.trace.copied} {AFTER_OPAQUE}")
+        if opaque:
+            args, kwargs = tuple(map(self._passed, args)), {name: self._passed(each) for name, each in kwargs.items()}
         value = self.trace.record("call_module", self.variable, *args, **kwargs)
         value.node.meta.update(module=self.target, opaque=opaque)
         self.trace.opaque_calls += opaque is not None
         return value
+
+    def _passed(self, value: Any) -> Any:
+        """An object, such as a cache, goes to an opaque call as it is."""
+        return self.trace.record("get_attr", variable_of(value)) if type(value) is ObjectProxy else value
 
 
 class _Children(Mapping[str, Any]):

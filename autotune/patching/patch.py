@@ -120,6 +120,7 @@ def _replace_forwards(model: Module, is_caller: Callable[[Module], bool], fuse: 
             swapped.add(module)
         holds_layers = fuse and forward.is_block(module) and not swapped.isdisjoint(module.modules())
         is_traced = swaps or holds_layers or not (fusable - finished).isdisjoint(module.modules())
+        is_traced = is_traced or (fuse and forward.joins_children(module))
         if not (is_traced or module in language_models):
             continue
         reach = forward.Reach(fuse and is_traced, swaps, module in language_models, fuse and module in language_models)

@@ -18,6 +18,7 @@ class Handler(Protocol):
     """Gets all that a forward does with a `ObjectProxy`."""
 
     target: Any
+    variable: str
 
     def guard_class(self) -> None: ...
     def attribute(self, name: str) -> Any: ...
@@ -28,6 +29,10 @@ class Handler(Protocol):
 
 def _traced(proxy: ObjectProxy) -> Handler:
     return object.__getattribute__(proxy, "traced")
+
+
+def variable_of(proxy: ObjectProxy) -> str:
+    return _traced(proxy).variable
 
 
 class Incomparable:

@@ -42,15 +42,18 @@ class Trace(fx.proxy.GraphAppendingTracer):
         swaps: bool,
         assume_training: bool | None = None,
         assume_no_hooks: bool = False,
+        namespace: Namespace | None = None,
     ) -> None:
         super().__init__(fx.Graph())
         self.wrap_object = wrap_object  # gives the proxy for a module or a config that an expression finds at run time
         self.owner, self.swaps = root, swaps  # whose forward is running, and whether ops stand in for its functions
         self.assume_training, self.assume_no_hooks = assume_training, assume_no_hooks
         self.guards: dict[str, None] = {}
-        self.namespace = Namespace()
+        self.namespace = namespace or Namespace()
         self.name_of = self.namespace.name_of
         self.opaque_calls = 0
+        self.has_unknown_inputs = False  # which may hold None where it sees a proxy, as an opaque call's result may
+        self.may_be_cut = False  # so a child with an opaque call inside is opaque as a whole
         self.saved_calls = 0  # of `Module.__call__`, which the graph does without
         self.inlined_call: object = None  # identifies the call of a direct child that is being traced through
         self.declined: str | None = None
@@ -72,6 +75,11 @@ class Trace(fx.proxy.GraphAppendingTracer):
         self.guards[condition] = None
         if self.opaque_calls:
             self.graph.create_node("call_function", rechecked, (condition, "fusion"))
+
+    def compiling(self) -> str:
+        """A variable for `torch.compiler.is_compiling()`, which takes two of Python's frames each time."""
+        self.guards[f"(compiling := {self.name_of(torch.compiler.is_compiling)}()) or True"] = None
+        return "compiling"
 
     def bind(self, source: str, kind: type) -> str:
         """A variable for an object, which is looked up again after an opaque call."""

@@ -233,7 +233,7 @@ def test_hooks_and_new_settings_are_followed(ops_in):
 def test_a_whole_model_its_copies_and_its_report(ops_in, capsys):
     model, patched = with_patched(lm.LanguageModel(), verbose=True)
     assert (
-        "  found: 2 rms_norm, 2 rotary_embedding, 1 silu_and_mul, 1 language head"
+        "  found: 2 rms_norm, 2 rotary_embedding, 1 silu_and_mul, 1 add_rms_norm, 1 language head"
         in capsys.readouterr().err.splitlines()
     )
     assert (repr(patched), patched.state_dict().keys()) == (repr(model), model.state_dict().keys())

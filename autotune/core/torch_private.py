@@ -6,6 +6,7 @@ A name is bound to PyTorch's own function and not wrapped, since warm calls use 
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import pkgutil
 import sys
@@ -184,6 +185,23 @@ def drop_guards(choose: Callable[[Sequence[Guard], Mapping[str, Any]], Iterable[
         output = _find("torch._dynamo.symbolic_convert:InstructionTranslator", None).current_tx().output
         if not any(getattr(each, "__code__", None) is drop.__code__ for each in output.register_finalizer_fns):
             output.add_graph_finalizer(drop)
+
+
+def around_backend(wrapper: Callable[[Any, torch.fx.GraphModule, Any], Any]) -> None:
+    """The graph that Dynamo is tracing goes to `wrapper(backend, graph, inputs)`, and not straight to its back end.
+
+    Only under a plain `torch.compile`. Other callers keep the graph, or pickle what the back end gives.
+    """
+
+    def wrap(_: torch.fx.GraphModule) -> None:
+        backend = output.compiler_fn
+        output.compiler_fn = functools.wraps(backend, updated=())(lambda graph, inputs: wrapper(backend, graph, inputs))
+
+    with contextlib.suppress(AttributeError):
+        output = _find("torch._dynamo.symbolic_convert:InstructionTranslator", None).current_tx().output
+        maker = type(getattr(output.compiler_fn, "__self__", output.compiler_fn)).__name__
+        if maker in ("WrapBackendDebug", "DDPOptimizer") and output.package is None and not output.export:
+            output.add_graph_finalizer(wrap)
 
 
 def is_compiled(function: object) -> bool:

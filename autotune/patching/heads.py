@@ -15,12 +15,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..core import torch_private
 from ..definition.modes import MODES
 from ..runtime.watching import is_checkpointed, is_watched
-from . import declarations, logits
+from . import compiled_loss, declarations, logits
 from .classes import derive
 from .functions import is_library_code
 from .metaclass import disguised
@@ -70,10 +70,10 @@ def is_head(module: nn.Module) -> bool:
 @cache
 def _head_class(layer: Any, identity: int) -> type[nn.Module]:
     """All replacements of `Linear` are equal, so the cache needs its `identity`."""
-    compiling, score = is_compiling, _score  # the forward gets other globals
+    compiling, score, score_in_graph = is_compiling, _score, _score_in_graph  # the forward gets other globals
 
     def template(self: nn.Module, input: Tensor) -> Tensor:
-        return layer.forward(self, input) if compiling() else score(self, layer, input)
+        return (score_in_graph if compiling() else score)(self, layer, input)
 
     forward = disguised(template, layer.forward)
     forward.generated, forward.handles_logits = forward, True
@@ -140,6 +140,15 @@ def _score(head: Any, layer: type[nn.Module], input: Tensor) -> Tensor:
         return logits.deferred_product(call, input, head.weight, head.bias, dtype)
     result = layer.forward(head, input)
     return call.watch(result) if _is_ordinary(result) else result
+
+
+def _score_in_graph(head: Any, layer: Any, input: Tensor) -> Tensor:
+    result = layer.forward(head, input)
+    if is_dynamo_compiling() and torch_private.can_ask_dynamo and result.requires_grad and not is_watched(False):
+        is_own = "weight" in head._parameters and "bias" in head._parameters  # reading them computes nothing
+        if is_own and not (layer.is_monkeypatched() or torch_private.is_func_transforming()):
+            compiled_loss.note_head(result, input, head.weight, *(() if head.bias is None else (head.bias,)))
+    return result
 
 
 def _is_ordinary(value: Any) -> bool:

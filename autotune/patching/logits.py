@@ -277,13 +277,19 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        found: list[Tensor | None] = [None] * len(needs := ctx.needs_input_grad)
-        if gradient is not None:
-            (input, weight), rows = ctx.saved_tensors, gradient.reshape(-1, gradient.shape[-1])
-            found[1] = gradient @ weight if needs[1] else None
-            found[2] = rows.t() @ input.reshape(len(rows), -1) if needs[2] else None
-            found[3:] = [rows.sum(0) for _ in needs[3:]]
-        return tuple(found)
+        return gradients_of_product(ctx, gradient)
+
+
+def gradients_of_product(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+    """For a function of one other value, and then the head's input, its weight and any bias. It has saved two."""
+    found: list[Tensor | None] = [None] * len(needs := ctx.needs_input_grad)
+    if gradient is not None:
+        input, weight = (each.to(gradient.dtype) for each in ctx.saved_tensors)
+        rows = gradient.reshape(-1, gradient.shape[-1])
+        found[1] = gradient @ weight if needs[1] else None
+        found[2] = rows.t() @ input.reshape(len(rows), -1) if needs[2] else None
+        found[3:] = [rows.sum(0) for _ in needs[3:]]
+    return tuple(found)
 
 
 def deferred_product(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -67,14 +67,21 @@ class Contents:
         return self._tensor
 
 
+def options_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]] | None:
+    """The input, the target and the other arguments of `F.cross_entropy`. None if it has deprecated ones."""
+    options = _SIGNATURE.bind(*args, **kwargs).arguments
+    if [options.pop(name, None) for name in ("size_average", "reduce")] != [None, None]:
+        return None
+    return options.pop("input"), options.pop("target"), options
+
+
 def loss_from(source: Source, steps: Sequence[Step], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """`F.cross_entropy`, from what its input was made of. None for a form that is left to PyTorch."""
     if is_checkpointed():  # its second pass may come after the model's call, and must save the same tensors
         return None
-    options = _SIGNATURE.bind(*args, **kwargs).arguments
-    logits, target, weight = options.pop("input"), options.pop("target"), options.get("weight")
-    if [options.pop(name, None) for name in ("size_average", "reduce")] != [None, None]:
+    if (found := options_of(args, kwargs)) is None:
         return None
+    (logits, target, options), weight = found, found[2].get("weight")
     if (
         type(target) is not Tensor
         or target.dtype != torch.int64

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .core.home import let_tilelang_import as _let_tilelang_import
 
 if TYPE_CHECKING:
-    from autotune_kernels.pointwise.fuse import fuse
+    from autotune_kernels.fuse import fuse
 
     from . import nn, ops, watching
     from .commands.record.api import record
@@ -127,7 +127,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'autotune' has no attribute {name!r}")
     if name in ("nn", "ops", "watching"):
         return importlib.import_module(f".{name}", __name__)
-    home = "autotune_kernels.pointwise.fuse" if name == "fuse" else f".{_HOMES.get(name, 'core.errors')}"
+    home = "autotune_kernels.fuse" if name == "fuse" else f".{_HOMES.get(name, 'core.errors')}"
     value = globals()[name] = getattr(importlib.import_module(home, __name__), name)
     return value
 

@@ -116,7 +116,7 @@ def _use_operator(loss: Node, logits: Node) -> None:
         return
     if (given.ndim, given.shape[-1], given.device, _example(target).dtype) != (2, width, example.device, torch.int64):
         return
-    op: Any = function.definition  # type: ignore[attr-defined]
+    op: Any = function.definition
     with loss.graph.inserting_before(loss):
         rows = _record(loss.graph.call_method("view", (logits, -1, width)))
         call = inspect.signature(function).bind(rows, target, **options, out_dtype=_example(loss).dtype)
@@ -129,7 +129,8 @@ def _use_operator(loss: Node, logits: Node) -> None:
             return
         tracer, last = fx.proxy.GraphAppendingTracer(loss.graph), loss.prev
         loss.graph.call_function(compiling.note, (rows, answer))
-        results: Any = library.caller(op)(*fx.map_arg(arguments, lambda each: fx.Proxy(each, tracer)))
+        proxies = [fx.Proxy(each, tracer) if isinstance(each, Node) else each for each in arguments]
+        results: Any = library.caller(op)(*proxies)
     while (last := last.next) is not loss:
         _record(last)
     loss.replace_all_uses_with(results[0].node)

@@ -5,7 +5,6 @@ evaluate any formula on each element. Only `sum_to_shape` has others.
 
     activations.py              SiLU and GELU, alone and as gates
     formula/                    how a formula is written, differentiated and turned into TileLang
-    fuse/                       `autotune.fuse`, which makes a formula and an op of a user's function
     cuda/, cpu/                 the kernels; `signature.py` declares their parameters
     problem.py, any_shape.py    how a kernel walks over a workload, with the index arithmetic of `layout.py`
     reduction.py                the same for a sum

@@ -173,7 +173,7 @@ def _gelu(input: Value, approximate: str = "none") -> Value:
 
 
 def _linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
-    """No pointwise kernel computes it: fuse/linear.py takes it out of the formula."""
+    """No pointwise kernel computes it: kernels/fuse/linear.py takes it out of the formula."""
     return Value("linear", input, weight) if bias is None else Value("linear", input, weight, bias)
 
 

@@ -15,15 +15,15 @@ from torch import Tensor
 import autotune
 from autotune import TensorSpec, Workload
 
-from .. import routes
-from ..arguments import cost, output
-from ..definition import reduced, templates
-from ..formula.derivatives import gradients
-from ..formula.steps import Formula
-from ..formula.values import Value
-from ..layout import broadcast_shape
-from ..problem import FormulaOf, always
-from ..varying import varied
+from ..pointwise import routes
+from ..pointwise.arguments import cost, output
+from ..pointwise.definition import reduced, templates
+from ..pointwise.formula.derivatives import gradients
+from ..pointwise.formula.steps import Formula
+from ..pointwise.formula.values import Value
+from ..pointwise.layout import broadcast_shape
+from ..pointwise.problem import FormulaOf, always
+from ..pointwise.varying import varied
 from .reference import by_autograd, by_formula
 from .tracing import Trace, gradient_formula, trace
 

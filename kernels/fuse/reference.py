@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..formula.interpreter import interpreter
+from ..pointwise.formula.interpreter import interpreter
 from .tracing import Trace, gradient_formula
 
 Backward = Callable[..., tuple[Tensor | None, ...]]

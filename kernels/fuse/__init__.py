@@ -1,7 +1,7 @@
-"""`autotune.fuse`, which makes an op of a user's pointwise function.
+"""`autotune.fuse`, which makes an op of a user's function, on the kernels of the pointwise and matmul families.
 
 decorator.py    names the op
-definition.py   declares the function's forward and backward ops; read it first
+pointwise.py    declares the function's forward and backward ops; read it first
 linear.py       does so for a function that begins with `F.linear`
 tracing.py      runs the function on symbolic values, which gives its formula
 parameters.py   tells its tensors from its numbers

@@ -11,9 +11,9 @@ from torch import Tensor
 
 import autotune
 
-from ..activations import ACTIVATIONS
-from .definition import Fused
+from ..pointwise.activations import ACTIVATIONS
 from .linear import FusedLinear
+from .pointwise import Fused
 from .tracing import Trace, trace
 
 

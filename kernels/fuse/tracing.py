@@ -11,10 +11,10 @@ from functools import cache
 
 from autotune import UnsupportedError
 
-from ..formula.derivatives import gradients
-from ..formula.promotion import NUMBER_DTYPES
-from ..formula.steps import Formula
-from ..formula.values import Value
+from ..pointwise.formula.derivatives import gradients
+from ..pointwise.formula.promotion import NUMBER_DTYPES
+from ..pointwise.formula.steps import Formula
+from ..pointwise.formula.values import Value
 from .constants import Reader, readers_of
 from .parameters import parameters_of
 

@@ -12,14 +12,14 @@ from torch.nn import functional
 import autotune
 from autotune import DefinitionError, UnsupportedError
 
-from ...matmul import backward, cpu, cuda
-from ...matmul.definition import has_no_depth, mm
-from ...matmul.epilogues import Factor, FusedProduct, op_options
-from ...matmul.fused import records_gradient
-from .. import routes
-from ..formula.steps import in_order
-from ..formula.values import Value
-from .definition import Backward, Fused, signed
+from ..matmul import backward, cpu, cuda
+from ..matmul.definition import has_no_depth, mm
+from ..matmul.epilogues import Factor, FusedProduct, op_options
+from ..matmul.fused import records_gradient
+from ..pointwise import routes
+from ..pointwise.formula.steps import in_order
+from ..pointwise.formula.values import Value
+from .pointwise import Backward, Fused, signed
 from .tracing import Trace, trace
 
 _PRODUCTS = ("product0", "product1")  # the names of the results of `F.linear`

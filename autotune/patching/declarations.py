@@ -112,7 +112,8 @@ class Fusion:
 
     `after` holds layers that may compute that input, from one tensor of the same rank. `run` and `accepts` then take
     such a layer first, and its input in place of its result. Where `accepts` gives False, that layer runs on its own,
-    and then the fusion of the same steps that has no `after`.
+    and then the fusion of the same steps that has no `after`. It has to wait for the steps' operands before that is
+    known, unless `is_idle` is true of its input: it then runs where it was written, and `accepts` is not asked.
     """
 
     layers: tuple[Any, ...]
@@ -120,6 +121,7 @@ class Fusion:
     run: Callable[..., torch.Tensor]
     accepts: Callable[..., bool] | None = None
     after: tuple[type[Module], ...] = ()
+    is_idle: Callable[[torch.Tensor], bool] | None = None
 
     @property
     def name(self) -> str:
@@ -223,6 +225,8 @@ def register_fusion(fusion: Fusion) -> None:
         )
     if fusion.after and not (fusion.accepts and all(isinstance(each, ReplacementMeta) for each in fusion.after)):
         raise DefinitionError("a Fusion that has `after` needs `accepts`, and layers that derive from autotune.Layer")
+    if fusion.is_idle and not fusion.after:
+        raise DefinitionError("a Fusion that has `is_idle` needs `after`")
     (_joining_fusions if fusion.after else _fusions).append(fusion)
 
 

@@ -76,10 +76,14 @@ def _statements(
     for node, site in last_use.items():
         if node.target is not rechecked:
             freed.setdefault(site, []).append((node.name, None))
-    for site in groups:
-        statements = _fused(sites[site], namespace) if site in sites else _unfused(site)
-        yield from _joined(joins[site], next(statements), freed.get(site, [])) if site in joins else statements
-        yield from freed.get(site, ())
+    by_earlier = {join.earlier: join for join in joins.values()}
+    for node in nodes:
+        if join := by_earlier.get(node):
+            yield from _unless_joining(join, freed.get(join.match.site, []))
+        elif node in groups:
+            statements = _fused(sites[node], namespace) if node in sites else _unfused(node)
+            yield from _joined(joins[node], next(statements), freed.get(node, [])) if node in joins else statements
+            yield from freed.get(node, ())
 
 
 def _unfused(node: Node) -> Iterator[Statement]:
@@ -118,6 +122,15 @@ def _fused(match: Match, namespace: Namespace) -> Iterator[Statement]:
     yield last.name, IfElse(conditions, call, unfused[last]) if conditions else call
 
 
+def _unless_joining(join: Join, freed: list[Statement]) -> Iterator[Statement]:
+    """The earlier layer keeps its place if it can, since that decides the order in which gradients are added."""
+    earlier, is_idle = join.earlier, join.match.fusion.is_idle
+    (input,) = earlier.all_input_nodes
+    yield earlier.name, is_idle and IfElse([Call(is_idle, [Source(input.name)])], _expression(earlier, {}), None)
+    if (input.name, None) in freed and len(input.users) == 1:  # another user may be waiting too
+        yield input.name, IfElse([Source(f"{earlier.name} is None")], Source(input.name), None)
+
+
 def _joined(join: Join, shorter: Statement, freed: list[Statement]) -> Iterator[Statement]:
     """The join's call where its conditions hold, and otherwise the earlier layer and then the `shorter` call."""
     (earlier, match), (name, otherwise) = join, shorter
@@ -125,9 +138,10 @@ def _joined(join: Join, shorter: Statement, freed: list[Statement]) -> Iterator[
     given = [input, *match.call.args[1:]] if match.call else [Source(str(match.nodes[0].target)), input]
     leading = [Source(str(earlier.target)), *given, *match.operands]
     arguments, keywords = _operands((leading, match.call.kwargs if match.call else {}), {})
-    conditions = [*map(Source, match.conditions), Call(match.fusion.accepts, arguments, keywords)]
+    waits = Source(f"{earlier.name} is None")
+    conditions = [waits, *map(Source, match.conditions), Call(match.fusion.accepts, arguments, keywords)]
     yield name, IfElse(conditions, Call(match.fusion.run, arguments, keywords), None)
-    yield earlier.name, IfElse([Source(f"{name} is None")], _expression(earlier, {}), None)
+    yield earlier.name, IfElse([waits, Source(f"{name} is None")], _expression(earlier, {}), Source(earlier.name))
     if (input.name, None) in freed and not any(input in node.all_input_nodes for node in match.nodes):
         yield input.name, None
     yield name, IfElse([Source(f"{name} is not None")], Source(str(name)), otherwise)

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import autotune
 from autotune import ops
+from autotune.runtime import dispatch, fused_calls
 from autotune.watching import FusedCall
 
 OPS = (ops.conv2d_batch_norm, ops.conv2d_batch_norm_relu, ops.conv2d_batch_norm_activation)
@@ -26,7 +27,7 @@ def images():
 
 
 @contextmanager
-def gaining():
+def gaining(hopes=lambda call, kind: True):
     """As if every join had won. Gives the calls of each op, by the end of its name."""
     calls = Counter()
 
@@ -36,12 +37,17 @@ def gaining():
 
     with (
         autotune.configure(on_miss="torch", allow_torch=True),
-        mock.patch.multiple(FusedCall, is_idle=lambda *_: False, serves=lambda *_: True),
+        mock.patch.multiple(FusedCall, _has_hope=hopes, serves=lambda *_: True),
+        mock.patch.object(fused_calls, "_needs_winner", return_value=False),
         mock.patch.object(OPS[0], "nowait", counted(OPS[0])),
         mock.patch.object(OPS[1], "nowait", counted(OPS[1])),
         mock.patch.object(OPS[2], "nowait", counted(OPS[2])),
     ):
-        yield calls
+        dispatch.forget_plans()
+        try:
+            yield calls
+        finally:
+            dispatch.forget_plans()
 
 
 def joins(model, patched, x=None):
@@ -151,6 +157,20 @@ def test_untuned_a_model_makes_the_separate_calls():
         assert served_by(lambda: check_same(model, patched, images())) == ({"relu": 5, "add": 2}, {"torch": 17})
 
 
+def side_by_side(self, x):
+    x = x.sin()
+    first, second = self.conv(x), self.other(x)
+    return self.relu(self.bn(first)) * self.bn2(second)
+
+
+@pytest.mark.parametrize("name", ["relu", "norm"])
+def test_one_convolution_may_wait_for_its_join_while_another_of_the_same_input_does_not(name):
+    pair = with_patched(net(side_by_side, other=nn.Conv2d(4, 4, 1), bn2=nn.BatchNorm2d(4)))
+    with gaining(lambda call, kind: call._name.endswith(name)) as calls:
+        check_same(*pair, images())
+    assert calls == {name: 1}
+
+
 def test_a_recording_has_the_joined_workloads_and_the_separate_ones(tmp_path):
     _, patched = with_patched(Bottleneck().to(memory_format=torch.channels_last))
     with autotune.configure(allow_torch=True), autotune.record(tmp_path / "recorded.yaml"), torch.autocast("cpu"):
@@ -176,3 +196,6 @@ def test_a_fusion_that_has_after_needs_our_layers_and_a_test():
     for options in ({"after": (autotune.nn.Conv2d,)}, {"after": (nn.Conv2d,), "accepts": bool}):
         with pytest.raises(autotune.DefinitionError, match="`after` needs `accepts`, and layers"):
             autotune.register_fusion(autotune.Fusion((autotune.nn.BatchNorm2d,), (), print, **options))
+    relu = autotune.Step("relu", (F.relu,))
+    with pytest.raises(autotune.DefinitionError, match="`is_idle` needs `after`"):
+        autotune.register_fusion(autotune.Fusion((autotune.nn.BatchNorm2d,), (relu,), print, is_idle=bool))

@@ -33,6 +33,10 @@ _RELU = FusedCall(conv2d_batch_norm_relu, partial(_separately, batch_norm_relu))
 _OTHER = FusedCall(conv2d_batch_norm_activation, partial(_separately, batch_norm_activation))
 
 
+def _call_of(activation: str | None) -> FusedCall:
+    return _PLAIN if activation is None else _RELU if activation == "relu" else _OTHER
+
+
 def _arguments(activation: str | None, conv: Any, given: tuple[Any, ...], is_real: bool) -> tuple[Any, ...]:
     """The op's, from a layer and its input or from `F.batch_norm`'s, and then any residual."""
     if isinstance(given[0], torch.nn.Module):
@@ -46,10 +50,7 @@ def _arguments(activation: str | None, conv: Any, given: tuple[Any, ...], is_rea
 
 
 def _accepts(activation: str | None, adds: bool, conv: Any, *given: Any) -> bool:
-    call = _PLAIN if activation is None else _RELU if activation == "relu" else _OTHER
     input = given[isinstance(given[0], torch.nn.Module)]
-    if call.is_idle(input):
-        return False
     if not isinstance(input, Tensor) or input.ndim != 4:
         return False
     if conv.padding_mode != "zeros" or isinstance(conv.padding, str):
@@ -64,7 +65,7 @@ def _accepts(activation: str | None, adds: bool, conv: Any, *given: Any) -> bool
         for each in arguments:
             if isinstance(each, Tensor) and each.requires_grad:
                 return False
-    return call.serves(*arguments)
+    return _call_of(activation).serves(*arguments)
 
 
 def _run(activation: str | None, conv: Any, *given: Any) -> Tensor:
@@ -80,4 +81,4 @@ def register(conv: type[torch.nn.Module]) -> None:
         name = steps[-1].name if steps else None
         run, accepts = partial(_run, name), partial(_accepts, name, ADD in steps)
         for norm in (BatchNorm2d, torch.nn.functional.batch_norm):
-            register_fusion(Fusion((norm,), steps, run, accepts, after=(conv,)))
+            register_fusion(Fusion((norm,), steps, run, accepts, after=(conv,), is_idle=_call_of(name).is_idle))

@@ -164,7 +164,7 @@ class FusedCall:
         """Whether to make the fused call. While a recording is under way it never is, but its workloads are counted."""
         if is_dynamo_compiling():
             tensors = [each for each in arguments if isinstance(each, Tensor)]
-            return bool(tensors) and tracing.is_left_to_us(tensors) and self._ask_for_graph(*arguments)
+            return len(tensors) > 0 and tracing.is_left_to_us(tensors) and self._ask_for_graph(*arguments)
         if self._idle.get(state.active):
             return False
         try:

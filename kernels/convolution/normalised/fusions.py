@@ -50,7 +50,7 @@ def _arguments(activation: str | None, conv: Any, given: tuple[Any, ...], is_rea
 
 
 def _accepts(activation: str | None, adds: bool, conv: Any, *given: Any) -> bool:
-    input = given[isinstance(given[0], torch.nn.Module)]
+    input = given[1] if isinstance(given[0], torch.nn.Module) else given[0]
     if not isinstance(input, Tensor) or input.ndim != 4:
         return False
     if conv.padding_mode != "zeros" or isinstance(conv.padding, str):

@@ -35,7 +35,9 @@ _AS_GOOD = 1.03  # then a range of sizes takes its neighbour's config, and the t
 def finalists(study: Study) -> list[Config]:
     """The fastest few, the fastest with no grid barrier, the default, and stored winners; none that failed."""
     target = study.target
-    timed = sorted((each for each in study.trials.values() if each.time_us), key=lambda each: each.time_us or 0)
+    certain = (target.default, study.incumbent and study.incumbent.config)  # so these stand for their twins
+    timed = [each for each in study.trials.values() if each.time_us]
+    timed.sort(key=lambda each: (each.time_us, each.config not in certain))
     passed = [trial.config for trial in timed]
     distinct: dict[tuple[str, str], Config] = {}
     for trial in (each for each in timed if _may_win(target, each.config)):

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -102,13 +103,20 @@ def test_configs_that_failed_under_a_broken_compiler_are_tried_again(tmp_path, c
     assert [(result.status, result.trials_run) for result in tune(path)] == [("tuned", 1)]
 
 
+def is_worker(process):
+    """Unlike the programs that its server runs while it imports, it has a session of its own."""
+    with suppress(psutil.NoSuchProcess, ProcessLookupError):
+        return process.ppid() != os.getpid() and os.getsid(process.pid) == process.pid
+    return False
+
+
 def test_a_worker_that_died_while_idle_is_not_used_again():
     with WorkerPool() as pool:
         before = set(psutil.Process().children(recursive=True))
         worker = pool.server_for("cuda").fork()
-        while len(started := set(psutil.Process().children(recursive=True)) - before) < 2:
+        while not (forked := [*filter(is_worker, set(psutil.Process().children(recursive=True)) - before)]):
             time.sleep(0.1)
         assert worker.usable()
-        next(process for process in started if process.parent() in started).kill()
+        forked[0].kill()
         assert worker.connection.poll(30)
         assert not worker.usable()

@@ -12,7 +12,9 @@ from autotune.commands.options import ShowOptions
 from autotune.commands.show import show
 from autotune.core.device import choose
 from autotune.manifest.options import TuningOptions
+from autotune.tuning.finals import finalists
 from autotune.tuning.history import History
+from autotune.tuning.study import Study
 from autotune.tuning.target import Target
 
 SOURCE = """
@@ -73,9 +75,16 @@ def test_configs_of_one_program_are_one_trial(first):
     trials = logged_trials(folder / "cache")
     assert (len(trials), sum(each.get("is_twin", False) for each in trials)) == (9, 6)
     assert len({(each["config"]["block"], each["status"], each["time_us"]) for each in trials}) == 3
-    finalists = json.loads(winner_files(folder / "cache")[0].read_text())["finalists"]
-    assert sorted(each["config"]["block"] for each in finalists) == [4, 8]
+    stored = json.loads(winner_files(folder / "cache")[0].read_text())["finalists"]
+    assert sorted(each["config"]["block"] for each in stored) == [4, 8]
     assert [each.trials for each in show(ShowOptions(cache_dir=folder / "cache"), None)] == [3]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_program_is_one_finalist_whichever_of_its_configs_came_first(folder, order):
+    study = Study(Target(entries(manifest(folder))[0], choose("cpu"), folder / "cache", TuningOptions()))
+    study.trials = dict([*study.trials.items()][::order])
+    assert sorted(config["block"] for config in finalists(study)) == [4, 8]
 
 
 def test_the_timeline_has_every_kind_of_process_and_no_row_does_two_things_at_once(first):

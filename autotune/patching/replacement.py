@@ -45,7 +45,8 @@ class _Form(NamedTuple):
 
 def replacement(pattern: Pattern, kinds: Sequence[type], steps: Steps) -> Callable[..., Any]:
     """A function from the operands to a tuple of the results. That of a shortcut gives its one result, or None."""
-    in_torch, on_ops = (_as_written(pattern.name, steps, with_ops) for with_ops in (False, True))
+    in_torch = _as_written(pattern.name, steps, with_ops=False)
+    on_ops = _nothing if pattern.accepts else _as_written(pattern.name, steps, with_ops=True)
     run, is_single = pattern.run, len(steps.results) == 1
     key_of, seen = _key_function(pattern.name, kinds), dict[Any, Any]()
 
@@ -70,8 +71,6 @@ def replacement(pattern: Pattern, kinds: Sequence[type], steps: Steps) -> Callab
             return attempt(run, _dtype(written, steps.is_lowered), *values) if written.is_contiguous() else None
         return None if is_func_transforming() else serve(*values)[0]
 
-    if pattern.accepts:
-        on_ops = _nothing
     serve.__name__ = try_shortcut.__name__ = pattern.name
     return try_shortcut if pattern.accepts else serve
 

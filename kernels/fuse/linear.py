@@ -15,7 +15,7 @@ from autotune import DefinitionError, UnsupportedError
 from ..matmul import backward, cpu, cuda
 from ..matmul.definition import has_no_depth, mm
 from ..matmul.epilogues import Factor, FusedProduct, op_options
-from ..matmul.fused import records_gradient
+from ..pieces.derivatives import records_gradient
 from ..pointwise import routes
 from ..pointwise.formula.steps import in_order
 from ..pointwise.formula.values import Value

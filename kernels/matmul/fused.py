@@ -16,6 +16,7 @@ from torch.nn import functional
 import autotune
 from autotune import ArgumentError, Workload
 
+from ..pieces.derivatives import records_gradient
 from ..pointwise.activations import activation_backward
 from ..pointwise.formula.steps import Formula
 from ..pointwise.formula.values import Value, activated
@@ -66,14 +67,6 @@ def _op(*products: str, **options: Any) -> Any:
     templates = *cuda.fused_templates(_fused_of), *cpu.fused_templates(_fused_of)
     options = op_options(_fused_of, *products) | {"validate": _validate} | options
     return autotune.op(*templates, **options)
-
-
-def records_gradient(*tensors: object) -> bool:
-    if torch.is_grad_enabled():
-        for each in tensors:
-            if isinstance(each, Tensor) and each.requires_grad:
-                return True
-    return False
 
 
 def _argument(saved: Tensor | None, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

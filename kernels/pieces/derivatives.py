@@ -1,4 +1,4 @@
-"""Gradients that PyTorch's autograd works out, for the cases that are too rare to have a kernel."""
+"""Whether a call records a gradient, and gradients by autograd for the cases that are too rare to have a kernel."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -25,3 +25,11 @@ def by_autograd(
     outputs, seeds = zip(*used, strict=True)
     found = torch.autograd.grad(outputs, [*wanted.values()], seeds, create_graph=is_recorded, allow_unused=True)
     return dict.fromkeys(tensors) | dict(zip(wanted, found, strict=True))
+
+
+def records_gradient(*tensors: object) -> bool:
+    if torch.is_grad_enabled():
+        for each in tensors:
+            if isinstance(each, Tensor) and each.requires_grad:
+                return True
+    return False

@@ -14,7 +14,8 @@ from autotune import Pattern, register_pattern
 from autotune.watching import FusedCall
 
 from ..matmul.definition import linear
-from ..matmul.fused import linear_activation, linear_glu, linear_glu_factors, records_gradient
+from ..matmul.fused import linear_activation, linear_glu, linear_glu_factors
+from ..pieces.derivatives import records_gradient
 from ..pointwise.activations import gelu, silu
 from . import gated, spellings
 

@@ -14,6 +14,7 @@ from autotune.watching import FusedCall
 from ...batch_norm.definition import batch_norm, batch_norm_activation, batch_norm_relu
 from ...batch_norm.layers import BatchNorm2d, begin_batch
 from ...batch_norm.steps import ADD, OTHER_ACTIVATIONS, RELU
+from ...pieces.derivatives import records_gradient
 from ...pieces.modules import weight_and_bias
 from ..definition import conv2d
 from .definition import conv2d_batch_norm, conv2d_batch_norm_activation, conv2d_batch_norm_relu
@@ -61,10 +62,8 @@ def _accepts(activation: str | None, adds: bool, conv: Any, *given: Any) -> bool
     if adds and not (isinstance(given[-1], Tensor) and given[-1].is_contiguous(memory_format=torch.channels_last)):
         return False
     arguments = _arguments(activation, conv, given, False)
-    if not arguments[_TRAINING] and torch.is_grad_enabled():  # a backward pass would have to convolve again
-        for each in arguments:
-            if isinstance(each, Tensor) and each.requires_grad:
-                return False
+    if not arguments[_TRAINING] and records_gradient(*arguments):  # a backward pass would have to convolve again
+        return False
     return _call_of(activation).serves(*arguments)
 
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol
 
@@ -291,6 +292,12 @@ class Op:
         for template in self.serving(workload, device, generic):
             if (config := template.default_config(workload, device, self._label(template, device.kind))) is not None:
                 yield config
+
+    def guesses(self, workload: Workload, device: Device) -> Iterator[Config]:
+        """The templates take turns."""
+        templates = self.serving(workload, device)
+        lists = [each.guessed_configs(workload, device, self._label(each, device.kind)) for each in templates]
+        return (config for turn in zip_longest(*lists) for config in turn if config is not None)
 
     def default_config(self, workload: Workload, device: Device) -> Config | None:
         """None if no template covers the workload."""

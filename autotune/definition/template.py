@@ -58,6 +58,13 @@ class Template:
             "By default, the first valid config."
         ),
     ] = None
+    guesses: Annotated[
+        Callable[..., Sequence[Config]] | None,
+        Option(
+            "A callback that lists other promising configs, the best first, as a cost model can. A search tries "
+            "them after the defaults, in up to half of its trials."
+        ),
+    ] = None
     covers: Annotated[
         Callable[..., bool] | None, Option("A callback that tells whether the template can serve a workload at all.")
     ] = None
@@ -246,12 +253,18 @@ class Template:
             declared = self._default(workload, device)
             if declared is None:
                 return None
-            config = {**{name: values[0] for name, values in branch.knobs.items()}, **spelled(declared)}
-            if config not in branch and (listed := {**label, **spelled(declared)}) in branch:
-                return listed  # other configs of the list have more knobs
-            if branch.valid(config):
+            if (config := _completed(declared, branch, label)) in branch or branch.valid(config):
                 return config
         return next(iter(branch), None)
+
+    def guessed_configs(self, workload: Workload, device: Device, label: Config) -> list[Config]:
+        """They may lie outside the space."""
+        if self.guesses is None:
+            return []
+        branch, guesses = self.branch(workload, device, {}, label), evaluate(self.guesses, self.facts(workload, device))
+        if isinstance(guesses, Mapping) or not all(isinstance(each, Mapping) for each in guesses):
+            raise DefinitionError(f"{self.name}: guesses gives a list of configs, not {guesses!r}")
+        return [_completed(each, branch, label) for each in guesses]
 
     def _default(self, workload: Workload, device: Device) -> Config | None:
         return evaluate(self.default, self.facts(workload, device))
@@ -309,6 +322,12 @@ class Template:
         else:
             made = configs(*(inputs[name] for name in given))
         return made if isinstance(made, Mapping) else list(made)
+
+
+def _completed(declared: Config, branch: Branch, label: Config) -> Config:
+    """A knob that is left out takes its first value, unless only other configs of a list have that knob."""
+    config = {**{name: values[0] for name, values in branch.knobs.items()}, **spelled(declared)}
+    return listed if config not in branch and (listed := {**label, **spelled(declared)}) in branch else config
 
 
 def _distinct(values: Sequence[Any]) -> list[Any]:

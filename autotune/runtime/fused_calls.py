@@ -28,6 +28,7 @@ Calls = list[tuple[Op, Workload]]
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _KINDS = ("cpu", "cuda") if torch.version.cuda else ("cpu",)
+_FIRST = "<the first tensor>"  # marks a graph's question as a `_Shape`
 
 
 class _Layout(NamedTuple):
@@ -94,6 +95,18 @@ class _Question:
         return memory.as_strided(layout.shape, layout.strides, layout.offset).requires_grad_(layout.requires_grad)
 
 
+class _Shape(NamedTuple):
+    """A compiled graph's question about the op's first tensor alone."""
+
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, first: Tensor) -> _Shape | str:
+        if first.is_nested or compiling.is_symbolic([first.shape]):
+            return "its sizes are symbolic"
+        return cls(tuple(compiling.example(first.shape)))
+
+
 class _Listener(library.OperatorMode):
     def __init__(self) -> None:
         super().__init__()
@@ -143,7 +156,7 @@ class FusedCall:
         self._idle: dict[settings.Settings | None, bool] = {}
         self._shapes: dict[settings.Settings | None, set[tuple[Any, ...]] | None] = {}  # of winners; None allows any
         self._verdicts: dict[Hashable, _Verdict] = {}
-        self._compiled: dict[str, tuple[_Question | str | None, settings.Settings]] = {}  # by its answer's name
+        self._compiled: dict[str, tuple[_Question | _Shape | str | None, settings.Settings]] = {}  # by its answer
         self._number = len(_instances)
         _instances.append(self)
         dispatch.after_forgetting.append(self._forget)
@@ -151,7 +164,7 @@ class FusedCall:
     def is_idle(self, first: Any = None) -> bool:
         """Whether it is known that `serves` is false for any arguments, or for any with this as the op's `first`."""
         if is_dynamo_compiling():
-            return not self._ask_for_graph()
+            return not self._ask_for_graph() or (isinstance(first, Tensor) and not self._ask_for_graph(_FIRST, first))
         if (idle := self._idle.get(state.active)) is None:
             idle = self._find_if_idle()
         if idle or type(first) not in _PLAIN or first.is_nested:
@@ -197,11 +210,13 @@ class FusedCall:
         return self._idle[active]
 
     @torch_private.never_compiled
-    def _find_shapes(self) -> None:
+    def _find_shapes(self) -> set[tuple[Any, ...]] | None:
         active, winners = settings.current(), Winners(settings.current().cache_dir)
-        is_fixed = _needs_winner() and not any(op.varies or op.dynamic for op in self._ops)
-        found = (each for op in self._ops for each in winners.shapes(op.name, op.tensor_names[0]))
-        self._shapes[active] = set(found) if is_fixed else None
+        if active not in self._shapes:
+            is_fixed = _needs_winner() and not any(op.varies or op.dynamic for op in self._ops)
+            found = (each for op in self._ops for each in winners.shapes(op.name, op.tensor_names[0]))
+            self._shapes[active] = set(found) if is_fixed else None
+        return self._shapes[active]
 
     def _key(self, arguments: Sequence[Any]) -> Hashable:
         key = [state.active or settings.current(), torch.get_num_threads(), torch.is_grad_enabled()]
@@ -231,9 +246,12 @@ class FusedCall:
         names = [op.name for op in self._ops if op.templates_for(kind)]
         return any(not needs_winner or Winners(active.cache_dir).has_any(name, kind) for name in names)
 
-    def _verdict(self, question: _Question | str | None, may_tune: bool = False) -> _Verdict:
+    def _verdict(self, question: _Question | _Shape | str | None, may_tune: bool = False) -> _Verdict:
         if question is None:
             return _Verdict("it is idle" if self._find_if_idle() else None)
+        if isinstance(question, _Shape):
+            shapes = self._find_shapes()
+            return _Verdict(None if shapes is None or question.sizes in shapes else "no winner has its shape")
         if isinstance(question, str):
             return _Verdict(question)
         if not self._has_hope(kind := question.place.type):
@@ -319,7 +337,11 @@ def _answer_for_graph(function: Any, values: Sequence[Any]) -> str:
     torch_private.drop_guards(guards.needless)
     (number, *arguments), active = values, settings.current()
     with watching.unwatched():
-        question = _Question.of(arguments, is_compiled=True) if arguments else None
+        question: _Question | _Shape | str | None = None
+        if arguments and isinstance(arguments[0], str) and arguments[0] == _FIRST:
+            question = _Shape.of(arguments[1])
+        elif arguments:
+            question = _Question.of(arguments, is_compiled=True)
     call, name = _instances[number], digest([number, repr(question)])
     if active.label + name not in call._compiled or environment.recordings():
         call._compiled[active.label + name] = question, active

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from itertools import islice
 
 from ..checking.given import GIVEN, knows_valid_inputs
 from ..core.space import Config, config_key
@@ -49,8 +50,11 @@ class Study:
         first = [config for config in (target.default, *retries) if config is not None]
         tried = len(self.trials) + len(retries)
         if not self.was_finished:  # each strategy gets its own best guess, so that a poor first draw cannot rule it out
-            guesses = target.op.default_configs(target.workload, target.device)
-            first += [config for config in guesses if config in target.space][: max(options.trials - tried, 0)]
+            defaults = list(target.op.default_configs(target.workload, target.device))
+            guesses = (each for each in target.op.guesses(target.workload, target.device) if each not in defaults)
+            opening = [each for each in defaults if each in target.space]
+            opening += islice((each for each in guesses if each in target.space), options.trials // 2)
+            first += opening[: max(options.trials - tried, 0)]
         if options.force and winner and target.includes(winner.config):
             first.append(winner.config)
         budget = tried if self.was_finished and self.trials else options.trials  # the first only makes up its retries

@@ -96,6 +96,15 @@ def test_it_is_idle_for_a_shape_that_no_winner_has(cache):
     assert not ALONE.is_idle(X[:4])
 
 
+def test_a_compiled_graph_too_is_idle_for_a_shape_that_no_winner_has(cache):
+    compiled = torch.compile(lambda x: x + ALONE.is_idle(x), backend="eager", fullgraph=True, dynamic=False)
+    store(cache, joined, 10, 100)
+    assert torch.equal(compiled(X), X)
+    assert torch.equal(compiled(X[:4]), X[:4] + 1)
+    store(cache, joined, 10, 100, X[:4])
+    assert torch.equal(compiled(X[:4]), X[:4])
+
+
 def test_a_checkpoint_does_not_see_the_question():
     def step(x):
         return x.sin() if ALONE.serves(x) else x.cos()

@@ -47,6 +47,7 @@ _IM2COL = _template(
     covers=im2col_configs.covers,
     valid=im2col_configs.valid,
     default=im2col_configs.default,
+    guesses=im2col_configs.guesses,
     layouts=im2col_configs.layouts,
     scratch=["partials"],
 )
@@ -55,6 +56,7 @@ _FOLDED = _template(
     covers=folded_configs.covers,
     valid=folded_configs.valid,
     default=folded_configs.default,
+    guesses=folded_configs.guesses,
     scratch=["images", "filters", "partials", "not_finite"],
     zeroed=["not_finite"],
 )

@@ -43,3 +43,7 @@ def default(workload: Workload, device: Device) -> dict[str, Any] | None:
     if workload.op in ROLES and is_better_in_place(workload):  # a fused op has no other strategy
         return None
     return defaults.best(product_of(workload), device, may_swap=True)
+
+
+def guesses(workload: Workload, device: Device) -> list[dict[str, Any]]:
+    return defaults.guesses(defaults.candidates(product_of(workload), device, may_swap=True), is_product=True)

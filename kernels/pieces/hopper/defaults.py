@@ -1,9 +1,9 @@
-"""The config of an untuned call: of a few good tiles, the one that a model of the card finds fastest."""
+"""Of a few good tiles, those that a model of the card finds fastest: for an untuned call, and to open a search."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -36,6 +36,9 @@ _LATENCY, _STEP, _EPILOGUE, _CLUSTER, _SECOND_LAUNCH = 900, 150, 370, 2400, 1300
 _TRANSPOSE = 3  # for each row and column of a stage
 _UNSTAGED = 3  # how much longer single elements take to store
 _EXPOSED = 0.27  # the share of an epilogue that alternating does not hide
+
+_GUESSES = 8
+_ALIKE = 1.05  # a config's handicap for each guess that has its tile, since the model errs alike on those
 
 
 def candidates(product: Product, device: Device, may_swap: bool) -> Iterator[Tiling]:
@@ -81,4 +84,23 @@ def _best(product: Product, device: Device, may_swap: bool) -> Tiling | None:
 
 def best(product: Product, device: Device, may_swap: bool = False) -> dict[str, Any] | None:
     tiling = _best(product, device, may_swap)
-    return None if tiling is None else {name: getattr(tiling, name) for name in KNOBS if may_swap or name != "swap"}
+    return None if tiling is None else config_of(tiling, may_swap)
+
+
+def config_of(tiling: Tiling, may_swap: bool = False) -> dict[str, Any]:
+    config = {name: getattr(tiling, name) for name in KNOBS if may_swap or name != "swap"}
+    return config | ({"splits": "tail"} if tiling.splits_tail else {}) | ({"trim": True} if tiling.trim else {})
+
+
+def guesses(tilings: Iterable[Tiling], is_product: bool = False) -> list[dict[str, Any]]:
+    """The fastest few, and among them the knobs that the model does not know. Only a product can swap or trim."""
+    times, chosen = {each: cycles(each) for each in tilings}, list[Tiling]()
+    tails = {tail: time for each, time in times.items() if (tail := each._replace(splits_tail=True)).splits == 1}
+    while times and len(chosen) < _GUESSES:
+        chosen.append(pick := min(times, key=times.__getitem__))
+        times = {each: time * _ALIKE ** (each.tile == pick.tile) for each, time in times.items() if each != pick}
+    if valid := [each for each in tails if each.is_valid()]:
+        chosen.insert(2, min(valid, key=lambda each: tails[each] * (1 - (1 - 1 / each.tail().shares) / each.turns)))
+    trimmed = (each._replace(trim=True) for each in chosen[:2] if is_product)
+    chosen[1:1] = itertools.islice((each for each in trimmed if each.is_valid()), 1)
+    return [config_of(each, is_product) for each in chosen]

@@ -71,6 +71,10 @@ class Tiling(NamedTuple):
         return (self.product.columns, self.product.rows) if self.swap else (self.product.rows, self.product.columns)
 
     @property
+    def tile(self) -> tuple[int, int, bool]:
+        return self.rows, self.columns, self.swap
+
+    @property
     def width(self) -> int:
         """The columns of the result in a tile."""
         return self.columns // self.product.factors

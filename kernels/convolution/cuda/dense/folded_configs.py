@@ -63,3 +63,7 @@ valid = valid_for(lambda workload: product_of(problem_of(workload)))
 
 def default(workload: Workload, device: Device) -> dict[str, Any] | None:
     return defaults.best(product_of(problem_of(workload)), device)
+
+
+def guesses(workload: Workload, device: Device) -> list[dict[str, Any]]:
+    return defaults.guesses(defaults.candidates(product_of(problem_of(workload)), device, may_swap=False))

@@ -263,3 +263,7 @@ def default(workload: Workload, device: Device) -> dict[str, Any] | None:
         if of_halo(workload, device):
             return None
     return defaults.best(product_of(problem), device)
+
+
+def guesses(workload: Workload, device: Device) -> list[dict[str, Any]]:
+    return defaults.guesses(defaults.candidates(product_of(problem_of(workload)), device, may_swap=False))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from autotune import Device, TensorSpec, Workload
 
 from ....pieces.hopper import defaults
 from ....pieces.hopper.product import Product
-from ....pieces.hopper.tiling import KNOBS, Tiling
+from ....pieces.hopper.tiling import Tiling
 from ...cuda.dense import folded_configs, im2col_configs
 from ...problem import Problem, problem_of
 from ..problem import layouts
@@ -33,10 +33,14 @@ class StripTiling(Tiling):
         return self.swizzle == 1 and self.clusters > 0 and super().is_valid() and self.is_staged and not self.is_split
 
 
+def _in_strips(product: Product, device: Device) -> Iterator[StripTiling]:
+    tilings = (StripTiling(*each._replace(swizzle=1)) for each in defaults.candidates(product, device, may_swap=False))
+    return filter(StripTiling.is_valid, tilings)
+
+
 @lru_cache(maxsize=256)
 def _best_strips(product: Product, device: Device) -> StripTiling | None:
-    tilings = (StripTiling(*each._replace(swizzle=1)) for each in defaults.candidates(product, device, may_swap=False))
-    return min(filter(StripTiling.is_valid, tilings), key=defaults.cycles, default=None)
+    return min(_in_strips(product, device), key=defaults.cycles, default=None)
 
 
 def _reads_every_pixel(problem: Problem) -> bool:
@@ -68,7 +72,12 @@ class Strategy(NamedTuple):
         if not workload["training"]:
             return defaults.best(product, device)
         tiling = _best_strips(product, device)
-        return None if tiling is None else {name: getattr(tiling, name) for name in KNOBS if name != "swap"}
+        return None if tiling is None else defaults.config_of(tiling)
+
+    def guesses(self, workload: Workload, device: Device) -> list[dict[str, Any]]:
+        if not workload["training"]:
+            return list(self.configs.guesses(workload, device))
+        return defaults.guesses(_in_strips(self.configs.product_of(problem_of(workload)), device))
 
     def tiling(self, workload: Workload, device: Device, knobs: Mapping[str, Any]) -> Tiling:
         kind = StripTiling if workload["training"] else Tiling

@@ -26,11 +26,13 @@ def quick_time(sampler: Sampler, best_us: float | None, before_each: Callable[[]
     return statistics.median_low(samples)
 
 
-def interleave(samplers: Mapping[Key, Sampler], before_each: Callable[[Key], None]) -> dict[Key, list[float]]:
+def interleave(
+    samplers: Mapping[Key, Sampler], before_each: Callable[[Key], None], is_rough: bool = False
+) -> dict[Key, list[float]]:
     """Samples taken in rounds of shuffled order, so that drift in clocks or load falls on all contenders alike."""
     samples: dict[Key, list[float]] = {key: [] for key in samplers}
     order, shuffler, start = list(samplers), random.Random(0), time.monotonic()
-    for done in range(_MOST_ROUNDS):
+    for done in range(_FEWEST_ROUNDS if is_rough else _MOST_ROUNDS):
         if done >= _FEWEST_ROUNDS and time.monotonic() - start > _ROUND_SECONDS:
             break
         shuffler.shuffle(order)

@@ -120,7 +120,7 @@ def _host_times(trials: Trials, times: Mapping[int | str, Summary]) -> dict[str,
     samplers = {key: sampler(key) for key, each in times.items() if each.time_us < _HIDES_HOST_US}
     return {
         key if isinstance(key, str) else config_key(candidates[key].config): round(each.time_us, 2)
-        for key, each in trials.time_in_turns(samplers).items()
+        for key, each in trials.time_in_turns(samplers, is_rough=True).items()  # only a gap of a tenth counts
     }
 
 
@@ -207,7 +207,7 @@ class Trials:
             attempt(lambda index, candidate: evaluator.check(candidate, case))  # noqa: B023, F821
             del case  # before the next one is made
 
-    def time_in_turns(self, samplers: Mapping[Key, timer.Sampler]) -> dict[Key, Summary]:
+    def time_in_turns(self, samplers: Mapping[Key, timer.Sampler], is_rough: bool = False) -> dict[Key, Summary]:
         """A key is a candidate's index, or the name of a baseline."""
 
         def before(key: Key) -> None:
@@ -215,7 +215,7 @@ class Trials:
 
         watching = watching_cores(self.task.device, lambda message: self.report.send(Warned(message)))
         with timeline.span("time in turns", contenders=len(samplers)), watching:
-            return {key: Summary.of(samples) for key, samples in interleave(samplers, before).items()}
+            return {key: Summary.of(samples) for key, samples in interleave(samplers, before, is_rough).items()}
 
 
 @contextmanager

@@ -34,6 +34,10 @@ Differ = Callable[[Results, Results], str | None]
 """How the first results miss the second, or None."""
 
 
+def unsteady(where: str, flaw: str) -> str:
+    return f"{UNSTEADY} {where}: {flaw}; it has a race, or reads an output before it writes it"
+
+
 def is_lost_vote(message: str) -> bool:
     return message.startswith((OUTVOTED, TIED))
 
@@ -142,8 +146,7 @@ class Poll(Generic[Voter]):
         leaders = [group for group in whole if self._votes(group) == most]
         is_waived = not self._binding and (len(leaders) != 1 or most <= len(self._unsteady))
         for voter, flaw in self._unsteady:
-            cause = f"{UNSTEADY} {self._where}: {flaw}; it has a race, or reads an output before it writes it"
-            yield voter, is_waived, UNDECIDED if is_waived else cause
+            yield voter, is_waived, UNDECIDED if is_waived else unsteady(self._where, flaw)
         for group in self._groups:
             if is_waived or leaders == [group]:
                 verdict = True, UNDECIDED if is_waived else AGREES if most > 1 else ALONE

@@ -250,7 +250,9 @@ class LocalExecutor:
                 self._build(pipeline, config)
         elif not self._pool.is_running_on(pipeline.card):
             warn_if_busy(pipeline.card, workers=1)
-            self._run(pipeline, configs + voters, partial(measure.time_finalists, logs=True, voters=len(voters)))
+            is_suspect = any(trial.status == "wrong" for trial in study.trials.values())
+            job = partial(measure.time_finalists, logs=True, voters=len(voters), is_suspect=is_suspect)
+            self._run(pipeline, configs + voters, job)
 
     def candidate(self, target: Target, config: Config) -> Candidate:
         return target.task.candidate(config, target.built[config_key(config)])

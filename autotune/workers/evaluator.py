@@ -10,8 +10,9 @@ from statistics import fmean
 from typing import Any
 
 from ..backends.request import Request
+from ..checking.agreement import unsteady
 from ..checking.cases import BETWEEN, Case
-from ..checking.check import POISONS
+from ..checking.check import POISONS, WrongResultError
 from ..checking.compare import compare
 from ..checking.existing import KernelChecks
 from ..checking.tensors import Allocation
@@ -20,7 +21,7 @@ from ..core.workload import TensorSpec, Workload
 from ..runtime import kernels
 from ..runtime.launch import Launch, make_launch
 from ..timing.timer import Call, Sampler, Stopwatch, floor_us, waits_for_device
-from .checker import Checker
+from .checker import Checker, where
 from .task import Candidate, Task
 
 _SMALL_BYTES = 32 << 20  # below this, every candidate meets every case; above, only finalists do
@@ -86,6 +87,14 @@ class Evaluator(Checker):
                 before_each()
                 self.check(candidate, case)
             self._passed.add(key)
+
+    def check_again(self, candidate: Candidate) -> None:
+        """On the first case. With no reference, two runs must agree."""
+        case = self.cases[0]
+        if self.op.has_reference:
+            self.check(candidate, case)
+        elif self.is_binding and (flaw := self.ballot(candidate.config, self.kernel(candidate), case).flaw):
+            raise WrongResultError(unsteady(where(case), flaw))
 
     def launch(self, candidate: Candidate) -> Launch:
         return make_launch(self.task.request(candidate.config), self.kernel(candidate))

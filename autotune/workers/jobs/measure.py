@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -31,6 +32,7 @@ from ..task import Candidate, Task
 from . import vote
 
 _HIDES_HOST_US = 300  # behind a kernel this long, no call keeps the card waiting
+_MOST_REPEATS, _REPEAT_SECONDS = 64, 2.0  # of each finalist's check, and for them all
 
 _evaluators: dict[str, Evaluator] = {}  # they stay between jobs, since searches take turns
 
@@ -54,16 +56,22 @@ def measure(report: Reporter, sent: SentTask, candidates: Sequence[Candidate], b
 
 
 def time_finalists(
-    report: Reporter, sent: SentTask, candidates: Sequence[Candidate], logs: bool, voters: int = 0
+    report: Reporter,
+    sent: SentTask,
+    candidates: Sequence[Candidate],
+    logs: bool,
+    voters: int = 0,
+    is_suspect: bool = False,
 ) -> None:
     """Check the finalists on every case and, if all pass, time them in turns with PyTorch.
 
-    The last `voters` of the candidates are no finalists, and are only checked.
+    The last `voters` of the candidates are no finalists, and are only checked. A search `is_suspect` if any of its
+    configs has been wrong.
     """
     with holding_device(report, sent, candidates, logs) as trials:
         evaluator, count = trials.evaluator, len(candidates) - voters
         with timeline.span("check on every case", configs=len(candidates)):
-            checks = trials.check_every_case(range(len(candidates)))
+            checks = trials.check_every_case(range(len(candidates)), range(count), is_suspect)
         samplers: dict[int | str, timer.Sampler] = {}
         for index, candidate in enumerate(candidates[:count]):
             if trials.failed.isdisjoint(range(count)):
@@ -179,7 +187,9 @@ class Trials:
             if not harmless:  # a CUDA error sticks to its context
                 raise UnsoundError from error
 
-    def check_every_case(self, indices: Sequence[int]) -> dict[int, str]:
+    def check_every_case(
+        self, indices: Sequence[int], finalists: Sequence[int] = (), is_suspect: bool = False
+    ) -> dict[int, str]:
         """Those that pass get their proofs stored. After a vote, it says how each has passed."""
         by_task: dict[str | None, list[int]] = {}
         for index in (each for each in indices if each not in self.failed):
@@ -187,6 +197,8 @@ class Trials:
         for group in by_task.values() if self.task.op.has_reference or not self.votes else ():
             self._check_cases(self.evaluator_of(self.candidates[group[0]]), group)
         checks = vote.decide(self, indices) if self.votes else {}
+        if (is_suspect or self.failed) and self.failed.isdisjoint(finalists):
+            self._look_for_races(finalists)
         for group in by_task.values():
             evaluator = self.evaluator_of(self.candidates[group[0]])
             task = evaluator.task
@@ -206,6 +218,17 @@ class Trials:
         for case in evaluator.other_cases():
             attempt(lambda index, candidate: evaluator.check(candidate, case))  # noqa: B023, F821
             del case  # before the next one is made
+
+    def _look_for_races(self, indices: Sequence[int]) -> None:
+        """A race that made one config wrong may be in the others too, and show more seldom there."""
+        for index in indices:
+            candidate, end = self.candidates[index], time.monotonic() + _REPEAT_SECONDS / len(indices)
+            evaluator = self.evaluator_of(candidate)
+            for _ in range(_MOST_REPEATS):
+                if index in self.failed or time.monotonic() > end:
+                    break
+                with self.blaming(index):
+                    evaluator.check_again(candidate)
 
     def time_in_turns(self, samplers: Mapping[Key, timer.Sampler], is_rough: bool = False) -> dict[Key, Summary]:
         """A key is a candidate's index, or the name of a baseline."""

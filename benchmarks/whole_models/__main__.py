@@ -33,6 +33,7 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="by default all")
     add("--stages", nargs="+", choices=STAGES, default=list(STAGES), help="by default both")
     add("--models", nargs="+", default=list(MODELS), metavar="NAME[@BATCH]", help="timm's, or transformers:TYPE")
+    add("--liger", action="store_true", help="also time the Llama in eager with Liger-Kernel, which must be installed")
     add("--device", choices=["cuda", "cpu"], default="cuda" if os.path.exists("/dev/nvidiactl") else "cpu")
     add = parser.add_argument_group("variations, which the targets do not cover").add_argument
     add("--nchw", action="store_true", help="in place of channels-last")

@@ -15,7 +15,7 @@ import torch
 from plan import Job, Setup
 from turns import Turn
 
-_PACKAGES = ("torch", "triton", "tilelang", "timm", "transformers", "tilelang-autotune")
+_PACKAGES = ("torch", "triton", "tilelang", "timm", "transformers", "liger-kernel", "tilelang-autotune")
 
 
 def _machine(device: str) -> dict[str, Any]:

@@ -60,6 +60,9 @@ def steps(turn: Turn) -> None:
     patched = plain.twin().patched(turn.setup)
     Trainer(patched).step()  # its kernels are built while the unpatched model compiles
     trainers = {"unpatched": Trainer(plain, job.part), "patched": Trainer(patched, job.part)}
+    if turn.setup.liger and (job.name, job.part, job.device) == ("llama", "eager", "cuda"):
+        trainers["liger"] = Trainer(plain.twin().with_liger())
+        _seconds(turn, trainers["liger"], _WARM_STEPS)
     turn.free_memory()
     _seconds(turn, trainers["unpatched"], _WARM_STEPS if job.device == "cuda" else 1)
     if job.part != "eager":
@@ -81,6 +84,8 @@ def steps(turn: Turn) -> None:
         "served_by": served_by(trainers["patched"].step),  # a replayed graph counts nothing
         "input_shape": list(next(iter(plain.batches[0].values())).shape),
     }
+    if "liger" in trainers:
+        figures["over_liger"] = ratio_of(wall["patched"], wall["liger"])["ratio"]
     if job.part == "graphs":
         figures["graphs_skipped"] = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     turn.tell(**figures)

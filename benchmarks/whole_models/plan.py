@@ -39,6 +39,7 @@ class Setup(NamedTuple):
     seconds: float
     tune_seconds: float
     kernel_times: bool
+    liger: bool
 
     @property
     def variations(self) -> dict[str, Any]:

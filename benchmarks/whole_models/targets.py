@@ -68,6 +68,15 @@ def _steps(document: Document, device: str, mode: str, tuned: bool) -> Iterator[
                 1.02,
                 remark,
             )
+            if "liger" in peaks:
+                yield _line(f"{way}, time over Liger-Kernel's: {name}", result, result["over_liger"], 1.0)
+                yield _line(
+                    f"{way}, memory over Liger-Kernel's: {name}", result, peaks["patched"] / peaks["liger"], 1.0
+                )
+        if times := result.get("kernel_ms"):
+            limit = 0.9 if (mode, name) == ("eager", "vit_base_patch16_224") else None
+            ratio = times["patched"] / times["unpatched"]
+            yield _line(f"{way}, kernels' time over unpatched: {name}", result, ratio, limit)
 
 
 def _others(document: Document, device: str) -> Iterator[Line]:

@@ -4,8 +4,11 @@ import copy
 import itertools
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from plan import MODELS, Setup, split_name
@@ -25,6 +28,7 @@ class Subject:
     loss: Callable[[Callable[..., Any], Batch], Tensor]
     device: str
     autocast: torch.dtype | None
+    scope: Callable[[], AbstractContextManager[Any]] = nullcontext  # of each forward pass
 
     def twin(self) -> "Subject":
         return replace(self, model=copy.deepcopy(self.model))
@@ -35,6 +39,17 @@ class Subject:
 
         autotune.patch(self.model, fuse=not setup.no_fuse, only=getattr(nn, setup.only or "Module"), verbose=False)
         return self
+
+    def with_liger(self) -> "Subject":
+        """In place. Liger-Kernel also replaces globals, which the other models of this process must not see."""
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+        from transformers.models.llama import modeling_llama
+
+        own = dict(vars(modeling_llama))
+        apply_liger_kernel_to_llama(model=self.model)
+        replaced = {name: each for name, each in vars(modeling_llama).items() if each is not own.get(name)}
+        vars(modeling_llama).update(own)
+        return replace(self, scope=partial(mock.patch.multiple, modeling_llama, **replaced))
 
     def in_layout(self, layout: torch.memory_format) -> "Subject":
         self.model.to(memory_format=layout)
@@ -66,7 +81,7 @@ class Trainer:
         subject = self.subject
         if self._has_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        with torch.autocast(subject.device, subject.autocast, enabled=subject.autocast is not None):
+        with subject.scope(), torch.autocast(subject.device, subject.autocast, enabled=subject.autocast is not None):
             loss = subject.loss(self._forward, next(self._batches))
         loss.backward()
         self._optimizer.step()

@@ -266,9 +266,16 @@ class FusedCall:
         if not (all(spec.numel for spec in workload.present.values()) and op.serving(workload, device)):
             return _Verdict(f"no {kind} template covers {summarise(workload)}")
         if folders := environment.recordings():
-            counters = [misses.handler().counter(folders, *each, kind) for each in _with_backward(op, workload)]
+            counters = [misses.handler().counter(folders, *each, kind) for each in self._unseen(question, op, workload)]
             return _Verdict("a recording is under way", counters)
         return _Verdict(self._why_not(question, op, workload, may_tune))
+
+    def _unseen(self, question: _Question, op: Op, workload: Workload) -> Calls:
+        """The fused call and its backward pass, less the calls that the separate ones' backward pass will count."""
+        seen: set[str] = set()
+        with suppress(Exception):  # the separate calls are about to raise it themselves
+            seen = {each.key for call in question.calls_of(self._separate) for _, each in backward_calls(*call)}
+        return [call for call in _with_backward(op, workload) if call[1].key not in seen]
 
     def _why_not(self, question: _Question, fused_op: Op, fused: Workload, may_tune: bool) -> str | None:
         active, device = settings.current(), describe(question.place)

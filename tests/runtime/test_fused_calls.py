@@ -28,6 +28,7 @@ def twin(name, **options):
 
 
 joined, lazy = twin("joined", backward=gradient), twin("lazy", torch_if_untuned=True)
+apart = twin("apart", backward=gradient)
 X = torch.randn(8, 16)
 ALONE = FusedCall(joined, lambda x: scaled_sine(scaled_sine(x)).relu())
 
@@ -122,6 +123,15 @@ def test_a_recording_gets_the_fused_workloads_and_runs_the_separate_ones(tensors
         assert not any(call.serves(x) for _ in range(3))
     recorded = yaml.safe_load((tmp_path / "calls.yaml").read_text())
     assert [recorded[name]["workloads"][0]["calls"] for name in ("joined", "scaled_sine")] == [3, 3]
+
+
+def test_a_recording_counts_once_a_backward_call_that_both_sides_make(tmp_path):
+    call, x = FusedCall(joined, apart), X.clone().requires_grad_()
+    with autotune.record(tmp_path / "calls.yaml"):
+        assert not call.serves(x)
+        apart(x).backward(X)
+    recorded = yaml.safe_load((tmp_path / "calls.yaml").read_text())
+    assert [row["calls"] for row in recorded["scaled_sine"]["workloads"]] == [1]
 
 
 def test_a_compiled_graph_follows_tuning(cache):

@@ -59,7 +59,7 @@ class Template:
         ),
     ] = None
     guesses: Annotated[
-        Callable[..., Sequence[Config]] | None,
+        Callable[..., Iterable[Config] | None] | None,
         Option(
             "A callback that lists other promising configs, the best first, as a cost model can. A search tries "
             "them after the defaults, in up to half of its trials."
@@ -259,11 +259,11 @@ class Template:
 
     def guessed_configs(self, workload: Workload, device: Device, label: Config) -> list[Config]:
         """They may lie outside the space."""
-        if self.guesses is None:
+        if (given := evaluate(self.guesses, self.facts(workload, device))) is None:
             return []
-        branch, guesses = self.branch(workload, device, {}, label), evaluate(self.guesses, self.facts(workload, device))
-        if isinstance(guesses, Mapping) or not all(isinstance(each, Mapping) for each in guesses):
-            raise DefinitionError(f"{self.name}: guesses gives a list of configs, not {guesses!r}")
+        branch, guesses = self.branch(workload, device, {}, label), list(given)
+        if not all(isinstance(each, Mapping) for each in guesses):
+            raise DefinitionError(f"{self.name}: guesses gives a list of configs, not {given!r}")
         return [_completed(each, branch, label) for each in guesses]
 
     def _default(self, workload: Workload, device: Device) -> Config | None:

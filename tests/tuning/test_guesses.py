@@ -30,13 +30,14 @@ def opening(guesses, trials, cache):
 
 def test_they_follow_the_default_in_up_to_half_of_the_trials(cache):
     def guesses(x):
-        return [{"block": each} for each in (1, x.shape[0], 999, 7, 8, 9, 10)]
+        return ({"block": each} for each in (1, x.shape[0], 999, 7, 8, 9, 10))
 
     asked = opening(guesses, 6, cache)
     assert asked[:4] == [(1, False), (30, False), (7, False), (8, False)]
     assert len(asked) == 6
     assert (9, False) not in asked
     assert opening(guesses, 1, cache) == [(1, False)]
+    assert opening(lambda: None, 6, cache) == opening(None, 6, cache)
 
 
 def test_a_single_config_is_refused(cache):

@@ -314,7 +314,8 @@ RANKS = """
     rank = next((rank for rank in range(1, ranks) if os.fork() == 0), 0)
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=ranks)
     torch.manual_seed(rank)
-    plain = torch.nn.Sequential(torch.nn.Linear(5, 6), torch.nn.BatchNorm1d(6))
+    # With 6 channels, g++ 12 drops a rounding, the check refuses the default config, and a third kernel is built.
+    plain = torch.nn.Sequential(torch.nn.Linear(5, 8), torch.nn.BatchNorm1d(8))
     x, results = torch.randn(7, 5), []
     patched = copy.deepcopy(plain)
     autotune.patch(patched[1])
@@ -341,7 +342,8 @@ def test_eight_ranks_of_ddp_agree_with_torch_and_build_once(tmp_path):
     }
     ranks = python(RANKS, tmp_path, **environment)
     assert [rank["default"] for rank in ranks] == [4] * 8
-    assert sum(rank["built"] for rank in ranks) in (1, 2)  # the forward and the backward kernel
+    assert len([*tmp_path.glob("cache/binaries/*.so")]) == 2  # the forward and the backward kernel
+    assert sum(rank["built"] for rank in ranks) in (1, 2)
 
 
 @pytest.mark.gpu

@@ -53,3 +53,12 @@ def test_those_of_the_hopper_loop_are_valid_and_have_several_tiles(name):
             assert len({(each["rows"], each["columns"]) for each in guesses}) > 1
         else:
             assert entry.op.name == "sum_to_shape"
+
+
+def test_a_few_rows_of_tiles_meet_a_large_weight_in_one_wave():
+    (entry,) = (
+        each
+        for each in load(ROOT / "manifests" / "linear.yaml", H100).entries
+        if each.id == "linear-bfloat16-k-4096-m-512-n-14336"
+    )
+    assert {each["swizzle"] for each in entry.op.guesses(entry.workload, H100)} <= {4, 8}

@@ -10,7 +10,7 @@ from typing import Any
 from autotune import Device
 
 from .product import STEP_BYTES, Product
-from .tiling import KNOBS, Tiling
+from .tiling import KNOBS, LOWEST_STRIP, Tiling
 
 # Rows, columns, warpgroups, and whether they alternate.
 _TILES = (
@@ -49,8 +49,8 @@ def candidates(product: Product, device: Device, may_swap: bool) -> Iterator[Til
             if splits > 1 and tiling.jobs > 3 * device.units:
                 break
             if tiling.is_valid():
-                in_strips = tiling._replace(swizzle=8 // tiling.cluster_shape[0])
-                yield in_strips if tiling.jobs_across > 8 and in_strips.is_valid() else tiling
+                heights = (8 // tiling.cluster_shape[0], LOWEST_STRIP) if tiling.jobs_across > 8 else ()
+                yield next(filter(Tiling.is_valid, (tiling._replace(swizzle=each) for each in heights)), tiling)
 
 
 def _limited(*times: float) -> float:

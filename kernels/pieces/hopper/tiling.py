@@ -17,6 +17,8 @@ BAND_ROWS = 64
 """Of one wgmma."""
 SLAB_ROWS = 16
 """A warp's part of them."""
+LOWEST_STRIP = 4
+"""Of the values of `swizzle`, other than 1."""
 SLAB_BYTES = SLAB_ROWS * STEP_BYTES
 _BARRIER_BYTES = 1024  # the ring after them is aligned to this
 _LEAST_STAGES, _MOST_STAGES = 3, 16
@@ -261,10 +263,15 @@ class Tiling(NamedTuple):
             and (self.splits == 1 or (blocks <= 3 * units and self.steps > 1))
             and (self.turns > 1 or not self.alternate)
             and (not self.swap or self.product.rows <= min(self.columns * 2, 128))
-            and (self.swizzle == 1 or (self.turns > 1 and self.jobs_across > 1 and self.swizzle < 2 * self.jobs_down))
+            and (self.swizzle == 1 or self._has_strips())
             and (not self.trim or (self.turns <= _FEW_WAVES and (self.is_ragged(0) or self.is_ragged(1))))
             and (not self.splits_tail or self._has_idle_tail())
         )
+
+    def _has_strips(self) -> bool:
+        """Whether they change the order, and differ from half as high ones. The lowest serve even two rows of jobs."""
+        is_needed = self.swizzle < 2 * self.jobs_down or self.swizzle <= LOWEST_STRIP
+        return min(self.turns, self.jobs_across, self.jobs_down) > 1 and is_needed
 
     def _has_idle_tail(self) -> bool:
         """Whether the last wave may leave half the card idle for long. A lone wave is for `splits`, if it can serve."""

@@ -25,6 +25,7 @@ from .problem import AFFINE_FIELDS, Problem
 
 Values: TypeAlias = Sequence[Expr]
 COUNT, PIVOT, SUM, SQUARES = range(4)
+_EXTRA_BITS = 29  # of a float64's fraction, over a float32's
 
 
 class Record(NamedTuple):
@@ -66,8 +67,8 @@ class Forward:
             return running_mean, weight * T.rsqrt(running_var + self.eps), bias
         offset, _, rstd = self._moments(sums)
         # Rounding the mean to float32 leaves a remainder, which goes into the shift.
-        centre = opaque(_single(sums[PIVOT] + offset))
-        return centre, weight * rstd, bias - _single((sums[PIVOT] - centre) + offset) * (weight * rstd)
+        centre = opaque(_rounded(sums[PIVOT] + offset))
+        return _single(centre), weight * rstd, bias - _single((sums[PIVOT] - centre) + offset) * (weight * rstd)
 
     def apply(self, coefficients: Values, operands: Values) -> Values:
         """The operands are the input, and the residual if there is one."""
@@ -194,6 +195,14 @@ def _average(problem: Problem, total: Expr) -> Expr:
         return total * (1 / problem.length)
     # The C target prints a float constant with 7 digits, so the count is converted at run time.
     return total / T.cast(opaque(T.int64(problem.length)), "float64")
+
+
+def _rounded(value: Expr) -> Expr:
+    """To float32's precision, in its own dtype. In a vector of two, g++ 12 drops a cast to float32 and back."""
+    if value.dtype == "float32":
+        return value
+    bits = T.reinterpret(opaque(value), "int64") + T.int64(1 << _EXTRA_BITS - 1)
+    return T.reinterpret(opaque(bits >> _EXTRA_BITS << _EXTRA_BITS), "float64")
 
 
 def _single(value: Expr) -> Expr:

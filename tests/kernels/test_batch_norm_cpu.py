@@ -35,6 +35,15 @@ def test_float16_runs_of_every_kind_are_right_and_keep_their_threads(shared_cach
     assert "stays serial" not in capfd.readouterr().err
 
 
+def test_a_large_mean_keeps_its_remainder_in_channels_that_fill_a_vector_of_two(shared_cache):
+    """There g++ 12 takes a float64 that is rounded to float32, and widened again, for the value that it was."""
+    op, device, requests = ops.batch_norm.definition, choose("cpu"), []
+    for channels in (2, 6):
+        workload = workload_of(ops.batch_norm, torch.zeros(7, channels), *[torch.ones(channels)] * 4, training=True)
+        requests.append(request_for(op, workload, op.default_config(workload, device), device))
+    check_requests(requests, shared_cache)
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "last", "options", "with_avx512", "without"),
     [

@@ -314,8 +314,7 @@ RANKS = """
     rank = next((rank for rank in range(1, ranks) if os.fork() == 0), 0)
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=ranks)
     torch.manual_seed(rank)
-    # With 6 channels, g++ 12 drops a rounding, the check refuses the default config, and a third kernel is built.
-    plain = torch.nn.Sequential(torch.nn.Linear(5, 8), torch.nn.BatchNorm1d(8))
+    plain = torch.nn.Sequential(torch.nn.Linear(5, 6), torch.nn.BatchNorm1d(6))
     x, results = torch.randn(7, 5), []
     patched = copy.deepcopy(plain)
     autotune.patch(patched[1])

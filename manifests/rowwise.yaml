@@ -9,6 +9,11 @@ layer_norm:
     - {<<: *widths, dtypes: [float32]}
     - &cpu {input_shape: [4096, width], sweep: {width: [96, 768, 4096]}, devices: [cpu], tags: [cpu]}
 
+# Under autocast, a float32 stream takes a bfloat16 branch, and its norm feeds a bfloat16 layer.
+add_layer_norm:
+  workloads:
+    - {<<: *widths, sweep: {width: [768, 1024]}, dtypes: [float32], residual_dtype: bfloat16, out_dtype: bfloat16}
+
 rms_norm:
   workloads:
     - *speed

@@ -37,7 +37,7 @@ def differentiable(op: Op, with_hidden: bool, nowait: bool = False) -> Callable[
 
 
 def passes(op: Op, with_hidden: bool, nowait: bool) -> Passes:
-    kept = _what_to_keep(op, op.output_names if with_hidden else op.public_names)
+    kept = _what_to_keep(op, op.output_names if with_hidden else op.public_names, is_operator=with_hidden)
     namespace = {
         # A miss of a backward op looks for it in the frames that have led to the call.
         variants.NOWAIT: variants.OPERATOR if with_hidden else nowait,
@@ -52,7 +52,7 @@ def passes(op: Op, with_hidden: bool, nowait: bool) -> Passes:
     return Passes(kept, forward, torch_private.never_compiled(backward))
 
 
-def _what_to_keep(op: Op, returned: Sequence[str]) -> codegen.Kept:
+def _what_to_keep(op: Op, returned: Sequence[str], is_operator: bool) -> codegen.Kept:
     """What the callback names is what is kept. Those in its `may_change` are not checked for updates in place."""
     parameters = parameters_of(op.backward) if op.backward else ()
     asked = [parameter.name for parameter in parameters]
@@ -66,10 +66,12 @@ def _what_to_keep(op: Op, returned: Sequence[str]) -> codegen.Kept:
     versioned = [name for name in held if name in may_change and "changed" in asked]
     layouts = [name for name in codegen.LAYOUTS if name in asked and name not in op.names]
     known = {*saved, *held, *layouts, *(f"grad_{name}" for name in returned), "needs", *["changed"] * bool(versioned)}
+    in_graph = is_operator if "in_graph" in asked and "in_graph" not in (*op.names, *op.output_names) else None
+    known |= set() if in_graph is None else {"in_graph"}
     # One that has **keywords, asks for what does not exist, or is absent, is offered everything.
     is_direct = op.backward and all(each.name in known or each.default is not each.empty for each in parameters)
     passed = [name for name in asked if name in known] if is_direct else None
-    return codegen.Kept(returned, saved, held, only_for, versioned, layouts, passed)
+    return codegen.Kept(returned, saved, held, only_for, versioned, layouts, passed, in_graph)
 
 
 class _Hidden(torch.autograd.Function):

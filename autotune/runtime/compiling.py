@@ -117,7 +117,8 @@ def _answer(call: Call) -> str:
     with watching.unwatched():
         if why_torch(call) and call.is_traceable:
             return TORCH
-        backward = (replace(call, op=op, workload=each) for op, each in backward_calls(call.op, call.workload))
+        calls = backward_calls(call.op, call.workload, in_graph=True)
+        backward = (replace(call, op=op, workload=each) for op, each in calls)
         return " ".join([OPERATOR, *(TORCH if why_torch(each) else OPERATOR for each in backward)])
 
 

@@ -16,7 +16,11 @@ from . import library
 
 
 def backward_workloads(
-    op: Op, forward: Workload, requires_grad: Collection[str] | None, layouts: Mapping[str, TensorSpec] | None = None
+    op: Op,
+    forward: Workload,
+    requires_grad: Collection[str] | None,
+    layouts: Mapping[str, TensorSpec] | None = None,
+    in_graph: bool = False,
 ) -> list[tuple[Op, Workload]]:
     """In the order of the calls. An output's gradient has that output's layout, unless `layouts` gives another."""
     if op.backward is None:
@@ -29,6 +33,7 @@ def backward_workloads(
     offered = {
         "strides": {name: (spec := forward.tensors.get(name)) and spec.element_strides for name in op.names},
         "dtypes": {name: (spec := forward.tensors.get(name)) and spec.torch_dtype for name in op.names},
+        "in_graph": in_graph,
         **forward.statics,
         **forward.scalars,
         **{name: spec and _stand_in(spec) for name, spec in saved.items()},

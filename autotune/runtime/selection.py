@@ -217,11 +217,11 @@ def _exact(
     return Choice("exact", config, reason, winner=winner, comparison=comparison)
 
 
-def backward_calls(op: Op, workload: Workload) -> list[tuple[Op, Workload]]:
+def backward_calls(op: Op, workload: Workload, in_graph: bool = False) -> list[tuple[Op, Workload]]:
     """The calls of ops that this call's backward pass will make, as far as that can be told."""
     if workload.requires_grad:
         with suppress(AutotuneError):
-            return backward_workloads(op, workload, workload.requires_grad)
+            return backward_workloads(op, workload, workload.requires_grad, in_graph=in_graph)
     return []
 
 

@@ -68,10 +68,13 @@ def relu_callback(backward_op: BackwardOp, relu_backward_op: BackwardOp) -> Call
         training: bool,
         eps: float,
         shapes: Mapping[str, torch.Size | None],
+        in_graph: bool,
         changed: Collection[str] = (),
     ) -> Gradients:
+        # A residual block's result has two users, and a compiler gates the sum of their gradients as it adds them.
+        compiler_gates = in_graph and shapes["residual"] is not None
         # The kernel computes the forward pass again to find where the ReLU was off, so nothing may have changed since.
-        if changed or torch.is_grad_enabled() or not input.numel():
+        if compiler_gates or changed or torch.is_grad_enabled() or not input.numel():
             gated = torch.ops.aten.threshold_backward(grad_out, out, 0)
             others = without_relu(gated, input, running_mean, running_var, weight, mean, rstd, training, eps)
             return others | {"residual": gated}

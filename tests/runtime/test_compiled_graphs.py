@@ -150,6 +150,20 @@ def test_the_backward_graph_gets_the_same_choice_and_dynamos_graph_shows_it(func
     assert len(set(graphs.dynamo)) == 2  # which is the key of AOTAutograd's cache
 
 
+def test_a_residual_blocks_relu_is_gated_by_the_compiler_and_its_plain_backward_op_is_in_the_key(cache):
+    x, residual, gradient = (torch.randn(4, 8, 6, 6, requires_grad=True) for _ in range(3))
+    graphs, weight, bias = Graphs(), *torch.randn(2, 8)
+    arguments = x, None, None, weight, bias, True, 0.1, 1e-5
+    compiled = graphs.compile(lambda: ops.batch_norm_relu(*arguments, residual))
+    win(cache, ops.batch_norm_relu, *arguments, residual, torch_us=1000.0)
+    expected = torch.autograd.grad((F.batch_norm(*arguments) + residual).relu(), (x, residual), gradient)
+    for torch_us in (1000.0, 1.0):
+        win(cache, ops.batch_norm, *arguments, needs=["input"], torch_us=torch_us)
+        assert_close(torch.autograd.grad(compiled(), (x, residual), gradient), expected)
+    assert graphs.operators()[1::2] == [["autotune.batch_norm_backward.default"], []]
+    assert len(set(graphs.dynamo)) == 2
+
+
 def test_symbolic_sizes_stay_symbolic_and_a_users_op_keeps_its_operator():
     graphs, table, weight = Graphs(), nn.Parameter(torch.randn(9, 8), False), nn.Parameter(torch.randn(3, 8), False)
 

@@ -4,14 +4,14 @@
 cuda:
   ring:
     rows: [64, 128, 192, 256, 384]
-    columns: [8, 16, 32, 64, 96, 128, 160, 192, 224, 256]
+    columns: [8, 16, 32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256]
     warpgroups: [1, 2, 3] # those that multiply
     alternate: [false, true] # whether each has tiles of its own, so that one multiplies during the other's epilogue
     multicast: [none, left, right] # the operand whose loads a cluster of two blocks shares
     swizzle: [1, 4, 8] # tiles are taken in strips of this height
     # Shares of the depth, which a second launch adds. `tail` splits only the last wave, among the idle multiprocessors.
     splits: [1, 2, 3, 4, 5, 7, 8, 11, 16, 22, 32, 44, 64, 128, tail]
-    swap: [false, true] # whether the transpose is computed, since a tile can have 8 columns but not 8 rows
+    swap: [false, true] # whether the transpose is computed, since a tile's columns come in 8s but its rows in 64s
     trim: [false, true] # whether the tiles at the edges fetch only what exists, since TMA is slow to fill in zeros
   hopper:
     rows: [16, 64, 128, 256]

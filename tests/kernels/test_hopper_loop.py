@@ -27,7 +27,7 @@ STRATEGIES = ("ring", "im2col", "folded")
 
 
 def drawn_product(rng, name):
-    m, k, n = rng.choice([rng.randint(1, 40), rng.randint(2000, 9000)]), rng.randint(8, 700), rng.randint(8, 900)
+    m, k, n = rng.randint(*rng.choice([(1, 40), (130, 900), (2000, 9000)])), rng.randint(8, 700), rng.randint(8, 900)
     m, k, n = (size if rng.random() < 0.2 else -size // 8 * -8 for size in (m, k, n))
     row = {"m": m, "k": k, "n": n, "tf32": True}
     row |= {"dtypes": [rng.choice(["float16", "bfloat16", "float32"])]}
@@ -230,7 +230,7 @@ def integers(*shape, device):
 
 
 def edge_cases(card):
-    """Calls with a config that splits the last wave or trims, and whether their rows come at run time."""
+    """Calls with a config that splits the last wave, trims or swaps, and whether their rows come at run time."""
     device, wave = card.torch, 64 * (card.units // 2)  # rows, in tiles of 64 by 128 or twice that, of 200 columns
     weight, up_weight, bias = (integers(*shape, device=device) for shape in ((200, 1096), (200, 1096), (200,)))
 
@@ -243,6 +243,12 @@ def edge_cases(card):
     for rows in (1, 64, 129, 197, 256):
         yield *linear(rows), ring_config(128, 64, 2, multicast="right", trim=True), True
     yield *linear(21), ring_config(64, 32, 1, multicast="right", swap=True, splits=2, trim=True), False
+    wide = [integers(*shape, device=device) for shape in ((2008, 1096), (2008,), (333, 2008))]
+    for rows, tile, multicast in [(333, (128, 104), "none"), (777, (256, 112), "left"), (130, (128, 80), "right")]:
+        config = ring_config(*tile, 2, multicast=multicast, swap=True, trim=rows == 777)
+        yield ops.linear, [integers(rows, 1096, device=device), *wide[:2]], {}, config, False
+    config, input = ring_config(128, 176, 2, swap=True), integers(333, 1096, device=device)
+    yield ops.addmm, [wide[2], input, wide[0].T.contiguous()], {}, config, False
     operands = [integers(*shape, device=device) for shape in ((wave + 5, 200), (wave + 5, 1096), (1096, 200))]
     yield ops.addmm, operands, {}, ring_config(64, 128, 2, alternate=True, splits="tail", trim=True), False
     gated = {name: value for name, value in ring_config(64, 256, 1, splits="tail").items() if name != "strategy"}
@@ -254,7 +260,7 @@ def edge_cases(card):
 
 
 @pytest.mark.gpu
-def test_split_tails_and_trimmed_tiles_are_exact(card, cache):
+def test_split_tails_and_trimmed_or_swapped_tiles_are_exact(card, cache):
     cases = []
     for function, arguments, options, config, varies in edge_cases(card):
         op, workload = function.definition, workload_of(function, *arguments, **options)

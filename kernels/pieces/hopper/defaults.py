@@ -10,7 +10,7 @@ from typing import Any
 from autotune import Device
 
 from .product import STEP_BYTES, Product
-from .tiling import KNOBS, LOWEST_STRIP, Tiling
+from .tiling import FEW_ROWS, KNOBS, LOWEST_STRIP, Tiling
 
 # Rows, columns, warpgroups, and whether they alternate.
 _TILES = (
@@ -24,6 +24,11 @@ _TILES = (
     (384, 128, 3, False),
 )
 _SWAPPED = tuple((rows, columns, 1, False) for rows in (128, 64) for columns in (16, 32))
+_FINE = (
+    *((128, columns, 2, False) for columns in (48, 80, 96, 104, 112, 144, 176, 208, 240)),
+    *((256, columns, 2, False) for columns in (80, 96, 104, 112, 144, 176)),
+)
+"""Swapped too, for more rows than fill one tile."""
 _SPLITS = (1, 2, 3, 4, 5, 7, 8, 11, 16, 22, 32, 44, 64, 128)
 
 # In clock cycles, or in bytes for each. They were fitted to the times of products and convolutions of real models.
@@ -35,6 +40,7 @@ _MEMORY_RATE, _SHARE_RATE = 2400, 1800  # of the card
 _LATENCY, _STEP, _EPILOGUE, _CLUSTER, _SECOND_LAUNCH = 900, 150, 370, 2400, 1300
 _TRANSPOSE = 3  # for each row and column of a stage
 _UNSTAGED = 3  # how much longer single elements take to store
+_NARROW = 1.5  # and runs of 32 bytes
 _EXPOSED = 0.27  # the share of an epilogue that alternating does not hide
 
 _GUESSES = 8
@@ -42,7 +48,8 @@ _ALIKE = 1.05  # a config's handicap for each guess that has its tile, since the
 
 
 def candidates(product: Product, device: Device, may_swap: bool) -> Iterator[Tiling]:
-    tiles = [(tile, False) for tile in _TILES] + [(tile, True) for tile in _SWAPPED if may_swap]
+    swapped = (*_SWAPPED, *_FINE * (product.rows > FEW_ROWS)) if may_swap else ()
+    tiles = [(tile, False) for tile in _TILES] + [(tile, True) for tile in swapped]
     for (tile, swap), multicast in itertools.product(tiles, ("none", "right", "left")):
         for splits in _SPLITS:
             tiling = Tiling(product, device, *tile, multicast, 1, splits, swap)
@@ -65,6 +72,7 @@ def cycles(tiling: Tiling) -> float:
     step = _limited(multiplying, tiling.stage_bytes / _FILL_RATE, _LATENCY / (tiling.stages - 1) + _STEP)
     loop = step * tiling.steps / product.phase_count
     stored = rows * columns * (4 if tiling.splits > 1 else product.itemsize) * (1 if tiling.is_staged else _UNSTAGED)
+    stored *= _NARROW if tiling.swap and tiling.is_staged else 1
     epilogue = _EPILOGUE + stored / _STORE_RATE
     if tiling.alternate:
         busy = tiling.turns * (max(loop, epilogue) + _EXPOSED * epilogue) + epilogue

@@ -29,7 +29,7 @@ def multiply(tiling: Tiling, left: Buffer, rights: Sequence[Buffer], epilogue: E
     alloc_cluster_barrier = T.alloc_cluster_barrier if cluster > 1 else T.alloc_barrier
 
     with T.Kernel(tiling.clusters * cluster, threads=threads, cluster_dims=cluster if cluster > 1 else None) as block:
-        T.import_source(wgmma.source(tiling) + results.SOURCE + epilogue.source)
+        T.import_source(wgmma.source(tiling) + results.source(tiling) + epilogue.source)
         left_ring = T.alloc_shared((stages, tiling.rows * product.step_depth), product.dtype)
         right_ring = T.alloc_shared((stages, tiling.columns * product.step_depth), product.dtype)
         slabs = T.alloc_shared((tiling.warps, tiling.slabs, SLAB_BYTES // 4), "uint32") if tiling.is_staged else None

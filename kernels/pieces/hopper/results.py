@@ -15,9 +15,9 @@ from ..sizes import WARP, ceil_div
 from ..types import Buffer, Expr, Index
 from . import tma
 from .product import STEP_BYTES, View
-from .tiling import BAND_ROWS, SLAB_ROWS, Tiling
+from .tiling import BAND_ROWS, SLAB_BYTES, SLAB_ROWS, Tiling
 
-SOURCE = """
+_SOURCE = """
 #ifndef HOPPER_RESULTS
 #define HOPPER_RESULTS
 static __device__ __forceinline__ unsigned pair_of_float16(float low, float high) {
@@ -42,6 +42,16 @@ static __device__ __forceinline__ void copy_vector(void* target, const void* sou
 }
 #endif
 """
+_SWAPPED_SOURCE = """
+#ifndef HOPPER_SWAPPED_RESULTS
+#define HOPPER_SWAPPED_RESULTS
+static __device__ __forceinline__ void store_transposes(void* row, unsigned a, unsigned b) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+               :: "r"((unsigned)__cvta_generic_to_shared(row)), "r"(a), "r"(b) : "memory");
+}
+#endif
+"""
+_SWAPPED_SLAB_ROWS = SLAB_BYTES // (2 * SLAB_ROWS)
 
 
 class Input(NamedTuple):
@@ -97,6 +107,10 @@ class Place(NamedTuple):
     phase: Index
 
 
+def source(tiling: Tiling) -> str:
+    return _SOURCE + _SWAPPED_SOURCE * (tiling.swap and tiling.is_staged)
+
+
 def slab_length(tiling: Tiling, dtype: str) -> int:
     """In columns."""
     return 32 if dtype == "float32" or tiling.width % 64 else 64
@@ -110,7 +124,7 @@ def as_output(tensor: Buffer, rows: Index, columns: int) -> Buffer:
 def prefetch(tiling: Tiling, epilogue: Epilogue, place: Place) -> None:
     """Before the products, so that the epilogue finds its inputs in a cache."""
     lane, (_, rows, columns) = T.get_thread_binding() % WARP, epilogue.shape
-    for each in epilogue.inputs if tiling.is_staged else ():
+    for each in epilogue.inputs if tiling.is_staged and not tiling.swap else ():
         line = STEP_BYTES // T.dtype(each.tensor.dtype).bytes
         if each.down == 0:
             if lane * line < tiling.width:
@@ -129,8 +143,11 @@ def store(
     """Finishes a warp's part of a tile. wgmma.py says where each of its sums lies."""
     for band in T.unroll(tiling.bands):
         start = place._replace(row=place.row + band * BAND_ROWS)
-        if tiling.is_staged:
+        if tiling.is_staged and not tiling.swap:
             _store_slabs(tiling, epilogue, start, sums, band, slabs, warp, stored)
+        elif tiling.is_staged and str(epilogue.outputs[0].dtype) != "float32":
+            for first in tuple(range(0, tiling.width, _SWAPPED_SLAB_ROWS)):
+                _store_swapped_slab(tiling, epilogue, start, sums, band, first, slabs, warp, stored)
         else:
             _store_elements(tiling, epilogue, start, sums, band)
 
@@ -216,6 +233,50 @@ def _store_slabs(
             stored[0] += 1
 
 
+@T.macro
+def _store_swapped_slab(
+    tiling: Tiling,
+    epilogue: Epilogue,
+    place: Place,
+    sums: Buffer,
+    band: Index,
+    first: int,
+    slabs: Buffer,
+    warp: Expr,
+    stored: Buffer,
+) -> None:
+    """The tile's columns from `first` on are the rows of this slab, which has 16 columns of the result."""
+    lane, (layers, rows, columns) = T.get_thread_binding() % WARP, epilogue.shape
+    dtype, height = str(epilogue.outputs[0].dtype), min(tiling.width - first, _SWAPPED_SLAB_ROWS)
+    view = View((columns, rows, layers), (columns, T.cast(rows, "int64") * columns))
+    values = T.alloc_local((len(epilogue.outputs), height // 2), "float32")
+    for index in T.unroll(height // 2):
+        row = T.min(place.column + first + index // 4 * 8 + lane % 4 * 2 + index % 2, rows - 1)
+        column = T.min(place.row + lane // 4 + index // 2 % 2 * 8, columns - 1)
+        given = [each.at(epilogue.shape, row, column) for each in epilogue.inputs]
+        for output, value in enumerate(epilogue.values(_sums_at(tiling, sums, band, first // 2 + index), given)):
+            values[output, index] = value
+    for output in tuple(range(len(epilogue.outputs))):
+        which, pairs = T.truncmod(stored[0], tiling.slabs), _pairs(row_of(values, output), dtype)
+        T.tma_store_wait(tiling.slabs - 1)
+        T.sync_warp()
+        for part in tuple(range(height // 8)):
+            start = T.access_ptr(slabs[warp, which, _word(8 * part + lane % 8, lane // 8 % 2, 2)], "w", 4)
+            T.call_extern("handle", "store_transposes", start, *pairs[2 * part : 2 * part + 2])
+        T.fence_proxy_async()
+        T.sync_warp()
+        if lane == 0:
+            target = tma.tensor_map(epilogue.outputs[output], view, height, SLAB_ROWS)
+            tma.store(slabs[warp, which, 0], target, (place.row, place.column + first, 0))
+            T.tma_store_arrive()
+        stored[0] += 1
+
+
+def _pairs(values: Sequence[Expr], dtype: str) -> list[Expr]:
+    both = zip(values[::2], values[1::2], strict=True)
+    return [T.call_pure_extern("uint32", f"pair_of_{dtype}", *each) for each in both]
+
+
 def _read_pairs(tiling: Tiling, epilogue: Epilogue, row: Expr, pair: Expr) -> list[Buffer]:
     """Of each input, the elements in columns `2 * pair` and the next. Outside the result, the nearest inside it."""
     _, rows, columns = epilogue.shape
@@ -249,10 +310,7 @@ def _write_slab(values: Sequence[Expr], dtype: str, slabs: Buffer, warp: Expr, w
             word = _word(lane // 4 + pair % 2 * 8, pair // 2 * 2 + lane % 4 // 2, 8) + lane % 2 * 2
             T.call_extern("handle", "store_floats", T.access_ptr(slabs[warp, which, word], "w", 2), *both)
     else:
-        pairs = [
-            T.call_pure_extern("uint32", f"pair_of_{dtype}", *both)
-            for both in zip(values[::2], values[1::2], strict=True)
-        ]
+        pairs = _pairs(values, dtype)
         for part in tuple(range(len(pairs) // 4)):
             word = _word(lane % 16, 2 * part + lane // 16, len(values) // 4)
             row = T.access_ptr(slabs[warp, which, word], "w", 4)

@@ -19,6 +19,8 @@ SLAB_ROWS = 16
 """A warp's part of them."""
 LOWEST_STRIP = 4
 """Of the values of `swizzle`, other than 1."""
+FEW_ROWS = 128
+"""Up to so many, reading the other operand takes most of the time."""
 SLAB_BYTES = SLAB_ROWS * STEP_BYTES
 _BARRIER_BYTES = 1024  # the ring after them is aligned to this
 _LEAST_STAGES, _MOST_STAGES = 3, 16
@@ -28,6 +30,7 @@ _MOST_INDEXED = 2**31 - 2**24  # threads index in int32, whereas TMA reaches any
 _FEW_WAVES = 8  # among more, the last wave and the tiles at the edges take too little of the time to matter
 _MOST_TAIL_SHARES, _LEAST_SHARE_STEPS = 8, 4  # storing and adding a share takes about as long as so many steps
 _LEAST_TAIL_STEPS = 16
+_MOST_SWAPPED_ROWS = 2048
 _LEAST_TRIMMED = 4  # rows or columns
 
 
@@ -188,8 +191,12 @@ class Tiling(NamedTuple):
     @property
     def is_staged(self) -> bool:
         """Whether results leave through shared memory, in whole vectors. If not, each thread stores its own."""
-        has_vectors = self.splits > 1 or self.product.columns * self.product.itemsize % 16 == 0
-        return has_vectors and not self.swap and self.width % 32 == 0
+        product = self.product
+        has_vectors = self.splits > 1 or product.columns * product.itemsize % 16 == 0
+        if self.swap:  # stmatrix transposes only 16-bit elements
+            has_many_rows = not product.rows_vary and product.rows > FEW_ROWS
+            return has_vectors and has_many_rows and product.itemsize == 2 and self.splits == 1
+        return has_vectors and self.width % 32 == 0
 
     @property
     def partials_shape(self) -> tuple[Index, ...]:
@@ -262,11 +269,17 @@ class Tiling(NamedTuple):
             and not (is_idle or (is_small and blocks > 4 * units))
             and (self.splits == 1 or (blocks <= 3 * units and self.steps > 1))
             and (self.turns > 1 or not self.alternate)
-            and (not self.swap or self.product.rows <= min(self.columns * 2, 128))
+            and (self._gains_by_swapping() if self.swap else self.columns <= 16 or self.columns % 32 == 0)
             and (self.swizzle == 1 or self._has_strips())
             and (not self.trim or (self.turns <= _FEW_WAVES and (self.is_ragged(0) or self.is_ragged(1))))
             and (not self.splits_tail or self._has_idle_tail())
         )
+
+    def _gains_by_swapping(self) -> bool:
+        """For few rows, or to cut some hundreds into finer tiles."""
+        if self.product.rows <= min(self.columns * 2, FEW_ROWS):
+            return True
+        return self.is_staged and self.product.rows <= _MOST_SWAPPED_ROWS and self.rows >= 128 and self.turns <= 4
 
     def _has_strips(self) -> bool:
         """Whether they change the order, and differ from half as high ones. The lowest serve even two rows of jobs."""

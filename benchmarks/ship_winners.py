@@ -20,7 +20,7 @@ from autotune.store.binaries import Binaries
 from autotune.store.files import write_json
 from autotune.store.programs import Programs, installed_sources
 from autotune.store.validity import SOURCES
-from autotune.store.winners import first_of
+from autotune.store.winners import Winner, first_of
 
 ROOT = Path(__file__).absolute().parents[1]
 COMMAND = [sys.executable, "-m", "autotune"]
@@ -30,6 +30,7 @@ RESNET_FORMS = {
     "channels-last": ["--channels-last"],
     "channels-last-unfused": ["--channels-last", "--no-fuse"],
 }
+LEAST_SPEED = 0.8  # of PyTorch's
 SHORT = ["--trials", "8", "--no-warm-start"]  # for defaults that run at the speed of memory, and for many workloads
 BUDGETS = {
     "pointwise": SHORT,
@@ -57,9 +58,15 @@ def record_resnet(folder: Path, *flags: str) -> Path:
     return folder
 
 
+def is_worth_shipping(winner: Winner) -> bool:
+    """A slow one would end a user's search, and lend its config to similar shapes."""
+    return winner.torch_us is None or winner.torch_us >= LEAST_SPEED * winner.time_us
+
+
 def publish(tuned: Path, shipped: Path) -> int:
     """Both are one device's folders of winners. Those of ops that are not built in stay behind."""
-    current = [path for path in tuned.glob("*/*.json") if inspect(path).status == "current"]
+    stored = {path: inspect(path) for path in tuned.glob("*/*.json")}
+    current = [path for path, each in stored.items() if each.status == "current" and is_worth_shipping(each.winner)]
     for path in current:
         (shipped / path.parent.name).mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, shipped / path.parent.name / first_of(path).name)

@@ -101,12 +101,19 @@ def test_a_shipped_winner_serves_only_shapes_near_its_own(batch, shipped_source,
     assert source(tmp_path / "empty") == shipped_source
 
 
-def test_only_current_winners_are_published(batch_norm, tmp_path):
+def test_no_shipped_winner_is_much_slower_than_pytorch():
+    stored = {path: json.loads(path.read_text()) for path in ROOT.glob("cache/*/*/*.json")}
+    assert [path for path, each in stored.items() if each["torch_us"] < 0.8 * each["time_us"]] == []
+
+
+def test_only_current_and_fast_winners_are_published(batch_norm, tmp_path):
     publish = SHIPPING["publish"]
     tuned, shipped = tmp_path / "winners" / H100.name, tmp_path / "shipped" / H100.name
     store_winner(tmp_path, batch_norm[0], H100, batch_norm[1], program="an earlier one")
     assert (publish(tuned, shipped), shipped.exists()) == (0, False)
-    store_winner(tmp_path, batch_norm[0], H100, batch_norm[1])
+    store_winner(tmp_path, batch_norm[0], H100, batch_norm[1], time_us=10.0, torch_us=7.9)
+    assert (publish(tuned, shipped), shipped.exists()) == (0, False)
+    store_winner(tmp_path, batch_norm[0], H100, batch_norm[1], time_us=10.0, torch_us=8.0)
     assert publish(tuned, shipped) == 1
     assert [inspect(path).status for path in shipped.glob("*/*")] == ["current"]
 

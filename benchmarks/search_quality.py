@@ -24,7 +24,7 @@ from autotune.manifest.options import SAMPLERS
 from autotune.search import PROGRAM_FEATURES, Observation, Prior, Search
 
 FEATURE_COLUMNS = {name: f"program.{name}" for name in PROGRAM_FEATURES}  # a knob may be called `threads` too
-BATCH = 8
+BATCH = 16  # builders. The model itself hands out rounds of 8
 BUILD_TIME_SPREAD = 0.4  # of its logarithm
 
 

@@ -17,6 +17,7 @@ SPARSE_LIMIT = 200_000
 """How many combinations of a branch are examined before concluding that it has nothing left."""
 FIRST_SAMPLE = 1000
 SAMPLE_PER_ROUND = 200
+FEW_FOUND = 16
 DRAWS_PER_VALID_CONFIG = 10
 MOVES_PER_CONFIG = 200
 LARGE = 1000
@@ -47,7 +48,8 @@ class Candidates:
             self._sampled[index] = branch
             self._sample(index, FIRST_SAMPLE, FIRST_SAMPLE * DRAWS_PER_VALID_CONFIG)
             found = np.count_nonzero(self.branch == index)
-            if found <= budget:
+            # Listing takes a second. It is needed to see if the space fits in the budget, or where draws found few.
+            if found <= (budget if len(self.configs) <= budget else FEW_FOUND):
                 self._search_sparse(index)
             if index in self._sampled:
                 unseen += found * (branch.combinations / (FIRST_SAMPLE * DRAWS_PER_VALID_CONFIG) - 1)

@@ -178,10 +178,10 @@ class Search:
         if not self._sampler.adaptive:
             return self._budget - done - pending
         # The first results show how far the priors hold. A short search has too few rounds to choose two blind.
-        told = len(self._known.results)
-        if self._known.warm_start.priors and told < VERDICT_RESULTS and told + pending >= ROUND and pending:
-            return 0
-        return max(0, min(ROUND, 2 * ROUND - pending, self._horizon() - done - pending))
+        told, warm_start = len(self._known.results), self._known.warm_start
+        is_blind = warm_start.priors and told < VERDICT_RESULTS
+        most = warm_start.opening - told - pending if is_blind and (pending or not told) else ROUND
+        return max(0, min(most, 2 * ROUND - pending, self._horizon() - done - pending))
 
     def _start_trial(self) -> Config:
         config = self._sampler.planned[0]

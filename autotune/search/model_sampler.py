@@ -23,6 +23,8 @@ CLEARLY_SLOWER = 0.7
 """A branch gets `LOOKS` trials, unless its first ones have less than this share of the best speed."""
 SECOND_CHANCE = 24
 """From this many results on, the model may go back to such a branch."""
+FAILURES_COUNT = 16
+"""With fewer results, a failure is taken as middling. The best configs often lie just short of a hardware limit."""
 ODD_SIZE_HANDICAP = 0.35
 """For a size that is not a power of two, in standard deviations of the model's score. Results soon outweigh it."""
 OPTIMISM = 4.0
@@ -134,6 +136,8 @@ class ModelSampler(ConfigSampler):
     def _forecast(self, results: Sequence[Observation], levels: np.ndarray, is_guided: bool) -> tuple[Forecast, float]:
         """The forecast for the configs with these `levels`, and the best result so far on its scale."""
         encoding, speeds = self.known.candidates.encoding, relative_speeds(results)
+        if len(speeds) < FAILURES_COUNT:
+            speeds = np.where(speeds > 0, speeds, np.median(speeds[speeds > 0]))
         kept = informative(speeds, MAX_POINTS)
         results, scores, told = [results[index] for index in kept], _scores(speeds[kept]), len(kept)
         levels = np.vstack([encoding.levels([result.config for result in results]), levels])

@@ -12,7 +12,7 @@ from autotune.search.candidates import Candidates
 ODD_SIZE_PENALTY = 3.0
 """In logarithms of a config's odds, for each size that is not a power of two, which hardware tends to favour."""
 EXTREME_PENALTY = 1.5
-"""Likewise, for each knob at an end of its values. Only in a large space: a small one's author has pruned it."""
+"""Likewise, for each knob at an end of its values, since an author lists values on both sides of the likely best."""
 DRAWS = 24
 
 
@@ -24,12 +24,10 @@ def draw(candidates: Candidates, rows: np.ndarray, asked: Sequence[Config], rng:
     encoding, levels, branch = candidates.encoding, candidates.levels[rows], candidates.branch[rows]
     # One pick in four has no such leaning, or the model could not learn whether it holds here.
     penalty = ODD_SIZE_PENALTY * encoding.odd_sizes(levels) * (len(asked) % 4 != 3)
-    if candidates.is_large:
-        penalty += EXTREME_PENALTY * encoding.extremes(levels)
+    penalty += EXTREME_PENALTY * encoding.extremes(levels)
     odds = np.empty(len(rows))
-    for inside in (
-        branch == each for each in np.flatnonzero(np.bincount(branch))
-    ):  # a branch is not penalised for having more knobs
+    # A branch is not penalised for having more knobs.
+    for inside in (branch == each for each in np.flatnonzero(np.bincount(branch))):
         own = np.exp(penalty[inside].min() - penalty[inside])
         odds[inside] = own / own.mean()
     drawn = rng.choice(len(rows), DRAWS, p=odds / odds.sum())

@@ -22,11 +22,17 @@ THOROUGH_POINTS = 40
 VERDICT_RESULTS = 6
 OPENING = 8
 """Of the search's first configs, the priors choose those up to this number."""
+EDITED_OPENING = 12
+"""After an edit. It is also the shortest search, which then takes one round of builds."""
 GOOD_ERROR = 0.06
 EDITED_ERROR = 0.10
 USELESS_ERROR = 0.3
 GOOD_WINNER = 0.9
 UNBEATEN_WINNER = 0.98
+
+
+def _has_edit(priors: Sequence[Prior]) -> bool:
+    return any(prior.distance == 0 and prior.has_ended for prior in priors)
 
 
 class WarmStart:
@@ -61,6 +67,11 @@ class WarmStart:
     def has_model(self) -> bool:
         return self._points >= MODEL_POINTS and self._candidates.encoding.weights.size > 0
 
+    @property
+    def opening(self) -> int:
+        """How many configs the priors choose before any result."""
+        return EDITED_OPENING if _has_edit(self.priors) and not self._candidates.is_large else OPENING
+
     def expected_speeds(self, features: np.ndarray) -> np.ndarray:
         return np.clip(self._model.forecast(features).mean, 0.0, None)
 
@@ -71,11 +82,12 @@ class WarmStart:
         """
         candidates, encoding = self._candidates, self._candidates.encoding
         rows = np.intersect1d(rows, self._measured)
-        if not self.has_model or not rows.size or len(asked) >= OPENING:
+        if not self.has_model or not rows.size or len(asked) >= self.opening:
             return None
         features, scale = candidates.features[rows], np.sqrt(encoding.weights)
         alike = similarity(features * scale, encoding.features(encoding.levels(asked)) * scale).max(axis=1, initial=0)
-        return int(rows[(self.expected_speeds(features) * (1 - alike)).argmax()])
+        novelty = 1 - alike if len(asked) < OPENING else 1  # the rest follow the old ranking
+        return int(rows[(self.expected_speeds(features) * novelty).argmax()])
 
     def effort(self, results: Sequence[Observation]) -> float:
         """The share of a cold search's trials that this one needs, by how right the priors have been."""
@@ -85,8 +97,7 @@ class WarmStart:
             self.refresh()
         error = self.error(results) if self._points >= THOROUGH_POINTS else math.inf
         if self._candidates.is_large:
-            is_edited = any(prior.distance == 0 and prior.has_ended for prior in self._modelled)
-            return 1 / 2 if error <= (EDITED_ERROR if is_edited else GOOD_ERROR) else 1.0
+            return 1 / 2 if error <= (EDITED_ERROR if _has_edit(self._modelled) else GOOD_ERROR) else 1.0
         effort = min(max(error / USELESS_ERROR, 1 / 4), 1.0)
         # A lone observation is a finished search's winner.
         if error < math.inf or any(prior.has_ended or len(prior.observations) == 1 for prior in self._modelled):
@@ -95,6 +106,8 @@ class WarmStart:
             is_winner = (levels[:, None] == candidates.levels[self.winners]).all(axis=2).any(axis=1)
             speed = relative_speeds(results)[is_winner].max(initial=0.0)
             effort = min(effort, 1 / 3 if speed >= UNBEATEN_WINNER else 1 / 2 if speed >= GOOD_WINNER else 1.0)
+            if speed < UNBEATEN_WINNER and _has_edit(self._modelled):  # the edit has moved the peak
+                effort = max(effort, 1 / 2)
         return effort
 
     def may_mislead(self, results: Sequence[Observation]) -> bool:

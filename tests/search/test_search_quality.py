@@ -119,13 +119,32 @@ def test_an_edit_that_changes_every_time_needs_half_the_trials(run, seed):
 
 
 def test_the_opening_spreads_over_each_knob_and_spends_little_on_a_small_strategy():
-    knobs = dict.fromkeys("abcd", (1, 2, 4, 8))
+    knobs = dict.fromkeys("abcd", tuple("wxyz"))
     space = Space([Branch({"strategy": ["large"], **knobs}), Branch({"strategy": ["small"], "e": range(8)})])
     openings = [Search(space, budget=64, seed=seed).ask(8) for seed in range(20)]
     small = [sum(config["strategy"] == "small" for config in configs) for configs in openings]
     assert (min(small), statistics.median(small)) == (2, 2)
     values = [len({config.get(name) for config in configs} - {None}) for configs in openings for name in knobs]
     assert statistics.fmean(values) > 3.6  # six random draws have 3.3
+
+
+def test_the_opening_favours_the_middle_of_a_knobs_sizes_and_still_reaches_its_ends():
+    space = Space([Branch(dict.fromkeys("abc", (16, 32, 64, 128, 256)))])
+    sizes = [config["a"] for seed in range(20) for config in Search(space, budget=64, seed=seed).ask(8)]
+    assert 0.08 < statistics.fmean(size in (16, 256) for size in sizes) < 0.3  # random draws have 0.4
+
+
+def test_an_edits_first_round_is_all_that_a_search_needs_if_the_ranking_holds(run):
+    space = Space([Branch({"x": range(1, 16), "y": range(1, 16)})])
+
+    def time_us(config):
+        return 10 + (config["x"] - 5) ** 2 + (config["y"] - 9) ** 2
+
+    search = Search(space, budget=64, seed=1)
+    search.learn_from([Prior(run(Search(space, budget=64), time_us), 0, has_ended=True)])
+    for config in (asked := search.ask(16)):
+        search.tell(config, 1.1 * time_us(config))
+    assert (len(asked), search.stop_reason, search.study.best_params) == (12, "converged", {"x": 5, "y": 9})
 
 
 @pytest.mark.parametrize(("small_us", "trials"), [(11.0, 4), (30.0, 2)], ids=["close", "clearly slower"])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,13 +39,47 @@ def built_in() -> dict[str, Op]:
     return _built_in
 
 
+def own_ops() -> list[Op]:
+    return list(_ops.values())
+
+
 def all_ops() -> list[Op]:
+    return _with_built_in(_ops)
+
+
+def _with_built_in(own: Mapping[str, Op]) -> list[Op]:
     """A user's op hides the built-in one of its name, so that a release can add ops without breaking a program."""
-    return [*(op for name, op in built_in().items() if name not in _ops), *_ops.values()]
+    return [*(op for name, op in built_in().items() if name not in own), *own.values()]
 
 
-def names() -> dict[str, Op]:
-    return {name: op for op in all_ops() for name in (op.name, *op.aliases)}
+class _Names(Mapping[str, Op]):
+    """Defining the built-in ops takes most of a second, so that waits for a name which is not a user's."""
+
+    def __init__(self) -> None:
+        self._ops = dict(_ops)
+        self._own = _by_name(self._ops.values())
+
+    @cached_property
+    def _all(self) -> dict[str, Op]:
+        return _by_name(_with_built_in(self._ops))
+
+    def __getitem__(self, name: str) -> Op:
+        return self._own[name] if name in self._own else self._all[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+
+def _by_name(ops: Iterable[Op]) -> dict[str, Op]:
+    return {name: op for op in ops for name in (op.name, *op.aliases)}
+
+
+def names() -> Mapping[str, Op]:
+    """The ops that exist now, by their names and aliases."""
+    return _Names()
 
 
 def find(name: str) -> Op:

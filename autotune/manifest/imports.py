@@ -69,13 +69,13 @@ def switches_for(op: Op) -> dict[str, Any]:
 @contextmanager
 def _noting_switches() -> Iterator[None]:
     """A file that turns on TF32, say, must not change the references of the files that are imported after it."""
-    known, now = set(registry.all_ops()), switches.read()
+    known, now = set(registry.own_ops()), switches.read()
     switches.write(start := now | _before_imports)
     try:
         yield
     finally:
         left = switches.read()
-        _left_by_file.update((op, left) for op in registry.all_ops() if op not in known and op not in _left_by_file)
+        _left_by_file.update((op, left) for op in registry.own_ops() if op not in known and op not in _left_by_file)
         changed = {name: value for name, value in left.items() if value != start[name]}
         _before_imports.update({name: start[name] for name in changed})
         switches.write(now | changed)

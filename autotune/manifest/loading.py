@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -92,10 +92,11 @@ def _file_keys(root: Section, mistakes: Mistakes) -> FileKeys:
     return validated(FileKeys, given, root, mistakes)
 
 
-def _import_all(roots: list[Section], heads: list[FileKeys], mistakes: Mistakes) -> dict[str, Op]:
+def _import_all(roots: list[Section], heads: list[FileKeys], mistakes: Mistakes) -> Mapping[str, Op]:
     """The ops that exist once every file's imports have run."""
     failures, meant = Mistakes(), []
-    built_in = {name: op for name, op in registry.names().items() if registry.is_built_in(op)}
+    before = {} if all(head.imports for head in heads) else registry.names()
+    built_in = {name: op for name, op in before.items() if registry.is_built_in(op)}
     for root, head in zip(roots, heads, strict=True):
         for name in head.imports:
             with failures.collecting(root, "imports"):
@@ -105,8 +106,8 @@ def _import_all(roots: list[Section], heads: list[FileKeys], mistakes: Mistakes)
         Mistakes(mistakes | failures).raise_any()
     known = registry.names()
     for root, own in zip(roots, meant, strict=True):
-        for name in root.keys() & own.keys():
-            if own[name] is not known.get(name):
+        for name in root.keys() - FileKeys.model_fields.keys():
+            if name in own and own[name] is not known.get(name):
                 mistakes.add(root.error(name, f"another manifest imports another op called {name}; rename one"))
     return known
 

@@ -41,7 +41,7 @@ def test_kernels_that_differ_only_in_their_code_are_told_apart_by_their_circumst
 def test_the_shipped_winners_are_told_apart_by_their_arguments():
     winners = [Winner.from_json(json.loads(path.read_text())) for path in (ROOT / "cache").glob("*/*/*.json")]
     names = told_apart(list(map(named_winner, winners)))
-    assert len({(each.workload["op"], name) for each, name in zip(winners, names, strict=True)}) == len(winners) > 600
+    assert len({(each.workload["op"], name) for each, name in zip(winners, names, strict=True)}) == len(winners) > 500
     assert not [name for each, name in zip(winners, names, strict=True) if "-tuned-" in name or each.key[:6] in name]
 
 

@@ -1,6 +1,6 @@
 import pytest
+from helpers import ROOT, python, tune
 from helpers import entries as entries_of
-from helpers import tune
 
 import autotune
 from autotune.commands import tune as command
@@ -101,6 +101,17 @@ def test_one_files_imports_serve_all_but_two_ops_cannot_share_a_name(tmp_path):
     (tmp_path / "a.yaml").write_text("imports: ops1.py\ntwin: {workloads: [{x_shape: [4]}]}")
     with pytest.raises(autotune.ManifestError, match=r"a\.yaml:2: another manifest imports another op called twin"):
         ids(tmp_path)
+
+
+def test_a_manifest_of_a_users_ops_does_not_define_the_built_in_ones():
+    code = """
+        import sys, pathlib, torch
+        from autotune.core.device import choose
+        from autotune.manifest.loading import load
+        entries = load(pathlib.Path(sys.argv[1]), choose("cpu")).entries
+        print([int(bool(entries)), int("autotune_kernels.batch_norm.definition" in sys.modules)])
+    """
+    assert python(code, ROOT / "examples" / "swiglu.yaml") == [1, 0]
 
 
 def test_a_users_op_may_take_a_built_in_name(tmp_path):

@@ -71,9 +71,9 @@ def cycles(tiling: Tiling) -> float:
     multiplying += STEP_BYTES * (rows / beside + columns / below) / _POWER_RATE
     step = _limited(multiplying, tiling.stage_bytes / _FILL_RATE, _LATENCY / (tiling.stages - 1) + _STEP)
     loop = step * tiling.steps / product.phase_count
-    stored = rows * columns * (4 if tiling.splits > 1 else product.itemsize) * (1 if tiling.is_staged else _UNSTAGED)
-    stored *= _NARROW if tiling.swap and tiling.is_staged else 1
-    epilogue = _EPILOGUE + stored / _STORE_RATE
+    stored = rows * columns * (4 if tiling.splits > 1 else product.itemsize)
+    slowness = _UNSTAGED if not tiling.is_staged else _NARROW if tiling.swap else 1
+    epilogue = _EPILOGUE + stored * slowness / _STORE_RATE
     if tiling.alternate:
         busy = tiling.turns * (max(loop, epilogue) + _EXPOSED * epilogue) + epilogue
     else:

@@ -182,8 +182,8 @@ def op(
     backward: Annotated[
         Callable[..., Mapping[str, torch.Tensor | None]] | None,
         Option(
-            "A callback from `grad_<output>`, real arguments and outputs, `needs`, `shapes`, `strides` and `dtypes` to "
-            "gradients by argument name. The tensors that it names are saved."
+            "A callback from `grad_<output>`, real arguments and outputs, `needs`, `shapes`, `strides`, `dtypes` and "
+            "`in_graph` to gradients by argument name. The tensors that it names are saved."
         ),
     ] = None,
     pure_backward: Annotated[

@@ -170,7 +170,9 @@ class Search:
         converged_at = stopping.trials_to_converge(
             self._charged(), budget=self._budget, start=self._patience_start, effort=effort
         )
-        return min(self._budget, max(converged_at, self._given))
+        rivals = len(warm_start.rivals(results))
+        with_rivals = len(self._charged()) + len(self._trials) + rivals if rivals else 0
+        return min(self._budget, max(converged_at, self._given, with_rivals))
 
     def _room(self) -> int:
         """How many more configs are worth asking for now."""

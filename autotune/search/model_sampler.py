@@ -62,6 +62,7 @@ class ModelSampler(ConfigSampler):
         rows = itertools.chain(
             (self._inherit(row) for row in known.warm_start.winners if candidates.untried[row]),
             self._cover_branches(is_guided),
+            (row for row in known.warm_start.rivals(known.results) if candidates.untried[row]),
             self._promising(results, leaders, is_guided) if ready else self._opening(),
         )
         with one_thread():

@@ -29,6 +29,7 @@ EDITED_ERROR = 0.10
 USELESS_ERROR = 0.3
 GOOD_WINNER = 0.9
 UNBEATEN_WINNER = 0.98
+CLOSE_RIVAL = 0.8
 
 
 def _has_edit(priors: Sequence[Prior]) -> bool:
@@ -48,6 +49,7 @@ class WarmStart:
         """The candidate rows closest to the priors' best configs, nearest workload first."""
         self._measured = np.empty(0, dtype=int)  # the candidate rows that the priors have times for
         self._errors: dict[int, float] = {}  # by the number of results
+        self._rivals: dict[int, list[int]] = {}  # likewise
 
     def replace(self, priors: Sequence[Prior]) -> None:
         """Cheap: the model is fitted by `refresh`, when a round is planned."""
@@ -58,7 +60,7 @@ class WarmStart:
     def refresh(self) -> None:
         if self.priors == self._modelled:
             return
-        self._modelled, self._errors = self.priors, {}
+        self._modelled, self._errors, self._rivals = self.priors, {}, {}
         self.winners = self._map_winners()
         with one_thread():
             self._fit()
@@ -109,6 +111,26 @@ class WarmStart:
             if speed < UNBEATEN_WINNER and _has_edit(self._modelled):  # the edit has moved the peak
                 effort = max(effort, 1 / 2)
         return effort
+
+    def rivals(self, results: Sequence[Observation]) -> list[int]:
+        """What a short search must still try: its best config with one knob at the priors' next best value.
+
+        Another size can reorder such neighbours, by how they fill the last wave, while all else comes true.
+        """
+        if not self.has_model or _has_edit(self.priors) or self.effort(results) == 1:
+            return []
+        candidates = self._candidates
+        if len(results) not in self._rivals:
+            best = candidates.encoding.levels([results[int(relative_speeds(results).argmax())].config])
+            changes = candidates.levels != best
+            rows = np.flatnonzero(changes.sum(axis=1) == 1)
+            with one_thread():
+                expected = self.expected_speeds(
+                    candidates.encoding.features(np.vstack([best, candidates.levels[rows]]))
+                )
+            close = [at for at in np.argsort(expected[1:]) if expected[1 + at] >= CLOSE_RIVAL * expected[0]]
+            self._rivals[len(results)] = list({changes[row].argmax(): int(row) for row in rows[close]}.values())
+        return [row for row in self._rivals[len(results)] if candidates.untried[row]]
 
     def may_mislead(self, results: Sequence[Observation]) -> bool:
         """Whether their good configs could hold the search on a lower peak than it would climb alone."""

@@ -32,12 +32,14 @@ RESNET_FORMS = {
 }
 LEAST_SPEED = 0.8  # of PyTorch's
 SHORT = ["--trials", "8", "--no-warm-start"]  # for defaults that run at the speed of memory, and for many workloads
+GUESSED = ["--trials", "16"]  # for defaults and guesses that are near the best
 BUDGETS = {
     "pointwise": SHORT,
     "fake_quantize": SHORT,
     "embedding": SHORT,
     "convolution": ["--trials", "24"],
     "matmul": ["--trials", "24"],
+    **dict.fromkeys(["rowwise", "linear", "resnet50_convolution", "resnet50_convolution_batch_norm"], GUESSED),
     "resnet50": ["--trials", "12"],
     "resnet50-all-layers": SHORT,
 }

@@ -24,7 +24,8 @@ def timed(config, time_us, reach=0.01):
 def test_each_shipped_winner_that_is_not_the_fastest_has_a_reason():
     for winner in map(read, SHIPPED):
         why = finalists.why_not_fastest(winner, None)
-        assert (why is None) == (winner.time_us == min(each["time_us"] for each in winner.finalists))
+        judged = [finalists.judged_us(winner, each) for each in (winner.finalist(winner.config), *winner.finalists)]
+        assert (why is None) == (judged[0] == min(judged))  # a range of sizes goes by its middle too
         assert why is None or "one call at a time" in why or "the winner before" in why
 
 

@@ -59,7 +59,7 @@ def compile(kernels: Sequence[Lowered], library: Path) -> tuple[list[str], list[
         kernel.descriptor["launches"] = resources.of_launches(kernel.device_module, log)
     module.import_module(device_code)
     with timeline.span("link"):
-        module.export_library(str(library), fpack_imports=_embed_device_code)
+        module.export_library(str(library), fpack_imports=_embed_device_code, options=[*lean_headers.FOR_STUBS])
     header, *functions = re.split(r'(?=^extern "C" __global__)', device_code.inspect_source(), flags=re.MULTILINE)
     sources = [
         "".join([header, *(each for each in functions if kernel.descriptor["symbol"] in each)]) for kernel in kernels

@@ -12,6 +12,8 @@ from pathlib import Path
 
 # Include guards. CUTLASS brings in libstdc++'s streams and containers for the host's sake.
 _NEVER_NEEDED = ("_GLIBCXX_IOSTREAM", "_GLIBCXX_IOMANIP", "_GLIBCXX_BITS_SPECFUN_H")
+FOR_STUBS = ("-D_GLIBCXX_BITS_SPECFUN_H",)
+"""A launch stub includes math.h, and g++ would spend half of its time on Bessel functions and their like."""
 _ONLY_FOR_LIBCUDACXX = (
     *(f"_GLIBCXX_{name}" for name in ("FUNCTIONAL", "ALGORITHM", "STDEXCEPT", "MUTEX", "VECTOR", "MEMORY")),
     *("_STREAM_ITERATOR_H", "_STREAMBUF_ITERATOR_H", "_CUDA_STD_VERSION"),

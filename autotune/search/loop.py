@@ -167,11 +167,11 @@ class Search:
         # A search that has had to start afresh needs all that is left.
         if (self._fits and effort == 1) or warm_start.may_mislead(results):
             return self._budget
+        charged, rivals = self._charged(), len(warm_start.rivals(results))
         converged_at = stopping.trials_to_converge(
-            self._charged(), budget=self._budget, start=self._patience_start, effort=effort
+            charged, budget=self._budget, start=self._patience_start, effort=effort
         )
-        rivals = len(warm_start.rivals(results))
-        with_rivals = len(self._charged()) + len(self._trials) + rivals if rivals else 0
+        with_rivals = len(charged) + len(self._trials) + rivals if rivals else 0
         return min(self._budget, max(converged_at, self._given, with_rivals))
 
     def _room(self) -> int:

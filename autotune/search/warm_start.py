@@ -30,6 +30,8 @@ USELESS_ERROR = 0.3
 GOOD_WINNER = 0.9
 UNBEATEN_WINNER = 0.98
 CLOSE_RIVAL = 0.8
+AS_GOOD = 0.99
+"""Of the best speed. Near a flat peak, timing noise would bring a new best, and a round of its rivals, again and again."""
 
 
 def _has_edit(priors: Sequence[Prior]) -> bool:
@@ -121,7 +123,8 @@ class WarmStart:
             return []
         candidates = self._candidates
         if len(results) not in self._rivals:
-            best = candidates.encoding.levels([results[int(relative_speeds(results).argmax())].config])
+            first = int((relative_speeds(results) >= AS_GOOD).argmax())
+            best = candidates.encoding.levels([results[first].config])
             changes = candidates.levels != best
             rows = np.flatnonzero(changes.sum(axis=1) == 1)
             with one_thread():

@@ -90,15 +90,17 @@ class LocalExecutor:
         return None
 
     def should_wait(self, study: Study) -> bool:
-        """For another workload of its op, until that has enough trials to learn from."""
+        """For another workload of its op, until that has ended or has enough trials to learn from."""
         target, options = study.target, study.target.options
         if not options.warm_start or options.sampler != "model" or target.space.combinations <= options.trials:
             return False
         searching = (each for each in self._pipelines if not each.in_finals and each.running.deadline == math.inf)
         if not any(each.study.target.op is target.op and each.card.name == target.device.name for each in searching):
             return False
-        priors = self._priors[target.device.name].nearest(target.workload)
-        return sum(len(prior.observations) for prior in priors) < _HEAD_START
+        priors = self._priors[target.device.name]
+        if priors.has_ended_search(target.workload.op):
+            return False
+        return sum(len(prior.observations) for prior in priors.nearest(target.workload)) < _HEAD_START
 
     def start(self, running: Running) -> None:
         # A large space takes a second to list, and many may start at once. Listing would disturb a CPU's timing.
@@ -237,6 +239,8 @@ class LocalExecutor:
     def _start_finals(self, pipeline: _Pipeline) -> None:
         study, configs = pipeline.study, finals.finalists(pipeline.study)
         voters = finals.voters(study, configs)
+        has_ended = bool(configs) and not pipeline.out_of_time
+        self._priors[pipeline.card.name].share(study.target.workload, study.observations(), has_ended)
         # A voter never serves, so the binary that it was timed with will do, and it need not be traced again.
         to_find = configs + [each for each in voters if config_key(each) not in study.target.built]
         if not configs and pipeline.out_of_time:

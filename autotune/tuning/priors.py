@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,27 +21,31 @@ class PriorTrials:
     def __init__(self, cache_dir: Path, device: Device) -> None:
         self.cache_dir, self.device = cache_dir, device
         self._stored: dict[str, list[tuple[float, Winner]]] = {}
-        self._live: dict[str, tuple[dict[str, Any], Sequence[Observation]]] = {}
+        self._live: dict[str, tuple[dict[str, Any], Prior]] = {}
         self._read: dict[tuple[str, str], Sequence[Observation]] = {}
 
-    def share(self, workload: Workload, observations: Sequence[Observation]) -> None:
-        self._live[workload.key] = (workload.to_json(), tuple(observations))
+    def share(self, workload: Workload, observations: Sequence[Observation], has_ended: bool = False) -> None:
+        self._live[workload.key] = (workload.to_json(), Prior(tuple(observations), 0.0, has_ended))
+
+    def has_ended_search(self, op: str) -> bool:
+        """In this run."""
+        return any(workload["op"] == op and prior.has_ended for workload, prior in self._live.values())
 
     def nearest(self, workload: Workload) -> list[Prior]:
         own = workload.to_json()
         if workload.key not in self._stored:
             self._stored[workload.key] = Winners(self.cache_dir).nearest(workload, self.device)[: 2 * MAX_PRIORS]
-        near: list[tuple[float, Winner | Sequence[Observation]]] = [
-            (distance(own, other), observations)
-            for other, observations in self._live.values()
-            if other["op"] == workload.op and other != own and observations
+        near: list[tuple[float, Winner | Prior]] = [
+            (distance(own, other), prior)
+            for other, prior in self._live.values()
+            if other["op"] == workload.op and other != own and prior.observations
         ]
         for far, winner in self._stored[workload.key]:
             if winner.device["name"] != self.device.name or (winner.workload != own and winner.key not in self._live):
                 near.append((far, winner))
         near.sort(key=lambda pair: pair[0])
         return [
-            Prior(self._trials(each), far, has_ended=True) if isinstance(each, Winner) else Prior(each, far)
+            Prior(self._trials(each), far, has_ended=True) if isinstance(each, Winner) else replace(each, distance=far)
             for far, each in near[:MAX_PRIORS]
         ]
 

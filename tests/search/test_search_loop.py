@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 import subprocess
@@ -217,6 +218,13 @@ def test_priors_that_predict_nothing_shorten_a_search_only_if_their_winner_is_go
     search = Search(Space([Branch({"x": range(200)})]), budget=64, first=[{"x": 0}])
     search.learn_from([Prior([Observation({"x": x}, time) for x, time in opposite.items()], 1)])
     assert len(run(search, lambda config: times[config["x"]])) == trials
+
+
+def test_gains_as_small_as_noise_do_not_prolong_a_warm_search(run):
+    space = Space([Branch({name: range(5) for name in "xyz"})])
+    search, clock = Search(space, budget=64), itertools.count()
+    search.learn_from([Prior([Observation(config, 10.0) for config in space], 1, has_ended=True)])
+    assert len(run(search, lambda config: 10.0 - 0.001 * next(clock))) == 12
 
 
 @pytest.mark.parametrize(("free", "trials"), [(0, 20), (7, 27), (400, 40)])

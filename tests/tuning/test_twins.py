@@ -152,6 +152,19 @@ def test_a_lone_search_is_asked_again_while_its_first_round_is_built(folder):
     assert [each["args"]["pending"] for each in events if each["name"] == "ask"][:2] == [0, 8]
 
 
+def test_only_the_first_workload_gets_a_head_start_however_soon_it_ends(tmp_path):
+    rows = [{"x_shape": [size]} for size in (256, 512, 1024)]
+    path = write_manifest(tmp_path, "scaled_sine", *rows, imports=["toy_ops.py"])
+    tune(path, cache_dir=tmp_path / "cache", timeline=tmp_path / "trace.json", jobs=3, trials=1)
+    events = sorted(
+        json.loads((tmp_path / "trace.json").read_text())["traceEvents"], key=lambda each: each.get("ts", 0)
+    )
+    names = [each["name"] for each in events if each["name"] in ("open study", "check", "store winner")]
+    second = names.index("open study", 1)
+    assert "check" in names[:second]
+    assert names[second + 1] == "open study"
+
+
 @pytest.mark.gpu
 def test_a_trial_on_the_card_has_its_programs_features(tmp_path, cache):
     path = write_manifest(tmp_path, "scaled_sine", {"x_shape": [4000]}, imports=["toy_ops.py"])

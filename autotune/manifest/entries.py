@@ -15,7 +15,7 @@ from ..core.space import Config
 from ..core.workload import Workload
 from ..core.yamlvalues import Mistakes, Section
 from ..definition.op import Op
-from ..runtime.gradients import backward_workloads
+from ..runtime.gradients import backward_workloads, graph_only_workloads
 from . import ids, sweeps
 from .rows import Call, Row, read_row, rejected
 from .sources import LARGE_RUN
@@ -102,7 +102,7 @@ def _backward(op: Op, section: Section, row: Row, call: Call, name: str) -> list
     named = row.settings.requires_grad
     needs = None if named is None else [_argument_called(each, row, call) for each in named]
     try:
-        calls = backward_workloads(op, call.workload, needs)
+        calls = backward_workloads(op, call.workload, needs) + graph_only_workloads(op, call.workload, needs)
     except ArgumentError as error:
         cause = " ".join(str(error).split())
         raise section.error("requires_grad" if "requires_grad" in cause else "direction", cause) from None

@@ -66,12 +66,12 @@ def _what_to_keep(op: Op, returned: Sequence[str], is_operator: bool) -> codegen
     versioned = [name for name in held if name in may_change and "changed" in asked]
     layouts = [name for name in codegen.LAYOUTS if name in asked and name not in op.names]
     known = {*saved, *held, *layouts, *(f"grad_{name}" for name in returned), "needs", *["changed"] * bool(versioned)}
-    in_graph = is_operator if "in_graph" in asked and "in_graph" not in (*op.names, *op.output_names) else None
-    known |= set() if in_graph is None else {"in_graph"}
+    constants = {"in_graph": is_operator} if "in_graph" in set(asked) - {*op.names, *op.output_names} else {}
+    known |= constants.keys()
     # One that has **keywords, asks for what does not exist, or is absent, is offered everything.
     is_direct = op.backward and all(each.name in known or each.default is not each.empty for each in parameters)
     passed = [name for name in asked if name in known] if is_direct else None
-    return codegen.Kept(returned, saved, held, only_for, versioned, layouts, passed, in_graph)
+    return codegen.Kept(returned, saved, held, only_for, versioned, layouts, passed, constants)
 
 
 class _Hidden(torch.autograd.Function):

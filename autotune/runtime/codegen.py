@@ -218,7 +218,7 @@ class Kept:
     versioned: Sequence[str]  # those of `held` that `changed` reports on
     layouts: Sequence[str]  # keys of LAYOUTS
     passed: Sequence[str] | None  # the callback's keywords; None for all that there are
-    in_graph: bool | None  # None unless the callback asks
+    constants: Mapping[str, bool]  # keywords that are the same in every call
 
 
 def autograd_passes(op: Op, kept: Kept, namespace: dict[str, Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -239,8 +239,7 @@ def autograd_passes(op: Op, kept: Kept, namespace: dict[str, Any]) -> tuple[Call
     for layout in kept.layouts:
         held |= {f"_{layout}_{x}": f"None if {x} is None else {x}.{LAYOUTS[layout]}" for x in op.tensor_names}
         offered[layout] = "{" + _listed(f"{x!r}: _{layout}_{x}" for x in op.tensor_names) + "}"
-    if kept.in_graph is not None:
-        offered["in_graph"] = str(kept.in_graph)
+    offered |= {name: repr(value) for name, value in kept.constants.items()}
     if kept.versioned:
         tests = (f"(({x!r},) if {x} is not None and _version({x}) != _version_{x} else ())" for x in kept.versioned)
         offered["changed"] = " + ".join(tests)

@@ -53,6 +53,14 @@ def backward_workloads(
     return list(listener.calls.values())
 
 
+def graph_only_workloads(op: Op, forward: Workload, requires_grad: Collection[str] | None) -> list[tuple[Op, Workload]]:
+    """Those that only a compiled graph calls. They are listed too, so that one tuning serves eager and compiled code."""
+    if op.backward is None or all(each.name != "in_graph" for each in parameters_of(op.backward)):
+        return []
+    eager = {workload.key for _, workload in backward_workloads(op, forward, requires_grad)}
+    return [call for call in backward_workloads(op, forward, requires_grad, in_graph=True) if call[1].key not in eager]
+
+
 def _needs(op: Op, forward: Workload, requires_grad: Collection[str] | None) -> set[str]:
     possible = {name for name, spec in forward.present.items() if spec.torch_dtype.is_floating_point}
     if requires_grad is None:

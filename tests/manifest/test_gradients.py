@@ -41,7 +41,6 @@ def like(spec):
         (ops.batch_norm, "training: false, weight_shape: null, bias_shape: null"),
         (ops.batch_norm, "training: true, memory_format: channels_last, dtype: bf16"),
         (ops.batch_norm, "training: true, x_strides: [72, 9, 3, 1], x_align: 4"),
-        (ops.batch_norm_relu, "training: true, residual: true, memory_format: channels_last"),
         (ops.batch_norm_relu, "training: false"),
     ],
 )
@@ -49,6 +48,20 @@ def test_the_derived_key_is_that_of_a_real_backward_call(rows, tmp_path, functio
     forward, backward = rows(f"{{x_shape: [2, 4, 3, 3], direction: both, {row}}}", op=function.__name__)
     assert {backward.workload.key} == real_backward_keys(tmp_path, function, forward.workload, ["input"])
     assert (backward.op.name, backward.id) == (f"{function.__name__}_backward", forward.id)
+
+
+def test_a_row_and_an_eager_recording_list_what_a_compiled_graph_calls(rows, tmp_path):
+    row = "{x_shape: [2, 4, 3, 3], direction: both, training: true, residual: true, memory_format: channels_last}"
+    forward, in_eager, in_graph = rows(row, op="batch_norm_relu")
+    assert (in_eager.op.name, in_graph.op.name) == ("batch_norm_relu_backward", "batch_norm_backward")
+    keys = real_backward_keys(tmp_path, ops.batch_norm_relu, forward.workload, ["input"])
+    assert keys == {in_eager.workload.key, in_graph.workload.key}
+    assert [entry.calls for entry in entries(tmp_path / "real.yaml")] == [1, 1, 1]
+
+    compiled = torch.compile(ops.batch_norm_relu, backend="aot_eager")
+    compiled.definition = ops.batch_norm_relu.definition
+    assert real_backward_keys(tmp_path, compiled, forward.workload, ["input"]) == {in_graph.workload.key}
+    assert [entry.calls for entry in entries(tmp_path / "real.yaml")] == [1, 1]
 
 
 @pytest.mark.parametrize(

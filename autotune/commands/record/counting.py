@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from ...definition.op import Op
 from ...manifest.keys import ROW_KEYS
 from ...manifest.shortening import shortest_row
 from ...runtime.dispatch import forget_plans
+from ...runtime.gradients import graph_only_workloads
 from ...runtime.misses import Counter
 from ..script import models
 from . import profiling
@@ -31,6 +32,22 @@ _journals: dict[str, Journal] = {}
 
 
 def counter(folders: Sequence[str], op: Op, workload: Workload, kind: str) -> Counter:
+    """It also counts the backward calls that the call would lead to in a compiled graph, and here does not."""
+    own, unmade = _own_counter(folders, op, workload, kind), []
+    if workload.requires_grad:
+        with profiling.describing(), suppress(AutotuneError):  # such a backward pass can only be recorded as it runs
+            unmade = graph_only_workloads(op, workload, workload.requires_grad)
+    others = [_own_counter(folders, *call, kind) for call in unmade]
+
+    def count(arguments: Sequence[Any]) -> AbstractContextManager[None]:
+        for other in others:
+            other(())
+        return own(arguments)
+
+    return count
+
+
+def _own_counter(folders: Sequence[str], op: Op, workload: Workload, kind: str) -> Counter:
     # A row stands for a range of dynamic sizes, but it should have the size that is called most.
     identity = (op, workload.key, kind, torch.get_num_threads(), *workload.tensors.values(), *folders)
     if identity not in _recorded:

@@ -54,7 +54,7 @@ def backward_workloads(
 
 
 def graph_only_workloads(op: Op, forward: Workload, requires_grad: Collection[str] | None) -> list[tuple[Op, Workload]]:
-    """Those that only a compiled graph calls. They are listed too, so that one tuning serves eager and compiled code."""
+    """Those that only a compiled graph calls. Listed too, they let one tuning serve eager and compiled code."""
     if op.backward is None or all(each.name != "in_graph" for each in parameters_of(op.backward)):
         return []
     eager = {workload.key for _, workload in backward_workloads(op, forward, requires_grad)}

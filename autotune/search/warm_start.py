@@ -31,7 +31,7 @@ GOOD_WINNER = 0.9
 UNBEATEN_WINNER = 0.98
 CLOSE_RIVAL = 0.8
 AS_GOOD = 0.99
-"""Of the best speed. Near a flat peak, timing noise would bring a new best, and a round of its rivals, again and again."""
+"""Of the best speed. On a flat peak, timing noise would keep bringing a new best, and a round of its rivals."""
 
 
 def _has_edit(priors: Sequence[Prior]) -> bool:

@@ -13,7 +13,7 @@ cuda:
     threads: [64, 256]
   scan:
     chunks: [1, 2]
-    unroll: [1, 4]
+    unroll: [2, 4, 8, 16]
     threads: [64, 128]
   counted:
     chunks: [1, 2]

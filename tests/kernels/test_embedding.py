@@ -59,6 +59,17 @@ def test_ties_and_values_that_are_not_finite(device, mode):
     bag_call(weight.requires_grad_(), [1, 3, 4, PADDING, 5, 7, 6, 6, 9, 8, 9], [0, 4, 7, 8], mode).check()
 
 
+@pytest.mark.parametrize("dim", [4, 64, 260])  # teams of one thread, of half a warp, and several for a row
+def test_every_one_of_a_few_lookups_is_added_to_its_row(device, dim):
+    weight, calls = torch.randn(ROWS, dim, device=device, requires_grad=True), []
+    close = {"rtol": 1e-4, "atol": 1e-4}
+    for count in (1, 33, 64, 65, 255):
+        for input in (torch.randint(ROWS, (count,), device=device), torch.full((count,), ROWS - 1, device=device)):
+            calls.append(Call(ops.embedding, F.embedding, (input, weight), {"padding_idx": PADDING}, close, close))
+            calls.append(bag_call(weight, input, [0, count // 2], "mean"))
+    check_all(calls, device)
+
+
 def test_no_bags(device):
     weight = table(device)
     assert pooled([], [], weight).shape == pooled([], [0], weight, include_last_offset=True).shape == (0, DIM)
@@ -115,6 +126,7 @@ def test_bad_offsets_raise_on_a_cpu(offsets):
     "call",
     [
         "ops.embedding(indices(1, 23), weight)",
+        "embedding_backward(weight[:3], indices(1, 2**32 + 1, 3), 23)",
         "ops.embedding_bag(indices(1, -1), weight, indices(0), mode='sum', padding_idx=2)",
         "ops.embedding_bag(indices(1, 3), weight, indices(0, 2**32 + 1), mode='sum', padding_idx=2)",
     ],
@@ -123,6 +135,7 @@ def test_bad_indices_and_offsets_are_a_device_assertion(call, shared_cache):
     code = f"""
         import json, os, torch
         from autotune import ops
+        from autotune_kernels.embedding.backward_ops import embedding_backward
         weight, message = torch.randn({ROWS}, {DIM}, device="cuda"), ""
         indices = lambda *values: torch.tensor(values, device="cuda")
         try:

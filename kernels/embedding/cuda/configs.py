@@ -90,7 +90,7 @@ def pool_default(workload: Workload) -> dict[str, int]:
 
 
 def scan_default() -> dict[str, int]:
-    return {"chunks": 1, "unroll": 4, "threads": 128}
+    return {"chunks": 1, "unroll": 8, "threads": 128}
 
 
 def dense_default() -> dict[str, int]:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import autotune_kernels
 import pytest
 import torch
 import torch.nn.functional as F
@@ -27,7 +28,7 @@ from autotune.definition.modes import MODES
 from autotune.runtime import dispatch, native, steps
 from autotune.runtime.native import calls, extension
 
-PACKAGES = tuple(str(Path(autotune.__file__).parents[1] / name) for name in ("autotune", "kernels"))
+PACKAGES = tuple(str(Path(each.__file__).parent) for each in (autotune, autotune_kernels))
 WARM = 3  # on a card: the first launch, the recording of the backward pass, and its replay
 
 

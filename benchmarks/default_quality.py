@@ -35,6 +35,7 @@ LEAST_SHARE = 0.85
 MOST_FLOPS, MOST_ELEMENTS = 2e11, 2**26  # a longer product is limited by power, and its times scatter
 CONTENDING = 2.0  # of the best time: the model need not tell how bad a bad config is
 CAUTION = 0.3  # holds a constant that the trials say little about near its old value
+UNFITTED = ("_SUMS_PER_CYCLE", "_GUESSES", "_ALIKE")  # the first sets the scale, and the others are not the model's
 PRODUCTS = {"ring": ring_configs.product_of, "im2col": lambda workload: im2col_configs.product_of(problem_of(workload))}
 
 Timings = Sequence[tuple[Tiling, float]]
@@ -123,7 +124,7 @@ def fit(timings: Sequence[Timings]) -> None:
     if not (fitted and unseen):
         sys.exit("the cache has too few trials from an H100 on this sample; run with the same flags and no --fit first")
     old = {name: each for name, each in vars(defaults).items() if name.isupper() and type(each) in (int, float)}
-    old = {name: each for name, each in old.items() if name.startswith("_")}  # the others are imported
+    old = {name: each for name, each in old.items() if name.startswith("_") and name not in UNFITTED}
 
     def scaled(logs: np.ndarray) -> dict[str, float]:
         return {name: value * math.exp(log) for (name, value), log in zip(old.items(), logs, strict=True)}

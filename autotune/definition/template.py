@@ -58,6 +58,13 @@ class Template:
             "By default, the first valid config."
         ),
     ] = None
+    trust_default: Annotated[
+        bool,
+        Option(
+            "Whether `default` works out a better config than a winner of other sizes would be, as a cost model "
+            "can. A miss that it serves then borrows only from a winner of the same sizes."
+        ),
+    ] = False
     guesses: Annotated[
         Callable[..., Iterable[Config] | None] | None,
         Option(

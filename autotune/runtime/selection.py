@@ -174,14 +174,29 @@ def _doubt(
 
 def _nearest(op: Op, workload: Workload, device: Device, settings: Settings, miss: str) -> Iterator[Choice]:
     seen, winners = [], Winners(settings.cache_dir)
+    needs_same_sizes = not workload.varies and _trusts_default(op, workload, device)
     for _, winner in winners.nearest(workload, device, _SHIPPED_REACH):
         if workload.varies and not (winner.sizes or winners.is_own(winner)):  # each range would build another kernel
+            continue
+        if needs_same_sizes and not _has_sizes(winner, workload):
             continue
         config = _allowed(winner, settings)
         if config is not None and config not in seen and fits(winner, config, op, workload, device):
             seen.append(config)
             shape = [winner.sizes.get(size, size) for size in next(iter(winner.workload["tensors"].values()))["shape"]]
             yield Choice("nearest", config, f"{miss}; this config won at {shape} on {winner.device['name']}")
+
+
+def _trusts_default(op: Op, workload: Workload, device: Device) -> bool:
+    if not any(each.trust_default for each in op.templates_for(device.kind)):
+        return False
+    default = op.default_config(workload, device)
+    return bool(default and (template := op.template_of(default, device.kind)) and template.trust_default)
+
+
+def _has_sizes(winner: Winner, workload: Workload) -> bool:
+    tuned = winner.workload["tensors"]
+    return all(tuned[name]["shape"] == list(spec.shape) for name, spec in workload.present.items() if name in tuned)
 
 
 def _loses_untuned(op: Op, workload: Workload, device: Device) -> bool:

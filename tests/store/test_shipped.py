@@ -101,6 +101,28 @@ def test_a_shipped_winner_serves_only_shapes_near_its_own(batch, shipped_source,
     assert source(tmp_path / "empty") == shipped_source
 
 
+@pytest.mark.parametrize(
+    ("op", "row"),
+    [
+        ("linear", {"weight_shape": [512, 64]}),
+        ("linear_activation", {"weight_shape": [512, 64], "activation": "gelu"}),
+        ("conv2d", {"weight_shape": [128, 64, 1, 1], "memory_format": "channels_last"}),
+    ],
+)
+def test_a_trusted_default_gives_way_only_to_a_winner_of_the_same_sizes(op, row, tmp_path):
+    def entry(batch, dtype):
+        shape = [batch, 64, 16, 16] if op == "conv2d" else [batch, 256, 64]
+        return entries(write_manifest(tmp_path, op, row | {"input_shape": shape, "dtypes": [dtype]}))[0]
+
+    def source(each):
+        return next(choices(each.op, each.workload, H100, Settings(tmp_path, "nearest", False), "nearest")).source
+
+    tuned, larger = entry(32, "bfloat16"), entry(40, "bfloat16")
+    store_winner(tmp_path, tuned, H100, config := tuned.op.default_config(tuned.workload, H100))
+    assert larger.op.accepts(config, larger.workload, H100)
+    assert (source(entry(32, "float16")), source(larger)) == ("nearest", "default")
+
+
 def test_no_shipped_winner_is_much_slower_than_pytorch():
     stored = {path: json.loads(path.read_text()) for path in ROOT.glob("cache/*/*/*.json")}
     assert [path for path, each in stored.items() if each["torch_us"] < 0.8 * each["time_us"]] == []

@@ -31,6 +31,7 @@ _ring = partial(
     covers=ring_configs.covers,
     valid=ring_configs.valid,
     default=ranges.with_tma(ranges.shared(ring_configs.default, ranges.of_ring)),
+    trust_default=True,
     guesses=ring_configs.guesses,
     pass_configs=PASS_CONFIGS["cuda"],
 )

@@ -26,10 +26,16 @@ Run = dict[str, list[tuple[Entry, BenchResult | None]]]  # by manifest
 
 
 def match(document: Document) -> Run:
-    run, measured = {}, {row.key: row for row in document.results if row.status == "measured"}
+    rows = [row for row in document.results if row.status == "measured"]
+    run, by_key, by_id = {}, {row.key: row for row in rows}, {(row.key, row.id): row for row in rows}
+
+    def result_of(entry: Entry) -> BenchResult | None:
+        """Several sizes may share the key of their range."""
+        return by_id.get((entry.workload.ranged().key, entry.id)) or by_key.get(entry.workload.key)
+
     for path in sorted(ROOT.glob("manifests/*.yaml")):
         entries = [each for each in load(path, document.device).entries if not reason_to_skip(each, document.device)]
-        run[path.stem] = [(entry, measured.get(entry.workload.key)) for entry in entries]
+        run[path.stem] = [(entry, result_of(entry)) for entry in entries]
     return run
 
 

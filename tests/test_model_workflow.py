@@ -51,6 +51,7 @@ def test_a_recorded_and_tuned_model_trains_like_the_unpatched_one(device, tmp_pa
     assert not cache.exists()
     results = tune(tmp_path / "model.yaml", device=device, trials=2)
     assert sorted((each.op, each.status) for each in results) == [
+        ("batch_norm_backward", "tuned"),  # what a compiled graph calls for the norm with a residual
         *[("batch_norm_relu", "tuned")] * 2,
         *[("batch_norm_relu_backward", "tuned")] * 2,
     ]

@@ -248,10 +248,12 @@ class Template:
         workload, so only a config that `was_tuned` on it may lie outside that.
         """
         branch = self.branch(workload, device, {}, label)
-        if config in branch or config == self.default_config(workload, device, label):
+        if config in branch:
             return True
         has_knobs = config.keys() in (branch.knobs.keys(), *(each.keys() for each in branch.listed or ()))
-        return (was_tuned or isinstance(self.space, Mapping | Path)) and has_knobs and branch.valid(config)
+        if (was_tuned or isinstance(self.space, Mapping | Path)) and has_knobs and branch.valid(config):
+            return True
+        return config == self.default_config(workload, device, label)  # last, since it may run a cost model
 
     def default_config(self, workload: Workload, device: Device, label: Config) -> Config | None:
         """The declared default if it is valid, else the first valid config."""

@@ -73,9 +73,8 @@ def fits(winner: Winner, config: Config, op: Op, workload: Workload, device: Dev
     if flaws and not is_foreign(winner, op) and config != op.default_config(workload, device):
         report_unusable(winner.path or Path(), flaws[0])
     with suppress(AutotuneError, TypeError, ValueError, ArithmeticError):  # from `valid`, on another op's config
-        return config == op.default_config(workload, device) or (
-            not flaws and op.accepts(config, workload, device, was_tuned)
-        )
+        is_accepted = not flaws and op.accepts(config, workload, device, was_tuned)
+        return is_accepted or config == op.default_config(workload, device)  # last, since it may run a cost model
     return False
 
 

@@ -13,7 +13,7 @@ import pickle
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from types import CodeType, FunctionType, ModuleType
@@ -60,7 +60,7 @@ class SentTask:
         task, op, origin, without_op = with_witnesses(task), task.op, None, b""
         checked, others = with_kernel_checks(op, task.workload, task.device)
         try:
-            whole: bytes | str = _pickled((replace(task, op=checked), others), is_timed)
+            whole: bytes | str = _pickled((replace(task, op=checked), others), is_timed, registry.is_built_in(op))
         except Exception as error:
             whole = f"its reference cannot be sent to a worker: {error}"
         with suppress(DefinitionError, pickle.PicklingError, AttributeError):  # it is in a notebook, say
@@ -104,10 +104,10 @@ class SentTask:
         return task
 
 
-def _pickled(value: Any, is_timed: bool) -> bytes:
+def _pickled(value: Any, is_timed: bool, is_built_in: bool) -> bytes:
     """A module goes with the members that some function names, and those functions may name more."""
     names: set[str] = set()
-    with _own_code_by_value():
+    with nullcontext() if is_built_in else _own_code_by_value():  # which looks at each of thousands of modules
         while True:
             known, file = len(names), io.BytesIO()
             _Pickler(file, names, is_timed).dump(value)

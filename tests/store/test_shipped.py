@@ -123,6 +123,15 @@ def test_a_trusted_default_gives_way_only_to_a_winner_of_the_same_sizes(op, row,
     assert (source(entry(32, "float16")), source(larger)) == ("nearest", "default")
 
 
+def test_a_winner_serves_without_running_the_cost_model_of_its_default(tmp_path, monkeypatch):
+    row = {"input_shape": [32, 64, 16, 16], "weight_shape": [128, 64, 1, 1], "memory_format": "channels_last"}
+    (entry,) = entries(write_manifest(tmp_path, "conv2d", row | {"dtypes": ["bfloat16"]}))
+    store_winner(tmp_path, entry, H100, entry.op.default_config(entry.workload, H100))
+    monkeypatch.setattr("autotune_kernels.pieces.hopper.defaults.best", lambda *_: pytest.fail("the model has run"))
+    choice = next(choices(entry.op, entry.workload, H100, Settings(tmp_path, "nearest", False), "nearest"))
+    assert choice.source == "exact"
+
+
 def test_no_shipped_winner_is_much_slower_than_pytorch():
     stored = {path: json.loads(path.read_text()) for path in ROOT.glob("cache/*/*/*.json")}
     assert [path for path, each in stored.items() if each["torch_us"] < 0.8 * each["time_us"]] == []

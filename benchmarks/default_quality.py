@@ -34,6 +34,7 @@ from autotune.store.trials import TrialLog, by_config
 LEAST_SHARE = 0.85
 MOST_FLOPS, MOST_ELEMENTS = 2e11, 2**26  # a longer product is limited by power, and its times scatter
 CONTENDING = 2.0  # of the best time: the model need not tell how bad a bad config is
+OVERHEAD = 6500  # cycles that any launch takes; the model leaves them out, since they change no order
 CAUTION = 0.3  # holds a constant that the trials say little about near its old value
 UNFITTED = ("_SUMS_PER_CYCLE", "_GUESSES", "_ALIKE")  # the first sets the scale, and the others are not the model's
 PRODUCTS = {"ring": ring_configs.product_of, "im2col": lambda workload: im2col_configs.product_of(problem_of(workload))}
@@ -109,7 +110,7 @@ def read_timings(manifest: Path, cache_dir: Path) -> list[Timings]:
 def errors(timings: Timings) -> np.ndarray:
     """Only the order of a workload's configs matters, so a factor that they share is no error."""
     limit = CONTENDING * min(time for _, time in timings)
-    logs = np.array([math.log(defaults.cycles(tiling) / time) for tiling, time in timings if time <= limit])
+    logs = np.array([math.log((defaults.cycles(each) + OVERHEAD) / time) for each, time in timings if time <= limit])
     return logs - logs.mean()
 
 
@@ -133,7 +134,7 @@ def fit(timings: Sequence[Timings]) -> None:
         with mock.patch.multiple(defaults, **scaled(logs)):
             return np.concatenate([*map(errors, fitted), CAUTION * logs])
 
-    new = scaled(least_squares(residuals, np.zeros(len(old))).x)
+    new = scaled(least_squares(residuals, np.zeros(len(old)), loss="soft_l1", f_scale=0.05).x)
     print(*(f"{name:18}{value:8g} -> {new[name]:.4g}" for name, value in old.items()), sep="\n")
     for name, constants in (("old", old), ("new", new)):
         with mock.patch.multiple(defaults, **constants):

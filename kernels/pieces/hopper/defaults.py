@@ -15,9 +15,9 @@ from .tiling import FEW_ROWS, KNOBS, LOWEST_STRIP, Tiling
 # Rows, columns, warpgroups, and whether they alternate.
 _TILES = (
     *((128, columns, 2, False) for columns in (256, 224, 192, 160, 128, 96, 64, 32)),
-    *((256, columns, 2, False) for columns in (128, 64)),
+    *((256, columns, 2, False) for columns in (160, 128, 64)),
     *((192, columns, 3, False) for columns in (192, 128, 96)),
-    *((128, columns, 2, True) for columns in (192, 128, 96, 64)),
+    *((128, columns, 2, True) for columns in (192, 160, 128, 96, 64)),
     *((64, columns, 2, True) for columns in (256, 128)),
     *((64, columns, 1, False) for columns in (256, 192, 128, 64, 32)),
     *((256, columns, 2, True) for columns in (64, 32)),

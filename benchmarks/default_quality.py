@@ -125,6 +125,7 @@ def fit(timings: Sequence[Timings]) -> None:
     if not (fitted and unseen):
         sys.exit("the cache has too few trials from an H100 on this sample; run with the same flags and no --fit first")
     old = {name: each for name, each in vars(defaults).items() if name.isupper() and type(each) in (int, float)}
+    # Those with no underscore are imported.
     old = {name: each for name, each in old.items() if name.startswith("_") and name not in UNFITTED}
 
     def scaled(logs: np.ndarray) -> dict[str, float]:

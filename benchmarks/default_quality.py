@@ -36,7 +36,8 @@ MOST_FLOPS, MOST_ELEMENTS = 2e11, 2**26  # a longer product is limited by power,
 CONTENDING = 2.0  # of the best time: the model need not tell how bad a bad config is
 OVERHEAD = 6500  # cycles that any launch takes; the model leaves them out, since they change no order
 CAUTION = 0.3  # holds a constant that the trials say little about near its old value
-UNFITTED = ("_SUMS_PER_CYCLE", "_GUESSES", "_ALIKE")  # the first sets the scale, and the others are not the model's
+# The first sets the scale, and the others are not the model's.
+UNFITTED = ("_SUMS_PER_CYCLE", "_LEAST_TRIMMED_STEPS", "_GUESSES", "_ALIKE")
 PRODUCTS = {"ring": ring_configs.product_of, "im2col": lambda workload: im2col_configs.product_of(problem_of(workload))}
 
 Timings = Sequence[tuple[Tiling, float]]

@@ -204,6 +204,27 @@ def test_trimming_is_for_tiles_that_may_be_ragged():
     assert [ops.linear.definition.accepts(config, linear_of(*each), H100) for each in sizes] == [False, *[True] * 3]
 
 
+@pytest.mark.parametrize(
+    ("sizes", "trims"),
+    [
+        ((1052, 12224, 832), True),
+        ((1052, 12224, 832, True), False),
+        ((1052, 128, 832), False),
+        ((2048, 4096, 2048), False),
+    ],
+)
+def test_a_default_trims_a_deep_ragged_product_of_fixed_sizes(sizes, trims):
+    assert ops.linear.definition.default_config(linear_of(*sizes), H100)["trim"] is trims
+
+
+def test_a_default_avoids_a_tile_that_takes_many_narrow_boxes():
+    """A swapped tile of 208 columns fits best, but comes in 13 boxes of 16, and takes 1.4 times as long."""
+    left, right = (torch.empty(1052, size, dtype=torch.bfloat16, device="meta") for size in (832, 12224))
+    workload = workload_of(ops.mm, left.T, right)
+    tiling = Tiling.of(ring_configs.product_of(workload), H100, ops.mm.definition.default_config(workload, H100))
+    assert min(map(tiling.run_length, tiling.operands, (tiling.rows, tiling.columns))) >= 32
+
+
 def test_a_manifest_that_asks_for_the_tail_gets_only_this_loop():
     input, weight = (
         torch.empty(shape, dtype=torch.float16, device="meta", memory_format=torch.channels_last)

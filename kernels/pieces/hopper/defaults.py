@@ -38,11 +38,13 @@ _FILL_RATE, _STORE_RATE = 98, 26  # of one multiprocessor
 _POWER_RATE = 300  # traffic costs power, and so slows even a product that the tensor cores limit
 _MEMORY_RATE, _SHARE_RATE = 2400, 1800  # of the card
 _LATENCY, _STEP, _EPILOGUE, _CLUSTER, _SECOND_LAUNCH = 900, 150, 370, 2400, 1300
+_BOX = 120  # the least that TMA takes for one, however short its runs; fitted to sampled shapes
 _TRANSPOSE = 3  # for each row and column of a stage
 _UNSTAGED = 3  # how much longer single elements take to store
 _NARROW = 1.5  # and runs of 32 bytes
 _EXPOSED = 0.27  # the share of an epilogue that alternating does not hide
 
+_LEAST_TRIMMED_STEPS = 8  # in a shorter job, trimming costs as often as it gains
 _GUESSES = 8
 _ALIKE = 1.05  # a config's handicap for each guess that has its tile, since the model errs alike on those
 
@@ -70,7 +72,7 @@ def cycles(tiling: Tiling) -> float:
     multiplying = rows * (columns + _IDLE_COLUMNS) / _SUMS_PER_CYCLE + tiling.transposes * _TRANSPOSE * (rows + columns)
     multiplying += STEP_BYTES * (rows / beside + columns / below) / _POWER_RATE
     step = _limited(multiplying, tiling.stage_bytes / _FILL_RATE, _LATENCY / (tiling.stages - 1) + _STEP)
-    loop = step * tiling.steps / product.phase_count
+    loop = max(step, tiling.boxes * _BOX) * tiling.steps / product.phase_count
     stored = rows * columns * (4 if tiling.splits > 1 else product.itemsize)
     slowness = _UNSTAGED if not tiling.is_staged else _NARROW if tiling.swap else 1
     epilogue = _EPILOGUE + stored * slowness / _STORE_RATE
@@ -91,8 +93,12 @@ def _best(product: Product, device: Device, may_swap: bool) -> Tiling | None:
 
 
 def best(product: Product, device: Device, may_swap: bool = False) -> dict[str, Any] | None:
-    tiling = _best(product, device, may_swap)
-    return None if tiling is None else config_of(tiling, may_swap)
+    """Only a product can swap or trim. If its rows vary, most calls may have nothing to trim."""
+    if (tiling := _best(product, device, may_swap)) is None:
+        return None
+    trimmed = tiling._replace(trim=True)
+    should_trim = may_swap and not product.rows_vary and tiling.steps >= _LEAST_TRIMMED_STEPS and trimmed.is_valid()
+    return config_of(trimmed if should_trim else tiling, may_swap)
 
 
 def config_of(tiling: Tiling, may_swap: bool = False) -> dict[str, Any]:

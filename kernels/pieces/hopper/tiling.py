@@ -215,6 +215,12 @@ class Tiling(NamedTuple):
         depth = self.product.step_depth
         return depth if operand.along_depth else math.gcd(depth, extent, operand.unit)
 
+    @property
+    def boxes(self) -> int:
+        """That a block asks for in each step, near enough. Runs that do not lie along the depth may need many."""
+        sides = zip(self.operands, (self.rows, self.columns), strict=True)
+        return sum(1 if each.along_depth else extent // self.run_length(each, extent) for each, extent in sides)
+
     def is_ragged(self, side: int) -> bool:
         """Whether the last tiles may reach well past the end of the left operand (0) or the right one (1)."""
         if self.product.rows_vary and side == self.swap:
@@ -297,7 +303,7 @@ class Tiling(NamedTuple):
 
 
 KNOBS = Tiling._fields[2:-2]
-"""Those that defaults choose."""
+"""Those that the cost model chooses."""
 
 
 def valid_for(product_of: Callable[[Workload], Product]) -> Callable[..., bool]:

@@ -225,6 +225,12 @@ def test_a_default_avoids_a_tile_that_takes_many_narrow_boxes():
     assert min(map(tiling.run_length, tiling.operands, (tiling.rows, tiling.columns))) >= 32
 
 
+def test_many_rows_are_swapped_where_finer_tiles_fill_the_wave():
+    workload = linear_of(3342, 2432, 576)
+    tiling = Tiling.of(ring_configs.product_of(workload), H100, ops.linear.definition.default_config(workload, H100))
+    assert (tiling.swap, tiling.jobs) == (True, 126)
+
+
 def test_a_manifest_that_asks_for_the_tail_gets_only_this_loop():
     input, weight = (
         torch.empty(shape, dtype=torch.float16, device="meta", memory_format=torch.channels_last)
@@ -268,6 +274,8 @@ def edge_cases(card):
     for rows, tile, multicast in [(333, (128, 104), "none"), (777, (256, 112), "left"), (130, (128, 80), "right")]:
         config = ring_config(*tile, 2, multicast=multicast, swap=True, trim=rows == 777)
         yield ops.linear, [integers(rows, 1096, device=device), *wide[:2]], {}, config, False
+    for tile, multicast in [((192, 80), "none"), ((192, 176), "left")]:
+        yield *linear(3342), ring_config(*tile, 3, multicast=multicast, swap=True, trim=True), False
     config, input = ring_config(128, 176, 2, swap=True), integers(333, 1096, device=device)
     yield ops.addmm, [wide[2], input, wide[0].T.contiguous()], {}, config, False
     operands = [integers(*shape, device=device) for shape in ((wave + 5, 200), (wave + 5, 1096), (1096, 200))]

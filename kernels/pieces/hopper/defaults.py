@@ -26,6 +26,7 @@ _TILES = (
 _SWAPPED = tuple((rows, columns, 1, False) for rows in (128, 64) for columns in (16, 32))
 _FINE = (
     *((128, columns, 2, False) for columns in (48, 80, 96, 104, 112, 144, 176, 208, 240)),
+    *((192, columns, 3, False) for columns in (48, 80, 96, 104, 112, 144, 160, 176)),
     *((256, columns, 2, False) for columns in (80, 96, 104, 112, 144, 176)),
 )
 """Swapped too, for more rows than fill one tile."""

@@ -30,7 +30,6 @@ _MOST_INDEXED = 2**31 - 2**24  # threads index in int32, whereas TMA reaches any
 _FEW_WAVES = 8  # among more, the last wave and the tiles at the edges take too little of the time to matter
 _MOST_TAIL_SHARES, _LEAST_SHARE_STEPS = 8, 4  # storing and adding a share takes about as long as so many steps
 _LEAST_TAIL_STEPS = 16
-_MOST_SWAPPED_ROWS = 2048
 _LEAST_TRIMMED = 4  # rows or columns
 
 
@@ -282,10 +281,10 @@ class Tiling(NamedTuple):
         )
 
     def _gains_by_swapping(self) -> bool:
-        """For few rows, or to cut some hundreds into finer tiles."""
+        """For few rows, or to cut more into finer tiles, which then fill a few waves."""
         if self.product.rows <= min(self.columns * 2, FEW_ROWS):
             return True
-        return self.is_staged and self.product.rows <= _MOST_SWAPPED_ROWS and self.rows >= 128 and self.turns <= 4
+        return self.is_staged and self.rows >= 128 and self.turns <= 4
 
     def _has_strips(self) -> bool:
         """Whether they change the order, and differ from half as high ones. The lowest serve even two rows of jobs."""

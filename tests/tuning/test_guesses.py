@@ -61,4 +61,7 @@ def test_a_few_rows_of_tiles_meet_a_large_weight_in_one_wave():
         for each in load(ROOT / "manifests" / "linear.yaml", H100).entries
         if each.id == "linear-bfloat16-k-4096-m-512-n-14336"
     )
-    assert {each["swizzle"] for each in entry.op.guesses(entry.workload, H100)} <= {4, 8}
+    # Swapped, the few rows lie side by side, and so the plain order does it.
+    orders = {(each["swap"], each["swizzle"]) for each in entry.op.guesses(entry.workload, H100)}
+    assert orders
+    assert orders <= {(False, 4), (False, 8), (True, 1)}
